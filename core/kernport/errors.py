@@ -1,0 +1,46 @@
+"""What Kernport raises. Bad arguments to an op raise what PyTorch raises instead."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KernportError(Exception):
+    """The base of every error below."""
+
+
+class UnknownNameError(KernportError, ValueError):
+    """No op, backend or device has this name."""
+
+
+class BrokenBackendError(KernportError, RuntimeError):
+    """A backend that was asked for by name has been set aside."""
+
+
+class NoKernelError(KernportError, RuntimeError):
+    """Under `strict()`, a call would have gone to the reference."""
+
+
+class KernelError(KernportError, RuntimeError):
+    """A kernel failed to load, compile or run."""
+
+
+class LaunchLimitError(KernelError):
+    """A launch needs more than the device has."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin has been set aside."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    names = sorted(known)
+    if nearest := get_close_matches(str(name).lower(), names, cutoff=0.5):
+        hint = f"did you mean {' or '.join(map(repr, nearest))}?"
+    else:
+        hint = f"choose from {', '.join(names)}" if names else "none is installed"
+    return UnknownNameError(f"unknown {kind} {name!r}; {hint}")
+
+
+def summarize(error: BaseException) -> str:
+    """An exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

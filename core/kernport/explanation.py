@@ -1,0 +1,87 @@
+"""Why a call runs as it does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernport.ops.catalog import find_operator
+from kernport.records import Config, OpSpec, Options, Tensors
+from kernport.runtime.binding import Load
+from kernport.runtime.dispatch import needs_reference
+from kernport.runtime.execution import plan_for
+from kernport.runtime.plan import Plan
+from kernport.runtime.scope import current_scope
+from kernport.runtime.selection import select
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    forward: Plan
+    backward: Plan | None
+    """For a contiguous upstream gradient; None where there is no backward to plan."""
+
+    @property
+    def backend(self) -> str:
+        return self.forward.backend
+
+    @property
+    def kernel(self) -> str | None:
+        return self.forward.kernel
+
+    @property
+    def config(self) -> Config | None:
+        return self.forward.config
+
+    def __str__(self) -> str:
+        return "\n".join(line for plan in (self.forward, self.backward) if plan for line in _lines(plan))
+
+
+def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """The plans that this call gets in the current scope, and what they passed over. Nothing is launched."""
+    spec = find_operator(op).spec
+    tensors, options = spec.arguments(*args, **kwargs)
+    if reason := needs_reference(tensors):
+        return Explanation(forward=Plan(op=op, backward=False, reason=reason), backward=None)
+    forward = plan_for(spec, spec.forward, current_scope(), tensors, options)
+    return _with_backward(spec, forward, tensors[0].device, tensors, options, None)
+
+
+def explain_on(device: torch.device, op: str, *args: Any, load: Load | None = None) -> Explanation:
+    """The same for meta tensors that stand for ones on `device`, so that nothing is allocated."""
+    spec = find_operator(op).spec
+    tensors, options = spec.arguments(*args)
+    forward = select(spec, spec.forward, current_scope(), device, tensors, options, load)
+    return _with_backward(spec, forward, device, tensors, options, load)
+
+
+def _with_backward(
+    spec: OpSpec[..., Any], forward: Plan, device: torch.device, tensors: Tensors, options: Options, load: Load | None
+) -> Explanation:
+    if not (spec.backward and forward.problem):
+        return Explanation(forward=forward, backward=None)
+    outputs = tuple(output.empty("meta") for output in forward.problem.outputs)
+    saved, options = spec.backward.save(tensors, options, outputs, [True] * len(tensors))
+    backward = select(spec, spec.backward, current_scope(), device, (*outputs, *saved), options, load)
+    return Explanation(forward=forward, backward=backward)
+
+
+def _lines(plan: Plan) -> list[str]:
+    title = f"{plan.op} {'backward' if plan.backward else 'forward'}"
+    if plan.launch and plan.config and plan.problem:
+        launch = plan.launch
+        where = f"{launch.profile.name} (simulated)" if plan.simulated else launch.profile.name
+        lines = [
+            f"{title}: kernel {plan.kernel} of backend {plan.backend}, on {where}",
+            f"  sizes    {', '.join(f'{name}={size}' for name, size in launch.sizes.items())}",
+            f"  config   {plan.config}",
+            f"  grid     {', then '.join(' x '.join(map(str, grid)) for grid in plan.grids)}",
+            f"  on chip  {launch.on_chip_bytes(plan.config):,} of {launch.profile.on_chip_bytes:,} bytes",
+        ]
+        if plan.problem.copies_inputs:
+            lines.append("  copy     the inputs are made contiguous first, because of their strides")
+    else:
+        lines = [f"{title}: reference (plain PyTorch), because {plan.reason}"]
+    return lines + [f"  skipped  {refusal}" for refusal in plan.refusals]

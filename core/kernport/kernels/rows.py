@@ -1,0 +1,57 @@
+"""The host side of kernels that see their tensors as [groups, rows, width]."""
+
+from typing import Any
+
+import triton.language as tl
+
+from kernport.records import Config, Grid, Launch, TensorInfo
+from kernport.tuning.sizes import ceil_div, next_power_of_two
+
+# Half the range, so that a tile which overhangs the end does not wrap either.
+_INT32_SPAN = 2**30
+
+
+def tensor_infos(launch: Launch) -> list[TensorInfo]:
+    return [launch.tensor(name) for name in launch.tensors]
+
+
+def row_arguments(launch: Launch) -> dict[str, Any]:
+    """`n_rows`, `width`, `INDEX` (the type for offsets), and each tensor's three strides."""
+    sizes = launch.sizes
+    reach = max(sizes["groups"] * sizes["rows"] * sizes["width"], *(info.span for info in tensor_infos(launch)))
+    arguments = {
+        "n_rows": sizes["rows"],
+        "width": sizes["width"],
+        "INDEX": tl.int32 if reach < _INT32_SPAN else tl.int64,
+    }
+    for name in launch.tensors:
+        for axis, stride in zip(("group", "row", "col"), launch.tensor(name).strides, strict=True):
+            arguments[f"{name}_{axis}_stride"] = stride
+    return arguments
+
+
+def rows_interleave(launch: Launch) -> bool:
+    """Whether neighbours in memory belong to different rows, as along a middle dim."""
+    return any(0 < info.strides[1] < info.strides[2] for info in tensor_infos(launch))
+
+
+def rows_for_bytes(launch: Launch, run_bytes: int) -> int:
+    """How many interleaved rows a tile needs, for its contiguous runs to be this long."""
+    itemsize = min(dtype.itemsize for dtype in launch.dtypes)
+    return min(run_bytes // itemsize, next_power_of_two(launch.sizes["rows"]))
+
+
+def count_tiles(launch: Launch, block_rows: int) -> int:
+    return launch.sizes["groups"] * ceil_div(launch.sizes["rows"], block_rows)
+
+
+def tile_grid(launch: Launch, config: Config, block_rows: int) -> tuple[Grid, dict[str, Any]]:
+    """One program a tile, and the arguments of `count_turns`.
+
+    Programs take several tiles in turn where the grid is limited, or the config has `PROGRAMS_PER_CORE`.
+    """
+    profile = launch.profile
+    n_tiles = count_tiles(launch, block_rows)
+    per_core = config.meta.get("PROGRAMS_PER_CORE", 0)
+    programs = min(n_tiles, profile.max_flat_grid, per_core * profile.cores or n_tiles)
+    return (programs,), {"n_tiles": n_tiles, "PERSISTENT": bool(per_core) or programs < n_tiles}

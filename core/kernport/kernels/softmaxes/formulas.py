@@ -1,0 +1,69 @@
+"""The arithmetic that every schedule shares, in float32.
+
+A row's statistics are its `peak`, the maximum, and its `total`, the sum of exp(x - peak).
+"""
+
+import triton
+import triton.language as tl
+
+from kernport.records import Launch
+
+# A running peak starts here and not at -inf, where exp(-inf - -inf) would turn a masked stretch into NaN.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+PADDING = tl.constexpr(float("-inf"))
+
+
+def is_log(launch: Launch) -> bool:
+    return launch.kernel.op == "log_softmax"
+
+
+def gradient_sum_bytes(launch: Launch) -> int:
+    """The bytes an element that a backward reads for its row sum: log_softmax needs no `y` for it."""
+    return sum(dtype.itemsize for dtype in launch.dtypes[: 1 if is_log(launch) else 2])
+
+
+@triton.jit
+def as_logits(x: tl.tensor, y_ptr: tl.tensor) -> tl.tensor:
+    """PyTorch casts the input to the output's dtype before it computes."""
+    if x.dtype != y_ptr.dtype.element_ty:
+        x = x.to(tl.float32).to(y_ptr.dtype.element_ty)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def exp_for_sum(x: tl.tensor) -> tl.tensor:
+    """Cheaper than `tl.exp`, because it may flush results below 1e-38, which no total of 1 or more sees."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def merge_statistics(peaks: tl.tensor, totals: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The statistics of a whole from those of its parts. The axis is kept."""
+    peak = tl.max(peaks, AXIS, keep_dims=True)
+    return peak, tl.sum(totals * exp_for_sum(peaks - peak), AXIS, keep_dims=True)
+
+
+@triton.jit
+def normalize(x: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    if LOG:
+        # In this order: adding the logarithm to a large peak first would round it away.
+        return (x - peak) - tl.log(total)
+    else:
+        return tl.exp(x - peak) * (1.0 / total)
+
+
+@triton.jit
+def gradient_terms(dy: tl.tensor, y: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    """What a backward sums along the row."""
+    if LOG:
+        return dy.to(tl.float32)
+    else:
+        return dy.to(tl.float32) * y.to(tl.float32)
+
+
+@triton.jit
+def input_gradient(dy: tl.tensor, y: tl.tensor, row_sum: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    if LOG:
+        return dy.to(tl.float32) - tl.exp(y.to(tl.float32)) * row_sum
+    else:
+        return y.to(tl.float32) * (dy.to(tl.float32) - row_sum)

@@ -1,0 +1,122 @@
+"""The two passes over a run of column blocks, for rows too wide for one tile.
+
+The first pass accumulates per lane, so its loop has no barrier. The second goes backwards, to start with
+what is still in the cache; with `CACHE_HINTS`, the first asks the cache to keep its lines until then.
+The pointers are columns: the start of each of the tile's rows.
+"""
+
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.rows import rows_for_bytes, rows_interleave
+from kernport.kernels.softmaxes.formulas import (
+    LOWEST,
+    PADDING,
+    as_logits,
+    exp_for_sum,
+    gradient_terms,
+    input_gradient,
+    merge_statistics,
+    normalize,
+)
+from kernport.kernels.tiles import block_columns
+from kernport.records import Config, Footprint, Launch, Schedule
+from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
+
+
+@triton.jit
+def sweep_statistics(
+    x_rows: tl.tensor, x_col_stride: tl.tensor, y_ptr: tl.tensor, row_mask: tl.tensor, width: tl.tensor,
+    first: tl.tensor, end: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    KEEP: tl.constexpr = "evict_last" if CACHE_HINTS else ""
+    peaks = tl.full([BLOCK_ROWS, BLOCK_N], LOWEST, tl.float32)
+    totals = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for block in range(first, end):
+        cols = block_columns(block, BLOCK_N, INDEX)
+        x = tl.load(x_rows + cols * x_col_stride, row_mask & (cols < width), PADDING, eviction_policy=KEEP)
+        x = as_logits(x, y_ptr)
+        # One exponential serves both cases: it scales either the old total or the new term.
+        ratio = exp_for_sum(-tl.abs(x - peaks))
+        totals = tl.where(x > peaks, totals * ratio + 1.0, totals + ratio)
+        peaks = tl.maximum(peaks, x)
+    return merge_statistics(peaks, totals, 1)
+
+
+@triton.jit
+def sweep_output(
+    x_rows: tl.tensor, x_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor,
+    LOG: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
+) -> None:  # fmt: skip
+    DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
+    STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
+    for step in range(0, end - first):
+        cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
+        mask = row_mask & (cols < width)
+        x = as_logits(tl.load(x_rows + cols * x_col_stride, mask, eviction_policy=DROP), y_rows)
+        tl.store(y_rows + cols * y_col_stride, normalize(x, peak, total, LOG), mask, cache_modifier=STREAM)
+
+
+@triton.jit
+def sweep_gradient_sum(
+    dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor, LOG: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    KEEP: tl.constexpr = "evict_last" if CACHE_HINTS else ""
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for block in range(first, end):
+        cols = block_columns(block, BLOCK_N, INDEX)
+        mask = row_mask & (cols < width)
+        dy = tl.load(dy_rows + cols * dy_col_stride, mask, 0.0, eviction_policy=KEEP)
+        y = tl.load(y_rows + cols * y_col_stride, mask, 0.0, eviction_policy=KEEP)  # dead code if LOG
+        sums += gradient_terms(dy, y, LOG)
+    return tl.sum(sums, 1, keep_dims=True)
+
+
+@triton.jit
+def sweep_gradient(
+    dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    dx_rows: tl.tensor, dx_col_stride: tl.tensor, row_sum: tl.tensor,
+    row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor,
+    LOG: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
+) -> None:  # fmt: skip
+    DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
+    STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
+    for step in range(0, end - first):
+        cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
+        mask = row_mask & (cols < width)
+        dy = tl.load(dy_rows + cols * dy_col_stride, mask, eviction_policy=DROP)
+        y = tl.load(y_rows + cols * y_col_stride, mask, eviction_policy=DROP)
+        dx = input_gradient(dy, y, row_sum, LOG)
+        tl.store(dx_rows + cols * dx_col_stride, dx, mask, cache_modifier=STREAM)
+
+
+class Swept(Schedule):
+    """The tiles of the schedules that are built from these passes."""
+
+    tile_elements: int
+
+    def configs(self, launch: Launch) -> list[Config]:
+        one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "CACHE_HINTS": False})
+        room = launch.profile.on_chip_bytes // launch.on_chip_bytes(one)
+        elements = clamp_to_power_of_two(room, 1, self.tile_elements)
+        block_rows = min(rows_for_bytes(launch, 128), elements) if rows_interleave(launch) else 1
+        block_n = min(elements // block_rows, next_power_of_two(launch.sizes["width"]))
+        return [one.with_meta(BLOCK_ROWS=block_rows, BLOCK_N=block_n)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_ROWS": launch.sizes["rows"], "BLOCK_N": launch.sizes["width"]}
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_ROWS"], config.meta["BLOCK_N"]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements = launch.tile_elements(config)
+        accumulators = 1 if launch.kernel.backward else 2
+        loaded = sum(dtype.itemsize for dtype in launch.dtypes[:-1])
+        return Footprint(held=elements * 4 * accumulators, temporary=elements * 12, loaded=elements * loaded)

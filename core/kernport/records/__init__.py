@@ -1,0 +1,37 @@
+"""The vocabulary. Records are frozen and keyword-only, and only ever gain fields with defaults."""
+
+from kernport.records.backend import API_VERSION, Backend
+from kernport.records.config import Config
+from kernport.records.device import FLOAT_DTYPES, DeviceProfile
+from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule
+from kernport.records.op import Backward, Options, OpSpec, Problem, Stage, Tensors
+from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance
+from kernport.records.tensor import TensorInfo, dtype_name
+
+__all__ = [
+    "API_VERSION",
+    "FLOAT_DTYPES",
+    "Backend",
+    "Backward",
+    "Benchmark",
+    "Bind",
+    "Config",
+    "DeviceProfile",
+    "ErrorSample",
+    "Footprint",
+    "Grid",
+    "Kernel",
+    "Launch",
+    "MakeTensor",
+    "OpSpec",
+    "Options",
+    "Problem",
+    "Runner",
+    "Sample",
+    "Schedule",
+    "Stage",
+    "TensorInfo",
+    "Tensors",
+    "Tolerance",
+    "dtype_name",
+]

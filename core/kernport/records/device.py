@@ -1,0 +1,50 @@
+from dataclasses import dataclass
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceProfile:
+    """A device's limits. Pruners and heuristics read nothing else of it, so they run anywhere."""
+
+    name: str
+    device_type: str
+    """As in `torch.device.type`."""
+    cores: int
+    """Units that each run whole programs: SMs, CUs or cores."""
+    warp_size: int
+    """Lanes a warp; 1 on a device without warps."""
+    max_threads: int
+    """The limit on `num_warps * warp_size`."""
+    on_chip_bytes: int
+    """All that one program can keep tiles in: registers and shared memory, or a scratchpad."""
+    arch: str = ""
+    max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    max_programs: int | None = None
+    """The limit on the product of the grid's axes, where there is one."""
+    register_bytes: int = 0
+    """One core's register file; 0 where tiles do not live in registers."""
+    shared_bytes: int = 0
+    """The shared memory that one program may use."""
+    cache_bytes: int = 0
+    """The last-level cache."""
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
+    launch_options: tuple[str, ...] = ()
+    """The keys that `Config.options` may have."""
+
+    def __post_init__(self) -> None:
+        for field in ("cores", "warp_size", "max_threads", "on_chip_bytes"):
+            value = getattr(self, field)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{field} of {self.name} must be a positive integer, not {value!r}")
+
+    @property
+    def max_warps(self) -> int:
+        return self.max_threads // self.warp_size
+
+    @property
+    def max_flat_grid(self) -> int:
+        """The most programs that a grid of one axis may have."""
+        return min(self.max_grid[0], self.max_programs or self.max_grid[0])

@@ -1,0 +1,136 @@
+"""One implementation of an op: the record that lists it, the schedule behind it, and one call to it."""
+
+from __future__ import annotations
+
+import math
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+
+from kernport.records.config import Config
+from kernport.records.device import FLOAT_DTYPES, DeviceProfile
+from kernport.records.tensor import TensorInfo
+
+Grid = tuple[int, ...]
+Runner = Callable[..., None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """Names its code lazily, so that listing kernels imports no Triton."""
+
+    name: str
+    """Also its key in tuning tables."""
+    op: str
+    code: str
+    """`package.module:Class`, a `Schedule`."""
+    backward: bool = False
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
+    portable: bool = False
+    library_is_faster: Callable[[Launch], str | None] | None = None
+    """Gives a reason to leave a call to PyTorch. `strict()` runs the kernel all the same."""
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        schedule: Schedule = pkgutil.resolve_name(self.code)()
+        return schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """One program's on-chip bytes, by the kernel's own account."""
+
+    held: int
+    """Alive across a reduction or a whole loop; a GPU keeps these in registers."""
+    temporary: int = 0
+    """Intermediate tiles, for a device that does not compute in place."""
+    loaded: int = 0
+    """Read in one turn of the kernel's loop; each further pipeline stage buffers as much."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """One call, as schedules, pruners and heuristics see it."""
+
+    kernel: Kernel
+    profile: DeviceProfile
+    sizes: Mapping[str, int]
+    tensors: Mapping[str, TensorInfo | None]
+    """Inputs and then outputs, in the order in which the runner gets them."""
+    scalars: Mapping[str, Any]
+
+    def tensor(self, name: str) -> TensorInfo:
+        info = self.tensors[name]
+        if info is None:
+            raise KeyError(f"this call to {self.kernel.op} has no {name}")
+        return info
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return tuple(info.dtype for info in self.tensors.values() if info)
+
+    @property
+    def tile_axes(self) -> Mapping[str, int]:
+        return self.kernel.schedule.tile_axes(self)
+
+    def tile(self, config: Config) -> tuple[int, ...]:
+        return self.kernel.schedule.tile(self, config)
+
+    def tile_elements(self, config: Config) -> int:
+        return math.prod(self.tile(config))
+
+    def footprint(self, config: Config) -> Footprint:
+        return self.kernel.schedule.footprint(self, config)
+
+    def pipeline_bytes(self, config: Config) -> int:
+        return self.footprint(config).loaded * ((config.num_stages or 1) - 1)
+
+    def on_chip_bytes(self, config: Config) -> int:
+        footprint = self.footprint(config)
+        return footprint.held + footprint.temporary + self.pipeline_bytes(config)
+
+
+class Bind(Protocol):
+    def __call__(
+        self, function: Any, grid: Grid, tensors: Sequence[TensorInfo | None], /, **scalars: Any
+    ) -> Runner:
+        """Settle one Triton launch, and give the function that launches it on `tensors`.
+
+        The tensors are the function's first parameters. The others come by name from `scalars`, then from
+        the config's `meta`; names that the function lacks are left out.
+        """
+
+
+class Schedule(ABC):
+    """A kernel's host side. Every method is a pure function of its arguments."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        """Why the call should go to the next kernel, or None to accept it."""
+        return None
+
+    @abstractmethod
+    def configs(self, launch: Launch) -> Sequence[Config]:
+        """The default candidates, best first."""
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        """The config keys that a pruner may halve or double, each with the extent that it steps through."""
+        return {}
+
+    @abstractmethod
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        """The shape that one program works on at a time."""
+
+    @abstractmethod
+    def footprint(self, launch: Launch, config: Config) -> Footprint: ...
+
+    @abstractmethod
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        """Bind every launch, and give the function that fills the outputs.
+
+        That function gets `launch.tensors` as real tensors. It may allocate scratch and launch many times.
+        """

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+ALIGNMENT_BYTES = 16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    """All that a plan may depend on in a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+    """Whether the first element's address is a multiple of 16 bytes."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorInfo:
+        aligned = tensor.data_ptr() % ALIGNMENT_BYTES == 0
+        return cls(shape=tuple(tensor.shape), strides=tensor.stride(), dtype=tensor.dtype, aligned=aligned)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> TensorInfo:
+        """A fresh contiguous tensor."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(shape=tuple(shape), strides=strides, dtype=dtype)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)

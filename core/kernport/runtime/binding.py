@@ -1,0 +1,72 @@
+"""One Triton launch with everything settled but its tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from kernport.records import Config, DeviceProfile, Grid, Runner, TensorInfo
+from kernport.tuning.limits import check_grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binding:
+    function: Any
+    grid: tuple[int, int, int]
+    tensors: Sequence[TensorInfo | None]
+    scalars: Mapping[str, Any]
+    """The function's other parameters, in its order."""
+    options: Mapping[str, Any]
+
+    def stand_ins(self) -> list[_StandIn | None]:
+        return [info and _StandIn(info) for info in self.tensors]
+
+
+Load = Callable[[Binding], Runner]
+"""Makes a binding runnable: on a device, in the interpreter, or only as far as a binary."""
+
+
+class Binder:
+    """The `Bind` that a schedule gets."""
+
+    def __init__(self, profile: DeviceProfile, config: Config, load: Load) -> None:
+        self._profile, self._config, self._load = profile, config, load
+        self.grids: list[Grid] = []
+
+    def __call__(
+        self, function: Any, grid: Grid, tensors: Sequence[TensorInfo | None], /, **scalars: Any
+    ) -> Runner:
+        check_grid(self._profile, grid)
+        self.grids.append(grid)
+        given = {**self._config.meta, **scalars}
+        wanted = _parameters(function.fn)[len(tensors) :]
+        values = {parameter.name: given.get(parameter.name, parameter.default) for parameter in wanted}
+        if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
+            raise TypeError(f"{function.fn.__name__} got no value for {', '.join(missing)}")
+        x, y, z = (*grid, 1, 1)[:3]
+        options = self._config.launch_options
+        return self._load(
+            Binding(function=function, grid=(x, y, z), tensors=tensors, scalars=values, options=options)
+        )
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+class _StandIn:
+    """What Triton's compiler asks of a tensor."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        self._info = info
+        self.dtype = info.dtype
+
+    def data_ptr(self) -> int:
+        return 0 if self._info.aligned else self.dtype.itemsize
+
+    def ptr_range(self) -> int:
+        return self._info.span * self.dtype.itemsize

@@ -1,0 +1,95 @@
+"""Finds the installed plugins, on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from kernport.errors import BrokenBackendError, unknown_name
+from kernport.hookspecs import PROJECT
+from kernport.records import DeviceProfile
+from kernport.runtime import plan_cache
+from kernport.runtime.plugin import Plugin
+
+REFERENCE = "reference"
+
+_plugins: list[Plugin] | None = None
+
+
+def plugins() -> Sequence[Plugin]:
+    """Every installed plugin, broken ones too, by priority and then name."""
+    global _plugins
+    with plan_cache.lock:
+        if _plugins is None:
+            _plugins = []  # what a plugin sees if it uses Kernport while it is being imported
+            try:
+                _plugins = _load()
+            except BaseException:
+                _plugins = None
+                raise
+            finally:
+                plan_cache.clear()
+        return _plugins
+
+
+def forget_plugins() -> None:
+    """Scan the entry points again on next use."""
+    global _plugins
+    with plan_cache.lock:
+        _plugins = None
+        plan_cache.clear()
+
+
+def working_plugins() -> list[Plugin]:
+    return [plugin for plugin in plugins() if not plugin.fault]
+
+
+def find_plugin(name: str) -> Plugin:
+    for plugin in working_plugins():
+        if plugin.name == name:
+            return plugin
+    for plugin in plugins():
+        if plugin.name == name:
+            raise BrokenBackendError(f"the backend {name!r} is broken: {plugin.fault}")
+    raise unknown_name("backend", name, {REFERENCE, *(plugin.name for plugin in plugins())})
+
+
+def known_devices() -> dict[str, tuple[Plugin, DeviceProfile]]:
+    """Every named profile, with the first plugin that knows it."""
+    devices: dict[str, tuple[Plugin, DeviceProfile]] = {}
+    for plugin in working_plugins():
+        for name, profile in plugin.known_devices().items():
+            devices.setdefault(name, (plugin, profile))
+    return devices
+
+
+def find_known_device(name: str) -> tuple[Plugin, DeviceProfile]:
+    devices = known_devices()
+    if name not in devices:
+        raise unknown_name("device", name, devices)
+    return devices[name]
+
+
+def present_devices() -> list[torch.device]:
+    """This machine's accelerators, then its CPU."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not torch.accelerator.is_available():
+        return [torch.device("cpu")]
+    indices = range(torch.accelerator.device_count())
+    return [*(torch.device(accelerator.type, index) for index in indices), torch.device("cpu")]
+
+
+def _load() -> list[Plugin]:
+    import importlib_metadata
+
+    entries = sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda entry: entry.value)
+    loaded = [Plugin(entry.name, entry.load) for entry in entries]
+    loaded.sort(key=lambda plugin: (-plugin.backend.priority, plugin.name))
+    taken = {REFERENCE}
+    for plugin in loaded:
+        if plugin.name in taken:
+            plugin.set_aside(f"the backend name {plugin.name!r} is already taken")
+        elif not plugin.fault:
+            taken.add(plugin.name)
+    return loaded

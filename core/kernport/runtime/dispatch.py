@@ -1,0 +1,190 @@
+"""Turns a spec into a function that works with autograd and tracing.
+
+An eager call never enters the registered `torch.ops.kernport` op, which would double its host cost.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from kernport.records import Options, OpSpec, Stage, Tensors
+from kernport.runtime.discovery import REFERENCE
+from kernport.runtime.execution import execute, no_kernel_error
+from kernport.runtime.ownership import find_ownership
+from kernport.runtime.plan import Plan
+from kernport.runtime.scope import Scope, current
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+_TRACEABLE = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_library = torch.library.Library("kernport", "FRAGMENT")
+
+
+class Operator(Generic[P, R]):
+    """An op made callable. `function` has the signature of the spec's reference."""
+
+    def __init__(self, spec: OpSpec[P, R]) -> None:
+        self.spec = spec
+        self._forward_op = self._register(spec.name, spec.forward)
+        self._backward_op = spec.backward and self._register(f"{spec.name}_backward", spec.backward)
+        if spec.backward:
+            torch.library.register_autograd(
+                self._forward_op, self._traced_backward, setup_context=self._traced_save, lib=_library
+            )
+        self.function = self._public_function()
+
+    def _public_function(self) -> Callable[P, R]:
+        spec, traced = self.spec, self._traced
+        arguments, forward = spec.arguments, spec.forward
+        apply = self._autograd_function().apply if spec.backward else None
+        is_grad_enabled = torch.is_grad_enabled
+
+        def function(*args: P.args, **kwargs: P.kwargs) -> Any:
+            tensors, options = arguments(*args, **kwargs)
+            token = current.token
+            if not _is_eager(tensors):
+                return traced(forward, token, tensors, options)
+            if apply is not None and is_grad_enabled():
+                for tensor in tensors:
+                    if tensor is not None and tensor.requires_grad:
+                        return apply(*tensors, options, token)
+            return execute(spec, forward, token, tensors, options)
+
+        # torch.compile counts recompiles per code object, so ops must not share one.
+        function.__code__ = function.__code__.replace(co_name=spec.name)
+        functools.update_wrapper(function, spec.reference)
+        function.__module__, function.__name__, function.__qualname__ = "kernport.ops", spec.name, spec.name
+        return cast(Callable[P, R], function)
+
+    def _autograd_function(self) -> Any:
+        spec, save, backward = self.spec, self._save, self._backward
+
+        # A plain `forward(ctx, ...)`: `setup_context` costs tens of microseconds a call.
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            tensors, options, token = arguments[:-2], arguments[-2], arguments[-1]
+            outputs = execute(spec, spec.forward, token, tensors, options)
+            save(ctx, token, tensors, options, outputs)
+            return outputs
+
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(lambda ctx, *upstream: (*backward(ctx, upstream), None, None)),
+        }
+        return type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
+        assert self.spec.backward
+        saved, ctx.options = self.spec.backward.save(tensors, options, as_tuple(outputs), ctx.needs_input_grad)
+        ctx.save_for_backward(*saved)
+        ctx.token = token  # backward runs on another thread, and after the scope has ended
+
+    def _backward(self, ctx: Any, upstream: Tensors) -> Tensors:
+        stage = self.spec.backward
+        assert stage
+        tensors = (*upstream, *ctx.saved_tensors)
+        if torch.is_grad_enabled():  # create_graph
+            return as_tuple(stage.reference(*tensors, *ctx.options))
+        if _is_eager(tensors):
+            return as_tuple(execute(self.spec, stage, ctx.token, tensors, ctx.options))
+        return as_tuple(self._traced(stage, ctx.token, tensors, ctx.options))
+
+    def _register(self, name: str, stage: Stage) -> Any:
+        _library.define(name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag)
+        op = getattr(torch.ops.kernport, name).default  # type: ignore[attr-defined]
+        count = _tensor_count(op)
+
+        def run(*arguments: Any) -> Any:
+            return execute(self.spec, stage, arguments[-1], arguments[:count], arguments[count:-1])
+
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        # A Meta kernel serves fake tensors too, and `register_fake` would read source files at import.
+        _library.impl(name, lambda *arguments: stage.reference(*arguments[:-1]), "Meta")
+        return op
+
+    def _traced(self, stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
+        """Everything but an eager call on plain tensors."""
+        if reason := needs_reference(tensors):
+            outputs = stage.reference(*tensors, *options)  # bad arguments raise PyTorch's error first
+            if _is_strict(token):
+                raise no_kernel_error(Plan(op=self.spec.name, backward=stage is not self.spec.forward, reason=reason))
+            return outputs
+        # Where no backend could take the call, let the compiler see the op and fuse it.
+        if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):
+            return stage.reference(*tensors, *options)
+        op = self._forward_op if stage is self.spec.forward else self._backward_op
+        return op(*tensors, *options, token)  # type: ignore[misc]
+
+    def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        count = _tensor_count(self._forward_op)
+        self._save(ctx, inputs[-1], inputs[:count], inputs[count:-1], output)
+
+    def _traced_backward(self, ctx: Any, *upstream: Any) -> Tensors:
+        gradients = self._backward(ctx, upstream)
+        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def as_tuple(outputs: Any) -> Tensors:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def needs_reference(tensors: Tensors) -> str | None:
+    """Why neither a kernel nor the registered op would keep PyTorch's behaviour."""
+    if _are_functorch_transforms_active():
+        return "it runs under a torch.func transform"
+    if torch.jit.is_tracing():
+        return "it runs under torch.jit.trace"
+    if tensors[0] is None:
+        return "the input is None"
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _TRACEABLE:
+            return "an input is not a plain tensor"
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            return "it runs under forward-mode AD"
+    return None
+
+
+def _is_eager(tensors: Tensors) -> bool:
+    if (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    return _PLAIN.issuperset(map(type, tensors)) and tensors[0] is not None
+
+
+def _tensor_count(op: Any) -> int:
+    return sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+
+
+def _constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_while_tracing
+def _is_strict(token: str) -> bool:
+    return Scope.decode(token).strict
+
+
+@_constant_while_tracing
+def _only_reference(op: str, device: torch.device, token: str) -> bool:
+    scope = Scope.decode(token)
+    backend = scope.backend_for(op)
+    return not scope.strict and (backend == REFERENCE or find_ownership(device, scope, backend) is None)

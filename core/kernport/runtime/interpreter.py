@@ -1,0 +1,156 @@
+"""Runs `@triton.jit` functions on CPU tensors, in a process that can still compile them.
+
+This is the only module that uses the private parts of Triton's interpreter. It patches Triton's language
+for the length of one launch, under the lock that compiles take too.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import core  # noqa: F401 - `_patch_lang` patches the modules among our globals
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from kernport.errors import KernelError
+from kernport.records import Runner, TensorInfo
+from kernport.runtime import plan_cache
+from kernport.runtime.binding import Binding
+
+
+def load_in_interpreter(binding: Binding) -> Runner:
+    parameters = inspect.signature(binding.function.fn).parameters
+
+    def launch(*tensors: torch.Tensor | None) -> None:
+        _check_as_declared(binding.tensors, tensors)
+        given = dict(zip(parameters, tensors, strict=False)) | dict(binding.scalars)
+        with _interpreting([tensor for tensor in tensors if tensor is not None]):
+            arguments = {
+                name: value if "constexpr" in str(parameters[name].annotation) else _to_triton(value)
+                for name, value in given.items()
+            }
+            function = _rewritten(binding.function.fn)
+            interpreter.interpreter_builder.set_grid_dim(*binding.grid)
+            for program in itertools.product(*map(range, binding.grid)):
+                interpreter.interpreter_builder.set_grid_idx(*program)
+                function(**arguments)
+
+    return launch
+
+
+def _check_as_declared(declared: Sequence[TensorInfo | None], tensors: Sequence[torch.Tensor | None]) -> None:
+    """A compiled kernel trusts what was bound, so a mismatch would be silent on hardware."""
+    for position, (info, tensor) in enumerate(zip(declared, tensors, strict=True)):
+        actual = None if tensor is None else TensorInfo.of(tensor)
+        if info is None and actual is None:
+            continue
+        if not info or not actual or info.dtype != actual.dtype or info.aligned > actual.aligned:
+            raise KernelError(f"tensor {position} was bound as {info} but launched as {actual}")
+
+
+def _to_triton(value: Any) -> Any:
+    if isinstance(value, float):
+        return tl.full((), value, tl.float32)
+    # The interpreter would make these unsigned, where the compiler makes them int64.
+    if type(value) is int and 2**31 <= value < 2**32:
+        return tl.full((), value, tl.int64)
+    return interpreter._implicit_cvt(value)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextmanager
+def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    with plan_cache.lock, np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")
+        patches = interpreter._patch_lang(_interpreting.__wrapped__)  # type: ignore[attr-defined]
+        if patches is None:
+            raise KernelError(f"the simulator needs Triton 3.6 or newer, not {triton.__version__}")
+        try:
+            _route_helper_calls(patches)
+            _mend_bfloat16(patches, interpreter.interpreter_builder)
+            _guard_memory(patches, interpreter.interpreter_builder, tensors)
+            yield
+        finally:
+            patches.restore()
+
+
+def _route_helper_calls(patches: Any) -> None:
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _rewritten(function.fn)(*args, **kwargs)
+
+    def as_method(function: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: call(function, *args, **kwargs)
+
+    patches.set_attr(JITFunction, "__call__", call)
+    patches.set_attr(interpreter.InterpretedFunction, "__call__", call)
+    for name, member in list(vars(tl.tensor).items()):
+        if isinstance(member, JITFunction):
+            patches.set_attr(tl.tensor, name, as_method(member))
+    # NumPy 2.4 no longer turns a one-element array into an int, which run-time loop bounds need.
+    patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+
+
+def _mend_bfloat16(patches: Any, builder: Any) -> None:
+    """The interpreter keeps bfloat16 as uint16: it truncates on the way in, and computes on the raw bits."""
+    cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+
+    def widen(handle: Any) -> Any:
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def narrow(values: Any) -> Any:
+        rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def mended_cast(source: Any, target: Any) -> Any:
+        return narrow(widen(source).data) if target.scalar == tl.bfloat16 else cast(widen(source), target)
+
+    def mended_binary(left: Any, right: Any, operator: Any) -> Any:
+        result = binary(widen(left), widen(right), operator)
+        return narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+
+    patches.set_attr(builder, "cast_impl", mended_cast)
+    patches.set_attr(builder, "binary_op", mended_binary)
+    patches.set_attr(builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
+    patches.set_attr(builder, "get_bf16", lambda value: narrow([value]))
+
+
+def _guard_memory(patches: Any, builder: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """The interpreter follows raw pointers, so a missing mask would corrupt the process."""
+    extents = [
+        (tensor.data_ptr(), tensor.data_ptr() + TensorInfo.of(tensor).span * tensor.element_size())
+        for tensor in tensors
+    ]
+
+    def guard(method: str, verb: str, pointers_at: int, mask_at: int) -> None:
+        original = getattr(builder, method)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            pointers, mask = np.broadcast_arrays(args[pointers_at].data, args[mask_at].data)
+            used = pointers[mask.astype(bool)]
+            if used.size:
+                first, last = int(used.min()), int(used.max())
+                if not any(start <= first and last < end for start, end in extents):
+                    raise KernelError(f"program {builder.grid_idx} {verb} outside its tensors")
+            return original(*args, **kwargs)
+
+        patches.set_attr(builder, method, guarded)
+
+    guard("create_masked_load", "reads", 0, 1)
+    guard("create_masked_store", "writes", 0, 2)
+    guard("create_atomic_rmw", "writes", 1, 3)

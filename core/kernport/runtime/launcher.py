@@ -1,0 +1,67 @@
+"""Compiles a binding for a real device. This is the only module that uses Triton's private launch path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kernport.records import Runner
+from kernport.runtime import plan_cache
+from kernport.runtime.binding import Binding
+from kernport.runtime.plumbing import Runtime
+
+# The releases whose `CompiledKernel.run` is known to take the arguments given below.
+DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
+
+
+def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
+    """Compile and load now, so that a config which does not fit is known before anything runs."""
+    with plan_cache.lock, runtime.device_guard(index):
+        binary = binding.function.warmup(
+            *binding.stand_ins(), grid=binding.grid, **binding.scalars, **binding.options
+        )
+        if binary is not None:  # None under TRITON_INTERPRET
+            binary[binding.grid]  # loads it
+    if runtime.direct_launch and _can_launch_directly(binary):
+        return _direct(runtime, index, binding, binary)
+    return _public(runtime, index, binding)
+
+
+def _can_launch_directly(binary: Any) -> bool:
+    import triton
+
+    version = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    return version in DIRECT_LAUNCH_TRITONS and hasattr(binary, "packed_metadata")
+
+
+def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
+    run, function, metadata = binary.run, binary.function, binary.packed_metadata
+    current_device, current_stream = runtime.current_device, runtime.current_stream
+    address = torch.Tensor.data_ptr if all(binding.tensors) else _address_or_none
+    x, y, z = binding.grid
+    scalars = tuple(binding.scalars.values())
+
+    def launch(*tensors: Any) -> None:
+        if current_device() == index:
+            stream = current_stream(index)
+            run(x, y, z, stream, function, metadata, None, None, None, *map(address, tensors), *scalars)
+        else:
+            with runtime.device_guard(index):
+                launch(*tensors)
+
+    return launch
+
+
+def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:
+    run = binding.function[binding.grid]
+
+    def launch(*tensors: Any) -> None:
+        with runtime.device_guard(index):
+            run(*tensors, **binding.scalars, **binding.options)
+
+    return launch
+
+
+def _address_or_none(tensor: Any) -> Any:
+    return None if tensor is None else tensor.data_ptr()

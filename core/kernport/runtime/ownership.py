@@ -1,0 +1,88 @@
+"""Which plugins speak for a device, and what they say together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from kernport.records import Config, DeviceProfile, Kernel, Launch
+from kernport.runtime.discovery import find_known_device, find_plugin, working_plugins
+from kernport.runtime.plugin import Plugin
+from kernport.runtime.plumbing import Runtime
+from kernport.runtime.scope import Scope
+from kernport.tuning.candidates import candidate_configs
+
+DEFAULT_WARPS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ownership:
+    owner: Plugin
+    profile: DeviceProfile
+    plugins: Sequence[Plugin]
+    """The owner and those that extend it, in the order in which they are asked."""
+    simulated: bool
+
+    @classmethod
+    def of(
+        cls, owner: Plugin, profile: DeviceProfile, *, simulated: bool, preferred: Plugin | None = None
+    ) -> Ownership:
+        plugins = sorted(_with_extensions(owner), key=lambda plugin: plugin is not preferred)
+        return cls(owner=owner, profile=profile, plugins=plugins, simulated=simulated)
+
+    def runtime(self) -> Runtime:
+        return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
+
+    def kernels(self) -> list[tuple[Plugin, Kernel]]:
+        return [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+
+    def configs(self, launch: Launch) -> list[Config]:
+        """The configs to try, best first, each with a warp count."""
+        configs: Sequence[Config] = candidate_configs(launch, self._tabled(launch.kernel))
+        # The owner knows the hardware's limits, so it has the last word.
+        for plugin in sorted(self.plugins, key=lambda plugin: plugin is self.owner):
+            pruned = plugin.ask("kernport_prune_configs", launch=launch, configs=list(configs))
+            configs = configs if pruned is None else pruned
+        return list(dict.fromkeys(self._with_warps(launch, config) for config in configs))
+
+    def _tabled(self, kernel: Kernel) -> Sequence[Config]:
+        for plugin in self.plugins:
+            table: Mapping[str, Sequence[Config]]
+            table = plugin.ask("kernport_tuning_table", profile=self.profile) or {}
+            if kernel.name in table:
+                return table[kernel.name]
+        return ()
+
+    def _with_warps(self, launch: Launch, config: Config) -> Config:
+        if config.num_warps is not None:
+            return config
+        for plugin in self.plugins:
+            if (warps := plugin.ask("kernport_num_warps", launch=launch, config=config)) is not None:
+                return replace(config, num_warps=warps)
+        return replace(config, num_warps=min(DEFAULT_WARPS, self.profile.max_warps))
+
+
+def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:
+    """The plugin's kernels, its own before the portable ones."""
+    return sorted(plugin.ask("kernport_kernels", profile=profile) or (), key=lambda kernel: kernel.portable)
+
+
+def find_ownership(device: torch.device, scope: Scope, backend: str | None = None) -> Ownership | None:
+    """The first plugin that matches owns the device. A preferred `backend` is asked first."""
+    preferred = find_plugin(backend) if backend else None
+    if scope.simulate and device.type == "cpu":
+        owner, profile = find_known_device(scope.simulate)
+        return Ownership.of(owner, replace(profile, **scope.limits), simulated=True, preferred=preferred)
+    owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
+    for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
+        if profile := owner.ask("kernport_match_device", device=device):
+            return Ownership.of(owner, profile, simulated=False, preferred=preferred)
+    return None
+
+
+def _with_extensions(base: Plugin) -> list[Plugin]:
+    extensions = [plugin for plugin in working_plugins() if plugin.backend.extends == base.name]
+    # A plugin extends at most one other, so the way down from one that extends none has no cycle.
+    return [*(plugin for extension in extensions for plugin in _with_extensions(extension)), base]

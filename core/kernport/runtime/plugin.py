@@ -1,0 +1,109 @@
+"""One plugin, behind a plugin manager of its own, so that its faults reach no other."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+
+from kernport import hookspecs
+from kernport.errors import PluginWarning, summarize
+from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
+from kernport.runtime import plan_cache
+from kernport.runtime.plumbing import Runtime
+
+
+def _sequence_of(kind: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _mapping_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, Mapping) and all(map(is_valid, value.values()))
+
+
+def _is_backend(value: Any) -> bool:
+    if not isinstance(value, Backend):
+        return False
+    return (type(value.name), type(value.api_version), type(value.priority)) == (str, int, int)
+
+
+_ANSWERS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "kernport_backend": ("a Backend with a name and integer numbers", _is_backend),
+    "kernport_match_device": ("a DeviceProfile", lambda value: isinstance(value, DeviceProfile)),
+    "kernport_known_devices": (
+        "a mapping of DeviceProfiles",
+        _mapping_of(lambda value: isinstance(value, DeviceProfile)),
+    ),
+    "kernport_runtime": ("a Runtime", lambda value: isinstance(value, Runtime)),
+    "kernport_kernels": ("a list of Kernels", _sequence_of(Kernel)),
+    "kernport_tuning_table": ("a mapping of lists of Configs", _mapping_of(_sequence_of(Config))),
+    "kernport_prune_configs": ("a list of Configs", _sequence_of(Config)),
+    "kernport_num_warps": ("an int", lambda value: isinstance(value, int)),
+    "kernport_ops": ("a list of OpSpecs", _sequence_of(OpSpec)),
+}
+
+
+class Plugin:
+    """Never raises for the plugin's sake: a faulty one is set aside, and from then on answers nothing."""
+
+    def __init__(self, entry_name: str, load: Callable[[], object]) -> None:
+        self.backend = Backend(name=entry_name, api_version=API_VERSION)
+        self.fault: str | None = None
+        self._manager = pluggy.PluginManager(hookspecs.PROJECT)
+        self._manager.add_hookspecs(hookspecs)
+        try:
+            module = load()
+        except (Exception, SystemExit) as error:
+            self.set_aside(f"it failed to import: {summarize(error)}")
+        else:
+            self._register(module)
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """The hook's answer, or None where the plugin has none."""
+        if self.fault:
+            return None
+        try:
+            answer = getattr(self._manager.hook, hook)(**arguments)
+        except Exception as error:
+            self.set_aside(f"{hook} raised {summarize(error)}")
+            return None
+        expected, is_valid = _ANSWERS[hook]
+        if answer is not None and not is_valid(answer):
+            self.set_aside(f"{hook} must return {expected}, not {answer!r:.80}")
+            return None
+        return answer
+
+    def known_devices(self) -> Mapping[str, DeviceProfile]:
+        return self.ask("kernport_known_devices") or {}
+
+    def set_aside(self, reason: str) -> None:
+        if self.fault is None:
+            self.fault = reason
+            plan_cache.clear()
+            warnings.warn(f"Kernport set the plugin {self.name!r} aside: {reason}", PluginWarning, 2)
+
+    def _register(self, module: object) -> None:
+        invalid = None
+        try:
+            self._manager.register(module, self.name)
+            self._manager.check_pending()
+        except Exception as error:
+            invalid = " ".join(str(error).split())
+        backend = self.ask("kernport_backend")
+        self.backend = backend or self.backend
+        # The version comes first, because a newer plugin may well have hooks that are unknown here.
+        if self.backend.api_version > API_VERSION:
+            self.set_aside(
+                f"it needs plugin API version {self.backend.api_version}, and this Kernport has "
+                f"{API_VERSION}; upgrade kernport"
+            )
+        elif invalid:
+            self.set_aside(invalid)
+        elif backend is None:
+            self.set_aside("it has no kernport_backend hook")

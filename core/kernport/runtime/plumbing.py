@@ -1,0 +1,74 @@
+"""What differs between vendors around a launch."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from kernport.records import DeviceProfile
+
+
+class Runtime:
+    """The default plumbing, on `torch.<device type>`. A plugin overrides what its vendor does otherwise."""
+
+    direct_launch = False
+    """Whether Triton's compiled kernels here take raw pointers and `current_stream`'s handle.
+
+    That halves the host cost of a call. Otherwise launches go through `kernel[grid](...)`.
+    """
+
+    def __init__(self, profile: DeviceProfile) -> None:
+        self.profile = profile
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.profile.device_type)
+
+    @property
+    def dispatch_key(self) -> str:
+        """The ATen key of the device's tensors."""
+        return str(torch._C._dispatch_key_for_device(self.profile.device_type))
+
+    def current_device(self) -> int:
+        return int(self.module.current_device())
+
+    def device_guard(self, index: int) -> AbstractContextManager[Any]:
+        guard: AbstractContextManager[Any] = self.module.device(index)
+        return guard
+
+    def current_stream(self, index: int) -> int:
+        """The raw handle of the device's current stream."""
+        from triton.runtime import driver
+
+        return int(driver.active.get_current_stream(index))
+
+    def does_not_fit(self, error: Exception) -> bool:
+        """Whether the compiler or driver turned a config down for its resources."""
+        from triton.runtime.errors import OutOfResources
+
+        return isinstance(error, OutOfResources)
+
+    def compile_target(self) -> Any:
+        """Triton's `GPUTarget` for compiling without the device, or None where that cannot be done."""
+        return None
+
+    def resources(self, binary: Any) -> Mapping[str, int]:
+        """What a compiled kernel uses."""
+        threads = binary.metadata.num_warps * self.profile.warp_size
+        return {"threads": threads, "shared_bytes": binary.metadata.shared}
+
+    def device_time(self, call: Callable[[], object], repeats: int) -> float:
+        """The median seconds that `call` keeps the current device busy."""
+        times = []
+        for _ in range(repeats):
+            self.module.synchronize()
+            start = time.perf_counter()
+            call()
+            self.module.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)

@@ -1,0 +1,123 @@
+"""The controls: `use_backend`, `strict`, `simulate` and `configure`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Any
+
+from kernport.errors import unknown_name
+from kernport.runtime.discovery import REFERENCE, find_known_device, find_plugin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """The settings in force. They travel as a string, which keys plans and survives in traced graphs."""
+
+    backend: str | None = None
+    op_backends: Mapping[str, str] = field(default_factory=dict)
+    strict: bool = False
+    simulate: str | None = None
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    observer: int | None = None
+
+    @classmethod
+    def decode(cls, token: str) -> Scope:
+        return cls(**json.loads(token))
+
+    def encode(self) -> str:
+        return json.dumps({key: value for key, value in vars(self).items() if value}, sort_keys=True)
+
+    def backend_for(self, op: str) -> str | None:
+        return self.op_backends.get(op, self.backend)
+
+
+def _from_environment() -> Scope:
+    return Scope(
+        backend=os.environ.get("KERNPORT_BACKEND"),
+        strict=os.environ.get("KERNPORT_STRICT", "").lower() not in ("", "0", "false", "no", "off"),
+        simulate=os.environ.get("KERNPORT_SIMULATE"),
+    )
+
+
+class _Current(threading.local):
+    """The class attribute is the process's scope; a thread shadows it while it is inside one of its own."""
+
+    token = _from_environment().encode()
+
+
+current = _Current()
+
+
+def current_scope() -> Scope:
+    return Scope.decode(current.token)
+
+
+@contextmanager
+def scoped(**changes: Any) -> Iterator[None]:
+    outer = vars(current).get("token")
+    current.token = dataclasses.replace(current_scope(), **changes).encode()
+    try:
+        yield
+    finally:
+        if outer is None:
+            del current.token
+        else:
+            current.token = outer
+
+
+@contextmanager
+def prefer(backend: str, ops: Iterable[str] | None) -> Iterator[None]:
+    _check_backend(backend)
+    if ops is None:
+        changes: dict[str, Any] = {"backend": backend, "op_backends": {}}
+    else:
+        changes = {"op_backends": {**current_scope().op_backends, **dict.fromkeys(ops, backend)}}
+    with scoped(**changes):
+        yield
+
+
+def strict(enabled: bool = True) -> AbstractContextManager[None]:
+    """Always run a kernel, else raise `NoKernelError`. An empty tensor needs none."""
+    return scoped(strict=bool(enabled))
+
+
+def simulate(device: str | None, **limits: Any) -> AbstractContextManager[None]:
+    """Run CPU tensors through a named device's real plugin, interpreted. None ends an outer simulation.
+
+    Keywords replace numbers in its profile: `cores=2` reaches with small tensors what takes large ones.
+    """
+    if device is not None:
+        _, profile = find_known_device(device)
+        numbers = vars(profile).keys() - {"name", "device_type", "arch", "dtypes", "launch_options"}
+        for name in limits.keys() - numbers:
+            raise unknown_name("limit", name, numbers)
+        dataclasses.replace(profile, **limits)  # raises for a bad value here, rather than in the first op
+    return scoped(simulate=device, limits=limits)
+
+
+def configure(
+    *,
+    backend: str | EllipsisType | None = ...,
+    strict: bool | EllipsisType = ...,
+    simulate: str | EllipsisType | None = ...,
+) -> None:
+    """Set the controls for the whole process. None clears one; one that is left out stays as it is."""
+    if isinstance(backend, str):
+        _check_backend(backend)
+    if isinstance(simulate, str):
+        find_known_device(simulate)
+    given: dict[str, Any] = {"backend": backend, "strict": strict, "simulate": simulate}
+    changes = {name: value for name, value in given.items() if value is not ...}
+    _Current.token = dataclasses.replace(Scope.decode(_Current.token), **changes).encode()
+
+
+def _check_backend(name: str) -> None:
+    if name != REFERENCE:
+        find_plugin(name)

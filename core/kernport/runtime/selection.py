@@ -1,0 +1,149 @@
+"""Settles one stage of one call. Both the first call and `explain` come through here."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernport.errors import KernelError, LaunchLimitError
+from kernport.records import Launch, Options, OpSpec, Problem, Stage, Tensors, dtype_name
+from kernport.runtime import plan_cache
+from kernport.runtime.binding import Binder, Load
+from kernport.runtime.discovery import REFERENCE
+from kernport.runtime.launcher import load_on_device
+from kernport.runtime.ownership import Ownership, find_ownership
+from kernport.runtime.plan import Plan, Refusal, kernel_error
+from kernport.runtime.scope import Scope
+from kernport.tuning.limits import check_config
+
+EMPTY = "an empty tensor needs no kernel"
+
+
+def select(
+    spec: OpSpec[..., Any],
+    stage: Stage,
+    scope: Scope,
+    device: torch.device,
+    tensors: Tensors,
+    options: Options,
+    load: Load | None = None,
+) -> Plan:
+    """Only the layout of `tensors` is read, so meta tensors can stand for ones on `device`."""
+    problem = stage.describe(*tensors, *options)
+    plan = Plan(op=spec.name, backward=stage is spec.backward)
+    if any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
+        return replace(plan, reason=EMPTY)
+    if isinstance(problem, str):
+        return replace(plan, reason=problem)
+    plan = replace(plan, problem=problem)
+    backend = scope.backend_for(spec.name)
+    if backend == REFERENCE:
+        return replace(plan, reason="the reference was asked for")
+    with plan_cache.lock:
+        while ownership := find_ownership(device, scope, backend):
+            try:
+                chosen = _Search(plan, problem, ownership, scope.strict, load or _loader(ownership, device)).run()
+            except KernelError:
+                if not _lost_a_plugin(ownership):
+                    raise
+            else:
+                if not _lost_a_plugin(ownership):
+                    return chosen
+            if ownership.simulated and ownership.owner.fault:
+                return replace(plan, reason=f"{ownership.owner.name} is broken: {ownership.owner.fault}")
+    return replace(plan, reason=f"no installed backend matches the device {device}")
+
+
+def _lost_a_plugin(ownership: Ownership) -> bool:
+    """A plugin that is set aside halfway has given half an answer, so the search starts again."""
+    return any(plugin.fault for plugin in ownership.plugins)
+
+
+def _loader(ownership: Ownership, device: torch.device) -> Load:
+    if not ownership.simulated:
+        return partial(load_on_device, ownership.runtime(), device.index or 0)
+
+    def load(binding: Any) -> Any:
+        from kernport.runtime.interpreter import load_in_interpreter
+
+        return load_in_interpreter(binding)
+
+    return load
+
+
+class _Search:
+    """Goes through a device's kernels, and each one's configs, until one fits."""
+
+    def __init__(self, plan: Plan, problem: Problem, ownership: Ownership, strict: bool, load: Load) -> None:
+        self._plan, self._problem, self._ownership = plan, problem, ownership
+        self._strict, self._load = strict, load
+        self._refusals: list[Refusal] = []
+        self._rejection: KernelError | None = None
+
+    def run(self) -> Plan:
+        if importlib.util.find_spec("triton") is None:
+            return self._settled(reason="Triton is not installed")
+        problem, profile = self._problem, self._ownership.profile
+        for plugin, kernel in self._ownership.kernels():
+            if (kernel.op, kernel.backward) != (self._plan.op, self._plan.backward):
+                continue
+            launch = Launch(
+                kernel=kernel, profile=profile, sizes=problem.sizes, tensors=problem.tensors, scalars=problem.scalars
+            )
+            try:
+                if plan := self._try_kernel(plugin.name, launch):
+                    return plan
+            except KernelError:
+                raise
+            except Exception as error:
+                raise kernel_error(plugin.name, launch, None, error) from error
+        # A kernel that accepted the call and then could not launch is a fault, which the reference would hide.
+        if self._rejection:
+            raise self._rejection
+        return self._settled(reason=f"no kernel of {self._ownership.owner.name} takes this call")
+
+    def _try_kernel(self, backend: str, launch: Launch) -> Plan | None:
+        kernel = launch.kernel
+        if reason := _unsupported_dtype(launch) or kernel.schedule.cannot(launch):
+            self._refuse(backend, launch, reason)
+            return None
+        if not self._strict and kernel.library_is_faster and (reason := kernel.library_is_faster(launch)):
+            return self._settled(reason=f"the vendor's library is faster: {reason}")
+        configs = self._ownership.configs(launch)
+        if not configs:
+            self._refuse(backend, launch, "the pruner left no config")
+        for config in configs:
+            binder = Binder(launch.profile, config, self._load)
+            try:
+                check_config(launch, config)
+                runner = kernel.schedule.prepare(launch, config, binder)
+            except Exception as error:
+                if not (isinstance(error, LaunchLimitError) or self._ownership.runtime().does_not_fit(error)):
+                    raise kernel_error(backend, launch, config, error) from error
+                self._refuse(backend, launch, f"{config} does not fit: {error}")
+                self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
+            else:
+                grids = tuple(binder.grids)
+                return self._settled(backend=backend, launch=launch, config=config, grids=grids, runner=runner)
+        return None
+
+    def _refuse(self, backend: str, launch: Launch, reason: str) -> None:
+        self._refusals.append(Refusal(backend=backend, kernel=launch.kernel.name, reason=reason))
+
+    def _settled(self, **outcome: Any) -> Plan:
+        return replace(self._plan, simulated=self._ownership.simulated, refusals=tuple(self._refusals), **outcome)
+
+
+def _unsupported_dtype(launch: Launch) -> str | None:
+    """The first tensor's dtype is the op's. Of the others only the floating ones count: not the indices."""
+    first, *others = launch.dtypes
+    for dtype in (first, *(dtype for dtype in others if dtype.is_floating_point or dtype.is_complex)):
+        if dtype not in launch.kernel.dtypes:
+            return f"it does not take {dtype_name(dtype)}"
+        if dtype.is_floating_point and dtype not in launch.profile.dtypes:
+            return f"{launch.profile.name} has no {dtype_name(dtype)}"
+    return None

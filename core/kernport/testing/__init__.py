@@ -1,0 +1,5 @@
+"""Checks for backends, generated from each op's spec."""
+
+from kernport.runtime.observation import observe
+
+__all__ = ["observe"]

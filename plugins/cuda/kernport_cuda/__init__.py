@@ -1,0 +1,61 @@
+"""Kernport's backend for NVIDIA GPUs."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+import kernport
+from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
+from kernport_cuda import devices, tuning
+from kernport_cuda.runtime import CudaRuntime
+
+_SOFTMAX_SCHEDULES = {
+    "cooperative": "kernport_cuda.softmaxes.cooperative:Cooperative",
+    "resident": "kernport_cuda.softmaxes.resident:Resident",
+}
+_OWN_KERNELS = [
+    Kernel(name=f"{op}{stage}_{schedule}", op=op, code=code, backward=bool(stage))
+    for op in ("log_softmax", "softmax")
+    for stage in ("", "_backward")
+    for schedule, code in _SOFTMAX_SCHEDULES.items()
+]
+
+
+@kernport.hookimpl
+def kernport_backend() -> Backend:
+    return Backend(name="cuda", api_version=1, evidence="run on hardware")
+
+
+@kernport.hookimpl
+def kernport_match_device(device: torch.device) -> DeviceProfile | None:
+    return devices.read_profile(device) if devices.is_nvidia(device) else None
+
+
+@kernport.hookimpl
+def kernport_known_devices() -> Mapping[str, DeviceProfile]:
+    return devices.KNOWN_DEVICES
+
+
+@kernport.hookimpl
+def kernport_runtime(profile: DeviceProfile) -> Runtime:
+    return CudaRuntime(profile)
+
+
+@kernport.hookimpl
+def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
+    return [*_OWN_KERNELS, *kernport.portable_kernels()]
+
+
+@kernport.hookimpl
+def kernport_tuning_table(profile: DeviceProfile) -> Mapping[str, Sequence[Config]]:
+    return tuning.TABLE
+
+
+@kernport.hookimpl
+def kernport_prune_configs(launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
+    return tuning.prune(launch, configs)
+
+
+@kernport.hookimpl
+def kernport_num_warps(launch: Launch, config: Config) -> int:
+    return tuning.choose_warps(launch, config)

@@ -1,0 +1,86 @@
+"""Contiguous rows, moved 16 bytes at a time whatever their width.
+
+Triton vectorizes only what it can prove aligned, so a width like 50257 would get 2-byte loads. Here a row is
+an aligned body, and with `PEEL` a few single elements before and after it.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport import Launch
+from kernport.kernels.rows import row_arguments, tensor_infos
+
+_MAX_WIDTH = 2**30
+
+
+@triton.jit
+def row_offset(row: tl.tensor, n_rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
+    return (row // n_rows).to(tl.int64) * group_stride + (row % n_rows).to(tl.int64) * row_stride
+
+
+@triton.jit
+def body_start(offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return (offset + (ALIGN - 1)) // ALIGN * ALIGN
+
+
+@triton.jit
+def cut_row(offset: tl.tensor, width: tl.tensor, ALIGN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The body's width, then the columns of the loose ends, counted from the body's start, and their mask."""
+    head = (body_start(offset, ALIGN) - offset).to(tl.int32)
+    body = (width - head) // ALIGN * ALIGN
+    lanes = tl.arange(0, 2 * ALIGN) - head
+    ends = tl.where(lanes < 0, lanes, lanes + body)
+    return body, ends, ends < width - head
+
+
+@triton.jit
+def vector_columns(BLOCK_N: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """A tile with one vector a line. Each line lies in one thread, so reducing it needs no shuffle."""
+    return tl.arange(0, BLOCK_N // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+
+
+@triton.jit
+def still_packed(tile: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The same values, in a form that the compiler cannot tell is the same.
+
+    It would otherwise keep a half tile's float32 copy alive across the reduction, in twice the registers.
+    """
+    if tile.dtype.primitive_bitwidth == 16:
+        zero = tl.cast(width >> 30, tl.int16)
+        tile = (tile.to(tl.int16, bitcast=True) ^ zero).to(tile.dtype, bitcast=True)
+    return tile
+
+
+def cannot_vectorize(launch: Launch) -> str | None:
+    infos = tensor_infos(launch)
+    if any(info.strides[2] != 1 for info in infos):
+        return "the rows are not contiguous"
+    if not all(info.aligned for info in infos) or len(_phases(launch, _alignment(launch))) > 1:
+        return "the tensors' rows are not aligned alike"
+    if launch.sizes["width"] >= _MAX_WIDTH or count_rows(launch) > launch.profile.max_flat_grid:
+        return "the tensor is too large for 32-bit columns or the grid"
+    return None
+
+
+def count_rows(launch: Launch) -> int:
+    return launch.sizes["groups"] * launch.sizes["rows"]
+
+
+def vector_arguments(launch: Launch) -> dict[str, Any]:
+    vector = 16 // max(dtype.itemsize for dtype in launch.dtypes)
+    return {**row_arguments(launch), "VECTOR": vector, "ALIGN": _alignment(launch), "PEEL": _peels(launch)}
+
+
+def _phases(launch: Launch, elements: int) -> set[tuple[int, int]]:
+    return {(info.strides[0] % elements, info.strides[1] % elements) for info in tensor_infos(launch)}
+
+
+def _peels(launch: Launch) -> bool:
+    return launch.sizes["width"] % 8 != 0 or _phases(launch, 8) != {(0, 0)}
+
+
+def _alignment(launch: Launch) -> int:
+    """In elements. Once there are loose ends anyway, the body may as well start on a 32-byte sector."""
+    return 16 if _peels(launch) else 8

@@ -1,0 +1,55 @@
+"""CUDA's plumbing."""
+
+import re
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kernport import DeviceProfile, Runtime
+
+_SPIN_CYCLES = 8_000_000  # about 4 ms
+
+
+class CudaRuntime(Runtime):
+    direct_launch = True
+
+    def __init__(self, profile: DeviceProfile) -> None:
+        super().__init__(profile)
+        # Every launch calls both, and the public wrappers would add microseconds. A CPU build has neither.
+        for method, getter in ("current_device", "_cuda_getDevice"), ("current_stream", "_cuda_getCurrentRawStream"):
+            if hasattr(torch._C, getter):
+                setattr(self, method, getattr(torch._C, getter))
+
+    def compile_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", int(self.profile.arch.removeprefix("sm_")), self.profile.warp_size)
+
+    def resources(self, binary: Any) -> Mapping[str, int]:
+        from triton import knobs
+
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(binary.asm["cubin"])
+            cubin.flush()
+            report = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
+        return {**super().resources(binary), "registers": usage["REG"], "spilled_bytes": usage["STACK"]}
+
+    def device_time(self, call: Callable[[], object], repeats: int) -> float:
+        """From a flushed L2, and behind a spin that lets the host queue the whole call first."""
+        flush = torch.empty(4 * self.profile.cache_bytes, dtype=torch.uint8, device="cuda")
+        times = []
+        for _ in range(repeats):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.zero_()
+            torch.cuda._sleep(_SPIN_CYCLES)
+            start.record()
+            call()
+            end.record()
+            end.synchronize()
+            times.append(float(start.elapsed_time(end)) / 1e3)
+        return statistics.median(times)
