@@ -58,7 +58,12 @@ def explain_on(device: torch.device, op: str, *args: Any, load: Load | None = No
 
 
 def _with_backward(
-    spec: OpSpec[..., Any], forward: Plan, device: torch.device, tensors: Tensors, options: Options, load: Load | None
+    spec: OpSpec[..., Any],
+    forward: Plan,
+    device: torch.device,
+    tensors: Tensors,
+    options: Options,
+    load: Load | None,
 ) -> Explanation:
     if not (spec.backward and forward.problem):
         return Explanation(forward=forward, backward=None)

@@ -168,7 +168,10 @@ def _kernels(ownerships: Iterable[Ownership]) -> Iterator[tuple[str, KernelInfo]
         dtypes = tuple(dtype for dtype in kernel.dtypes if dtype in available or not dtype.is_floating_point)
         if not plugin.fault:
             own = not kernel.portable
-            yield kernel.op, KernelInfo(backend=plugin.name, name=name, own=own, dtypes=dtypes, backward=kernel.backward)
+            yield (
+                kernel.op,
+                KernelInfo(backend=plugin.name, name=name, own=own, dtypes=dtypes, backward=kernel.backward),
+            )
 
 
 def _op_info(spec: OpSpec[..., Any], kernels: tuple[KernelInfo, ...]) -> OpInfo:

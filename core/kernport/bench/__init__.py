@@ -1,0 +1,1 @@
+"""Times ops beside their peers. docs/benchmarks.md has the method."""

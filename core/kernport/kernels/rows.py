@@ -1,5 +1,6 @@
 """The host side of kernels that see their tensors as [groups, rows, width]."""
 
+import math
 from typing import Any
 
 import triton.language as tl
@@ -18,7 +19,9 @@ def tensor_infos(launch: Launch) -> list[TensorInfo]:
 def row_arguments(launch: Launch) -> dict[str, Any]:
     """`n_rows`, `width`, `INDEX` (the type for offsets), and each tensor's three strides."""
     sizes = launch.sizes
-    reach = max(sizes["groups"] * sizes["rows"] * sizes["width"], *(info.span for info in tensor_infos(launch)))
+    reach = max(
+        sizes["groups"] * sizes["rows"] * sizes["width"], *(info.span for info in tensor_infos(launch))
+    )
     arguments = {
         "n_rows": sizes["rows"],
         "width": sizes["width"],
@@ -33,6 +36,14 @@ def row_arguments(launch: Launch) -> dict[str, Any]:
 def rows_interleave(launch: Launch) -> bool:
     """Whether neighbours in memory belong to different rows, as along a middle dim."""
     return any(0 < info.strides[1] < info.strides[2] for info in tensor_infos(launch))
+
+
+def row_vector(launch: Launch) -> int:
+    """How many interleaved rows are always adjacent and aligned, so that one access can move them."""
+    strides = [info.strides for info in tensor_infos(launch)]
+    if any(row != 1 for _, row, _ in strides):
+        return 1
+    return math.gcd(8, launch.sizes["rows"], *(math.gcd(group, col) for group, _, col in strides))
 
 
 def rows_for_bytes(launch: Launch, run_bytes: int) -> int:

@@ -14,7 +14,9 @@ def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pick_tile(turn: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+def pick_tile(
+    turn: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tensor:
     """A backward goes last tile first: the end of what was just written is still in the cache."""
     tile = tl.cast(turn, INDEX) * tl.num_programs(0) + tl.program_id(0)
     if LAST_FIRST:
@@ -33,3 +35,20 @@ def locate_rows(tile: tl.tensor, n_rows: tl.tensor, BLOCK_ROWS: tl.constexpr) ->
 @triton.jit
 def block_columns(block: tl.tensor, BLOCK_N: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
     return tl.cast(block, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+
+
+@triton.jit
+def known_multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """Tells the compiler what the host knows. By itself it notices only multiples of 16."""
+    return value // FACTOR * FACTOR
+
+
+@triton.jit
+def tile_offsets(
+    group: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    group_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, ROW_VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if ROW_VECTOR > 1:
+        group_stride = known_multiple(group_stride, ROW_VECTOR)
+        col_stride = known_multiple(col_stride, ROW_VECTOR)
+    return group * group_stride + rows * row_stride + cols * col_stride

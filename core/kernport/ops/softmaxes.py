@@ -12,7 +12,17 @@ from torch._C import _is_any_autocast_enabled
 from kernport.ops.catalog import define
 from kernport.ops.rows import row_problem
 from kernport.ops.softmax_samples import ERROR_SAMPLES, SAMPLES
-from kernport.records import FLOAT_DTYPES, Backward, Benchmark, Kernel, Options, OpSpec, Problem, Stage, Tensors
+from kernport.records import (
+    FLOAT_DTYPES,
+    Backward,
+    Benchmark,
+    Kernel,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    Tensors,
+)
 
 P = ParamSpec("P")
 
@@ -29,7 +39,9 @@ def _softmax(input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | N
     return torch.nn.functional.softmax(input, dim, dtype=dtype)
 
 
-def _log_softmax(input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _log_softmax(
+    input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """x - log(sum(exp(x))) along `dim`, as `torch.log_softmax`. `dtype` casts the input, with no extra pass."""
     return torch.nn.functional.log_softmax(input, dim, dtype=dtype)
 
@@ -56,7 +68,12 @@ def _canonical(input: torch.Tensor, dim: Any, dtype: Any) -> tuple[int, torch.dt
 
 def _autocasts_to_float32(input: torch.Tensor) -> bool:
     """Autocast runs these ops in float32 on accelerators, and leaves them alone on the CPU."""
-    if not isinstance(input, torch.Tensor) or input.dtype not in FLOAT_DTYPES or input.is_cpu or input.is_meta:
+    if (
+        not isinstance(input, torch.Tensor)
+        or input.dtype not in FLOAT_DTYPES
+        or input.is_cpu
+        or input.is_meta
+    ):
         return False
     return torch.is_autocast_enabled(input.device.type)
 
@@ -81,7 +98,9 @@ def _save(
     return outputs, (options[0], tensors[0].dtype)
 
 
-def _traffic(input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> tuple[int, int]:
+def _traffic(
+    input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None
+) -> tuple[int, int]:
     output_bytes = input.numel() * (dtype or input.dtype).itemsize
     return input.nbytes + output_bytes, 2 * output_bytes + input.nbytes
 

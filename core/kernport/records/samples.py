@@ -14,7 +14,7 @@ MakeTensor = Callable[..., torch.Tensor]
 class Sample:
     name: str
     arguments: Callable[[MakeTensor], tuple[Any, ...]]
-    upstream: Literal["dense", "transposed", "broadcast"] = "dense"
+    upstream: Literal["dense", "transposed", "strided", "broadcast"] = "dense"
     """The upstream gradient's layout; a broadcast one has stride 0 along its first dim."""
 
 

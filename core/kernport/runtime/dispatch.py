@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from kernport.records import Options, OpSpec, Stage, Tensors
+from kernport.records import OpSpec, Options, Stage, Tensors
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import execute, no_kernel_error
 from kernport.runtime.ownership import find_ownership
@@ -85,7 +85,9 @@ class Operator(Generic[P, R]):
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
         assert self.spec.backward
-        saved, ctx.options = self.spec.backward.save(tensors, options, as_tuple(outputs), ctx.needs_input_grad)
+        saved, ctx.options = self.spec.backward.save(
+            tensors, options, as_tuple(outputs), ctx.needs_input_grad
+        )
         ctx.save_for_backward(*saved)
         ctx.token = token  # backward runs on another thread, and after the scope has ended
 
@@ -100,7 +102,9 @@ class Operator(Generic[P, R]):
         return as_tuple(self._traced(stage, ctx.token, tensors, ctx.options))
 
     def _register(self, name: str, stage: Stage) -> Any:
-        _library.define(name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag)
+        _library.define(
+            name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag
+        )
         op = getattr(torch.ops.kernport, name).default  # type: ignore[attr-defined]
         count = _tensor_count(op)
 
@@ -117,7 +121,9 @@ class Operator(Generic[P, R]):
         if reason := needs_reference(tensors):
             outputs = stage.reference(*tensors, *options)  # bad arguments raise PyTorch's error first
             if _is_strict(token):
-                raise no_kernel_error(Plan(op=self.spec.name, backward=stage is not self.spec.forward, reason=reason))
+                raise no_kernel_error(
+                    Plan(op=self.spec.name, backward=stage is not self.spec.forward, reason=reason)
+                )
             return outputs
         # Where no backend could take the call, let the compiler see the op and fuse it.
         if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernport.errors import NoKernelError
-from kernport.records import Options, OpSpec, Stage, Tensors
+from kernport.records import OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
 from kernport.runtime.observation import recorded
 from kernport.runtime.plan import Plan, kernel_call
@@ -28,7 +28,14 @@ def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, 
             else:
                 address = tensor.data_ptr()
                 alignment = address & 15 if address else None
-                key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg())
+                key += (
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.device,
+                    alignment,
+                    tensor.is_neg(),
+                )
     except RuntimeError:  # no strides or no storage
         return _settle(spec, stage, token, tensors, options)(*tensors)
     run = _find_plan(key)

@@ -122,7 +122,9 @@ def _mend_bfloat16(patches: Any, builder: Any) -> None:
 
     def mended_binary(left: Any, right: Any, operator: Any) -> Any:
         result = binary(widen(left), widen(right), operator)
-        return narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        return (
+            narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        )
 
     patches.set_attr(builder, "cast_impl", mended_cast)
     patches.set_attr(builder, "binary_op", mended_binary)

@@ -47,7 +47,11 @@ class Plan:
 
 
 def kernel_error(
-    backend: str, launch: Launch, config: Config | None, error: Exception, kind: type[KernelError] = KernelError
+    backend: str,
+    launch: Launch,
+    config: Config | None,
+    error: Exception,
+    kind: type[KernelError] = KernelError,
 ) -> KernelError:
     kernel = launch.kernel
     settings = f" with {config}" if config else ""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError
-from kernport.records import Launch, Options, OpSpec, Problem, Stage, Tensors, dtype_name
+from kernport.records import Launch, OpSpec, Options, Problem, Stage, Tensors, dtype_name
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binder, Load
 from kernport.runtime.discovery import REFERENCE
@@ -46,7 +46,9 @@ def select(
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
             try:
-                chosen = _Search(plan, problem, ownership, scope.strict, load or _loader(ownership, device)).run()
+                chosen = _Search(
+                    plan, problem, ownership, scope.strict, load or _loader(ownership, device)
+                ).run()
             except KernelError:
                 if not _lost_a_plugin(ownership):
                     raise
@@ -92,7 +94,11 @@ class _Search:
             if (kernel.op, kernel.backward) != (self._plan.op, self._plan.backward):
                 continue
             launch = Launch(
-                kernel=kernel, profile=profile, sizes=problem.sizes, tensors=problem.tensors, scalars=problem.scalars
+                kernel=kernel,
+                profile=profile,
+                sizes=problem.sizes,
+                tensors=problem.tensors,
+                scalars=problem.scalars,
             )
             try:
                 if plan := self._try_kernel(plugin.name, launch):
@@ -128,14 +134,18 @@ class _Search:
                 self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
             else:
                 grids = tuple(binder.grids)
-                return self._settled(backend=backend, launch=launch, config=config, grids=grids, runner=runner)
+                return self._settled(
+                    backend=backend, launch=launch, config=config, grids=grids, runner=runner
+                )
         return None
 
     def _refuse(self, backend: str, launch: Launch, reason: str) -> None:
         self._refusals.append(Refusal(backend=backend, kernel=launch.kernel.name, reason=reason))
 
     def _settled(self, **outcome: Any) -> Plan:
-        return replace(self._plan, simulated=self._ownership.simulated, refusals=tuple(self._refusals), **outcome)
+        return replace(
+            self._plan, simulated=self._ownership.simulated, refusals=tuple(self._refusals), **outcome
+        )
 
 
 def _unsupported_dtype(launch: Launch) -> str | None:

@@ -10,6 +10,7 @@ from kernport_cuda import devices, tuning
 from kernport_cuda.runtime import CudaRuntime
 
 _SOFTMAX_SCHEDULES = {
+    "short": "kernport_cuda.softmaxes.short:Short",
     "cooperative": "kernport_cuda.softmaxes.cooperative:Cooperative",
     "resident": "kernport_cuda.softmaxes.resident:Resident",
 }

@@ -16,7 +16,9 @@ _MAX_WIDTH = 2**30
 
 
 @triton.jit
-def row_offset(row: tl.tensor, n_rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
+def row_offset(
+    row: tl.tensor, n_rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor
+) -> tl.tensor:
     return (row // n_rows).to(tl.int64) * group_stride + (row % n_rows).to(tl.int64) * row_stride
 
 

@@ -20,7 +20,10 @@ class CudaRuntime(Runtime):
     def __init__(self, profile: DeviceProfile) -> None:
         super().__init__(profile)
         # Every launch calls both, and the public wrappers would add microseconds. A CPU build has neither.
-        for method, getter in ("current_device", "_cuda_getDevice"), ("current_stream", "_cuda_getCurrentRawStream"):
+        for method, getter in (
+            ("current_device", "_cuda_getDevice"),
+            ("current_stream", "_cuda_getCurrentRawStream"),
+        ):
             if hasattr(torch._C, getter):
                 setattr(self, method, getattr(torch._C, getter))
 
@@ -35,7 +38,9 @@ class CudaRuntime(Runtime):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(binary.asm["cubin"])
             cubin.flush()
-            report = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+            report = subprocess.check_output(
+                [knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+            )
         usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
         return {**super().resources(binary), "registers": usage["REG"], "spilled_bytes": usage["STACK"]}
 

@@ -11,26 +11,24 @@ HELD_SHARE = 0.75
 
 # All of an SM for one program: the rows that wait for their second pass then fit in L2 together.
 _ONE_PROGRAM_PER_SM = Config(meta={"CACHE_HINTS": True}, num_warps=32, options={"maxnreg": 64})
+_SWEEP_CONFIGS = {"looped": _ONE_PROGRAM_PER_SM, "split": Config(num_warps=8)}
 TABLE = {
-    f"{op}{stage}_looped": [_ONE_PROGRAM_PER_SM]
+    f"{op}{stage}_{schedule}": [config]
     for op in ("log_softmax", "softmax")
     for stage in ("", "_backward")
+    for schedule, config in _SWEEP_CONFIGS.items()
 }
 
 
 def choose_warps(launch: Launch, config: Config) -> int:
     """As few warps as keep memory busy: each further one adds shuffles and barriers to a reduction."""
-    profile = launch.profile
-    elements = launch.tile_elements(config)
     if _reduces_across_strides(launch):
-        # A thread has a whole vector of rows to reduce, so it should have many elements of each.
+        # A thread has a whole vector of rows to reduce, so it should hold much of each: 64 registers' worth.
         threads = launch.footprint(config).held // 256
-    elif _is_vectorized(launch):
-        threads = elements // (16 if elements <= 8192 else 32)
     else:
-        # Triton lays scalar loads along the row, so more warps than this would cut short rows apart.
-        threads = launch.tile(config)[-1] // 8
-    return max(clamp_to_power_of_two(threads // profile.warp_size, 1, profile.max_warps), _fewest_warps(launch, config))
+        elements = launch.tile_elements(config)
+        threads = elements // (16 if elements <= 8192 else 32)
+    return _legal_warps(launch, config, threads // launch.profile.warp_size)
 
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
@@ -38,6 +36,7 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     fitting = [config for config in configs if _fits(launch, config)]
     if not fitting:
         fitting = [shrunk for config in configs if (shrunk := _shrink(launch, config))]
+    fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
     return list(dict.fromkeys(_with_legal_warps(launch, config) for config in fitting))
 
 
@@ -45,18 +44,27 @@ def _reduces_across_strides(launch: Launch) -> bool:
     return any(info and info.strides[-1] > 1 and 1 in info.strides for info in launch.tensors.values())
 
 
-def _is_vectorized(launch: Launch) -> bool:
-    """Triton uses 16-byte loads where it knows sizes and strides to be multiples of 16."""
-    return all(
-        info.aligned and info.strides[-1] == 1 and not any(n % 16 for n in (info.shape[-1], *info.strides[:-1]))
-        for info in launch.tensors.values()
-        if info
+def _pipelined(launch: Launch, config: Config) -> Config | None:
+    """A tile that fills an SM has no neighbour to hide its reductions, so it prefetches the next tiles."""
+    profile = launch.profile
+    can_loop = config.meta.get("PROGRAMS_PER_CORE") == 0 and config.num_stages is None
+    fills_sm = launch.footprint(config).held >= profile.register_bytes // 2
+    # Asynchronous copies lose to plain loads where the tile's runs straddle sectors.
+    aligned = all(info.aligned and info.strides[-1] % 32 == 0 for info in launch.tensors.values() if info)
+    if not (profile.arch == "sm_90" and can_loop and fills_sm and aligned):
+        return None
+    pipelined = replace(
+        config.with_meta(PROGRAMS_PER_CORE=1), num_stages=3, num_warps=_legal_warps(launch, config, 1)
     )
+    return pipelined if _fits(launch, pipelined) else None
 
 
-def _fewest_warps(launch: Launch, config: Config) -> int:
-    per_warp = int(HELD_SHARE * MAX_REGISTERS_PER_THREAD) * 4 * launch.profile.warp_size
-    return min(next_power_of_two(ceil_div(launch.footprint(config).held, per_warp)), launch.profile.max_warps)
+def _legal_warps(launch: Launch, config: Config, wanted: int) -> int:
+    """No more than a block takes, and enough that each thread's share fits its registers."""
+    profile = launch.profile
+    bytes_per_warp = int(HELD_SHARE * MAX_REGISTERS_PER_THREAD) * 4 * profile.warp_size
+    fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_warp))
+    return clamp_to_power_of_two(max(wanted, fewest), 1, profile.max_warps)
 
 
 def _fits(launch: Launch, config: Config) -> bool:
@@ -84,5 +92,4 @@ def _shrink(launch: Launch, config: Config) -> Config | None:
 def _with_legal_warps(launch: Launch, config: Config) -> Config:
     if config.num_warps is None:
         return config
-    warps = clamp_to_power_of_two(config.num_warps, _fewest_warps(launch, config), launch.profile.max_warps)
-    return replace(config, num_warps=warps)
+    return replace(config, num_warps=_legal_warps(launch, config, config.num_warps))

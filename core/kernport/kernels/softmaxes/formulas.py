@@ -6,7 +6,7 @@ A row's statistics are its `peak`, the maximum, and its `total`, the sum of exp(
 import triton
 import triton.language as tl
 
-from kernport.records import Launch
+from kernport.records import Config, Footprint, Launch
 
 # A running peak starts here and not at -inf, where exp(-inf - -inf) would turn a masked stretch into NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -15,6 +15,20 @@ PADDING = tl.constexpr(float("-inf"))
 
 def is_log(launch: Launch) -> bool:
     return launch.kernel.op == "log_softmax"
+
+
+def input_bytes(launch: Launch) -> int:
+    """The bytes an element that a stage reads."""
+    return sum(dtype.itemsize for dtype in launch.dtypes[:-1])
+
+
+def whole_tile_footprint(launch: Launch, config: Config, *, packed: bool = True) -> Footprint:
+    """For a kernel that keeps all that it loads. Only vector loads leave two halves `packed` in 4 bytes."""
+    elements, inputs = launch.tile_elements(config), len(launch.dtypes) - 1
+    held = max(4, input_bytes(launch)) if packed else 4 * inputs
+    return Footprint(
+        held=elements * held, temporary=elements * 4 * inputs, loaded=elements * input_bytes(launch)
+    )
 
 
 def gradient_sum_bytes(launch: Launch) -> int:
@@ -34,6 +48,15 @@ def as_logits(x: tl.tensor, y_ptr: tl.tensor) -> tl.tensor:
 def exp_for_sum(x: tl.tensor) -> tl.tensor:
     """Cheaper than `tl.exp`, because it may flush results below 1e-38, which no total of 1 or more sees."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def total_terms(x: tl.tensor, peak: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    """For a tile that stays on chip. softmax's are those of `normalize`, so they are computed only once."""
+    if LOG:
+        return exp_for_sum(x - peak)
+    else:
+        return tl.exp(x - peak)
 
 
 @triton.jit

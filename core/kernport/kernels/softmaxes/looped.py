@@ -26,7 +26,7 @@ def looped_forward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(0, count_turns(n_tiles, PERSISTENT)):
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
         group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         x_rows = x_ptr + (group * x_group_stride + rows * x_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
@@ -50,7 +50,7 @@ def looped_backward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(0, count_turns(n_tiles, PERSISTENT)):
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
         group, rows = locate_rows(pick_tile(turn, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
         dy_rows = dy_ptr + (group * dy_group_stride + rows * dy_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
@@ -69,6 +69,7 @@ class Looped(Swept):
     """Takes any call, so it comes last."""
 
     tile_elements = 16384
+    run_bytes = 128
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)

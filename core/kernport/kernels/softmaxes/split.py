@@ -33,7 +33,12 @@ def _locate_part(
     """The program's tile of rows, its part of them, and that part's first and end block."""
     part = tl.program_id(0) % n_parts
     first = part * blocks_per_part
-    return tl.cast(tl.program_id(0) // n_parts, INDEX), part, first, tl.minimum(first + blocks_per_part, n_blocks)
+    return (
+        tl.cast(tl.program_id(0) // n_parts, INDEX),
+        part,
+        first,
+        tl.minimum(first + blocks_per_part, n_blocks),
+    )
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -86,7 +91,9 @@ def split_backward(
     sum_rows = parts_ptr + (group * n_rows + rows) * n_parts
     if MERGE:
         parts = tl.arange(0, MAX_PARTS)[None, :]
-        row_sum = tl.sum(tl.load(sum_rows + parts, (rows < n_rows) & (parts < n_parts), 0.0), 1, keep_dims=True)
+        row_sum = tl.sum(
+            tl.load(sum_rows + parts, (rows < n_rows) & (parts < n_parts), 0.0), 1, keep_dims=True
+        )
         dx_rows = dx_ptr + (group * dx_group_stride + rows * dx_row_stride)
         sweep_gradient(
             dy_rows, dy_col_stride, y_rows, y_col_stride, dx_rows, dx_col_stride, row_sum,
@@ -101,7 +108,8 @@ def split_backward(
 
 
 class Split(Swept):
-    tile_elements = 2048
+    tile_elements = 4096
+    run_bytes = 64
 
     def cannot(self, launch: Launch) -> str | None:
         block_rows, _ = self.tile(launch, self.configs(launch)[0])

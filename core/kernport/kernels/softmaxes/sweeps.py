@@ -17,6 +17,7 @@ from kernport.kernels.softmaxes.formulas import (
     as_logits,
     exp_for_sum,
     gradient_terms,
+    input_bytes,
     input_gradient,
     merge_statistics,
     normalize,
@@ -54,7 +55,7 @@ def sweep_output(
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
     STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
-    for step in range(0, end - first):
+    for step in range(end - first):
         cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
         mask = row_mask & (cols < width)
         x = as_logits(tl.load(x_rows + cols * x_col_stride, mask, eviction_policy=DROP), y_rows)
@@ -87,7 +88,7 @@ def sweep_gradient(
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
     STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
-    for step in range(0, end - first):
+    for step in range(end - first):
         cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
         mask = row_mask & (cols < width)
         dy = tl.load(dy_rows + cols * dy_col_stride, mask, eviction_policy=DROP)
@@ -100,12 +101,14 @@ class Swept(Schedule):
     """The tiles of the schedules that are built from these passes."""
 
     tile_elements: int
+    run_bytes: int
+    """The contiguous run that a tile of interleaved rows should have."""
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "CACHE_HINTS": False})
         room = launch.profile.on_chip_bytes // launch.on_chip_bytes(one)
         elements = clamp_to_power_of_two(room, 1, self.tile_elements)
-        block_rows = min(rows_for_bytes(launch, 128), elements) if rows_interleave(launch) else 1
+        block_rows = min(rows_for_bytes(launch, self.run_bytes), elements) if rows_interleave(launch) else 1
         block_n = min(elements // block_rows, next_power_of_two(launch.sizes["width"]))
         return [one.with_meta(BLOCK_ROWS=block_rows, BLOCK_N=block_n)]
 
@@ -118,5 +121,5 @@ class Swept(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = launch.tile_elements(config)
         accumulators = 1 if launch.kernel.backward else 2
-        loaded = sum(dtype.itemsize for dtype in launch.dtypes[:-1])
+        loaded = input_bytes(launch)
         return Footprint(held=elements * 4 * accumulators, temporary=elements * 12, loaded=elements * loaded)

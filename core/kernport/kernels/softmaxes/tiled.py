@@ -5,17 +5,32 @@ from collections.abc import Mapping, Sequence
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import row_arguments, rows_for_bytes, rows_interleave, tensor_infos, tile_grid
+from kernport.kernels.rows import (
+    row_arguments,
+    row_vector,
+    rows_for_bytes,
+    rows_interleave,
+    tensor_infos,
+    tile_grid,
+)
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
-    exp_for_sum,
     gradient_terms,
     input_gradient,
     is_log,
     normalize,
+    total_terms,
+    whole_tile_footprint,
 )
-from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
+from kernport.kernels.tiles import (
+    block_columns,
+    count_turns,
+    known_multiple,
+    locate_rows,
+    pick_tile,
+    tile_offsets,
+)
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import next_power_of_two
 
@@ -28,20 +43,19 @@ def tiled_forward(
     x_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
-    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = block_columns(0, BLOCK_N, INDEX)
     for turn in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
         group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
-        mask = (rows < n_rows) & (cols < width)
-        x = tl.load(x_ptr + (group * x_group_stride + rows * x_row_stride + cols * x_col_stride), mask, PADDING)
-        x = as_logits(x, y_ptr)
+        x_at = tile_offsets(group, rows, cols, x_group_stride, x_row_stride, x_col_stride, ROW_VECTOR)
+        y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
+        mask = (rows < known_multiple(n_rows, ROW_VECTOR)) & (cols < width)
+        x = as_logits(tl.load(x_ptr + x_at, mask, PADDING), y_ptr)
         peak = tl.max(x, 1, keep_dims=True)
-        # For softmax, the compiler keeps these for the result.
-        terms = exp_for_sum(x - peak) if LOG else tl.exp(x - peak)
-        y = normalize(x, peak, tl.sum(terms, 1, keep_dims=True), LOG)
-        tl.store(y_ptr + (group * y_group_stride + rows * y_row_stride + cols * y_col_stride), y, mask)
+        total = tl.sum(total_terms(x, peak, LOG), 1, keep_dims=True)
+        tl.store(y_ptr + y_at, normalize(x, peak, total, LOG), mask)
 
 
 @triton.jit(do_not_specialize=["n_tiles"])
@@ -51,22 +65,24 @@ def tiled_backward(
     dy_group_stride: tl.tensor, dy_row_stride: tl.tensor, dy_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
-    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = block_columns(0, BLOCK_N, INDEX)
     for turn in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
         group, rows = locate_rows(pick_tile(turn, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
-        mask = (rows < n_rows) & (cols < width)
-        dy = tl.load(dy_ptr + (group * dy_group_stride + rows * dy_row_stride + cols * dy_col_stride), mask, 0.0)
-        y = tl.load(y_ptr + (group * y_group_stride + rows * y_row_stride + cols * y_col_stride), mask, 0.0)
-        dx = input_gradient(dy, y, tl.sum(gradient_terms(dy, y, LOG), 1, keep_dims=True), LOG)
-        tl.store(dx_ptr + (group * dx_group_stride + rows * dx_row_stride + cols * dx_col_stride), dx, mask)
+        dy_at = tile_offsets(group, rows, cols, dy_group_stride, dy_row_stride, dy_col_stride, ROW_VECTOR)
+        y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
+        dx_at = tile_offsets(group, rows, cols, dx_group_stride, dx_row_stride, dx_col_stride, ROW_VECTOR)
+        mask = (rows < known_multiple(n_rows, ROW_VECTOR)) & (cols < width)
+        dy, y = tl.load(dy_ptr + dy_at, mask, 0.0), tl.load(y_ptr + y_at, mask, 0.0)
+        row_sum = tl.sum(gradient_terms(dy, y, LOG), 1, keep_dims=True)
+        tl.store(dx_ptr + dx_at, input_gradient(dy, y, row_sum, LOG), mask)
 
 
 class _Tiled(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        if launch.on_chip_bytes(self.configs(launch)[-1]) > launch.profile.on_chip_bytes:
+        if launch.on_chip_bytes(self.configs(launch)[0]) > launch.profile.on_chip_bytes:
             return "the tile does not fit on chip"
         return None
 
@@ -74,12 +90,8 @@ class _Tiled(Schedule):
         return config.meta.get("BLOCK_ROWS", 1), next_power_of_two(launch.sizes["width"])
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
-        elements = launch.tile_elements(config)
-        loaded = sum(dtype.itemsize for dtype in launch.dtypes[:-1])
-        temporaries = 2 if launch.kernel.backward else 1
-        return Footprint(
-            held=elements * max(4, loaded), temporary=elements * 4 * temporaries, loaded=elements * loaded
-        )
+        packed = row_vector(launch) > 1 or not rows_interleave(launch)
+        return whole_tile_footprint(launch, config, packed=packed)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)
@@ -93,6 +105,7 @@ class _Tiled(Schedule):
             LOG=is_log(launch),
             BLOCK_ROWS=block_rows,
             BLOCK_N=block_n,
+            ROW_VECTOR=row_vector(launch),
             STAGES=config.num_stages or 1,
         )
 
@@ -106,13 +119,14 @@ class MultiRow(_Tiled):
         return super().cannot(launch)
 
     def configs(self, launch: Launch) -> Sequence[Config]:
-        to_fill = max(1, _TILE_ELEMENTS // next_power_of_two(launch.sizes["width"]))
         # Blind to the count of last-dim rows, so that a new batch size compiles nothing.
-        if not rows_interleave(launch):
-            return [Config(meta={"BLOCK_ROWS": to_fill})]
-        to_fill = min(to_fill, next_power_of_two(launch.sizes["rows"]))
-        # Runs under 32 bytes waste part of every memory sector; the looped kernel is better then.
-        return [Config(meta={"BLOCK_ROWS": max(to_fill, rows_for_bytes(launch, run))}) for run in (64, 32)]
+        block_rows = max(1, _TILE_ELEMENTS // next_power_of_two(launch.sizes["width"]))
+        if rows_interleave(launch):
+            # Shorter runs waste memory bandwidth: where these do not fit, the looped kernel is better.
+            block_rows = max(
+                min(block_rows, next_power_of_two(launch.sizes["rows"])), rows_for_bytes(launch, 64)
+            )
+        return [Config(meta={"BLOCK_ROWS": block_rows, "PROGRAMS_PER_CORE": 0})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_ROWS": launch.sizes["rows"]}

@@ -19,8 +19,8 @@ from kernport.kernels.softmaxes.formulas import (
     gradient_terms,
     input_gradient,
     is_log,
-    merge_statistics,
     normalize,
+    whole_tile_footprint,
 )
 from kernport_cuda.row_tiles import (
     body_start,
@@ -31,7 +31,7 @@ from kernport_cuda.row_tiles import (
     still_packed,
     vector_arguments,
 )
-from kernport_cuda.softmaxes.resident import overflows_cache
+from kernport_cuda.softmaxes.resident import overflows_cache, too_few_rows
 
 
 @triton.jit
@@ -65,34 +65,74 @@ def _await_parts(
 
 
 @triton.jit
-def _post_statistics(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, slots_ptr: tl.tensor, part: tl.tensor, body: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+def _load_part(
+    row_ptr: tl.tensor, part: tl.tensor, body: tl.tensor, OTHER: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
     cols = part * BLOCK_N + tl.arange(0, BLOCK_N)
-    raw = tl.load(x_ptr + cols, cols < body, PADDING, eviction_policy="evict_first")
-    x = as_logits(raw, y_ptr)
-    peak = tl.maximum(tl.max(x), LOWEST)
-    word = _pack(peak, tl.sum(exp_for_sum(x - peak)))  # a peak of 0 comes with a total of 1 or more
-    tl.atomic_xchg(slots_ptr + part, word, sem="relaxed")
-    return raw, word
+    return tl.load(row_ptr + cols, cols < body, OTHER, eviction_policy="evict_first")
 
 
 @triton.jit
-def _post_gradient_sum(
-    dy_ptr: tl.tensor, y_ptr: tl.tensor, slots_ptr: tl.tensor, part: tl.tensor, body: tl.tensor,
-    LOG: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    cols = part * BLOCK_N + tl.arange(0, BLOCK_N)
-    dy = tl.load(dy_ptr + cols, cols < body, 0.0, eviction_policy="evict_first")
-    y = tl.load(y_ptr + cols, cols < body, 0.0, eviction_policy="evict_first")
+def _store_part(row_ptr: tl.tensor, part: tl.tensor, body: tl.tensor, values: tl.tensor) -> None:
+    cols = part * values.shape[0] + tl.arange(0, values.shape[0])
+    tl.store(row_ptr + cols, values, cols < body)
+
+
+@triton.jit
+def _post_statistics(x: tl.tensor, slot_ptr: tl.tensor) -> tl.tensor:
+    peak = tl.maximum(tl.max(x), LOWEST)
+    word = _pack(peak, tl.sum(exp_for_sum(x - peak)))  # a peak of 0 comes with a total of 1 or more
+    tl.atomic_xchg(slot_ptr, word, sem="relaxed")
+    return word
+
+
+@triton.jit
+def _write_output(
+    y_ptr: tl.tensor, x: tl.tensor, words: tl.tensor, part: tl.tensor, n_parts: tl.tensor, body: tl.tensor,
+    loose: tl.tensor, ends: tl.tensor, end_mask: tl.tensor, LOG: tl.constexpr, PEEL: tl.constexpr,
+) -> None:  # fmt: skip
+    peaks, totals = _unpack(words)
+    peaks = tl.where(tl.arange(0, words.shape[0]) < n_parts, peaks, LOWEST)
+    peak = tl.max(peaks)
+    if PEEL:
+        peak = tl.maximum(peak, tl.max(loose))
+    total = tl.sum(totals * exp_for_sum(peaks - peak))
+    if PEEL:
+        total += tl.sum(exp_for_sum(loose - peak))
+        tl.store(y_ptr + ends, normalize(loose, peak, total, LOG), end_mask & (part == 0))
+    _store_part(y_ptr, part, body, normalize(as_logits(x, y_ptr), peak, total, LOG))
+
+
+@triton.jit
+def _post_gradient_sum(dy: tl.tensor, y: tl.tensor, slot_ptr: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     word = _pack(tl.full([], 1.0, tl.float32), tl.sum(gradient_terms(dy, y, LOG)))
-    tl.atomic_xchg(slots_ptr + part, word, sem="relaxed")
-    return dy, y, word
+    tl.atomic_xchg(slot_ptr, word, sem="relaxed")
+    return word
+
+
+@triton.jit
+def _write_gradient(
+    dx_ptr: tl.tensor, dy: tl.tensor, y: tl.tensor, words: tl.tensor, part: tl.tensor, body: tl.tensor,
+    loose_dy: tl.tensor, loose_y: tl.tensor, ends: tl.tensor, end_mask: tl.tensor,
+    LOG: tl.constexpr, PEEL: tl.constexpr,
+) -> None:  # fmt: skip
+    _, sums = _unpack(words)
+    row_sum = tl.sum(sums)
+    if PEEL:
+        row_sum += tl.sum(gradient_terms(loose_dy, loose_y, LOG))
+        tl.store(dx_ptr + ends, input_gradient(loose_dy, loose_y, row_sum, LOG), end_mask & (part == 0))
+    _store_part(dx_ptr, part, body, input_gradient(dy, y, row_sum, LOG))
 
 
 @triton.jit(
-    do_not_specialize=["n_parts", "n_rows", "x_group_stride", "x_row_stride", "y_group_stride", "y_row_stride"]
+    do_not_specialize=[
+        "n_parts",
+        "n_rows",
+        "x_group_stride",
+        "x_row_stride",
+        "y_group_stride",
+        "y_row_stride",
+    ]
 )
 def cooperative_forward(
     x_ptr: tl.tensor, y_ptr: tl.tensor, slots_ptr: tl.tensor,
@@ -107,29 +147,24 @@ def cooperative_forward(
     y_ptr += body_start(row_offset(row, n_rows, y_group_stride, y_row_stride), ALIGN)
     slots_ptr += row * n_parts
     body, ends, end_mask = cut_row(offset, width, ALIGN)
-    if PEEL:
-        loose = as_logits(tl.load(x_ptr + ends, end_mask, PADDING), y_ptr)
+    loose = as_logits(tl.load(x_ptr + ends, end_mask, PADDING), y_ptr)  # dead code unless PEEL
 
-    raw, word = _post_statistics(x_ptr, y_ptr, slots_ptr, part, body, BLOCK_N)
+    x = _load_part(x_ptr, part, body, PADDING, BLOCK_N)
+    _post_statistics(as_logits(x, y_ptr), slots_ptr + part)
     words, missing = _await_parts(slots_ptr, n_parts, THREADS, PATIENCE)
-    lanes = tl.arange(0, THREADS)
-    if missing > 0:
-        # Its own part comes last, so that only one part is in registers at a time.
-        for step in range(n_parts):
-            other = (part + 1 + step) % n_parts
-            raw, word = _post_statistics(x_ptr, y_ptr, slots_ptr, other, body, BLOCK_N)
-            words = tl.where(lanes == other, word, words)
-
-    peaks, totals = _unpack(words)
-    peak, total = merge_statistics(tl.where(lanes < n_parts, peaks, LOWEST), totals, 0)
-    peak, total = tl.max(peak), tl.sum(total)
-    if PEEL:
-        raised = tl.maximum(peak, tl.max(loose))
-        total = total * exp_for_sum(peak - raised) + tl.sum(exp_for_sum(loose - raised))
-        peak = raised
-        tl.store(y_ptr + ends, normalize(loose, peak, total, LOG), end_mask & (part == 0))
-    cols = part * BLOCK_N + tl.arange(0, BLOCK_N)
-    tl.store(y_ptr + cols, normalize(as_logits(still_packed(raw, width), y_ptr), peak, total, LOG), cols < body)
+    # Each branch writes for itself: where they met, the part would be unpacked into twice the registers.
+    if missing == 0:
+        _write_output(
+            y_ptr, still_packed(x, width), words, part, n_parts, body, loose, ends, end_mask, LOG, PEEL
+        )
+    else:
+        for other in range(n_parts):
+            logits = as_logits(_load_part(x_ptr, other, body, PADDING, BLOCK_N), y_ptr)
+            words = tl.where(
+                tl.arange(0, THREADS) == other, _post_statistics(logits, slots_ptr + other), words
+            )
+        again = _load_part(x_ptr, part, body, PADDING, BLOCK_N)
+        _write_output(y_ptr, again, words, part, n_parts, body, loose, ends, end_mask, LOG, PEEL)
 
 
 @triton.jit(
@@ -153,47 +188,51 @@ def cooperative_backward(
     dx_ptr += body_start(row_offset(row, n_rows, dx_group_stride, dx_row_stride), ALIGN)
     slots_ptr += row * n_parts
     body, ends, end_mask = cut_row(offset, width, ALIGN)
-    if PEEL:
-        loose_dy = tl.load(dy_ptr + ends, end_mask, 0.0)
-        loose_y = tl.load(y_ptr + ends, end_mask, 0.0)
+    loose_dy, loose_y = tl.load(dy_ptr + ends, end_mask, 0.0), tl.load(y_ptr + ends, end_mask, 0.0)
 
-    dy, y, word = _post_gradient_sum(dy_ptr, y_ptr, slots_ptr, part, body, LOG, BLOCK_N)
+    dy, y = _load_part(dy_ptr, part, body, 0.0, BLOCK_N), _load_part(y_ptr, part, body, 0.0, BLOCK_N)
+    _post_gradient_sum(dy, y, slots_ptr + part, LOG)
     words, missing = _await_parts(slots_ptr, n_parts, THREADS, PATIENCE)
-    if missing > 0:
-        for step in range(n_parts):
-            other = (part + 1 + step) % n_parts
-            dy, y, word = _post_gradient_sum(dy_ptr, y_ptr, slots_ptr, other, body, LOG, BLOCK_N)
+    if missing == 0:
+        _write_gradient(
+            dx_ptr, still_packed(dy, width), still_packed(y, width), words, part, body,
+            loose_dy, loose_y, ends, end_mask, LOG, PEEL,
+        )  # fmt: skip
+    else:
+        for other in range(n_parts):
+            word = _post_gradient_sum(
+                _load_part(dy_ptr, other, body, 0.0, BLOCK_N), _load_part(y_ptr, other, body, 0.0, BLOCK_N),
+                slots_ptr + other, LOG,
+            )  # fmt: skip
             words = tl.where(tl.arange(0, THREADS) == other, word, words)
-
-    _, sums = _unpack(words)
-    row_sum = tl.sum(sums)
-    if PEEL:
-        row_sum += tl.sum(gradient_terms(loose_dy, loose_y, LOG))
-        tl.store(dx_ptr + ends, input_gradient(loose_dy, loose_y, row_sum, LOG), end_mask & (part == 0))
-    cols = part * BLOCK_N + tl.arange(0, BLOCK_N)
-    dx = input_gradient(still_packed(dy, width), still_packed(y, width), row_sum, LOG)
-    tl.store(dx_ptr + cols, dx, cols < body)
+        _write_gradient(
+            dx_ptr, _load_part(dy_ptr, part, body, 0.0, BLOCK_N), _load_part(y_ptr, part, body, 0.0, BLOCK_N),
+            words, part, body, loose_dy, loose_y, ends, end_mask, LOG, PEEL,
+        )  # fmt: skip
 
 
 class Cooperative(Schedule):
     def cannot(self, launch: Launch) -> str | None:
         if not overflows_cache(launch):
             return "one program and its share of L2 can hold a row"
+        if not launch.kernel.backward and launch.dtypes[0].itemsize == 2:
+            return "a half-precision part moves too few bytes to hide the wait for its neighbours"
+        if too_few_rows(launch):
+            return "there are too few rows to fill the device"
         config = self.configs(launch)[0]
         if _count_parts(launch, config) > min(_threads(launch, config), launch.profile.cores):
             return "a row has more parts than can run together"
         return cannot_vectorize(launch)
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [Config(meta={"BLOCK_N": 8192, "PATIENCE": 64}, num_warps=4)]
+        block_n = 4096 if launch.sizes["width"] <= 64 * 4096 else 8192
+        return [Config(meta={"BLOCK_N": block_n, "PATIENCE": 64}, num_warps=4)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return (config.meta["BLOCK_N"],)
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
-        block_n = config.meta["BLOCK_N"]
-        loaded = sum(dtype.itemsize for dtype in launch.dtypes[:-1])
-        return Footprint(held=block_n * max(4, loaded), temporary=block_n * 4)
+        return whole_tile_footprint(launch, config)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_parts, threads = _count_parts(launch, config), _threads(launch, config)

@@ -22,6 +22,7 @@ from kernport.kernels.softmaxes.formulas import (
     input_gradient,
     is_log,
     normalize,
+    total_terms,
 )
 from kernport_cuda.row_tiles import (
     body_start,
@@ -34,11 +35,9 @@ from kernport_cuda.row_tiles import (
     vector_columns,
 )
 
-_MIN_WIDTH = 257
-_HELD_TILES = 3
-_TILE_BYTES_PER_THREAD = 64  # three such tiles take 48 of a thread's 64 registers
+MIN_WIDTH = 513
 # L2 is two halves, and a line that is read from both sides takes room in each.
-_USABLE_CACHE_SHARE = 0.55
+_USABLE_CACHE_SHARE = 0.62
 
 
 @triton.jit(do_not_specialize=["n_rows", "x_group_stride", "x_row_stride", "y_group_stride", "y_row_stride"])
@@ -84,9 +83,7 @@ def resident_forward(
     if STREAMS:
         totals *= exp_for_sum(peaks - peak)
     for tile in tl.static_range(HELD):
-        # For softmax, the compiler keeps these for the result.
-        terms = exp_for_sum(held[tile] - peak) if LOG else tl.exp(held[tile] - peak)
-        totals += tl.sum(terms, 1, keep_dims=True)
+        totals += tl.sum(total_terms(held[tile], peak, LOG), 1, keep_dims=True)
     total = tl.sum(totals)
     if PEEL:
         total += tl.sum(tl.exp(loose - peak))
@@ -170,7 +167,7 @@ def resident_backward(
 
 class Resident(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        if launch.sizes["width"] < _MIN_WIDTH:
+        if launch.sizes["width"] < MIN_WIDTH:
             return "the rows are too short for a warp each"
         if too_few_rows(launch):
             return "there are too few rows to fill the device"
@@ -178,13 +175,18 @@ class Resident(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         width, warp_size = launch.sizes["width"], launch.profile.warp_size
-        two_per_sm, one_per_sm = _wide_config(launch, 2), _wide_config(launch, 1)
-        block_n = max(next_power_of_two(width) // 4, 8 * warp_size)
-        if block_n < two_per_sm.meta["BLOCK_N"]:
+        if width <= 16384:
+            # Three or four tiles, of which a thread takes eight elements each.
+            block_n = max(next_power_of_two(width) // 4, 8 * warp_size)
             meta = {"BLOCK_N": block_n, "HELD": ceil_div(width, block_n)}
             return [Config(meta=meta, num_warps=block_n // (8 * warp_size))]
-        # Two programs overlap each other's reductions, but have twice as much waiting in L2.
-        return [two_per_sm if 2 * _cache_pressure(launch, two_per_sm) <= 0.8 else one_per_sm]
+        # Two programs an SM hide each other's reductions, but keep twice as much waiting in L2.
+        # A float32 tensor doubles the traffic, and then there is little left to hide.
+        shared = _wide_config(launch, programs_per_sm=2)
+        cached = _all_half(launch) and 2 * _cache_pressure(launch, shared) <= 0.9
+        if cached or not _streamed_columns(launch, shared):
+            return [shared]
+        return [_wide_config(launch, programs_per_sm=1)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"]}
@@ -209,24 +211,37 @@ class Resident(Schedule):
 
 def too_few_rows(launch: Launch) -> bool:
     """For one program a row, where a row is long enough to be worth sharing."""
-    return launch.sizes["width"] > 32768 and 2 * count_rows(launch) <= launch.profile.cores
+    return launch.sizes["width"] > 32768 and 4 * count_rows(launch) <= launch.profile.cores
 
 
 def overflows_cache(launch: Launch) -> bool:
     """Whether the streamed parts would come from memory twice, even with one program an SM."""
-    return _cache_pressure(launch, _wide_config(launch, 1)) > 1
+    return _cache_pressure(launch, _wide_config(launch, programs_per_sm=1)) > 1
 
 
 def _held_bytes(launch: Launch) -> int:
     return max(4, gradient_sum_bytes(launch)) if launch.kernel.backward else 4
 
 
+def _all_half(launch: Launch) -> bool:
+    return all(dtype.itemsize == 2 for dtype in launch.dtypes)
+
+
 def _wide_config(launch: Launch, programs_per_sm: int) -> Config:
-    profile = launch.profile
+    """The most that a thread can hold in 64 registers, which is what 1024 threads an SM leave it."""
+    profile, width = launch.profile, launch.sizes["width"]
     threads = profile.max_threads // programs_per_sm
-    block_n = threads * _TILE_BYTES_PER_THREAD // _held_bytes(launch)
+    if launch.kernel.backward:
+        per_thread, held = 32 // launch.dtypes[0].itemsize, 3
+    elif programs_per_sm == 2 and width <= 48 * threads:
+        per_thread, held = 16, 3  # nothing is streamed, so no register goes to prefetching
+    elif _all_half(launch) and programs_per_sm == 1:
+        per_thread, held = 32, 1  # alone on its SM, a program needs long loads to keep memory busy
+    else:
+        per_thread, held = 16, 2
+    block_n = threads * per_thread
     return Config(
-        meta={"BLOCK_N": block_n, "HELD": min(_HELD_TILES, ceil_div(launch.sizes["width"], block_n))},
+        meta={"BLOCK_N": block_n, "HELD": min(held, ceil_div(width, block_n))},
         num_warps=threads // profile.warp_size,
         options={"maxnreg": 64},
     )

@@ -1,0 +1,120 @@
+"""Device time, peak memory and host cost."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
+from kernport.bench.results import Row, Timing
+from kernport.errors import summarize
+from kernport.records import Benchmark, OpSpec, dtype_name
+from kernport.runtime.dispatch import as_tuple
+from kernport.runtime.plumbing import Runtime
+
+HOST_BENCHMARK = Benchmark(shape=(8, 1024))
+
+_REPEATS = 15
+_HOST_CALLS = 200
+_COPY_BYTES = 2**30
+
+
+class Bench:
+    def __init__(self, device: torch.device, runtime: Runtime, peers: Sequence[str]) -> None:
+        self._device, self._runtime, self._names = device, runtime, [OURS, *peers]
+        source = torch.randn(_COPY_BYTES // 4, device=device)
+        target = torch.empty_like(source)
+        self.copy_bytes_per_second = (
+            2 * _COPY_BYTES / runtime.device_time(lambda: target.copy_(source), _REPEATS)
+        )
+
+    def device_row(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> Row:
+        args = self._arguments(spec, benchmark)
+        floor = None
+        if spec.traffic:
+            forward, backward = (1e6 * count / self.copy_bytes_per_second for count in spec.traffic(*args))
+            floor = Timing(forward_us=forward, both_us=forward + backward)
+        return self._row(spec, benchmark, args, self._device_timing, floor)
+
+    def host_row(self, spec: OpSpec[..., Any]) -> Row:
+        return self._row(spec, HOST_BENCHMARK, self._arguments(spec, HOST_BENCHMARK), self._host_timing, None)
+
+    def _arguments(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> tuple[Any, ...]:
+        tensor = torch.randn(benchmark.shape, dtype=benchmark.dtype, device=self._device)
+        return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim)
+
+    def _row(
+        self,
+        spec: OpSpec[..., Any],
+        benchmark: Benchmark,
+        args: tuple[Any, ...],
+        measure: Callable[[Function, tuple[Any, ...]], Timing],
+        floor: Timing | None,
+    ) -> Row:
+        timings, failures = {}, {}
+        for name in self._names:
+            try:
+                with IMPLEMENTATIONS[name](spec.name, args) as function:
+                    if function:
+                        timings[name] = measure(function, args)
+            except Exception as error:
+                if name == OURS:
+                    raise
+                failures[name] = summarize(error)
+        return Row(
+            op=spec.name,
+            shape=benchmark.shape,
+            dtype=dtype_name(benchmark.dtype),
+            dim=benchmark.dim,
+            timings=timings,
+            floor=floor,
+            failures=failures,
+        )
+
+    def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
+        both = _forward_and_backward(function, args)
+        both()  # compiles
+        forward_us, both_us = (
+            1e6 * self._runtime.device_time(call, _REPEATS) for call in (lambda: function(*args), both)
+        )
+        return Timing(forward_us=forward_us, both_us=both_us, peak_bytes=self._peak_bytes(both))
+
+    def _peak_bytes(self, call: Callable[[], object]) -> int | None:
+        module = self._runtime.module
+        if not hasattr(module, "max_memory_allocated"):
+            return None
+        module.empty_cache()  # a cached block that is a little too large would count whole
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        call()
+        return int(module.max_memory_allocated() - before)
+
+    def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
+        detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        calls = (lambda: function(*detached), _forward_and_backward(function, args))
+        forward_us, both_us = map(self._wall_us, calls)
+        return Timing(forward_us=forward_us, both_us=both_us)
+
+    def _wall_us(self, call: Callable[[], object]) -> float:
+        call()
+        times = []
+        for _ in range(_REPEATS):
+            self._runtime.module.synchronize()
+            start = time.perf_counter()
+            for _ in range(_HOST_CALLS):
+                call()
+            self._runtime.module.synchronize()
+            times.append(time.perf_counter() - start)
+        return 1e6 * statistics.median(times) / _HOST_CALLS
+
+
+def _forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[[], object]:
+    leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    if not leaves:
+        return lambda: function(*args)
+    upstream = [torch.randn_like(output) for output in as_tuple(function(*args))]
+    return lambda: torch.autograd.grad(function(*args), leaves, upstream)

@@ -1,0 +1,58 @@
+"""What a benchmark run found. Times are microseconds, and `both` is forward plus backward."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+
+from kernport.bench.peers import OURS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    forward_us: float
+    both_us: float
+    peak_bytes: int | None = None
+    """Allocated during forward plus backward, beyond the inputs and the upstream gradient."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+    dim: int
+    timings: dict[str, Timing]
+    floor: Timing | None = None
+    """The least traffic over the copy bandwidth. A row of host costs has none."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """The peers that raised, and what."""
+
+    @property
+    def label(self) -> str:
+        dim = "" if self.dim in (-1, len(self.shape) - 1) else f" dim {self.dim}"
+        return f"{self.op} {'x'.join(map(str, self.shape))} {self.dtype}{dim}"
+
+    @property
+    def speedup(self) -> float | None:
+        """Forward plus backward, over the fastest peer."""
+        peers = [timing.both_us for name, timing in self.timings.items() if name != OURS]
+        return min(peers) / self.timings[OURS].both_us if peers else None
+
+    def floor_share(self, name: str = OURS) -> float | None:
+        return self.floor and self.floor.both_us / self.timings[name].both_us
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    device: str
+    versions: dict[str, str]
+    copy_bytes_per_second: float
+    rows: list[Row]
+    host: list[Row]
+    """Wall time of a warm small call; its forward wants no gradient."""
+
+    @property
+    def mean_speedup(self) -> float | None:
+        speedups = [row.speedup for row in self.rows if row.speedup]
+        return statistics.geometric_mean(speedups) if speedups else None

@@ -1,0 +1,170 @@
+"""`kernport bench`."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from kernport.bench.measurement import Bench
+from kernport.bench.peers import IMPLEMENTATIONS, OURS, is_installed, versions
+from kernport.bench.plot import save_plot
+from kernport.bench.results import Report, Row, Timing
+from kernport.cli.common import (
+    AsJson,
+    CommandError,
+    Dim,
+    Dtype,
+    OpFilter,
+    best_device,
+    parse_shape,
+    print_json,
+    print_table,
+    with_progress,
+)
+from kernport.errors import unknown_name
+from kernport.ops.catalog import find_operator, operators
+from kernport.records import Benchmark
+from kernport.registry import find_dtype
+from kernport.runtime.ownership import find_ownership
+from kernport.runtime.scope import Scope, current_scope
+
+
+def bench_command(
+    op: OpFilter = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
+    ] = None,
+    dtype: Dtype = "bfloat16",
+    dim: Dim = -1,
+    peers: Annotated[
+        list[str] | None, typer.Option("--peer", help="eager, compile, liger or flaggems; may be repeated.")
+    ] = None,
+    host: Annotated[bool, typer.Option(help="Also time the host cost of a small call.")] = True,
+    as_json: AsJson = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart.")] = None,
+) -> None:
+    """Time the ops beside eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
+    specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
+    custom = [_benchmark(shape, dim) for shape in shapes or ()]
+    work = [
+        (spec, dataclasses.replace(benchmark, dtype=_float_dtype(dtype)))
+        for spec in specs
+        for benchmark in custom or spec.benchmarks
+    ]
+    chosen = _choose_peers(peers)
+    if plot:
+        _check_plot(plot)
+    device = best_device()
+    ownership = find_ownership(device, Scope(), current_scope().backend)
+    if ownership is None:
+        raise CommandError(f"no installed backend matches the device {device}, so there is no kernel to time")
+
+    with redirect_stdout(sys.stderr):  # peers print as they please
+        bench = Bench(device, ownership.runtime(), chosen)
+        report = Report(
+            device=ownership.profile.name,
+            versions=versions(),
+            copy_bytes_per_second=bench.copy_bytes_per_second,
+            rows=[bench.device_row(*item) for item in with_progress(work, "device time")],
+            host=[bench.host_row(spec) for spec in with_progress(specs if host else [], "host cost")],
+        )
+    if as_json:
+        print_json(_report_json(report))
+    else:
+        print_report(report)
+    if plot:
+        save_plot(report, plot)
+
+
+def print_report(report: Report) -> None:
+    stack = ", ".join(f"{package} {version}" for package, version in report.versions.items())
+    print(f"{report.device}; {stack}; copy bandwidth {report.copy_bytes_per_second / 1e12:.2f} TB/s\n")
+    print_table(
+        ["", "floor", *_names(report.rows), "share of floor", "speed-up"],
+        (
+            [row.label, _times(row.floor), *_cells(row, report.rows, _times), *_ratios(row)]
+            for row in report.rows
+        ),
+        "Device time in microseconds, forward / forward+backward",
+    )
+    if report.mean_speedup:
+        print(f"Forward+backward over each row's fastest peer, geometric mean: {report.mean_speedup:.2f}x\n")
+    for title, rows, cell in (
+        ("Peak memory of forward+backward in MiB", report.rows, _mebibytes),
+        ("Host cost in microseconds a warm call, forward / forward+backward", report.host, _times),
+    ):
+        if rows:
+            print_table(["", *_names(rows)], ([row.label, *_cells(row, rows, cell)] for row in rows), title)
+    for row in (*report.rows, *report.host):
+        for name, failure in row.failures.items():
+            print(f"{name} failed on {row.label}: {failure}")
+
+
+def _benchmark(shape: str, dim: int) -> Benchmark:
+    sizes = parse_shape(shape)
+    if 0 in sizes or not -len(sizes) <= dim < len(sizes):
+        raise CommandError(f"the shape {shape} is empty, or has no dim {dim}")
+    return Benchmark(shape=sizes, dim=dim)
+
+
+def _float_dtype(name: str) -> torch.dtype:
+    dtype = find_dtype(name)
+    if not dtype.is_floating_point:
+        raise CommandError(f"--dtype must be floating point, not {name}")
+    return dtype
+
+
+def _choose_peers(wanted: list[str] | None) -> list[str]:
+    known = [name for name in IMPLEMENTATIONS if name != OURS]
+    for name in wanted or ():
+        if name not in known:
+            raise unknown_name("peer", name, known)
+        if not is_installed(name):
+            raise CommandError(f"the peer {name} is not installed")
+    return [name for name in known if (name in wanted if wanted else is_installed(name))]
+
+
+def _check_plot(path: Path) -> None:
+    """Before the run, so that a mistake does not cost its results."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib; install it, or kernport's extra `plot`")
+    if not path.parent.is_dir():
+        raise CommandError(f"the folder {path.parent} does not exist")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"--plot writes .png, .svg or .pdf, not {path.name}")
+
+
+def _report_json(report: Report) -> dict[str, Any]:
+    data = dataclasses.asdict(report) | {"mean_speedup": report.mean_speedup}
+    for entry, row in zip(data["rows"], report.rows, strict=True):
+        entry.update(speedup=row.speedup, floor_share=row.floor_share())
+    return data
+
+
+def _names(rows: Sequence[Row]) -> list[str]:
+    return [name for name in IMPLEMENTATIONS if any(name in row.timings for row in rows)]
+
+
+def _cells(row: Row, rows: Sequence[Row], cell: Callable[[Timing | None], str]) -> list[str]:
+    return [cell(row.timings.get(name)) for name in _names(rows)]
+
+
+def _ratios(row: Row) -> list[str]:
+    share, speedup = row.floor_share(), row.speedup
+    return [f"{share:.0%}" if share else "", f"{speedup:.2f}x" if speedup else ""]
+
+
+def _times(timing: Timing | None) -> str:
+    if timing is None:
+        return ""
+    return " / ".join(f"{time:.{int(time < 100)}f}" for time in (timing.forward_us, timing.both_us))
+
+
+def _mebibytes(timing: Timing | None) -> str:
+    return "" if timing is None or timing.peak_bytes is None else f"{timing.peak_bytes / 2**20:.3f}"

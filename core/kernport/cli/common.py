@@ -1,0 +1,69 @@
+"""What the commands share."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import rich.progress
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernport.runtime import discovery
+
+T = TypeVar("T")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+OpFilter = Annotated[str | None, typer.Option("--op", help="Only this op.")]
+BackendFilter = Annotated[str | None, typer.Option("--backend", help="Only this backend.")]
+Simulated = Annotated[
+    str | None, typer.Option("--simulate", metavar="DEVICE", help="A known device, such as h100.")
+]
+Dtype = Annotated[str, typer.Option("--dtype", help="The input's dtype.")]
+Dim = Annotated[int, typer.Option("--dim", help="The dim that the op works along.")]
+
+
+class CommandError(Exception):
+    """A mistake in the command, told in one line."""
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    sizes = [size.strip() for size in text.replace("x", ",").split(",")]
+    if not all(size.isdecimal() for size in sizes):
+        raise CommandError(f"--shape takes sizes with commas between them, such as 4096,32000, not {text!r}")
+    return tuple(map(int, sizes))
+
+
+def best_device() -> torch.device:
+    return discovery.present_devices()[0]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+    table = Table(title=title and Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    # A file or a pipe has no width to wrap at.
+    Console(width=None if sys.stdout.isatty() else 250).print(table)
+
+
+def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
+    console = Console(stderr=True)
+    # No refresh thread: it would compete with the calls being timed.
+    return rich.progress.track(
+        items,
+        description,
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )

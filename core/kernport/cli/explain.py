@@ -1,0 +1,65 @@
+"""`kernport explain`."""
+
+import dataclasses
+from contextlib import nullcontext
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from kernport.cli.common import (
+    AsJson,
+    CommandError,
+    Dim,
+    Dtype,
+    Simulated,
+    best_device,
+    parse_shape,
+    print_json,
+)
+from kernport.errors import KernportError, summarize
+from kernport.explanation import explain_on
+from kernport.ops.catalog import find_operator
+from kernport.registry import find_dtype
+from kernport.runtime.plan import Plan
+from kernport.runtime.scope import current_scope, simulate
+
+
+def explain_command(
+    op: Annotated[str, typer.Argument(help="The op's name.")],
+    shape: Annotated[str, typer.Option(help="The input's sizes, such as 4096,32000.")],
+    dtype: Dtype = "float32",
+    dim: Dim = -1,
+    simulated: Simulated = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the kernel, config and grid that a call gets, and what was passed over."""
+    spec = find_operator(op).spec
+    sizes, element = parse_shape(shape), find_dtype(dtype)
+    with simulate(simulated) if simulated else nullcontext():
+        device = torch.device("cpu") if current_scope().simulate else best_device()
+        try:
+            args = spec.example(torch.empty(sizes, dtype=element, device="meta"), dim)
+            explanation = explain_on(device, op, *args)
+        except KernportError:
+            raise
+        except (IndexError, RuntimeError, TypeError) as error:
+            raise CommandError(summarize(error)) from error
+    if as_json:
+        backward = explanation.backward and _plan_json(explanation.backward)
+        print_json({"op": op, **_plan_json(explanation.forward), "backward": backward})
+    else:
+        print(explanation)
+
+
+def _plan_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "backend": plan.backend,
+        "kernel": plan.kernel,
+        "device": plan.launch and plan.launch.profile.name,
+        "simulated": plan.simulated,
+        "config": plan.config and dataclasses.asdict(plan.config),
+        "grids": plan.grids,
+        "reason": plan.reason,
+        "skipped": [dataclasses.asdict(refusal) for refusal in plan.refusals],
+    }

@@ -1,0 +1,164 @@
+"""Many short rows a program, at widths that suit no single tile, as in attention over 77 or 197 keys.
+
+Triton spreads a tile's contiguous axis over all the warps, so a short unaligned row would be reduced through
+shared memory, half of it padding. Here a row is a few narrow tiles, each within part of one warp.
+"""
+
+import math
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport import (
+    Bind,
+    Config,
+    Footprint,
+    Launch,
+    Runner,
+    Schedule,
+    ceil_div,
+    clamp_to_power_of_two,
+    next_power_of_two,
+)
+from kernport.kernels.rows import count_tiles, row_arguments, tensor_infos
+from kernport.kernels.softmaxes.formulas import (
+    PADDING,
+    as_logits,
+    gradient_terms,
+    input_gradient,
+    is_log,
+    normalize,
+    total_terms,
+    whole_tile_footprint,
+)
+from kernport.kernels.tiles import known_multiple, locate_rows
+from kernport_cuda.row_tiles import count_rows
+from kernport_cuda.softmaxes.resident import MIN_WIDTH
+
+_WARPS = 4
+_MIN_ROWS_PER_CORE = 8
+
+
+@triton.jit
+def _first_tile(
+    group: tl.tensor, rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor,
+    BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    start = group * known_multiple(group_stride, VECTOR) + rows * known_multiple(row_stride, VECTOR)
+    return start + tl.arange(0, BLOCK_N)[None, :]
+
+
+@triton.jit
+def _mask(
+    row_mask: tl.tensor, width: tl.tensor, TILE: tl.constexpr, TILES: tl.constexpr,
+    BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if TILE < TILES - 1:
+        return row_mask
+    else:
+        return row_mask & (TILE * BLOCK_N + tl.arange(0, BLOCK_N)[None, :] < known_multiple(width, VECTOR))
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def short_forward(
+    x_ptr: tl.tensor, y_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, y_group_stride: tl.tensor, y_row_stride: tl.tensor,
+    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, TILES: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    group, rows = locate_rows(tl.program_id(0).to(INDEX), n_rows, BLOCK_ROWS)
+    x_ptr += _first_tile(group, rows, x_group_stride, x_row_stride, BLOCK_N, VECTOR)
+    y_ptr += _first_tile(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
+    held = ()  # type: tuple[tl.tensor, ...]
+    for tile in tl.static_range(TILES):
+        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        held = held + (as_logits(tl.load(x_ptr + tile * BLOCK_N, mask, PADDING), y_ptr),)
+    highest = held[0]
+    for tile in tl.static_range(1, TILES):
+        highest = tl.maximum(highest, held[tile])
+    peak = tl.max(highest, 1, keep_dims=True)
+    totals = total_terms(held[0], peak, LOG)
+    for tile in tl.static_range(1, TILES):
+        totals += total_terms(held[tile], peak, LOG)
+    total = tl.sum(totals, 1, keep_dims=True)
+    for tile in tl.static_range(TILES):
+        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        tl.store(y_ptr + tile * BLOCK_N, normalize(held[tile], peak, total, LOG), mask)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def short_backward(
+    dy_ptr: tl.tensor, y_ptr: tl.tensor, dx_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    dy_group_stride: tl.tensor, dy_row_stride: tl.tensor, y_group_stride: tl.tensor, y_row_stride: tl.tensor,
+    dx_group_stride: tl.tensor, dx_row_stride: tl.tensor,
+    LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, TILES: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    last_first = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are still in L2
+    group, rows = locate_rows(last_first.to(INDEX), n_rows, BLOCK_ROWS)
+    dy_ptr += _first_tile(group, rows, dy_group_stride, dy_row_stride, BLOCK_N, VECTOR)
+    y_ptr += _first_tile(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
+    dx_ptr += _first_tile(group, rows, dx_group_stride, dx_row_stride, BLOCK_N, VECTOR)
+    held_dy = ()  # type: tuple[tl.tensor, ...]
+    held_y = ()  # type: tuple[tl.tensor, ...]
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for tile in tl.static_range(TILES):
+        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        held_dy = held_dy + (tl.load(dy_ptr + tile * BLOCK_N, mask, 0.0),)
+        held_y = held_y + (tl.load(y_ptr + tile * BLOCK_N, mask, 0.0),)
+        sums += gradient_terms(held_dy[tile], held_y[tile], LOG)
+    row_sum = tl.sum(sums, 1, keep_dims=True)
+    for tile in tl.static_range(TILES):
+        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        tl.store(dx_ptr + tile * BLOCK_N, input_gradient(held_dy[tile], held_y[tile], row_sum, LOG), mask)
+
+
+class Short(Schedule):
+    def cannot(self, launch: Launch) -> str | None:
+        width, profile = launch.sizes["width"], launch.profile
+        if width >= MIN_WIDTH or (width % 16 == 0 and 4 * width >= 3 * next_power_of_two(width)):
+            return "the rows are long, or fill one aligned tile"
+        if any(info.strides[2] != 1 for info in tensor_infos(launch)):
+            return "the rows are not contiguous"
+        # It compiles for each few widths, which a small call, such as a decoding step, would never earn back.
+        if count_rows(launch) < _MIN_ROWS_PER_CORE * profile.cores:
+            return "the call is too small to gain"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        vector, warp_size = _vector(launch), launch.profile.warp_size
+        lanes = clamp_to_power_of_two(launch.sizes["width"] // max(4, 2 * vector), 1, warp_size)
+        meta = {"BLOCK_ROWS": _WARPS * warp_size // lanes, "BLOCK_N": lanes * vector}
+        return [Config(meta=meta, num_warps=_WARPS)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_ROWS": launch.sizes["rows"]}
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        block_n = config.meta["BLOCK_N"]
+        return config.meta["BLOCK_ROWS"], ceil_div(launch.sizes["width"], block_n), block_n
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        return whole_tile_footprint(launch, config, packed=_vector(launch) > 1)
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        block_rows, tiles, _ = self.tile(launch, config)
+        return bind(
+            short_backward if launch.kernel.backward else short_forward,
+            (count_tiles(launch, block_rows),),
+            tensor_infos(launch),
+            **row_arguments(launch),
+            LOG=is_log(launch),
+            TILES=tiles,
+            VECTOR=_vector(launch),
+        )
+
+
+def _vector(launch: Launch) -> int:
+    """The elements that one access can move, in every row of every tensor."""
+    infos = tensor_infos(launch)
+    if not all(info.aligned for info in infos):
+        return 1
+    widest = 16 // max(dtype.itemsize for dtype in launch.dtypes)
+    return math.gcd(widest, launch.sizes["width"], *(stride for info in infos for stride in info.strides[:2]))
