@@ -40,7 +40,7 @@ class Row:
         return min(peers) / self.timings[OURS].both_us if peers else None
 
     def floor_share(self, name: str = OURS) -> float | None:
-        return self.floor and self.floor.both_us / self.timings[name].both_us
+        return self.floor.both_us / self.timings[name].both_us if self.floor else None
 
 
 @dataclass(frozen=True, kw_only=True)

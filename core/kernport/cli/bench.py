@@ -63,7 +63,7 @@ def bench_command(
     device = best_device()
     ownership = find_ownership(device, Scope(), current_scope().backend)
     if ownership is None:
-        raise CommandError(f"no installed backend matches the device {device}, so there is no kernel to time")
+        raise CommandError(f"no working backend matches the device {device}, so there is no kernel to time")
 
     with redirect_stdout(sys.stderr):  # peers print as they please
         bench = Bench(device, ownership.runtime(), chosen)
@@ -141,7 +141,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _report_json(report: Report) -> dict[str, Any]:
-    data = dataclasses.asdict(report) | {"mean_speedup": report.mean_speedup}
+    data: dict[str, Any] = dataclasses.asdict(report) | {"mean_speedup": report.mean_speedup}
     for entry, row in zip(data["rows"], report.rows, strict=True):
         entry.update(speedup=row.speedup, floor_share=row.floor_share())
     return data

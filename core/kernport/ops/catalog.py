@@ -14,8 +14,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _built_in: dict[str, Operator[..., Any]] = {}
-# PyTorch takes each op's registration only once.
-_operator_for: Callable[[OpSpec[..., Any]], Operator[..., Any]] = cache(Operator)
 
 
 def define(spec: OpSpec[P, R]) -> Callable[P, R]:
@@ -44,3 +42,9 @@ def find_operator(name: str) -> Operator[..., Any]:
     if name not in found:
         raise unknown_name("op", name, found)
     return found[name]
+
+
+@cache
+def _operator_for(spec: OpSpec[..., Any]) -> Operator[..., Any]:
+    """Cached, because PyTorch takes each op's registration only once."""
+    return Operator(spec)

@@ -35,14 +35,14 @@ _SCHEDULES = {
 
 
 def _softmax(input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """exp(x) / sum(exp(x)) along `dim`, as `torch.softmax`. `dtype` casts the input, with no extra pass."""
+    """exp(x) / sum(exp(x)) along `dim`, as `torch.softmax`. `dtype` casts in the same pass."""
     return torch.nn.functional.softmax(input, dim, dtype=dtype)
 
 
 def _log_softmax(
     input: torch.Tensor, dim: int | None = None, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """x - log(sum(exp(x))) along `dim`, as `torch.log_softmax`. `dtype` casts the input, with no extra pass."""
+    """x - log(sum(exp(x))) along `dim`, as `torch.log_softmax`. `dtype` casts in the same pass."""
     return torch.nn.functional.log_softmax(input, dim, dtype=dtype)
 
 

@@ -22,7 +22,7 @@ class Binding:
     options: Mapping[str, Any]
 
     def stand_ins(self) -> list[_StandIn | None]:
-        return [info and _StandIn(info) for info in self.tensors]
+        return [_StandIn(info) if info else None for info in self.tensors]
 
 
 Load = Callable[[Binding], Runner]

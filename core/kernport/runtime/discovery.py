@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernport.errors import BrokenBackendError, unknown_name
+from kernport.errors import unknown_name
 from kernport.hookspecs import PROJECT
 from kernport.records import DeviceProfile
 from kernport.runtime import plan_cache
@@ -51,7 +51,7 @@ def find_plugin(name: str) -> Plugin:
             return plugin
     for plugin in plugins():
         if plugin.name == name:
-            raise BrokenBackendError(f"the backend {name!r} is broken: {plugin.fault}")
+            raise plugin.broken_error()
     raise unknown_name("backend", name, {REFERENCE, *(plugin.name for plugin in plugins())})
 
 
@@ -60,15 +60,19 @@ def known_devices() -> dict[str, tuple[Plugin, DeviceProfile]]:
     devices: dict[str, tuple[Plugin, DeviceProfile]] = {}
     for plugin in working_plugins():
         for name, profile in plugin.known_devices().items():
-            devices.setdefault(name, (plugin, profile))
+            if not plugin.fault:
+                devices.setdefault(name, (plugin, profile))
     return devices
 
 
 def find_known_device(name: str) -> tuple[Plugin, DeviceProfile]:
     devices = known_devices()
-    if name not in devices:
-        raise unknown_name("device", name, devices)
-    return devices[name]
+    if name in devices:
+        return devices[name]
+    for plugin in plugins():
+        if name in plugin.known_devices():
+            raise plugin.broken_error()
+    raise unknown_name("device", name, devices)
 
 
 def present_devices() -> list[torch.device]:

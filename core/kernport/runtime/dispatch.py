@@ -37,8 +37,8 @@ class Operator(Generic[P, R]):
     def __init__(self, spec: OpSpec[P, R]) -> None:
         self.spec = spec
         self._forward_op = self._register(spec.name, spec.forward)
-        self._backward_op = spec.backward and self._register(f"{spec.name}_backward", spec.backward)
         if spec.backward:
+            self._backward_op = self._register(f"{spec.name}_backward", spec.backward)
             torch.library.register_autograd(
                 self._forward_op, self._traced_backward, setup_context=self._traced_save, lib=_library
             )
@@ -105,7 +105,7 @@ class Operator(Generic[P, R]):
         _library.define(
             name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag
         )
-        op = getattr(torch.ops.kernport, name).default  # type: ignore[attr-defined]
+        op = getattr(torch.ops.kernport, name).default
         count = _tensor_count(op)
 
         def run(*arguments: Any) -> Any:
@@ -129,7 +129,7 @@ class Operator(Generic[P, R]):
         if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         op = self._forward_op if stage is self.spec.forward else self._backward_op
-        return op(*tensors, *options, token)  # type: ignore[misc]
+        return op(*tensors, *options, token)
 
     def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         count = _tensor_count(self._forward_op)
@@ -146,9 +146,9 @@ def as_tuple(outputs: Any) -> Tensors:
 
 def needs_reference(tensors: Tensors) -> str | None:
     """Why neither a kernel nor the registered op would keep PyTorch's behaviour."""
-    if _are_functorch_transforms_active():
+    if _is_transformed():
         return "it runs under a torch.func transform"
-    if torch.jit.is_tracing():
+    if not is_dynamo_compiling() and _is_tracing():
         return "it runs under torch.jit.trace"
     if tensors[0] is None:
         return "the input is None"
@@ -182,6 +182,11 @@ def _constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@_constant_while_tracing
+def _is_transformed() -> bool:
+    return _are_functorch_transforms_active()
 
 
 @_constant_while_tracing

@@ -11,6 +11,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -80,9 +81,12 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         if patches is None:
             raise KernelError(f"the simulator needs Triton 3.6 or newer, not {triton.__version__}")
         try:
+            builder = interpreter.interpreter_builder
+            # Outside debug mode these checks are computed and then dropped, which is slow.
+            patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
             _route_helper_calls(patches)
-            _mend_bfloat16(patches, interpreter.interpreter_builder)
-            _guard_memory(patches, interpreter.interpreter_builder, tensors)
+            _mend_bfloat16(patches, builder)
+            _guard_memory(patches, builder, tensors)
             yield
         finally:
             patches.restore()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
+from kernport.errors import BrokenBackendError
 from kernport.records import Config, DeviceProfile, Kernel, Launch
 from kernport.runtime.discovery import find_known_device, find_plugin, working_plugins
 from kernport.runtime.plugin import Plugin
@@ -49,10 +51,9 @@ class Ownership:
 
     def _tabled(self, kernel: Kernel) -> Sequence[Config]:
         for plugin in self.plugins:
-            table: Mapping[str, Sequence[Config]]
             table = plugin.ask("kernport_tuning_table", profile=self.profile) or {}
             if kernel.name in table:
-                return table[kernel.name]
+                return list(table[kernel.name])
         return ()
 
     def _with_warps(self, launch: Launch, config: Config) -> Config:
@@ -71,10 +72,14 @@ def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:
 
 def find_ownership(device: torch.device, scope: Scope, backend: str | None = None) -> Ownership | None:
     """The first plugin that matches owns the device. A preferred `backend` is asked first."""
-    preferred = find_plugin(backend) if backend else None
+    preferred = None
+    # A plugin may be set aside inside a scope that names it, and that must not stop the ops.
+    with suppress(BrokenBackendError):
+        preferred = find_plugin(backend) if backend else None
     if scope.simulate and device.type == "cpu":
-        owner, profile = find_known_device(scope.simulate)
-        return Ownership.of(owner, replace(profile, **scope.limits), simulated=True, preferred=preferred)
+        with suppress(BrokenBackendError):
+            owner, profile = find_known_device(scope.simulate)
+            return Ownership.of(owner, replace(profile, **scope.limits), simulated=True, preferred=preferred)
     owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
     for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
         if profile := owner.ask("kernport_match_device", device=device):

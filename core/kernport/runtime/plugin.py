@@ -9,7 +9,7 @@ from typing import Any
 import pluggy
 
 from kernport import hookspecs
-from kernport.errors import PluginWarning, summarize
+from kernport.errors import BrokenBackendError, PluginWarning, summarize
 from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
 from kernport.runtime import plan_cache
 from kernport.runtime.plumbing import Runtime
@@ -51,6 +51,7 @@ class Plugin:
     def __init__(self, entry_name: str, load: Callable[[], object]) -> None:
         self.backend = Backend(name=entry_name, api_version=API_VERSION)
         self.fault: str | None = None
+        self._known_devices: Mapping[str, DeviceProfile] = {}
         self._manager = pluggy.PluginManager(hookspecs.PROJECT)
         self._manager.add_hookspecs(hookspecs)
         try:
@@ -80,7 +81,12 @@ class Plugin:
         return answer
 
     def known_devices(self) -> Mapping[str, DeviceProfile]:
-        return self.ask("kernport_known_devices") or {}
+        """Kept after a fault, to tell a broken backend's device from an unknown one."""
+        self._known_devices = self.ask("kernport_known_devices") or self._known_devices
+        return self._known_devices
+
+    def broken_error(self) -> BrokenBackendError:
+        return BrokenBackendError(f"the backend {self.name!r} is broken: {self.fault}")
 
     def set_aside(self, reason: str) -> None:
         if self.fault is None:

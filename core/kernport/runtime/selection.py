@@ -55,9 +55,7 @@ def select(
             else:
                 if not _lost_a_plugin(ownership):
                     return chosen
-            if ownership.simulated and ownership.owner.fault:
-                return replace(plan, reason=f"{ownership.owner.name} is broken: {ownership.owner.fault}")
-    return replace(plan, reason=f"no installed backend matches the device {device}")
+    return replace(plan, reason=f"no working backend matches the device {device}")
 
 
 def _lost_a_plugin(ownership: Ownership) -> bool:
@@ -107,7 +105,7 @@ class _Search:
                 raise
             except Exception as error:
                 raise kernel_error(plugin.name, launch, None, error) from error
-        # A kernel that accepted the call and then could not launch is a fault, which the reference would hide.
+        # A kernel that accepts a call and cannot launch it is faulty, and the reference would hide that.
         if self._rejection:
             raise self._rejection
         return self._settled(reason=f"no kernel of {self._ownership.owner.name} takes this call")

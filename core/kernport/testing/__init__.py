@@ -1,6 +1,7 @@
 """Checks for backends, generated from each op's spec."""
 
 from kernport.runtime.observation import observe
+from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.conformance import (
     Case,
     Outcome,
@@ -11,4 +12,14 @@ from kernport.testing.conformance import (
     unreached_kernels,
 )
 
-__all__ = ["Case", "Outcome", "Target", "cases", "find_targets", "observe", "run_case", "unreached_kernels"]
+__all__ = [
+    "Case",
+    "Outcome",
+    "Target",
+    "cases",
+    "compare_with_pytorch",
+    "find_targets",
+    "observe",
+    "run_case",
+    "unreached_kernels",
+]

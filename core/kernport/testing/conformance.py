@@ -101,13 +101,13 @@ def cases(target: Target, op: str | None = None) -> list[Case]:
     if op:
         find_operator(op)
     claimed = {(kernel.op, dtype): None for kernel, dtypes in target.kernels() for dtype in dtypes}
-    return [
-        Case(target=target, op=name, sample=sample, dtype=dtype)
-        for name, dtype in claimed
-        if op in (None, name)
-        for spec in [find_operator(name).spec]
-        for sample in (*spec.samples, *spec.error_samples)
-    ]
+    found = []
+    for name, dtype in claimed:
+        if op in (None, name):
+            spec = find_operator(name).spec
+            samples: list[Sample | ErrorSample] = [*spec.samples, *spec.error_samples]
+            found += [Case(target=target, op=name, sample=sample, dtype=dtype) for sample in samples]
+    return found
 
 
 def run_case(case: Case) -> Outcome:

@@ -1,5 +1,7 @@
 """Profiles: read from the device, or known by name."""
 
+from typing import Any
+
 import torch
 
 from kernport import DeviceProfile
@@ -15,7 +17,7 @@ def is_nvidia(device: torch.device) -> bool:
 
 
 def read_profile(device: torch.device) -> DeviceProfile:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return _profile(
         properties.name,
         capability=10 * properties.major + properties.minor,

@@ -59,7 +59,7 @@ def split_forward(
         parts = tl.arange(0, MAX_PARTS)[None, :]
         mask = (rows < n_rows) & (parts < n_parts)
         peaks = tl.load(peak_rows + parts, mask, LOWEST)
-        peak, total = merge_statistics(peaks, tl.load(total_rows + parts, mask, 0.0), 1)
+        peak, total = merge_statistics(peaks, tl.load(total_rows + parts, mask, 0.0))
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
         sweep_output(
             x_rows, x_col_stride, y_rows, y_col_stride, peak, total, rows < n_rows, width, first, end,

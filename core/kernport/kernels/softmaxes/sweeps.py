@@ -44,13 +44,15 @@ def sweep_statistics(
         ratio = exp_for_sum(-tl.abs(x - peaks))
         totals = tl.where(x > peaks, totals * ratio + 1.0, totals + ratio)
         peaks = tl.maximum(peaks, x)
-    return merge_statistics(peaks, totals, 1)
+    peak, total = merge_statistics(peaks, totals)
+    return peak, total
 
 
 @triton.jit
 def sweep_output(
     x_rows: tl.tensor, x_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
-    peak: tl.tensor, total: tl.tensor, row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, row_mask: tl.tensor, width: tl.tensor,
+    first: tl.tensor, end: tl.tensor,
     LOG: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""

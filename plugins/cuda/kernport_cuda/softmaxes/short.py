@@ -127,9 +127,11 @@ class Short(Schedule):
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
-        vector, warp_size = _vector(launch), launch.profile.warp_size
-        lanes = clamp_to_power_of_two(launch.sizes["width"] // max(4, 2 * vector), 1, warp_size)
-        meta = {"BLOCK_ROWS": _WARPS * warp_size // lanes, "BLOCK_N": lanes * vector}
+        width, vector, warp_size = launch.sizes["width"], _vector(launch), launch.profile.warp_size
+        # Four to eight elements a thread, or two to four vectors: more would scatter a warp's accesses.
+        lanes = clamp_to_power_of_two(width // max(4, 2 * vector), 1, warp_size)
+        rows_per_thread = max(1, 4 // width)
+        meta = {"BLOCK_ROWS": _WARPS * warp_size // lanes * rows_per_thread, "BLOCK_N": lanes * vector}
         return [Config(meta=meta, num_warps=_WARPS)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:

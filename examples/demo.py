@@ -1,0 +1,52 @@
+"""Shows the backends, runs the ops on the best device here, and compares them with PyTorch."""
+
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import torch
+
+import kernport
+from kernport.testing import compare_with_pytorch, observe
+
+# Small enough for the simulator, and each takes another schedule.
+CALLS = [((64, 128), -1), ((8, 1000), -1), ((2, 50257), -1), ((4, 256, 64), 1)]
+
+
+def compare(backend: str, device: str, simulated: str | None) -> bool:
+    where = f"{simulated}, SIMULATED on the CPU, so no speed is measured" if simulated else device
+    print(f"\n{backend} on {where}")
+    all_match = True
+    for op in ("log_softmax", "softmax"):
+        for shape, dim in CALLS:
+            x = torch.randn(shape, dtype=torch.float16, device=device)
+            simulation = kernport.simulate(simulated) if simulated else nullcontext()
+            with simulation, kernport.strict(), observe() as plans:
+                problems = compare_with_pytorch(op, (x, dim))
+            verdict = "; ".join(problems) or "values and gradients match PyTorch"
+            print(f"  {op:12}{list(shape)!s:14}dim {dim:2}  {plans[0].kernel:24}{verdict}", flush=True)
+            all_match &= not problems
+    return all_match
+
+
+def run_command(*arguments: str) -> None:
+    print(f"\n$ kernport {' '.join(arguments)}", flush=True)
+    subprocess.run([sys.executable, "-m", "kernport", *arguments], check=True)
+
+
+def main() -> int:
+    run_command("backends")
+    backends = kernport.list_backends()
+    if active := next((backend for backend in backends if backend.status == "active"), None):
+        all_match = compare(active.name, active.devices[0], None)
+        run_command("bench", "--peer", "eager", "--no-host")
+    else:
+        print("No backend has a device here, so each vendor's kernels run in the simulator.")
+        known = [backend for backend in backends if backend.known_devices]
+        results = [compare(backend.name, "cpu", backend.known_devices[0]) for backend in known]
+        all_match = bool(results) and all(results)
+    return 0 if all_match else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

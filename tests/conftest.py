@@ -1,0 +1,72 @@
+import itertools
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import kernport
+from kernport.runtime import discovery
+from kernport.testing import observe
+
+HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
+_numbers = itertools.count()
+
+# Several workers share few cores.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """The GPU, or else a simulated H100. Every call in the test must run a kernel."""
+    with kernport.simulate(None if HAS_GPU else "h100"), kernport.strict():
+        yield torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def plans(device):
+    with observe() as plans:
+        yield plans
+
+
+@pytest.fixture(params=["softmax", "log_softmax"])
+def op(request):
+    return request.param
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs source code as a plugin, behind a real entry point."""
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = []
+
+    def install(name, source="", *, backend=True, **fields):
+        module = f"kernport_test_{next(_numbers)}"
+        lines = ["import torch, kernport", "from kernport import *", "from fakes import *"]
+        if backend:
+            fields = {"name": name, "api_version": 1, **fields}
+            lines.append(f"@hookimpl\ndef kernport_backend(): return Backend(**{fields!r})")
+        (tmp_path / f"{module}.py").write_text("\n".join([*lines, textwrap.dedent(source)]))
+        info = tmp_path / f"{module}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[kernport]\n{name} = {module}\n")
+        modules.append(module)
+        monkeypatch.syspath_prepend(tmp_path)  # drops the import system's listing of the folder
+        discovery.forget_plugins()
+        return module
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+    discovery.forget_plugins()

@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kernport
+from fakes import KNOWS_A_CHIP, chip
+from kernport.bench import measurement, peers
+from kernport.bench.plot import save_plot
+from kernport.bench.results import Report, Row, Timing
+from kernport.cli import main
+from kernport.cli.bench import print_report
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command):
+        with pytest.raises(SystemExit) as ended:
+            main(command.split())
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def only(fault):
+    kernel = f"faulty_kernel({fault!r}, dtypes=(torch.float32,))"
+    backward = "(k for k in portable_kernels('softmax') if k.backward)"
+    kernels = (
+        f"[{kernel}, *(__import__('dataclasses').replace(k, dtypes=(torch.float32,)) for k in {backward})]"
+    )
+    return f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return {kernels}"
+
+
+def test_module_prints_ops_as_json():
+    ops = json.loads(subprocess.check_output([sys.executable, "-m", "kernport", "ops", "--json"]))
+    assert [op["name"] for op in ops] == ["log_softmax", "softmax"]
+    dtypes = ["float32", "float16", "bfloat16"]
+    assert {"backend": "cuda", "name": "softmax_resident", "own": True, "dtypes": dtypes} in ops[1]["kernels"]
+
+
+def test_tables_name_kernels_and_evidence(run):
+    assert "portable: multi_row, single_row, split, looped" in run("ops")[1]
+    assert "run on hardware" in run("backends")[1]
+
+
+@pytest.mark.filterwarnings("ignore::kernport.PluginWarning")
+def test_broken_plugin_is_listed_with_its_reason_and_fails_a_check(install, run):
+    install("acme", "raise OSError('libacme.so [missing]')")
+    code, out, _ = run("backends --json")
+    acme, cuda = json.loads(out)
+    assert (code, acme["status"], acme["devices"], cuda["name"]) == (0, "broken", [], "cuda")
+    assert "libacme.so [missing]" in run("backends")[1]
+    code, _, err = run("check --backend acme")
+    assert (code, "libacme.so" in err) == (2, True)
+
+
+def test_explain_plans_a_huge_call_without_allocating_it(run):
+    code, out, _ = run("explain log_softmax --shape 40960000,32000 --dtype bfloat16 --simulate h100 --json")
+    plan = json.loads(out)
+    assert (code, plan["kernel"], plan["grids"], plan["simulated"]) == (
+        0,
+        "log_softmax_resident",
+        [[40960000]],
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("explain sofmax --shape 4", "did you mean 'softmax'"),
+        ("explain softmax --shape 4,a", "--shape takes sizes"),
+        ("explain softmax --shape 4 --dtype bf16", "dtype 'bf16'"),
+        ("explain softmax --shape 4 --dim 3", "Dimension out of range"),
+        ("explain softmax --shape 4 --simulate h10", "did you mean 'h100'"),
+        ("ops --backend cdua", "did you mean 'cuda'"),
+        ("check --op sofmax", "did you mean 'softmax'"),
+        ("bench --peer ligr", "did you mean 'liger'"),
+        ("bench --shape 4,4 --dim 2", "has no dim 2"),
+        ("bench --dtype int32", "must be floating point"),
+        ("bench --plot no/such/folder/chart.png", "does not exist"),
+    ],
+)
+def test_mistake_gets_one_line_and_a_failing_exit(run, command, message):
+    code, out, err = run(command)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(("fault", "expected_code"), [("Sound", 0), ("SkipsAColumn", 1)])
+def test_check_exits_by_its_verdict_and_counts_what_it_skipped(install, run, fault, expected_code):
+    install("acme", only(fault))
+    code, out, _ = run("check --backend acme --json")
+    (target,) = json.loads(out)["targets"]
+    assert (code, bool(target["failed"])) == (expected_code, bool(expected_code))
+    assert target["target"] == "acme on chip (simulated)"
+    assert "own" in target["kernels"]
+    assert target["skipped"] > 0
+
+
+def test_check_in_which_no_kernel_ran_fails(install, run):
+    install("acme", KNOWS_A_CHIP)
+    code, out, _ = run("check --backend acme")
+    assert (code, out.splitlines()[-1]) == (1, "FAILED; no kernel ran")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_bench_claims_no_speed_without_hardware(run):
+    code, _, err = run("bench")
+    assert (code, "no kernel to time" in err) == (2, True)
+
+
+def test_bench_row_has_the_floor_and_survives_a_failing_peer(monkeypatch):
+    monkeypatch.setattr(measurement, "_COPY_BYTES", 2**20)
+    monkeypatch.setattr(measurement, "_REPEATS", 1)
+    monkeypatch.setitem(peers.IMPLEMENTATIONS, "liger", lambda op, args: 1 / 0)
+    bench = measurement.Bench(
+        torch.device("cpu"), kernport.Runtime(chip(device_type="cpu")), ["eager", "liger"]
+    )
+    with kernport.simulate("h100"):
+        row = bench.device_row(kernport.get_op("softmax").spec, kernport.Benchmark(shape=(4, 64)))
+    assert (list(row.timings), list(row.failures)) == (["kernport", "eager"], ["liger"])
+    assert row.floor.both_us == pytest.approx(1e6 * 5 * 4 * 64 * 2 / bench.copy_bytes_per_second)
+
+
+def test_report_compares_with_each_rows_fastest_peer(capsys, tmp_path):
+    def row(**times):
+        timings = {name: Timing(forward_us=1, both_us=time) for name, time in times.items()}
+        floor = Timing(forward_us=1, both_us=90)
+        return Row(op="softmax", shape=(2, 3), dtype="float16", dim=-1, timings=timings, floor=floor)
+
+    rows = [row(kernport=100, eager=900, compile=400), row(kernport=100, eager=100)]
+    report = Report(device="A GPU", versions={}, copy_bytes_per_second=1e12, rows=rows, host=[])
+    print_report(report)
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("90%", "4.00x", "geometric mean: 2.00x"))
+    save_plot(report, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench_times_a_kernel_on_the_gpu(run, tmp_path):
+    code, out, _ = run(
+        f"bench --op softmax --shape 4096,4096 --peer eager --json --plot {tmp_path}/chart.svg"
+    )
+    report = json.loads(out)
+    (row,) = report["rows"]
+    assert (code, row["timings"]["kernport"]["peak_bytes"]) == (0, 2 * 4096 * 4096 * 2)
+    assert list(report["host"][0]["timings"]) == ["kernport", "eager"]
+    assert (tmp_path / "chart.svg").exists()

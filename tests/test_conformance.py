@@ -1,0 +1,72 @@
+"""The shipped backend passes the generated checks, and those checks catch faulty kernels."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import kernport
+from fakes import KNOWS_A_CHIP
+from kernport.testing import Target, cases, find_targets, run_case, unreached_kernels
+from kernport.testing.accuracy import find_inaccuracy
+
+SMALL_CHIP = Target(backend="cuda", simulated="h100", limits={"cores": 4, "cache_bytes": 0})
+BEST_TARGET = find_targets("cuda")[0]
+
+
+@pytest.mark.parametrize("case", cases(BEST_TARGET), ids=str)
+def test_cuda_backend_matches_pytorch(case):
+    outcome = run_case(case)
+    assert (outcome.status, list(outcome.problems)) == ("passed", [])
+    if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
+        assert len(outcome.kernels) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_samples_reach_and_pass_every_kernel_on_a_small_chip(op, dtype):
+    outcomes = [run_case(case) for case in cases(SMALL_CHIP, op) if case.dtype == dtype]
+    assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
+    never_in_half = [f"cuda/{op}_cooperative"] if dtype == torch.bfloat16 else []
+    assert unreached_kernels(outcomes) == never_in_half
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ("Sound", None),
+        ("ReadsTooFar", "reads outside its tensors"),
+        ("WritesTooFar", "writes outside its tensors"),
+        ("SkipsAColumn", "is nan at"),
+        ("OverwritesInput", "was overwritten"),
+        ("RoundsTheSum", "error of"),
+    ],
+)
+def test_checks_name_a_kernels_fault(install, fault, complaint):
+    kernels = f"[faulty_kernel({fault!r}), *portable_kernels()]"
+    install("acme", f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return {kernels}")
+    target = Target(backend="acme", simulated="chip")
+    case = next(case for case in cases(target, "softmax") if case.sample.name == "odd rows")
+    outcome = run_case(dataclasses.replace(case, dtype=torch.float32))
+    if complaint:
+        assert outcome.status == "failed"
+        assert complaint in "; ".join(outcome.problems)
+    else:
+        assert (outcome.status, "own" in outcome.kernels) == ("passed", True)
+
+
+def test_an_error_sample_that_raises_nothing_fails():
+    case = cases(BEST_TARGET, "softmax")[0]
+    harmless = kernport.ErrorSample(name="harmless", arguments=lambda make: (make(2, 3), 1))
+    assert run_case(dataclasses.replace(case, sample=harmless)).status == "failed"
+
+
+def test_accuracy_allows_another_order_of_summing_but_no_lost_digit():
+    values = torch.rand(64, 1000)
+    pytorch, exact = values.sum(1), values.double().sum(1)
+
+    def judge(actual):
+        return find_inaccuracy(actual, pytorch, exact, kernport.Tolerance(), torch.float32)
+
+    assert judge(values.flip(1).view(64, 10, 100).sum(2).sum(1)) is None
+    assert "error of" in judge(pytorch * (1 + 2e-6))
+    assert "torch.float16" in judge(pytorch.half())

@@ -1,0 +1,149 @@
+"""Matching, the warp heuristic, the pruner, and real binaries. None of it needs a GPU."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kernport
+import kernport_cuda
+from kernport import Config
+from kernport.explanation import explain_on
+from kernport.testing.offline import compile_for
+from kernport_cuda import tuning
+from kernport_cuda.devices import KNOWN_DEVICES
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def meta(shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def explain(shape, dim=-1, dtype=BF16, op="log_softmax", device="h100"):
+    with kernport.simulate(device):
+        return explain_on(torch.device("cpu"), op, meta(shape, dtype), dim)
+
+
+def pretend(monkeypatch, *, cuda, hip, major=9):
+    properties = SimpleNamespace(
+        name="A GPU",
+        major=major,
+        minor=0,
+        multi_processor_count=114,
+        shared_memory_per_block_optin=232448,
+        L2_cache_size=2**25,
+    )
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "device"), [(None, "6.4", "cuda"), ("13.0", None, "cpu"), (None, None, "cuda")]
+)
+def test_only_a_cuda_tensor_of_a_cuda_build_matches(monkeypatch, cuda, hip, device):
+    pretend(monkeypatch, cuda=cuda, hip=hip)
+    assert kernport_cuda.kernport_match_device(torch.device(device)) is None
+
+
+def test_profile_is_read_from_the_device(monkeypatch):
+    pretend(monkeypatch, cuda="13.0", hip=None)
+    profile = kernport_cuda.kernport_match_device(torch.device("cuda"))
+    assert (profile.arch, profile.cores, profile.cache_bytes, profile.max_warps) == ("sm_90", 114, 2**25, 32)
+
+
+def test_gpu_older_than_ampere_has_no_kernel_dtypes(monkeypatch):
+    pretend(monkeypatch, cuda="13.0", hip=None, major=7)
+    assert kernport_cuda.kernport_match_device(torch.device("cuda")).dtypes == ()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "schedule"),
+    [
+        ((32768, 128), -1, BF16, "multi_row"),
+        ((32768, 197), -1, BF16, "short"),
+        ((4096, 50257), -1, BF16, "resident"),
+        ((4096, 128256), -1, BF16, "resident"),
+        ((4096, 128256), -1, F32, "cooperative"),
+        ((8, 262144), -1, BF16, "split"),
+        ((64, 1024, 1024), 1, BF16, "multi_row"),
+        ((64, 8192, 1024), 1, BF16, "looped"),
+    ],
+)
+def test_shape_gets_its_schedule(shape, dim, dtype, schedule):
+    explanation = explain(shape, dim, dtype)
+    assert explanation.kernel == f"log_softmax_{schedule}"
+    assert explanation.backward.kernel == f"log_softmax_backward_{schedule}"
+
+
+def test_warps_grow_with_the_tile_up_to_a_full_block():
+    launch = explain((4096, 128)).forward.launch
+    warps = [
+        tuning.choose_warps(launch, Config(meta={"BLOCK_ROWS": rows})) for rows in (1, 16, 64, 256, 4096)
+    ]
+    assert warps == [1, 4, 16, 32, 32]
+
+
+def test_pruner_keeps_what_fits_and_leaves_its_input_alone():
+    launch = explain((4096, 128)).forward.launch
+    configs = [Config(meta={"BLOCK_ROWS": rows}) for rows in (4096, 16, 16, 8)]
+    assert [config.meta["BLOCK_ROWS"] for config in tuning.prune(launch, configs)] == [16, 8]
+    assert [config.meta["BLOCK_ROWS"] for config in configs] == [4096, 16, 16, 8]
+
+
+def test_pruner_shrinks_a_tile_to_the_register_file_and_spreads_it_over_enough_warps():
+    launch = explain((4096, 128)).forward.launch
+    (config,) = tuning.prune(launch, [Config(meta={"BLOCK_ROWS": 4096}, num_warps=1)])
+    assert (config.meta["BLOCK_ROWS"], config.num_warps) == (256, 8)
+
+
+@pytest.mark.parametrize(("device", "stages"), [("h100", 4), ("a100", 3), ("rtx4090", 2)])
+def test_pruner_drops_the_stages_that_shared_memory_cannot_hold(device, stages):
+    launch = explain((4096, 128), device=device).forward.launch
+    (config,) = tuning.prune(launch, [Config(meta={"BLOCK_ROWS": 256}, num_stages=8)])
+    assert config.num_stages == stages
+
+
+@pytest.mark.parametrize("device", KNOWN_DEVICES)
+def test_every_width_gets_a_first_config_that_fits(op, device):
+    for dtype in BF16, F32:
+        for width in [2**power + extra for power in range(23) for extra in (0, 1, 2**power // 2)]:
+            for shape in (2000, width), (8, width, 64):
+                explanation = explain(shape, 1, dtype, op, device)
+                assert explanation.backward.backend == explanation.backend == "cuda"
+                assert "does not fit:" not in str(explanation)
+
+
+@pytest.mark.parametrize("width", [77, 128, 1024, 50257, 262144])
+def test_row_counts_share_a_few_configs(width):
+    plans = [explain((rows, width)).forward for rows in (*range(1, 200), 1000, 4097, 100000)]
+    assert len({(plan.kernel, plan.config) for plan in plans}) <= 2
+
+
+@pytest.mark.parametrize(
+    ("op", "benchmark_shape"),
+    [(op.name, benchmark) for op in kernport.list_ops() for benchmark in op.spec.benchmarks],
+    ids=lambda value: str(getattr(value, "shape", value)),
+)
+def test_benchmark_shapes_compile_to_vector_loads_without_spills(op, benchmark_shape):
+    _, binaries = compile_for("h100", op, meta(benchmark_shape.shape), benchmark_shape.dim)
+    assert len(binaries) >= 2
+    for binary, resources in binaries:
+        assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"])
+        assert resources["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("device", ["a100", "rtx4090"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((9999, 77), BF16), ((999, 50257), BF16), ((999, 300001), F32), ((64, 4096, 512), F32)],
+)
+def test_kernels_compile_within_other_gpus_limits(device, shape, dtype):
+    _, binaries = compile_for(device, "softmax", meta(shape, dtype), 1)
+    profile = KNOWN_DEVICES[device]
+    assert len(binaries) == 2
+    for _, resources in binaries:
+        assert resources["shared_bytes"] <= profile.shared_bytes
+        assert 4 * resources["registers"] * resources["threads"] <= profile.register_bytes

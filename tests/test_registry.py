@@ -1,0 +1,88 @@
+"""Asking what there is, and what importing costs."""
+
+import pytest
+import torch
+
+import kernport
+from fakes import VENDOR, run_python
+
+
+def test_op_lists_its_signature_and_kernels_for_absent_hardware():
+    op = kernport.get_op("softmax")
+    kernels = {kernel.name: kernel for kernel in op.kernels}
+    assert op.signature == "softmax(input, dim=None, dtype=None)"
+    assert (kernels["softmax_resident"].own, kernels["softmax_looped"].own) == (True, False)
+    assert kernels["softmax_backward_split"].dtypes == (torch.float32, torch.float16, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("filters", "backends"),
+    [
+        ({}, {"acme", "cuda"}),
+        ({"backend": "acme"}, {"acme"}),
+        ({"device": "a100"}, {"cuda"}),
+        ({"device": "cuda"}, {"cuda"}),
+        ({"device": torch.device("cpu")}, set()),
+        ({"dtype": "bfloat16", "backend": "cuda"}, {"cuda"}),
+        ({"dtype": torch.float64}, set()),
+    ],
+)
+def test_filters_keep_the_matching_kernels(install, filters, backends):
+    install("acme", VENDOR)
+    ops = kernport.list_ops(**filters)
+    assert {kernel.backend for op in ops for kernel in op.kernels} == backends
+    assert [op.name for op in ops] == (["log_softmax", "softmax"] if backends else [])
+
+
+@pytest.mark.parametrize(
+    ("ask", "nearest"),
+    [
+        (lambda: kernport.get_op("logsoftmax"), "log_softmax"),
+        (lambda: kernport.explain("sofmax", torch.ones(1), 0), "softmax"),
+        (lambda: kernport.ops.sofmax, "softmax"),
+        (lambda: kernport.list_ops(backend="cudaa"), "cuda"),
+        (lambda: kernport.list_ops(device="h10"), "h100"),
+        (lambda: kernport.list_ops(dtype="bfloat"), "bfloat16"),
+    ],
+)
+def test_unknown_name_is_answered_with_the_nearest(ask, nearest):
+    with pytest.raises((kernport.UnknownNameError, AttributeError), match=f"did you mean '{nearest}'"):
+        ask()
+
+
+def test_explain_reports_the_plans_that_run(plans, device):
+    x = torch.randn(2, 70000, device=device, requires_grad=True)
+    explanation = kernport.explain("log_softmax", x, dim=-1)
+    assert plans == []
+    kernport.ops.log_softmax(x, dim=-1).backward(x.detach())
+    explained = [explanation.forward, explanation.backward]
+    assert [(p.kernel, p.config, p.grids) for p in explained] == [
+        (p.kernel, p.config, p.grids) for p in plans
+    ]
+    assert "kernel log_softmax_split of backend cuda" in str(explanation)
+
+
+def test_import_is_quick_and_listing_imports_no_triton():
+    seconds, *heavy = run_python("""
+        import sys, time, torch
+        before, start = set(sys.modules), time.process_time()
+        import kernport
+        print(time.process_time() - start)
+        assert "kernport_cuda" not in sys.modules
+        kernport.list_ops(), kernport.list_backends()
+        print(*{"triton", "torch._dynamo", "typer", "rich", "matplotlib"} & (set(sys.modules) - before))
+    """).split()
+    assert heavy == []
+    assert float(seconds) < 0.2
+
+
+def test_without_triton_the_registry_and_the_reference_work():
+    output = run_python("""
+        import sys
+        sys.modules["triton"] = None
+        import torch, kernport
+        with kernport.simulate("h100"):
+            print(len(kernport.list_ops("cuda")), kernport.ops.softmax(torch.zeros(2), 0).tolist())
+            print(kernport.explain("softmax", torch.zeros(2), 0).forward.reason)
+    """)
+    assert output.splitlines() == ["2 [0.5, 0.5]", "Triton is not installed"]

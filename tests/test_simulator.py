@@ -1,0 +1,83 @@
+"""The simulator refuses what the device would, and computes as it would."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import kernport
+from fakes import KNOWS_A_CHIP
+from kernport import Config, TensorInfo
+from kernport.ops import softmax
+from kernport.runtime.binding import Binder
+from kernport.runtime.interpreter import load_in_interpreter
+from kernport_cuda.devices import KNOWN_DEVICES
+
+
+def install_kernel(install, fault, config="Config()"):
+    install(
+        "acme",
+        f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return [faulty_kernel({fault!r})]"
+        f"\n@hookimpl\ndef kernport_tuning_table(profile): return {{'own': [{config}]}}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "limits", "message"),
+    [
+        ("Config(num_warps=32)", {}, "2048 threads are over chip's limit of 1024"),
+        ("Config(num_warps=3)", {}, "no power of two"),
+        ("Config(meta={'BYTES': 65537})", {}, "65537 on-chip bytes"),
+        ("Config(options={'maxnreg': 64})", {}, "no launch option maxnreg"),
+        ("Config()", {"max_grid": (4, 1, 1)}, r"grid \(5,\) is over"),
+        ("Config()", {"max_programs": 4}, "limit of 4 programs"),
+    ],
+)
+def test_launch_over_a_limit_is_refused(install, config, limits, message):
+    install_kernel(install, "Sound", config)
+    with kernport.simulate("chip", **limits), pytest.raises(kernport.LaunchLimitError, match=message):
+        softmax(torch.randn(5, 8), -1)
+
+
+def test_tensor_unlike_the_one_that_was_bound_is_refused(install):
+    install_kernel(install, "BindsAnAlignedInput")
+    with kernport.simulate("chip"), pytest.raises(kernport.KernelError, match="was bound as"):
+        softmax(torch.randn(9)[1:], -1)
+
+
+def test_failed_launch_leaves_tritons_language_as_it_was(install):
+    install_kernel(install, "WritesTooFar")
+    before = (tl.load, tl.core.tensor.__add__, triton.JITFunction.__call__)
+    with kernport.simulate("chip"), pytest.raises(kernport.KernelError, match="writes outside"):
+        softmax(torch.randn(5, 8), -1)
+    assert (tl.load, tl.core.tensor.__add__, triton.JITFunction.__call__) == before
+
+
+def interpret(function, *tensors, **scalars):
+    bind = Binder(KNOWN_DEVICES["h100"], Config(), load_in_interpreter)
+    bind(function, (1,), list(map(TensorInfo.of, tensors)), **scalars)(*tensors)
+    return tensors[-1]
+
+
+@triton.jit
+def _scaled_product(a_ptr, b_ptr, out_ptr, scale):
+    at = tl.arange(0, 256)
+    tl.store(out_ptr + at, (tl.load(a_ptr + at) * tl.load(b_ptr + at)).to(tl.float32) * scale)
+
+
+@triton.jit
+def _matmul(a_ptr, b_ptr, out_ptr):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at)))
+
+
+def test_bfloat16_rounds_to_nearest_even_and_computes_on_values():
+    a, b = torch.randn(2, 16, 16).bfloat16()
+    product = interpret(_scaled_product, a, b, torch.empty_like(a), scale=1.25)
+    assert torch.equal(product, ((a * b).float() * 1.25).bfloat16())
+    torch.testing.assert_close(interpret(_matmul, a, b, torch.empty(16, 16)), a.float() @ b.float())
+
+
+def test_missing_scalar_is_named():
+    with pytest.raises(TypeError, match="_scaled_product got no value for scale"):
+        interpret(_scaled_product, *torch.zeros(3, 256))
