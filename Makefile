@@ -19,7 +19,7 @@ demo: $(READY)
 	$(RUN) examples/demo.py
 
 test: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 8
+	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup
 
 lint: $(READY)
 	$(RUN) -m ruff check .

@@ -34,6 +34,13 @@ def device():
 
 
 @pytest.fixture
+def _gigabytes():
+    """Gives the memory back afterwards. Mark such tests `xdist_group("huge")`, so that they take turns."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
 def plans(device):
     with observe() as plans:
         yield plans

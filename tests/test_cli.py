@@ -25,11 +25,7 @@ def run(capsys):
 
 
 def only(fault):
-    kernel = f"faulty_kernel({fault!r}, dtypes=(torch.float32,))"
-    backward = "(k for k in portable_kernels('softmax') if k.backward)"
-    kernels = (
-        f"[{kernel}, *(__import__('dataclasses').replace(k, dtypes=(torch.float32,)) for k in {backward})]"
-    )
+    kernels = f"[faulty_kernel({fault!r}), *(k for k in portable_kernels('softmax') if k.backward)]"
     return f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return {kernels}"
 
 
@@ -93,7 +89,7 @@ def test_mistake_gets_one_line_and_a_failing_exit(run, command, message):
 def test_check_exits_by_its_verdict_and_counts_what_it_skipped(install, run, fault, expected_code):
     install("acme", only(fault))
     code, out, _ = run("check --backend acme --json")
-    (target,) = json.loads(out)["targets"]
+    target, _ = json.loads(out)["targets"]
     assert (code, bool(target["failed"])) == (expected_code, bool(expected_code))
     assert target["target"] == "acme on chip (simulated)"
     assert "own" in target["kernels"]

@@ -10,8 +10,7 @@ from fakes import KNOWS_A_CHIP
 from kernport.testing import Target, cases, find_targets, run_case, unreached_kernels
 from kernport.testing.accuracy import find_inaccuracy
 
-SMALL_CHIP = Target(backend="cuda", simulated="h100", limits={"cores": 4, "cache_bytes": 0})
-BEST_TARGET = find_targets("cuda")[0]
+BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
 
 
 @pytest.mark.parametrize("case", cases(BEST_TARGET), ids=str)

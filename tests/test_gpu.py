@@ -1,6 +1,7 @@
 """What only a real GPU shows."""
 
 import dataclasses
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,6 +74,8 @@ def test_compiled_cuda_graphs_match_pytorch(device):
 @pytest.mark.parametrize(
     ("shape", "dim"), [((524289, 4096), 1), ((2**24 + 1, 128), 1), ((2**23, 257), 1), ((2049, 1024, 1024), 1)]
 )
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("_gigabytes")
 def test_last_rows_of_more_than_two_billion_elements_are_right(device, shape, dim):
     x = torch.randn(shape, dtype=BF16, device=device, requires_grad=True)
     y, gradient = step(log_softmax, x, dim, x.detach())
@@ -80,17 +83,15 @@ def test_last_rows_of_more_than_two_billion_elements_are_right(device, shape, di
     assert_close(
         (y[-2:], gradient[-2:]), step(torch.log_softmax, last, dim, last.detach()), rtol=0.02, atol=0.1
     )
-    del x, y, gradient, last
-    torch.cuda.empty_cache()
 
 
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("_gigabytes")
 def test_one_row_of_more_than_two_billion_elements_is_right(device):
     x = torch.zeros(2**31 + 5, dtype=BF16, device=device)
     x[-1] = 30
     expected = torch.tensor([-30.0, 0.0]) - torch.tensor((2**31 + 4) * 9.357623e-14).log1p()
     assert_close(log_softmax(x, 0)[-2:].float().cpu(), expected, rtol=0.01, atol=0)
-    del x
-    torch.cuda.empty_cache()
 
 
 def test_cooperating_programs_get_the_same_bits_when_they_give_up_waiting(install, plans, device, op):
@@ -149,10 +150,10 @@ def test_new_row_counts_compile_only_a_few_binaries(device, monkeypatch, width):
     assert compiled == []
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((4096, 32000), 1), ((64, 512, 256), 1)])
+@pytest.mark.parametrize(("shape", "dim"), [((4096, 32000), 1), ((64, 512, 256), 1), ((8, 262144), 1)])
 def test_memory_is_only_the_output_and_the_gradient(device, op, shape, dim):
     x = torch.randn(shape, dtype=BF16, device=device, requires_grad=True)
-    torch.cuda.empty_cache()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step(getattr(kernport.ops, op), x, dim, x.detach())

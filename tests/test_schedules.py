@@ -75,3 +75,24 @@ def test_any_strides_match_pytorch_on_cuda(device, op, call):
         compare_with_pytorch(op, (storage.as_strided(x.shape, x.stride(), x.storage_offset()), *options))
         == []
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "needs_scratch"),
+    [
+        ((2, 36864), torch.bfloat16, False),
+        ((2, 36901), torch.float32, False),
+        ((2, 36901), torch.bfloat16, True),  # every other row starts halfway through a slot
+        ((2, 36866), torch.bfloat16, True),  # the last part is two elements
+    ],
+)
+def test_split_keeps_its_statistics_in_the_output_where_they_fit(
+    plans, device, monkeypatch, shape, dtype, needs_scratch
+):
+    allocated, empty = [], kernport.TensorInfo.empty
+    monkeypatch.setattr(
+        kernport.TensorInfo, "empty", lambda info, on: allocated.append(info.shape) or empty(info, on)
+    )
+    assert compare_with_pytorch("log_softmax", (torch.randn(shape, dtype=dtype, device=device), -1)) == []
+    assert plans[0].kernel == "log_softmax_split"
+    assert (set(allocated) != {shape}) == needs_scratch

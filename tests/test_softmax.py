@@ -77,6 +77,8 @@ def test_gradient_shared_with_a_residual_branch_stays_intact(device, op):
         ((2, 40000), (1, 2**16), 1),
     ],
 )
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("_gigabytes")
 def test_offsets_beyond_32_bits_reach_the_right_elements(device, op, shape, strides, dim):
     # Only the touched pages of this are ever backed by memory on a CPU.
     x = torch.empty_strided(shape, strides, dtype=torch.bfloat16, device=device)

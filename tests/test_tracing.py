@@ -1,5 +1,7 @@
 """torch.compile, export, torch.func and the other ways in which PyTorch runs a function."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -9,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernport
 from kernport.ops import log_softmax, softmax
-from kernport.runtime.scope import current
+from kernport.runtime.scope import current_token
 from kernport.testing import observe
 from kernport.testing.accuracy import find_inaccuracy
 
@@ -68,6 +70,21 @@ def test_compiled_function_follows_the_scope_of_each_call():
     assert [plan.launch.profile.name for plan in plans] == ["h100", "a100"]
 
 
+def test_compiled_function_follows_configure_and_other_threads_scopes():
+    compiled = torch.compile(softmax, fullgraph=True, backend="aot_eager")
+    x = torch.zeros(2, 4)
+    with kernport.simulate("h100"), observe() as plans, ThreadPoolExecutor(1) as pool:
+        compiled(x, -1)
+        assert pool.submit(compiled, x, -1).result().sum() == 2
+    assert len(plans) == 1
+    try:
+        kernport.configure(strict=True)
+        with pytest.raises(kernport.NoKernelError):
+            compiled(x, -1)
+    finally:
+        kernport.configure(strict=False)
+
+
 def test_compiler_sees_plain_pytorch_where_no_backend_matches():
     graphs = []
     torch.compile(softmax, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(
@@ -85,7 +102,7 @@ def test_compile_under_autocast_gives_pytorchs_dtype(device):
 
 def test_registered_op_passes_opcheck(device, op):
     x = torch.randn(5, 3, 8, dtype=torch.float16, device=device).transpose(0, 1).requires_grad_()
-    results = torch.library.opcheck(getattr(torch.ops.kernport, op), (x, 1, torch.float32, current.token))
+    results = torch.library.opcheck(getattr(torch.ops.kernport, op), (x, 1, torch.float32, current_token()))
     assert set(results.values()) == {"SUCCESS"}
 
 

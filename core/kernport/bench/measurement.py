@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -87,6 +88,7 @@ class Bench:
         module = self._runtime.module
         if not hasattr(module, "max_memory_allocated"):
             return None
+        gc.collect()
         module.empty_cache()  # a cached block that is a little too large would count whole
         module.reset_peak_memory_stats()
         before = module.memory_allocated()

@@ -37,15 +37,16 @@ SAMPLES = (
     Sample(name="aligned rows", arguments=lambda make: (make(3, 1024), -1), upstream="broadcast"),
     Sample(name="odd rows", arguments=lambda make: (make(5, 1027), -1)),
     Sample(name="one tile", arguments=lambda make: (make(2, 4096), -1)),
-    Sample(name="wide rows", arguments=lambda make: (_rising(make, 4, 40003), -1)),
+    Sample(name="wide rows", arguments=lambda make: (_rising(make, 2, 50001), -1)),
+    Sample(name="rows of 30000", arguments=lambda make: (_rising(make, 2, 30000), -1)),
     Sample(
-        name="wide strided rows", arguments=lambda make: (make(4, 140002)[:, ::2], -1), upstream="broadcast"
+        name="wide strided rows", arguments=lambda make: (make(3, 70002)[:, ::2], -1), upstream="broadcast"
     ),
     Sample(name="column slice", arguments=lambda make: (make(3, 3001)[:, :3000], -1), upstream="strided"),
-    Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 200001), -1)),
+    Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 70000), -1)),
     Sample(name="first dim", arguments=lambda make: (make(19, 70), 0)),
     Sample(name="middle dim", arguments=lambda make: (make(3, 130, 40), 1), upstream="transposed"),
-    Sample(name="long middle dim", arguments=lambda make: (make(4, 4200, 9), -2)),
+    Sample(name="long middle dim", arguments=lambda make: (make(3, 2100, 9), -2)),
     Sample(name="transposed", arguments=lambda make: (make(70, 33).t(), -1), upstream="transposed"),
     Sample(name="sliced batch", arguments=lambda make: (make(2, 3, 1000)[:, :-1], -1)),
     Sample(

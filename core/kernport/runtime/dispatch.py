@@ -21,7 +21,7 @@ from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import execute, no_kernel_error
 from kernport.runtime.ownership import find_ownership
 from kernport.runtime.plan import Plan
-from kernport.runtime.scope import Scope, current
+from kernport.runtime.scope import Scope, current_token
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,7 +52,7 @@ class Operator(Generic[P, R]):
 
         def function(*args: P.args, **kwargs: P.kwargs) -> Any:
             tensors, options = arguments(*args, **kwargs)
-            token = current.token
+            token = current_token()
             if not _is_eager(tensors):
                 return traced(forward, token, tensors, options)
             if apply is not None and is_grad_enabled():

@@ -83,6 +83,7 @@ def find_ownership(device: torch.device, scope: Scope, backend: str | None = Non
     owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
     for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
         if profile := owner.ask("kernport_match_device", device=device):
+            profile = profile if scope.simulate else replace(profile, **scope.limits)
             return Ownership.of(owner, profile, simulated=False, preferred=preferred)
     return None
 

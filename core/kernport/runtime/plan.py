@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from kernport.errors import KernelError, summarize
-from kernport.records import Config, Grid, Launch, Problem, Runner
+from kernport.records import Config, Grid, Launch, Problem, Runner, TensorInfo
 from kernport.runtime.discovery import REFERENCE
+from kernport.runtime.plumbing import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,7 @@ class Plan:
     """The kernels and configs that were passed over."""
     problem: Problem | None = None
     runner: Runner | None = None
+    runtime: Runtime | None = None
 
     @property
     def kernel(self) -> str | None:
@@ -61,31 +64,37 @@ def kernel_error(
 
 def kernel_call(plan: Plan, device: torch.device, *, poison: bool) -> Callable[..., Any]:
     """The warm path: allocate the outputs and launch. `poison` makes an unwritten element show as NaN."""
-    launch, problem, runner = plan.launch, plan.problem, plan.runner
-    assert launch is not None
-    assert problem is not None
-    assert runner is not None
-    allocate = _poisoned if poison else torch.empty_strided
-    layouts = [(output.shape, output.strides, output.dtype) for output in problem.outputs]
-    copies_inputs, single = problem.copies_inputs, len(layouts) == 1
+    launch, problem, runner, runtime = plan.launch, plan.problem, plan.runner, plan.runtime
+    assert launch
+    assert problem
+    assert runner
+    assert runtime
+    allocators = [
+        partial(_poisoned, output, device) if poison else runtime.allocator(output, device)
+        for output in problem.outputs
+    ]
+    allocate_only = allocators[0] if len(allocators) == 1 else None
+    copies_inputs = problem.copies_inputs
 
     def call(*tensors: Any) -> Any:
         if copies_inputs:
             tensors = tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
-        outputs = []
-        for shape, strides, dtype in layouts:
-            outputs.append(allocate(shape, strides, dtype=dtype, device=device))
         try:
+            if allocate_only:
+                output = allocate_only()
+                runner(*tensors, output)
+                return output
+            outputs = tuple(allocate() for allocate in allocators)
             runner(*tensors, *outputs)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
             raise kernel_error(plan.backend, launch, plan.config, error) from error
-        return outputs[0] if single else tuple(outputs)
+        return outputs
 
     return call
 
 
-def _poisoned(*layout: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty_strided(*layout, dtype=dtype, device=device)
-    return tensor.fill_(torch.nan) if dtype.is_floating_point else tensor
+def _poisoned(layout: TensorInfo, device: torch.device) -> torch.Tensor:
+    tensor = layout.empty(device)
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor

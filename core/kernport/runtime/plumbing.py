@@ -6,11 +6,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
-from kernport.records import DeviceProfile
+from kernport.records import DeviceProfile, TensorInfo
 
 
 class Runtime:
@@ -46,6 +47,10 @@ class Runtime:
         from triton.runtime import driver
 
         return int(driver.active.get_current_stream(index))
+
+    def allocator(self, layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
+        """The function that makes one output, on every warm call."""
+        return partial(layout.empty, device)
 
     def does_not_fit(self, error: Exception) -> bool:
         """Whether the compiler or driver turned a config down for its resources."""

@@ -25,6 +25,7 @@ class Scope:
     strict: bool = False
     simulate: str | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
+    """Replace numbers in the simulated device's profile or, with none, in the real ones'."""
     observer: int | None = None
 
     @classmethod
@@ -46,30 +47,33 @@ def _from_environment() -> Scope:
     )
 
 
-class _Current(threading.local):
-    """The class attribute is the process's scope; a thread shadows it while it is inside one of its own."""
+class _ThreadScope(threading.local):
+    """`token` is no class attribute, because torch.compile would then read that instead of the thread's."""
 
-    token = _from_environment().encode()
+    def __init__(self) -> None:
+        self.token: str | None = None
 
 
-current = _Current()
+_thread = _ThreadScope()
+_process_token = _from_environment().encode()
+
+
+def current_token() -> str:
+    return _thread.token or _process_token
 
 
 def current_scope() -> Scope:
-    return Scope.decode(current.token)
+    return Scope.decode(current_token())
 
 
 @contextmanager
 def scoped(**changes: Any) -> Iterator[None]:
-    outer = vars(current).get("token")
-    current.token = dataclasses.replace(current_scope(), **changes).encode()
+    outer = _thread.token
+    _thread.token = dataclasses.replace(current_scope(), **changes).encode()
     try:
         yield
     finally:
-        if outer is None:
-            del current.token
-        else:
-            current.token = outer
+        _thread.token = outer
 
 
 @contextmanager
@@ -99,7 +103,7 @@ def simulate(device: str | None, **limits: Any) -> AbstractContextManager[None]:
         for name in limits.keys() - numbers:
             raise unknown_name("limit", name, numbers)
         dataclasses.replace(profile, **limits)  # raises for a bad value here, rather than in the first op
-    return scoped(simulate=device, limits=limits)
+    return scoped(simulate=device, limits=limits if device else {})
 
 
 def configure(
@@ -109,13 +113,14 @@ def configure(
     simulate: str | EllipsisType | None = ...,
 ) -> None:
     """Set the controls for the whole process. None clears one; one that is left out stays as it is."""
+    global _process_token
     if isinstance(backend, str):
         _check_backend(backend)
     if isinstance(simulate, str):
         find_known_device(simulate)
     given: dict[str, Any] = {"backend": backend, "strict": strict, "simulate": simulate}
     changes = {name: value for name, value in given.items() if value is not ...}
-    _Current.token = dataclasses.replace(Scope.decode(_Current.token), **changes).encode()
+    _process_token = dataclasses.replace(Scope.decode(_process_token), **changes).encode()
 
 
 def _check_backend(name: str) -> None:

@@ -131,9 +131,9 @@ class _Search:
                 self._refuse(backend, launch, f"{config} does not fit: {error}")
                 self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
             else:
-                grids = tuple(binder.grids)
+                grids, runtime = tuple(binder.grids), self._ownership.runtime()
                 return self._settled(
-                    backend=backend, launch=launch, config=config, grids=grids, runner=runner
+                    backend=backend, launch=launch, config=config, grids=grids, runner=runner, runtime=runtime
                 )
         return None
 

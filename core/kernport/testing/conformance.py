@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -12,11 +12,11 @@ import torch
 from kernport.errors import KernportError, NoKernelError, summarize
 from kernport.ops.catalog import find_operator
 from kernport.records import ErrorSample, Kernel, MakeTensor, Sample, dtype_name
-from kernport.registry import known_ownerships, list_backends, use_backend
+from kernport.registry import list_backends, use_backend
 from kernport.runtime import discovery
 from kernport.runtime.observation import observe
 from kernport.runtime.ownership import find_ownership, kernels_of
-from kernport.runtime.scope import current_scope, simulate, strict
+from kernport.runtime.scope import current_scope, scoped, simulate, strict
 from kernport.testing.comparison import compare_with_pytorch
 
 # On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
@@ -33,14 +33,13 @@ class Target:
     limits: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        if not self.simulated:
-            return f"{self.backend} on {self.device}"
-        limits = "".join(f", {name}={value}" for name, value in self.limits.items())
-        return f"{self.backend} on {self.simulated} (simulated{limits})"
+        where = f"{self.simulated} (simulated)" if self.simulated else self.device
+        limits = ", ".join(f"{name}={value}" for name, value in self.limits.items())
+        return f"{self.backend} on {where}" + (f", planned as if {limits}" if limits else "")
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with simulate(self.simulated, **self.limits), use_backend(self.backend), strict():
+        with simulate(self.simulated), scoped(limits=self.limits), use_backend(self.backend), strict():
             yield
 
     def kernels(self) -> list[tuple[Kernel, list[torch.dtype]]]:
@@ -77,23 +76,24 @@ class Outcome:
 
 
 def find_targets(backend: str | None = None, simulated: str | None = None) -> list[Target]:
-    """Each backend on its first device here; with no hardware, on all its known devices."""
+    """Each backend on its first device here, or else on its known ones; then the first as a small chip."""
     if backend:
         discovery.find_plugin(backend)
     if simulated:
         discovery.find_known_device(simulated)
-    known = known_ownerships()
     targets = []
     for info in list_backends():
         if backend not in (None, info.name):
             continue
         if info.devices and not simulated:
-            targets.append(Target(backend=info.name, device=torch.device(info.devices[0])))
-            continue
-        names = [name for name in info.known_devices if simulated in (None, name)]
-        targets += [Target(backend=info.name, simulated=name) for name in names]
-        if names and known[names[0]].profile.cores > _SMALL_CHIP["cores"]:
-            targets.append(Target(backend=info.name, simulated=names[0], limits=_SMALL_CHIP))
+            own = [Target(backend=info.name, device=torch.device(info.devices[0]))]
+        else:
+            own = [
+                Target(backend=info.name, simulated=name)
+                for name in info.known_devices
+                if simulated in (None, name)
+            ]
+        targets += [*own, *(replace(first, limits=_SMALL_CHIP) for first in own[:1])]
     return targets
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernport import DeviceProfile, Runtime
+from kernport import DeviceProfile, Runtime, TensorInfo
 
 _SPIN_CYCLES = 8_000_000  # about 4 ms
 
@@ -26,6 +26,16 @@ class CudaRuntime(Runtime):
         ):
             if hasattr(torch._C, getter):
                 setattr(self, method, getattr(torch._C, getter))
+
+    def allocator(self, layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
+        """Inductor's allocation skips the dispatcher, at half the cost, but knows only the current device."""
+        ordinary = super().allocator(layout, device)
+        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if direct is None:
+            return ordinary
+        current_device, index = self.current_device, device.index
+        shape, strides, dtype = layout.shape, layout.strides, layout.dtype
+        return lambda: direct(shape, strides, dtype) if current_device() == index else ordinary()
 
     def compile_target(self) -> Any:
         from triton.backends.compiler import GPUTarget

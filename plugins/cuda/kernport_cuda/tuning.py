@@ -11,7 +11,7 @@ HELD_SHARE = 0.75
 
 # All of an SM for one program: the rows that wait for their second pass then fit in L2 together.
 _ONE_PROGRAM_PER_SM = Config(meta={"CACHE_HINTS": True}, num_warps=32, options={"maxnreg": 64})
-_SWEEP_CONFIGS = {"looped": _ONE_PROGRAM_PER_SM, "split": Config(num_warps=8)}
+_SWEEP_CONFIGS = {"looped": _ONE_PROGRAM_PER_SM, "split": Config(meta={"PARTS_IN_OUTPUT": True}, num_warps=8)}
 TABLE = {
     f"{op}{stage}_{schedule}": [config]
     for op in ("log_softmax", "softmax")

@@ -220,7 +220,7 @@ class Cooperative(Schedule):
         if too_few_rows(launch):
             return "there are too few rows to fill the device"
         config = self.configs(launch)[0]
-        if _count_parts(launch, config) > min(_threads(launch, config), 3 * launch.profile.cores):
+        if _count_parts(launch, config) > min(_threads(launch, config), 4 * launch.profile.cores):
             return "a row has more parts than can run together"
         return cannot_vectorize(launch)
 

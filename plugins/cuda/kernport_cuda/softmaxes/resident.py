@@ -183,7 +183,7 @@ class Resident(Schedule):
         # Two programs an SM hide each other's reductions, but keep twice as much waiting in L2.
         # A float32 tensor doubles the traffic, and then there is little left to hide.
         shared = _wide_config(launch, programs_per_sm=2)
-        cached = _all_half(launch) and 2 * _cache_pressure(launch, shared) <= 0.9
+        cached = _all_half(launch) and _cache_pressure(launch, shared, 2 * launch.profile.cores) <= 0.9
         if cached or not _streamed_columns(launch, shared):
             return [shared]
         return [_wide_config(launch, programs_per_sm=1)]
@@ -216,7 +216,8 @@ def too_few_rows(launch: Launch) -> bool:
 
 def overflows_cache(launch: Launch) -> bool:
     """Whether the streamed parts would come from memory twice, even with one program an SM."""
-    return _cache_pressure(launch, _wide_config(launch, programs_per_sm=1)) > 1
+    running = min(launch.profile.cores, count_rows(launch))
+    return _cache_pressure(launch, _wide_config(launch, programs_per_sm=1), running) > 1
 
 
 def _held_bytes(launch: Launch) -> int:
@@ -251,8 +252,8 @@ def _streamed_columns(launch: Launch, config: Config) -> int:
     return max(0, launch.sizes["width"] - int(config.meta["HELD"] * config.meta["BLOCK_N"]))
 
 
-def _cache_pressure(launch: Launch, config: Config) -> float:
-    """The share of the usable L2 that one program on each SM keeps between its two passes."""
+def _cache_pressure(launch: Launch, config: Config, programs: int) -> float:
+    """The share of the usable L2 that so many running programs keep between their two passes."""
     reread_bytes = gradient_sum_bytes(launch) if launch.kernel.backward else launch.dtypes[0].itemsize
-    waiting = _streamed_columns(launch, config) * reread_bytes * min(launch.profile.cores, count_rows(launch))
+    waiting = _streamed_columns(launch, config) * reread_bytes * programs
     return waiting / max(1, _USABLE_CACHE_SHARE * launch.profile.cache_bytes)
