@@ -54,6 +54,11 @@ def test_profile_is_read_from_the_device(monkeypatch):
     assert (profile.arch, profile.cores, profile.cache_bytes, profile.max_warps) == ("sm_90", 114, 2**25, 32)
 
 
+def test_runtime_names_atens_key_and_the_compile_target():
+    runtime = kernport_cuda.kernport_runtime(KNOWN_DEVICES["rtx4090"])
+    assert (runtime.dispatch_key, runtime.compile_target().arch) == ("CUDA", 89)
+
+
 def test_gpu_older_than_ampere_has_no_kernel_dtypes(monkeypatch):
     pretend(monkeypatch, cuda="13.0", hip=None, major=7)
     assert kernport_cuda.kernport_match_device(torch.device("cuda")).dtypes == ()

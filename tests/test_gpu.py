@@ -10,6 +10,7 @@ import triton
 from torch.testing import assert_close
 
 import kernport
+from fakes import run_python
 from kernport.ops import log_softmax, softmax
 from kernport.runtime import launcher, plan_cache
 from kernport.testing import compare_with_pytorch
@@ -175,6 +176,17 @@ def test_gpu_is_owned_by_cuda_and_can_still_simulate(plans, device):
         assert_close(softmax(x, -1), softmax(x.to(device), -1).cpu())
     assert [(plan.backend, plan.simulated) for plan in plans] == [("cuda", True), ("cuda", False)]
     assert kernport.list_backends()[0].status == "active"
+
+
+@pytest.mark.xdist_group("huge")
+def test_sixteen_processes_share_one_empty_compile_cache(tmp_path):
+    source = "import torch, kernport; print(kernport.ops.softmax(torch.zeros(4, device='cuda'), 0)[0].item())"
+
+    def run(_):
+        return run_python(source, TRITON_CACHE_DIR=str(tmp_path), KERNPORT_STRICT="1")
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(run, range(16))) == ["0.25"] * 16
 
 
 def test_known_h100_is_the_real_one():

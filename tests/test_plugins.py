@@ -1,7 +1,9 @@
 """Discovery and selection, with plugins behind real entry points."""
 
 import importlib
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +46,7 @@ def run_on_chip(x=X):
         (KNOWS_A_CHIP + kernels("['softmax']"), {}, "must return a list of Kernels"),
         (hook("a_future_hook()", "1"), {"api_version": 2}, "needs plugin API version 2"),
         ("", {"api_version": "1"}, "integer"),
+        ("def kernport_kernels(profile): return []", {}, "kernport_kernels lacks @kernport.hookimpl"),
         ("", {"backend": False}, "no kernport_backend hook"),
         (hook("ops()", "[get_op_spec()]") + "from kernport.ops.catalog import _built_in\n"
          "def get_op_spec(): return _built_in['softmax'].spec", {}, "op name 'softmax' is already taken"),
@@ -199,3 +202,10 @@ def test_plugin_can_add_an_op(install):
     assert kernport.get_op("share").spec is importlib.import_module(module).SPEC
     with kernport.simulate("chip"), kernport.strict():
         assert_close(kernport.ops.share(X, -1), torch.softmax(X, -1))
+
+
+def test_plugin_in_the_docs_works(install):
+    page = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+    install("acme", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], backend=False)
+    with kernport.simulate("acme1"), kernport.strict():
+        assert_close(softmax(X, -1), torch.softmax(X, -1))

@@ -81,3 +81,11 @@ def test_bfloat16_rounds_to_nearest_even_and_computes_on_values():
 def test_missing_scalar_is_named():
     with pytest.raises(TypeError, match="_scaled_product got no value for scale"):
         interpret(_scaled_product, *torch.zeros(3, 256))
+
+
+def test_triton_that_lacks_a_call_fails_only_the_kernel_that_uses_it(monkeypatch):
+    monkeypatch.delattr(tl, "debug_barrier")
+    with kernport.simulate("h100"), kernport.strict():
+        with pytest.raises(kernport.KernelError, match=r"softmax_split .*debug_barrier"):
+            softmax(torch.zeros(36864), 0)
+        assert softmax(torch.zeros(4), 0).tolist() == [0.25] * 4

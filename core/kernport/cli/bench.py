@@ -19,7 +19,6 @@ from kernport.cli.common import (
     AsJson,
     CommandError,
     Dim,
-    Dtype,
     OpFilter,
     best_device,
     parse_shape,
@@ -40,7 +39,7 @@ def bench_command(
     shapes: Annotated[
         list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
     ] = None,
-    dtype: Dtype = "bfloat16",
+    dtype: Annotated[str | None, typer.Option(help="Instead of the shapes' own, or of bfloat16.")] = None,
     dim: Dim = -1,
     peers: Annotated[
         list[str] | None, typer.Option("--peer", help="eager, compile, liger or flaggems; may be repeated.")
@@ -52,8 +51,9 @@ def bench_command(
     """Time the ops beside eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
     specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
     custom = [_benchmark(shape, dim) for shape in shapes or ()]
+    changes: dict[str, Any] = {"dtype": _float_dtype(dtype)} if dtype else {}
     work = [
-        (spec, dataclasses.replace(benchmark, dtype=_float_dtype(dtype)))
+        (spec, dataclasses.replace(benchmark, **changes))
         for spec in specs
         for benchmark in custom or spec.benchmarks
     ]

@@ -23,7 +23,6 @@ BackendFilter = Annotated[str | None, typer.Option("--backend", help="Only this 
 Simulated = Annotated[
     str | None, typer.Option("--simulate", metavar="DEVICE", help="A known device, such as h100.")
 ]
-Dtype = Annotated[str, typer.Option("--dtype", help="The input's dtype.")]
 Dim = Annotated[int, typer.Option("--dim", help="The dim that the op works along.")]
 
 

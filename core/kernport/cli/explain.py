@@ -11,7 +11,6 @@ from kernport.cli.common import (
     AsJson,
     CommandError,
     Dim,
-    Dtype,
     Simulated,
     best_device,
     parse_shape,
@@ -28,7 +27,7 @@ from kernport.runtime.scope import current_scope, simulate
 def explain_command(
     op: Annotated[str, typer.Argument(help="The op's name.")],
     shape: Annotated[str, typer.Option(help="The input's sizes, such as 4096,32000.")],
-    dtype: Dtype = "float32",
+    dtype: Annotated[str, typer.Option(help="The input's dtype.")] = "float32",
     dim: Dim = -1,
     simulated: Simulated = None,
     as_json: AsJson = False,

@@ -27,9 +27,12 @@ from kernport.errors import KernelError
 from kernport.records import Runner, TensorInfo
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
+from kernport.runtime.launcher import triton_release
 
 
 def load_in_interpreter(binding: Binding) -> Runner:
+    if triton_release() < (3, 6):  # an older one cannot undo its patches
+        raise KernelError(f"the simulator needs Triton 3.6 or newer, not {triton.__version__}")
     parameters = inspect.signature(binding.function.fn).parameters
 
     def launch(*tensors: torch.Tensor | None) -> None:
@@ -78,8 +81,6 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     with plan_cache.lock, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         patches = interpreter._patch_lang(_interpreting.__wrapped__)  # type: ignore[attr-defined]
-        if patches is None:
-            raise KernelError(f"the simulator needs Triton 3.6 or newer, not {triton.__version__}")
         try:
             builder = interpreter.interpreter_builder
             # Outside debug mode these checks are computed and then dropped, which is slow.

@@ -23,16 +23,15 @@ def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
         )
         if binary is not None:  # None under TRITON_INTERPRET
             binary[binding.grid]  # loads it
-    if runtime.direct_launch and _can_launch_directly(binary):
+    if runtime.direct_launch and binary is not None and triton_release() in DIRECT_LAUNCH_TRITONS:
         return _direct(runtime, index, binding, binary)
     return _public(runtime, index, binding)
 
 
-def _can_launch_directly(binary: Any) -> bool:
+def triton_release() -> tuple[int, ...]:
     import triton
 
-    version = tuple(int(part) for part in triton.__version__.split(".")[:2])
-    return version in DIRECT_LAUNCH_TRITONS and hasattr(binary, "packed_metadata")
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:

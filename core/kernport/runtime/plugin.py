@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -99,6 +100,9 @@ class Plugin:
         try:
             self._manager.register(module, self.name)
             self._manager.check_pending()
+            for name, member in inspect.getmembers(module, inspect.isroutine):
+                if name.startswith("kernport_") and self._manager.parse_hookimpl_opts(module, name) is None:
+                    invalid = f"{member.__name__} lacks @kernport.hookimpl"
         except Exception as error:
             invalid = " ".join(str(error).split())
         backend = self.ask("kernport_backend")

@@ -49,7 +49,7 @@ def still_packed(tile: tl.tensor, width: tl.tensor) -> tl.tensor:
 
     It would otherwise keep a half tile's float32 copy alive across the reduction, in twice the registers.
     """
-    if tile.dtype.primitive_bitwidth == 16:
+    if tile.dtype != tl.float32:
         zero = tl.cast(width >> 30, tl.int16)
         tile = (tile.to(tl.int16, bitcast=True) ^ zero).to(tile.dtype, bitcast=True)
     return tile

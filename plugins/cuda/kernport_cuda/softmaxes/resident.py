@@ -98,7 +98,7 @@ def resident_forward(
         for step in range(n_blocks - HELD):
             x = as_logits(ahead, y_ptr)
             at = (n_blocks - 1 - step) * BLOCK_N + cols
-            ahead = tl.load(x_ptr + at - BLOCK_N, step < n_blocks - HELD - 1, eviction_policy=DROP)
+            ahead = tl.load(x_ptr + at - BLOCK_N, at >= (HELD + 1) * BLOCK_N, eviction_policy=DROP)
             tl.store(y_ptr + at, normalize(x, peak, total, LOG), at < body, cache_modifier=BYPASS)
 
 
@@ -233,7 +233,9 @@ def _wide_config(launch: Launch, programs_per_sm: int) -> Config:
     profile, width = launch.profile, launch.sizes["width"]
     threads = profile.max_threads // programs_per_sm
     if launch.kernel.backward:
-        per_thread, held = 32 // launch.dtypes[0].itemsize, 3
+        per_thread = 32 // launch.dtypes[0].itemsize
+        # Two half tensors need registers to unpack in, which a third pair of tiles would take.
+        held = 2 if _all_half(launch) and not is_log(launch) else 3
     elif programs_per_sm == 2 and width <= 48 * threads:
         per_thread, held = 16, 3  # nothing is streamed, so no register goes to prefetching
     elif _all_half(launch) and programs_per_sm == 1:
