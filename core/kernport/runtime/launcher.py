@@ -1,4 +1,4 @@
-"""Compiles a binding for a real device. This is the only module that uses Triton's private launch path."""
+"""Compiles a binding for a real device. Only this module uses Triton's private launch path."""
 
 from __future__ import annotations
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError
-from kernport.records import Launch, OpSpec, Options, Problem, Stage, Tensors, dtype_name
+from kernport.records import Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binder, Load
+from kernport.runtime.binding import Binder, Binding, Load
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.launcher import load_on_device
 from kernport.runtime.ownership import Ownership, find_ownership
@@ -45,10 +45,9 @@ def select(
         return replace(plan, reason="the reference was asked for")
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
+            search = _Search(plan, problem, ownership, scope.strict, load or _loader(ownership, device))
             try:
-                chosen = _Search(
-                    plan, problem, ownership, scope.strict, load or _loader(ownership, device)
-                ).run()
+                chosen = search.run()
             except KernelError:
                 if not _lost_a_plugin(ownership):
                     raise
@@ -66,13 +65,13 @@ def _lost_a_plugin(ownership: Ownership) -> bool:
 def _loader(ownership: Ownership, device: torch.device) -> Load:
     if not ownership.simulated:
         return partial(load_on_device, ownership.runtime(), device.index or 0)
+    return _load_simulated
 
-    def load(binding: Any) -> Any:
-        from kernport.runtime.interpreter import load_in_interpreter
 
-        return load_in_interpreter(binding)
+def _load_simulated(binding: Binding) -> Runner:
+    from kernport.runtime.interpreter import load_in_interpreter  # imports Triton
 
-    return load
+    return load_in_interpreter(binding)
 
 
 class _Search:

@@ -36,6 +36,8 @@ from kernport_cuda.row_tiles import (
 )
 
 MIN_WIDTH = 513
+_MAX_NARROW_WIDTH = 16384
+_MAX_UNSHARED_WIDTH = 32768  # up to here, a second launch costs more than idle SMs do
 # L2 is two halves, and a line that is read from both sides takes room in each.
 _USABLE_CACHE_SHARE = 0.62
 
@@ -175,7 +177,7 @@ class Resident(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         width, warp_size = launch.sizes["width"], launch.profile.warp_size
-        if width <= 16384:
+        if width <= _MAX_NARROW_WIDTH:
             # Three or four tiles, of which a thread takes eight elements each.
             block_n = max(next_power_of_two(width) // 4, 8 * warp_size)
             meta = {"BLOCK_N": block_n, "HELD": ceil_div(width, block_n)}
@@ -211,7 +213,7 @@ class Resident(Schedule):
 
 def too_few_rows(launch: Launch) -> bool:
     """For one program a row, where a row is long enough to be worth sharing."""
-    return launch.sizes["width"] > 32768 and 4 * count_rows(launch) <= launch.profile.cores
+    return launch.sizes["width"] > _MAX_UNSHARED_WIDTH and 4 * count_rows(launch) <= launch.profile.cores
 
 
 def overflows_cache(launch: Launch) -> bool:
