@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import kernport
-from fakes import KNOWS_A_CHIP
+from fakes import KNOWS_A_CHIP, run_python
 from kernport import Config, TensorInfo
 from kernport.ops import softmax
 from kernport.runtime.binding import Binder
@@ -76,6 +76,30 @@ def test_bfloat16_rounds_to_nearest_even_and_computes_on_values():
     product = interpret(_scaled_product, a, b, torch.empty_like(a), scale=1.25)
     assert torch.equal(product, ((a * b).float() * 1.25).bfloat16())
     torch.testing.assert_close(interpret(_matmul, a, b, torch.empty(16, 16)), a.float() @ b.float())
+
+
+@triton.jit
+def _fill_if_positive(out_ptr, value):
+    tl.store(out_ptr + tl.arange(0, 4), value, value > 0)
+
+
+@pytest.mark.parametrize(("value", "expected"), [(3, 3), (-3, 0)])
+def test_scalar_comparison_serves_as_a_mask(value, expected):
+    assert interpret(_fill_if_positive, torch.zeros(4), value=value).tolist() == [expected] * 4
+
+
+def test_first_simulation_imports_no_triton_module_under_the_patches():
+    imported = run_python("""
+        import sys, torch, kernport, triton.language as tl
+        real_load = tl.load
+        def watch(event, args):
+            if event == "import" and args[0].startswith("triton") and tl.load is not real_load:
+                print(args[0])
+        sys.addaudithook(watch)
+        with kernport.simulate("h100"), kernport.strict():
+            kernport.ops.softmax(torch.zeros(2, 16), -1)
+    """)
+    assert imported == ""
 
 
 def test_missing_scalar_is_named():

@@ -52,6 +52,15 @@ def test_fullgraph_compile_runs_the_kernels_both_ways(plans, device, backend):
     )
 
 
+def test_compiled_autograd_traces_the_backward_of_an_eager_call(plans, device):
+    x, upstream = torch.randn(4, 20, device=device, requires_grad=True), torch.randn(4, 20, device=device)
+    y = softmax(x, -1)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        y.backward(upstream)
+    assert_close(x.grad, torch.autograd.grad(torch.softmax(x, -1), x, upstream)[0])
+    assert [plan.backward for plan in plans] == [False, True]
+
+
 def test_dynamic_shapes_compile_once(device):
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
     compiled(torch.randn(5, 33, device=device, requires_grad=True))

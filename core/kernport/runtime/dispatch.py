@@ -84,7 +84,7 @@ class Operator(Generic[P, R]):
         return type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
-        assert self.spec.backward
+        assert self.spec.backward is not None
         saved, ctx.options = self.spec.backward.save(
             tensors, options, as_tuple(outputs), ctx.needs_input_grad
         )
@@ -93,7 +93,7 @@ class Operator(Generic[P, R]):
 
     def _backward(self, ctx: Any, upstream: Tensors) -> Tensors:
         stage = self.spec.backward
-        assert stage
+        assert stage is not None
         tensors = (*upstream, *ctx.saved_tensors)
         if torch.is_grad_enabled():  # create_graph
             return as_tuple(stage.reference(*tensors, *ctx.options))

@@ -80,13 +80,15 @@ def _rewritten(function: Callable[..., Any]) -> Any:
 def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     with plan_cache.lock, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
+        # This imports more of Triton on first use, which would keep the patched language for good.
+        interpreter._implicit_cvt(2)
         patches = interpreter._patch_lang(_interpreting.__wrapped__)  # type: ignore[attr-defined]
         try:
             builder = interpreter.interpreter_builder
             # Outside debug mode these checks are computed and then dropped, which is slow.
             patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
             _route_helper_calls(patches)
-            _mend_bfloat16(patches, builder)
+            _mend_arithmetic(patches, builder)
             _guard_memory(patches, builder, tensors)
             yield
         finally:
@@ -109,7 +111,7 @@ def _route_helper_calls(patches: Any) -> None:
     patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
 
 
-def _mend_bfloat16(patches: Any, builder: Any) -> None:
+def _mend_arithmetic(patches: Any, builder: Any) -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates on the way in, and computes on the raw bits."""
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
@@ -127,9 +129,9 @@ def _mend_bfloat16(patches: Any, builder: Any) -> None:
 
     def mended_binary(left: Any, right: Any, operator: Any) -> Any:
         result = binary(widen(left), widen(right), operator)
-        return (
-            narrow(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
-        )
+        if result.data.dtype == bool:  # it keeps the operands' type, which spoils a scalar used as a mask
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     patches.set_attr(builder, "cast_impl", mended_cast)
     patches.set_attr(builder, "binary_op", mended_binary)
