@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-from kernport.bench.peers import IMPLEMENTATIONS
-from kernport.bench.results import Report
+from kernport.bench.results import Report, timed_names
 
 
 def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in report.rows if row.floor]
-    names = [name for name in IMPLEMENTATIONS if any(name in row.timings for row in rows)]
+    names = timed_names(rows)
     figure = Figure(figsize=(9, 1.5 + 0.17 * len(rows) * (len(names) + 1)), layout="constrained")
     axes = figure.subplots()
     thickness = 1 / (len(names) + 1)

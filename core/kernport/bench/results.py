@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kernport.bench.peers import OURS
+from kernport.bench.peers import IMPLEMENTATIONS, OURS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +57,8 @@ class Report:
     def mean_speedup(self) -> float | None:
         speedups = [row.speedup for row in self.rows if row.speedup]
         return statistics.geometric_mean(speedups) if speedups else None
+
+
+def timed_names(rows: Sequence[Row]) -> list[str]:
+    """The implementations that any of the rows has, in the order in which tables and charts show them."""
+    return [name for name in IMPLEMENTATIONS if any(name in row.timings for row in rows)]

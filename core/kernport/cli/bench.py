@@ -14,7 +14,7 @@ import typer
 from kernport.bench.measurement import Bench
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, is_installed, versions
 from kernport.bench.plot import save_plot
-from kernport.bench.results import Report, Row, Timing
+from kernport.bench.results import Report, Row, Timing, timed_names
 from kernport.cli.common import (
     AsJson,
     CommandError,
@@ -86,7 +86,7 @@ def print_report(report: Report) -> None:
     stack = ", ".join(f"{package} {version}" for package, version in report.versions.items())
     print(f"{report.device}; {stack}; copy bandwidth {report.copy_bytes_per_second / 1e12:.2f} TB/s\n")
     print_table(
-        ["", "floor", *_names(report.rows), "share of floor", "speed-up"],
+        ["", "floor", *timed_names(report.rows), "share of floor", "speed-up"],
         (
             [row.label, _times(row.floor), *_cells(row, report.rows, _times), *_ratios(row)]
             for row in report.rows
@@ -100,7 +100,9 @@ def print_report(report: Report) -> None:
         ("Host cost in microseconds a warm call, forward / forward+backward", report.host, _times),
     ):
         if rows:
-            print_table(["", *_names(rows)], ([row.label, *_cells(row, rows, cell)] for row in rows), title)
+            print_table(
+                ["", *timed_names(rows)], ([row.label, *_cells(row, rows, cell)] for row in rows), title
+            )
     for row in (*report.rows, *report.host):
         for name, failure in row.failures.items():
             print(f"{name} failed on {row.label}: {failure}")
@@ -147,12 +149,8 @@ def _report_json(report: Report) -> dict[str, Any]:
     return data
 
 
-def _names(rows: Sequence[Row]) -> list[str]:
-    return [name for name in IMPLEMENTATIONS if any(name in row.timings for row in rows)]
-
-
 def _cells(row: Row, rows: Sequence[Row], cell: Callable[[Timing | None], str]) -> list[str]:
-    return [cell(row.timings.get(name)) for name in _names(rows)]
+    return [cell(row.timings.get(name)) for name in timed_names(rows)]
 
 
 def _ratios(row: Row) -> list[str]:
