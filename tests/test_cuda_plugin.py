@@ -111,6 +111,20 @@ def test_pruner_drops_the_stages_that_shared_memory_cannot_hold(device, stages):
     assert config.num_stages == stages
 
 
+@pytest.mark.parametrize(
+    ("device", "shape", "stages", "programs"),
+    [
+        ("h100", (64, 1024, 1024), 3, 132),
+        ("h100", (64, 256, 1024), None, 64 * 32),  # several tiles share an SM
+        ("h100", (64, 1024, 1000), None, 64 * 32),  # runs straddle sectors
+        ("a100", (64, 1024, 1024), None, 64 * 32),
+    ],
+)
+def test_only_an_aligned_tile_that_fills_a_hopper_sm_is_pipelined(device, shape, stages, programs):
+    plan = explain(shape, 1, device=device).forward
+    assert (plan.config.num_stages, plan.grids) == (stages, ((programs,),))
+
+
 @pytest.mark.parametrize("device", KNOWN_DEVICES)
 def test_every_width_gets_a_first_config_that_fits(op, device):
     for dtype in BF16, F32:
