@@ -1,6 +1,6 @@
 """Fast Triton kernels under PyTorch ops, with each hardware vendor in a plugin of its own."""
 
-from kernport import ops
+from kernport import ops, tuning
 from kernport.errors import (
     BrokenBackendError,
     KernelError,
@@ -8,6 +8,7 @@ from kernport.errors import (
     LaunchLimitError,
     NoKernelError,
     PluginWarning,
+    TableError,
     UnknownNameError,
 )
 from kernport.explanation import Explanation, explain
@@ -22,6 +23,7 @@ from kernport.records import (
     DeviceProfile,
     ErrorSample,
     Footprint,
+    Grid,
     Kernel,
     Launch,
     OpSpec,
@@ -32,6 +34,7 @@ from kernport.records import (
     Stage,
     TensorInfo,
     Tolerance,
+    kernel_family,
 )
 from kernport.registry import (
     BackendInfo,
@@ -45,7 +48,7 @@ from kernport.registry import (
 )
 from kernport.runtime.plan import Plan
 from kernport.runtime.plumbing import Runtime
-from kernport.runtime.scope import configure, simulate, strict
+from kernport.runtime.scope import autotune, configure, simulate, strict
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 __version__ = "0.1.0"
@@ -63,6 +66,7 @@ __all__ = [
     "ErrorSample",
     "Explanation",
     "Footprint",
+    "Grid",
     "Kernel",
     "KernelError",
     "KernelInfo",
@@ -80,15 +84,18 @@ __all__ = [
     "Sample",
     "Schedule",
     "Stage",
+    "TableError",
     "TensorInfo",
     "Tolerance",
     "UnknownNameError",
+    "autotune",
     "ceil_div",
     "clamp_to_power_of_two",
     "configure",
     "explain",
     "get_op",
     "hookimpl",
+    "kernel_family",
     "list_backends",
     "list_ops",
     "next_power_of_two",
@@ -96,5 +103,6 @@ __all__ = [
     "portable_kernels",
     "simulate",
     "strict",
+    "tuning",
     "use_backend",
 ]

@@ -28,6 +28,10 @@ class LaunchLimitError(KernelError):
     """A launch needs more than the device has."""
 
 
+class TableError(KernportError, ValueError):
+    """A tuning table is wrong, or too large."""
+
+
 class PluginWarning(UserWarning):
     """A plugin has been set aside."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from kernport.runtime.execution import plan_for
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import current_scope
 from kernport.runtime.selection import select
+
+_Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +49,24 @@ def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
     if reason := needs_reference(tensors):
         return Explanation(forward=Plan(op=op, backward=False, reason=reason), backward=None)
     forward = plan_for(spec, spec.forward, current_scope(), tensors, options)
-    return _with_backward(spec, forward, tensors[0].device, tensors, options, None)
+    return _with_backward(spec, forward, tensors[0].device, tensors, options)
 
 
-def explain_on(device: torch.device, op: str, *args: Any, load: Load | None = None) -> Explanation:
-    """The same for meta tensors that stand for ones on `device`, so that nothing is allocated."""
+def explain_on(
+    device: torch.device,
+    op: str,
+    *args: Any,
+    load: Load | None = None,
+    upstream: _Layout = torch.Tensor.contiguous,
+) -> Explanation:
+    """The same for meta tensors that stand for ones on `device`, so that nothing is allocated.
+
+    `upstream` gives an output's gradient its layout.
+    """
     spec = find_operator(op).spec
     tensors, options = spec.arguments(*args)
     forward = select(spec, spec.forward, current_scope(), device, tensors, options, load)
-    return _with_backward(spec, forward, device, tensors, options, load)
+    return _with_backward(spec, forward, device, tensors, options, load, upstream)
 
 
 def _with_backward(
@@ -63,13 +75,15 @@ def _with_backward(
     device: torch.device,
     tensors: Tensors,
     options: Options,
-    load: Load | None,
+    load: Load | None = None,
+    upstream: _Layout = torch.Tensor.contiguous,
 ) -> Explanation:
     if not (spec.backward and forward.problem):
         return Explanation(forward=forward, backward=None)
     outputs = tuple(output.empty("meta") for output in forward.problem.outputs)
     saved, options = spec.backward.save(tensors, options, outputs, [True] * len(tensors))
-    backward = select(spec, spec.backward, current_scope(), device, (*outputs, *saved), options, load)
+    gradients = tuple(map(upstream, outputs))
+    backward = select(spec, spec.backward, current_scope(), device, (*gradients, *saved), options, load)
     return Explanation(forward=forward, backward=backward)
 
 
@@ -83,8 +97,12 @@ def _lines(plan: Plan) -> list[str]:
             f"  sizes    {', '.join(f'{name}={size}' for name, size in launch.sizes.items())}",
             f"  config   {plan.config}",
             f"  grid     {', then '.join(' x '.join(map(str, grid)) for grid in plan.grids)}",
-            f"  on chip  {launch.on_chip_bytes(plan.config):,} of {launch.profile.on_chip_bytes:,} bytes",
+            f"  on chip  {launch.on_chip_bytes(plan.config):,} of {launch.profile.budget_bytes:,} bytes",
         ]
+        if tuning := plan.tuning:
+            best, rule = (1e6 * tuning.seconds[config] for config in (tuning.winner, tuning.rule))
+            count = len(tuning.seconds)
+            lines.append(f"  tuned    {best:.1f} us, best of {count} configs; the rule's took {rule:.1f} us")
         if plan.problem.copies_inputs:
             lines.append("  copy     the inputs are made contiguous first, because of their strides")
     else:

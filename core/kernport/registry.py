@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -185,7 +186,7 @@ def _serves(plugin: Plugin, ownership: Ownership | None) -> bool:
 
 
 def _backend_info(plugin: Plugin, devices: tuple[str, ...], known_devices: tuple[str, ...]) -> BackendInfo:
-    base = plugin.backend.extends
+    base, package = plugin.backend.extends, plugin.backend.torch_package
     status: Literal["active", "no-device", "broken"] = "no-device"
     if plugin.fault:
         status, reason = "broken", plugin.fault
@@ -193,6 +194,8 @@ def _backend_info(plugin: Plugin, devices: tuple[str, ...], known_devices: tuple
         status, reason = "active", ""
     elif base and base not in [other.name for other in discovery.working_plugins()]:
         reason = f"it extends {base}, which is not installed or is broken"
+    elif package and package not in sys.modules:
+        reason = f"{package} is not installed, or not imported"
     else:
         reason = "it owns no device of this machine"
     return BackendInfo(

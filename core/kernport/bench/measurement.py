@@ -34,7 +34,7 @@ class Bench:
         )
 
     def device_row(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> Row:
-        args = self._arguments(spec, benchmark)
+        args = example_arguments(spec, benchmark, self._device)
         floor = None
         if spec.traffic:
             forward, backward = (1e6 * count / self.copy_bytes_per_second for count in spec.traffic(*args))
@@ -42,11 +42,8 @@ class Bench:
         return self._row(spec, benchmark, args, self._device_timing, floor)
 
     def host_row(self, spec: OpSpec[..., Any]) -> Row:
-        return self._row(spec, HOST_BENCHMARK, self._arguments(spec, HOST_BENCHMARK), self._host_timing, None)
-
-    def _arguments(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> tuple[Any, ...]:
-        tensor = torch.randn(benchmark.shape, dtype=benchmark.dtype, device=self._device)
-        return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim)
+        args = example_arguments(spec, HOST_BENCHMARK, self._device)
+        return self._row(spec, HOST_BENCHMARK, args, self._host_timing, None)
 
     def _row(
         self,
@@ -77,7 +74,7 @@ class Bench:
         )
 
     def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
-        both = _forward_and_backward(function, args)
+        both = forward_and_backward(function, args)
         both()  # compiles
         forward_us, both_us = (
             1e6 * self._runtime.device_time(call, _REPEATS) for call in (lambda: function(*args), both)
@@ -97,7 +94,7 @@ class Bench:
 
     def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
         detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        calls = (lambda: function(*detached), _forward_and_backward(function, args))
+        calls = (lambda: function(*detached), forward_and_backward(function, args))
         forward_us, both_us = map(self._wall_us, calls)
         return Timing(forward_us=forward_us, both_us=both_us)
 
@@ -114,7 +111,12 @@ class Bench:
         return 1e6 * statistics.median(times) / _HOST_CALLS
 
 
-def _forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[[], object]:
+def example_arguments(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> tuple[Any, ...]:
+    tensor = torch.randn(benchmark.shape, dtype=benchmark.dtype, device=device)
+    return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim)
+
+
+def forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[[], object]:
     leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
     if not leaves:
         return lambda: function(*args)

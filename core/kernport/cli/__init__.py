@@ -9,6 +9,7 @@ from kernport.cli.check import check_command
 from kernport.cli.common import CommandError
 from kernport.cli.explain import explain_command
 from kernport.cli.listing import backends_command, ops_command
+from kernport.cli.tune import tune_command
 from kernport.errors import KernportError
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ app.command("backends")(backends_command)
 app.command("explain")(explain_command)
 app.command("check")(check_command)
 app.command("bench")(bench_command)
+app.command("tune")(tune_command)
 
 
 def main(args: list[str] | None = None) -> None:

@@ -8,7 +8,6 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from kernport.bench.measurement import Bench
@@ -20,26 +19,18 @@ from kernport.cli.common import (
     CommandError,
     Dim,
     OpFilter,
-    best_device,
-    parse_shape,
     print_json,
     print_table,
     with_progress,
 )
+from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
 from kernport.errors import unknown_name
-from kernport.ops.catalog import find_operator, operators
-from kernport.records import Benchmark
-from kernport.registry import find_dtype
-from kernport.runtime.ownership import find_ownership
-from kernport.runtime.scope import Scope, current_scope
 
 
 def bench_command(
     op: OpFilter = None,
-    shapes: Annotated[
-        list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
-    ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Instead of the shapes' own, or of bfloat16.")] = None,
+    shapes: Shapes = None,
+    dtype: Dtype = None,
     dim: Dim = -1,
     peers: Annotated[
         list[str] | None, typer.Option("--peer", help="eager, compile, liger or flaggems; may be repeated.")
@@ -49,21 +40,12 @@ def bench_command(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart.")] = None,
 ) -> None:
     """Time the ops beside eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
-    specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
-    custom = [_benchmark(shape, dim) for shape in shapes or ()]
-    changes: dict[str, Any] = {"dtype": _float_dtype(dtype)} if dtype else {}
-    work = [
-        (spec, dataclasses.replace(benchmark, **changes))
-        for spec in specs
-        for benchmark in custom or spec.benchmarks
-    ]
+    work = choose_work(op, shapes, dtype, dim)
+    specs = list(dict.fromkeys(spec for spec, _ in work))
     chosen = _choose_peers(peers)
     if plot:
         _check_plot(plot)
-    device = best_device()
-    ownership = find_ownership(device, Scope(), current_scope().backend)
-    if ownership is None:
-        raise CommandError(f"no working backend matches the device {device}, so there is no kernel to time")
+    device, ownership = timed_device()
 
     with redirect_stdout(sys.stderr):  # peers print as they please
         bench = Bench(device, ownership.runtime(), chosen)
@@ -106,20 +88,6 @@ def print_report(report: Report) -> None:
     for row in (*report.rows, *report.host):
         for name, failure in row.failures.items():
             print(f"{name} failed on {row.label}: {failure}")
-
-
-def _benchmark(shape: str, dim: int) -> Benchmark:
-    sizes = parse_shape(shape)
-    if 0 in sizes or not -len(sizes) <= dim < len(sizes):
-        raise CommandError(f"the shape {shape} is empty, or has no dim {dim}")
-    return Benchmark(shape=sizes, dim=dim)
-
-
-def _float_dtype(name: str) -> torch.dtype:
-    dtype = find_dtype(name)
-    if not dtype.is_floating_point:
-        raise CommandError(f"--dtype must be floating point, not {name}")
-    return dtype
 
 
 def _choose_peers(wanted: list[str] | None) -> list[str]:

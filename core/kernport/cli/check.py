@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from kernport.cli.check_compile import check_binaries
 from kernport.cli.common import (
     AsJson,
     BackendFilter,
@@ -22,36 +23,46 @@ _STATUSES = ("passed", "failed", "skipped")
 
 
 def check_command(
-    backend: BackendFilter = None, simulated: Simulated = None, op: OpFilter = None, as_json: AsJson = False
+    backend: BackendFilter = None,
+    simulated: Simulated = None,
+    op: OpFilter = None,
+    compiled: Annotated[
+        bool,
+        typer.Option("--compile", help="Instead, build binaries for the known devices, with no hardware."),
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare backends' kernels with PyTorch. With no hardware, it simulates their known devices."""
-    targets = find_targets(backend, simulated)
+    targets = find_targets(backend, simulated, hardware=not compiled)
     broken = [info for info in list_backends() if info.status == "broken" and backend in (None, info.name)]
     if not targets and not broken:
         if simulated:
             raise CommandError(f"the backend {backend!r} does not know the device {simulated!r}")
         raise CommandError("there is nothing to check: no backend has a device here, or knows one by name")
 
+    report = (check_binaries if compiled else _check_results)(targets, op, quiet=as_json)
+    report["faults"][:0] = [f"{info.name} is broken: {info.reason}" for info in broken]
+    passed = not report["faults"] and not any(summary["failed"] for summary in report["targets"])
+    if as_json:
+        print_json({"ok": passed, **report})
+    else:
+        if report["unreached"]:
+            print(f"No sample reached {', '.join(report['unreached'])}")
+        print("ok" if passed else "; ".join(["FAILED", *report["faults"]]))
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _check_results(targets: Sequence[Target], op: str | None, quiet: bool) -> dict[str, Any]:
     outcomes, summaries = [], []
     for target in targets:
         results = [run_case(case) for case in with_progress(cases(target, op), str(target))]
         outcomes += results
         summaries.append(_summary(target, results))
-        if not as_json:
+        if not quiet:
             _print_summary(summaries[-1])
-    faults = [f"{info.name} is broken: {info.reason}" for info in broken]
-    if not any(outcome.kernels for outcome in outcomes):
-        faults.append("no kernel ran")
-    passed = not faults and not any(summary["failed"] for summary in summaries)
-    unreached = unreached_kernels(outcomes)
-    if as_json:
-        print_json({"ok": passed, "targets": summaries, "faults": faults, "unreached": unreached})
-    else:
-        if unreached:
-            print(f"No sample reached {', '.join(unreached)}")
-        print("ok" if passed else "; ".join(["FAILED", *faults]))
-    if not passed:
-        raise typer.Exit(1)
+    faults = [] if any(outcome.kernels for outcome in outcomes) else ["no kernel ran"]
+    return {"targets": summaries, "faults": faults, "unreached": unreached_kernels(outcomes)}
 
 
 def _summary(target: Target, outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -38,6 +38,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def best_device() -> torch.device:
+    discovery.import_torch_packages()
     return discovery.present_devices()[0]
 
 
@@ -55,12 +56,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str
     Console(width=None if sys.stdout.isatty() else 250).print(table)
 
 
-def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
+def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     console = Console(stderr=True)
     # No refresh thread: it would compete with the calls being timed.
     return rich.progress.track(
         items,
         description,
+        total,
         console=console,
         transient=True,
         auto_refresh=False,

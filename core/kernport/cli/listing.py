@@ -11,6 +11,7 @@ from kernport.cli.common import AsJson, BackendFilter, print_json, print_table
 from kernport.errors import PluginWarning
 from kernport.records import dtype_name
 from kernport.registry import OpInfo, list_backends, list_ops
+from kernport.runtime.discovery import import_torch_packages
 
 
 def ops_command(
@@ -31,6 +32,7 @@ def backends_command(as_json: AsJson = False) -> None:
     """List the installed backends, in the order in which they are asked."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # the listing gives each reason
+        import_torch_packages()
         backends = list_backends()
     if as_json:
         print_json([dataclasses.asdict(backend) for backend in backends])

@@ -8,9 +8,6 @@ import triton.language as tl
 from kernport.records import Config, Grid, Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
-# Half the range, so that a tile which overhangs the end does not wrap either.
-_INT32_SPAN = 2**30
-
 
 def tensor_infos(launch: Launch) -> list[TensorInfo]:
     return [launch.tensor(name) for name in launch.tensors]
@@ -19,13 +16,10 @@ def tensor_infos(launch: Launch) -> list[TensorInfo]:
 def row_arguments(launch: Launch) -> dict[str, Any]:
     """`n_rows`, `width`, `INDEX` (the type for offsets), and each tensor's three strides."""
     sizes = launch.sizes
-    reach = max(
-        sizes["groups"] * sizes["rows"] * sizes["width"], *(info.span for info in tensor_infos(launch))
-    )
     arguments = {
         "n_rows": sizes["rows"],
         "width": sizes["width"],
-        "INDEX": tl.int32 if reach < _INT32_SPAN else tl.int64,
+        "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
     }
     for name in launch.tensors:
         for axis, stride in zip(("group", "row", "col"), launch.tensor(name).strides, strict=True):
@@ -50,6 +44,15 @@ def rows_for_bytes(launch: Launch, run_bytes: int) -> int:
     """How many interleaved rows a tile needs, for its contiguous runs to be this long."""
     itemsize = min(dtype.itemsize for dtype in launch.dtypes)
     return min(run_bytes // itemsize, next_power_of_two(launch.sizes["rows"]))
+
+
+def count_rows(launch: Launch) -> int:
+    return launch.sizes["groups"] * launch.sizes["rows"]
+
+
+def rows_per_core(launch: Launch) -> int:
+    """The most rows that a tile can have, if every core is to get one."""
+    return min(launch.sizes["rows"], ceil_div(count_rows(launch), launch.profile.cores))
 
 
 def count_tiles(launch: Launch, block_rows: int) -> int:

@@ -44,9 +44,12 @@ SAMPLES = (
     ),
     Sample(name="column slice", arguments=lambda make: (make(3, 3001)[:, :3000], -1), upstream="strided"),
     Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 70000), -1)),
+    Sample(name="very wide rows", arguments=lambda make: (make(3, 65552), -1)),
     Sample(name="first dim", arguments=lambda make: (make(19, 70), 0)),
     Sample(name="middle dim", arguments=lambda make: (make(3, 130, 40), 1), upstream="transposed"),
     Sample(name="long middle dim", arguments=lambda make: (make(3, 2100, 9), -2)),
+    Sample(name="many groups", arguments=lambda make: (make(7, 20, 70), 1)),
+    Sample(name="many long groups", arguments=lambda make: (make(5, 700, 6), 1), upstream="broadcast"),
     Sample(name="transposed", arguments=lambda make: (make(70, 33).t(), -1), upstream="transposed"),
     Sample(name="sliced batch", arguments=lambda make: (make(2, 3, 1000)[:, :-1], -1)),
     Sample(

@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec
 
@@ -16,12 +17,12 @@ from kernport.records import (
     FLOAT_DTYPES,
     Backward,
     Benchmark,
-    Kernel,
     OpSpec,
     Options,
     Problem,
     Stage,
     Tensors,
+    kernel_family,
 )
 
 P = ParamSpec("P")
@@ -128,11 +129,7 @@ def _spec(
             describe=_describe_backward,
             save=_save,
         ),
-        kernels=[
-            Kernel(name=f"{name}{stage}_{schedule}", op=name, code=code, backward=bool(stage), portable=True)
-            for stage in ("", "_backward")
-            for schedule, code in _SCHEDULES.items()
-        ],
+        kernels=[replace(kernel, portable=True) for kernel in kernel_family([name], **_SCHEDULES)],
         samples=SAMPLES,
         error_samples=ERROR_SAMPLES,
         benchmarks=benchmarks,

@@ -3,7 +3,7 @@
 from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
-from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule
+from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
 from kernport.records.op import Backward, OpSpec, Options, Problem, Stage, Tensors
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance
 from kernport.records.tensor import TensorInfo, dtype_name
@@ -34,4 +34,5 @@ __all__ = [
     "Tensors",
     "Tolerance",
     "dtype_name",
+    "kernel_family",
 ]

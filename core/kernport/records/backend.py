@@ -16,3 +16,5 @@ class Backend:
     extends: str | None = None
     """A backend that this one goes before, on all of that backend's devices."""
     evidence: Literal["run on hardware", "compiled and simulated", "simulated"] | None = None
+    torch_package: str | None = None
+    """The vendor's package, if torch sees its devices only after importing it. Commands then import it."""

@@ -16,6 +16,8 @@ class Config:
     num_stages: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """The vendor's launch options, such as `maxnreg`."""
+    when: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """In a table: the only calls that this config is for, and is tried first on. Empty means any call."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "meta", dict(self.meta))

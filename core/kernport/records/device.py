@@ -33,12 +33,21 @@ class DeviceProfile:
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     launch_options: tuple[str, ...] = ()
     """The keys that `Config.options` may have."""
+    headroom: float = 0.0
+    """The share of `on_chip_bytes` that tiles leave free, for what the kernels' estimates miss."""
 
     def __post_init__(self) -> None:
         for field in ("cores", "warp_size", "max_threads", "on_chip_bytes"):
             value = getattr(self, field)
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{field} of {self.name} must be a positive integer, not {value!r}")
+        if not 0 <= self.headroom < 1:
+            raise ValueError(f"headroom of {self.name} must be at least 0 and below 1, not {self.headroom!r}")
+
+    @property
+    def budget_bytes(self) -> int:
+        """The on-chip bytes that a config may plan on."""
+        return int(self.on_chip_bytes * (1 - self.headroom))
 
     @property
     def max_warps(self) -> int:

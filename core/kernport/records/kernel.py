@@ -19,6 +19,9 @@ from kernport.records.tensor import TensorInfo
 Grid = tuple[int, ...]
 Runner = Callable[..., None]
 
+# Half the range, so that a tile which overhangs the end does not wrap either.
+_INT32_SPAN = 2**30
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
@@ -34,11 +37,23 @@ class Kernel:
     portable: bool = False
     library_is_faster: Callable[[Launch], str | None] | None = None
     """Gives a reason to leave a call to PyTorch. `strict()` runs the kernel all the same."""
+    uses_dot: bool = False
+    """Whether it has a `tl.dot`, for the launch options that tune only matrix units."""
 
     @cached_property
     def schedule(self) -> Schedule:
         schedule: Schedule = pkgutil.resolve_name(self.code)()
         return schedule
+
+
+def kernel_family(ops: Sequence[str], /, **schedules: str) -> list[Kernel]:
+    """Records for schedules that serve these ops in both directions: `<op>[_backward]_<schedule>`."""
+    return [
+        Kernel(name=f"{op}{stage}_{schedule}", op=op, code=code, backward=bool(stage))
+        for op in ops
+        for stage in ("", "_backward")
+        for schedule, code in schedules.items()
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +65,7 @@ class Footprint:
     temporary: int = 0
     """Intermediate tiles, for a device that does not compute in place."""
     loaded: int = 0
-    """Read in one turn of the kernel's loop; each further pipeline stage buffers as much."""
+    """Moved in one turn of the kernel's loop; each further pipeline stage buffers as much."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +90,18 @@ class Launch:
         return tuple(info.dtype for info in self.tensors.values() if info)
 
     @property
+    def needs_int64(self) -> bool:
+        """Whether 32 bits are too few for an offset or an element count."""
+        infos = [info for info in self.tensors.values() if info]
+        return any(max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
+
+    @property
     def tile_axes(self) -> Mapping[str, int]:
         return self.kernel.schedule.tile_axes(self)
+
+    @property
+    def inner_axis(self) -> str | None:
+        return self.kernel.schedule.inner_axis(self)
 
     def tile(self, config: Config) -> tuple[int, ...]:
         return self.kernel.schedule.tile(self, config)
@@ -118,8 +143,15 @@ class Schedule(ABC):
         """The default candidates, best first."""
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        """The config keys that a pruner may halve or double, each with the extent that it steps through."""
+        """The config keys that a pruner may halve or double, the one that is best grown first.
+
+        Each comes with its extent: a longer tile would hold only padding, or leave cores without work.
+        """
         return {}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        """The one of `tile_axes` that runs along memory, if any does."""
+        return None
 
     @abstractmethod
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:

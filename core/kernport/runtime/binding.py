@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from kernport.records import Config, DeviceProfile, Grid, Runner, TensorInfo
-from kernport.tuning.limits import check_grid
+from kernport.errors import KernelError
+from kernport.records import Config, DeviceProfile, Grid, Launch, Runner, TensorInfo
+from kernport.tuning.limits import check_config, check_grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,34 @@ class Binder:
         return self._load(
             Binding(function=function, grid=(x, y, z), tensors=tensors, scalars=values, options=options)
         )
+
+
+def prepare(launch: Launch, config: Config, load: Load) -> tuple[Runner, tuple[Grid, ...]]:
+    """The kernel's runner with this config, and the grid of each of its launches."""
+    check_config(launch, config)
+    binder = Binder(launch.profile, config, load)
+    return launch.kernel.schedule.prepare(launch, config, binder), tuple(binder.grids)
+
+
+def list_bindings(launch: Launch, config: Config) -> list[Binding]:
+    """The kernel's launches with this config. Nothing is compiled."""
+    bindings = []
+
+    def load(binding: Binding) -> Runner:
+        bindings.append(binding)
+        return load_nothing(binding)
+
+    prepare(launch, config, load)
+    return bindings
+
+
+def load_nothing(binding: Binding) -> Runner:
+    """For plans that are only looked at."""
+
+    def refuse(*tensors: Any) -> None:
+        raise KernelError(f"{binding.function.fn.__name__} was planned, but not loaded")
+
+    return refuse
 
 
 @cache

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 from collections.abc import Sequence
 
 import torch
 
-from kernport.errors import unknown_name
+from kernport.errors import summarize, unknown_name
 from kernport.hookspecs import PROJECT
 from kernport.records import DeviceProfile
 from kernport.runtime import plan_cache
@@ -73,6 +75,17 @@ def find_known_device(name: str) -> tuple[Plugin, DeviceProfile]:
         if name in plugin.known_devices():
             raise plugin.broken_error()
     raise unknown_name("device", name, devices)
+
+
+def import_torch_packages() -> None:
+    """Let torch see every vendor's devices. For commands: a program imports its vendor's package itself."""
+    for plugin in working_plugins():
+        package = plugin.backend.torch_package
+        try:
+            if package and importlib.util.find_spec(package):
+                importlib.import_module(package)
+        except Exception as error:
+            plugin.set_aside(f"{package} failed to import: {summarize(error)}")
 
 
 def present_devices() -> list[torch.device]:

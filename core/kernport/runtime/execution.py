@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -37,19 +37,26 @@ def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, 
                     tensor.is_neg(),
                 )
     except RuntimeError:  # no strides or no storage
-        return _settle(spec, stage, token, tensors, options)(*tensors)
+        return _settle(spec, stage, token, tensors, options, None)(*tensors)
     run = _find_plan(key)
     if run is None:
-        run = _settle(spec, stage, token, tensors, options)
-        plan_cache.keep(key, run)
+        run = _settle(spec, stage, token, tensors, options, key)
     return run(*tensors)
 
 
-def plan_for(spec: OpSpec[..., Any], stage: Stage, scope: Scope, tensors: Tensors, options: Options) -> Plan:
+def plan_for(
+    spec: OpSpec[..., Any],
+    stage: Stage,
+    scope: Scope,
+    tensors: Tensors,
+    options: Options,
+    *,
+    may_time: bool = False,
+) -> Plan:
     present = [tensor for tensor in tensors if tensor is not None]
     if reason := _unaddressable(present):
         return Plan(op=spec.name, backward=stage is spec.backward, reason=reason)
-    return select(spec, stage, scope, present[0].device, tensors, options)
+    return select(spec, stage, scope, present[0].device, tensors, options, may_time=may_time)
 
 
 def no_kernel_error(plan: Plan) -> NoKernelError:
@@ -59,10 +66,10 @@ def no_kernel_error(plan: Plan) -> NoKernelError:
 
 
 def _settle(
-    spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options
+    spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options, key: Hashable
 ) -> Callable[..., Any]:
     scope = Scope.decode(token)
-    plan = plan_for(spec, stage, scope, tensors, options)
+    plan = plan_for(spec, stage, scope, tensors, options, may_time=True)
     if plan.launch:
         device = next(tensor.device for tensor in tensors if tensor is not None)
         run = kernel_call(plan, device, poison=plan.simulated or bool(scope.observer))
@@ -70,7 +77,11 @@ def _settle(
         raise no_kernel_error(plan)
     else:
         run = partial(_reference_call, stage, options)
-    return recorded(scope.observer, plan, run) if scope.observer else run
+    if scope.observer:
+        run = recorded(scope.observer, plan, run)
+    if key and not plan.provisional:
+        plan_cache.keep(key, run)
+    return run
 
 
 def _reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.language import core  # noqa: F401 - `_patch_lang` patches the modules among our globals
 from triton.runtime import interpreter
@@ -27,12 +26,10 @@ from kernport.errors import KernelError
 from kernport.records import Runner, TensorInfo
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
-from kernport.runtime.launcher import triton_release
+from kernport.runtime.patches import restored
 
 
 def load_in_interpreter(binding: Binding) -> Runner:
-    if triton_release() < (3, 6):  # an older one cannot undo its patches
-        raise KernelError(f"the simulator needs Triton 3.6 or newer, not {triton.__version__}")
     parameters = inspect.signature(binding.function.fn).parameters
 
     def launch(*tensors: torch.Tensor | None) -> None:
@@ -82,36 +79,44 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         warnings.filterwarnings("ignore", "All-NaN")
         # This imports more of Triton on first use, which would keep the patched language for good.
         interpreter._implicit_cvt(2)
+        builder = interpreter.interpreter_builder
+        with restored(builder, JITFunction, interpreter.InterpretedFunction), _interpreted_language():
+            # Outside debug mode these checks are computed and then dropped, which is slow.
+            builder.options = replace(builder.options, sanitize_overflow=False)
+            _route_helper_calls()
+            _mend_arithmetic(builder)
+            _guard_memory(builder, tensors)
+            yield
+
+
+@contextmanager
+def _interpreted_language() -> Iterator[None]:
+    with restored(tl, tl.core, tl.math, tl.tensor, tl.dtype):
         patches = interpreter._patch_lang(_interpreting.__wrapped__)  # type: ignore[attr-defined]
         try:
-            builder = interpreter.interpreter_builder
-            # Outside debug mode these checks are computed and then dropped, which is slow.
-            patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
-            _route_helper_calls(patches)
-            _mend_arithmetic(patches, builder)
-            _guard_memory(patches, builder, tensors)
             yield
         finally:
-            patches.restore()
+            if patches:  # Triton 3.6 and up patch more than those, and can undo it
+                patches.restore()
 
 
-def _route_helper_calls(patches: Any) -> None:
+def _route_helper_calls() -> None:
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(function.fn)(*args, **kwargs)
 
     def as_method(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: call(function, *args, **kwargs)
 
-    patches.set_attr(JITFunction, "__call__", call)
-    patches.set_attr(interpreter.InterpretedFunction, "__call__", call)
+    JITFunction.__call__ = call
+    interpreter.InterpretedFunction.__call__ = call
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):
-            patches.set_attr(tl.tensor, name, as_method(member))
+            setattr(tl.tensor, name, as_method(member))
     # NumPy 2.4 no longer turns a one-element array into an int, which run-time loop bounds need.
-    patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+    tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
 
 
-def _mend_arithmetic(patches: Any, builder: Any) -> None:
+def _mend_arithmetic(builder: Any) -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates on the way in, and computes on the raw bits."""
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
@@ -133,13 +138,13 @@ def _mend_arithmetic(patches: Any, builder: Any) -> None:
             return interpreter.TensorHandle(result.data, tl.int1)
         return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
-    patches.set_attr(builder, "cast_impl", mended_cast)
-    patches.set_attr(builder, "binary_op", mended_binary)
-    patches.set_attr(builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
-    patches.set_attr(builder, "get_bf16", lambda value: narrow([value]))
+    builder.cast_impl = mended_cast
+    builder.binary_op = mended_binary
+    builder.create_dot = lambda a, b, *rest: dot(widen(a), widen(b), *rest)
+    builder.get_bf16 = lambda value: narrow([value])
 
 
-def _guard_memory(patches: Any, builder: Any, tensors: Sequence[torch.Tensor]) -> None:
+def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:
     """The interpreter follows raw pointers, so a missing mask would corrupt the process."""
     extents = [
         (tensor.data_ptr(), tensor.data_ptr() + TensorInfo.of(tensor).span * tensor.element_size())
@@ -158,7 +163,7 @@ def _guard_memory(patches: Any, builder: Any, tensors: Sequence[torch.Tensor]) -
                     raise KernelError(f"program {builder.grid_idx} {verb} outside its tensors")
             return original(*args, **kwargs)
 
-        patches.set_attr(builder, method, guarded)
+        setattr(builder, method, guarded)
 
     guard("create_masked_load", "reads", 0, 1)
     guard("create_masked_store", "writes", 0, 2)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
-from kernport.errors import BrokenBackendError
+from kernport.errors import BrokenBackendError, LaunchLimitError
 from kernport.records import Config, DeviceProfile, Kernel, Launch
 from kernport.runtime.discovery import find_known_device, find_plugin, working_plugins
 from kernport.runtime.plugin import Plugin
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.scope import Scope
-from kernport.tuning.candidates import candidate_configs
+from kernport.tuning.candidates import candidate_configs, neighbours
+from kernport.tuning.tables import layered
 
 DEFAULT_WARPS = 4
 
@@ -40,21 +41,34 @@ class Ownership:
     def kernels(self) -> list[tuple[Plugin, Kernel]]:
         return [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
 
+    def does_not_fit(self, error: Exception) -> bool:
+        return isinstance(error, LaunchLimitError) or self.runtime().does_not_fit(error)
+
     def configs(self, launch: Launch) -> list[Config]:
         """The configs to try, best first, each with a warp count."""
-        configs: Sequence[Config] = candidate_configs(launch, self._tabled(launch.kernel))
-        # The owner knows the hardware's limits, so it has the last word.
-        for plugin in sorted(self.plugins, key=lambda plugin: plugin is self.owner):
-            pruned = plugin.ask("kernport_prune_configs", launch=launch, configs=list(configs))
-            configs = configs if pruned is None else pruned
+        tables = (plugin.ask("kernport_tuning_table", profile=self.profile) or {} for plugin in self.plugins)
+        pinned, general = candidate_configs(launch, layered(tables, launch.kernel.name))
+        configs = [*self._made_legal(launch, pinned), *self._pruned(launch, general)]
         return list(dict.fromkeys(self._with_warps(launch, config) for config in configs))
 
-    def _tabled(self, kernel: Kernel) -> Sequence[Config]:
-        for plugin in self.plugins:
-            table = plugin.ask("kernport_tuning_table", profile=self.profile) or {}
-            if kernel.name in table:
-                return list(table[kernel.name])
-        return ()
+    def alternatives(self, launch: Launch, config: Config) -> list[Config]:
+        """Legal configs near this one, for the autotuner."""
+        legal = self._made_legal(launch, neighbours(launch, config))
+        return [self._with_warps(launch, other) for other in legal]
+
+    def _made_legal(self, launch: Launch, configs: Sequence[Config]) -> Iterator[Config]:
+        """Each as it is, if the pruners let it stand, even where they would prefer another."""
+        for config in configs:
+            pruned = self._pruned(launch, [config])
+            yield from [config] if config in pruned else pruned[:1]
+
+    def _pruned(self, launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
+        # The owner knows the hardware's limits, so it has the last word.
+        for plugin in sorted(self.plugins, key=lambda plugin: plugin is self.owner):
+            if configs:
+                pruned = plugin.ask("kernport_prune_configs", launch=launch, configs=list(configs))
+                configs = configs if pruned is None else pruned
+        return configs
 
     def _with_warps(self, launch: Launch, config: Config) -> Config:
         if config.num_warps is not None:

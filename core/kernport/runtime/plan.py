@@ -13,6 +13,7 @@ from kernport.errors import KernelError, summarize
 from kernport.records import Config, Grid, Launch, Problem, Runner, TensorInfo
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.plumbing import Runtime
+from kernport.tuning.autotuner import Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,10 @@ class Plan:
     problem: Problem | None = None
     runner: Runner | None = None
     runtime: Runtime | None = None
+    tuning: Tuning | None = None
+    """The timings that chose the config, under `autotune()`."""
+    provisional: bool = False
+    """It stands in for a tuned plan during graph capture, and is not kept."""
 
     @property
     def kernel(self) -> str | None:

@@ -52,6 +52,11 @@ class Runtime:
         """The function that makes one output, on every warm call."""
         return partial(layout.empty, device)
 
+    def is_capturing(self) -> bool:
+        """Whether the current stream is recording a graph, so that nothing may be timed or waited for."""
+        ask = getattr(self.module, "is_current_stream_capturing", None)
+        return bool(ask and ask())
+
     def does_not_fit(self, error: Exception) -> bool:
         """Whether the compiler or driver turned a config down for its resources."""
         from triton.runtime.errors import OutOfResources
@@ -68,12 +73,31 @@ class Runtime:
         return {"threads": threads, "shared_bytes": binary.metadata.shared}
 
     def device_time(self, call: Callable[[], object], repeats: int) -> float:
-        """The median seconds that `call` keeps the current device busy."""
+        """The median seconds that `call` keeps the current device busy, from a flushed cache."""
+        flush = torch.empty(4 * self.profile.cache_bytes, dtype=torch.uint8, device=self.profile.device_type)
+        has_events = hasattr(getattr(self.module, "Event", None), "elapsed_time")
+        time_once = self._time_by_events if has_events else self._time_by_clock
         times = []
         for _ in range(repeats):
-            self.module.synchronize()
-            start = time.perf_counter()
-            call()
-            self.module.synchronize()
-            times.append(time.perf_counter() - start)
+            flush.zero_()
+            times.append(time_once(call))
         return statistics.median(times)
+
+    def stall(self) -> None:
+        """Keep the device busy while the host queues a timed call, so that its events see no host time."""
+
+    def _time_by_events(self, call: Callable[[], object]) -> float:
+        start, end = self.module.Event(enable_timing=True), self.module.Event(enable_timing=True)
+        self.stall()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    def _time_by_clock(self, call: Callable[[], object]) -> float:
+        self.module.synchronize()
+        start = time.perf_counter()
+        call()
+        self.module.synchronize()
+        return time.perf_counter() - start

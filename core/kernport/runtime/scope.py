@@ -1,4 +1,4 @@
-"""The controls: `use_backend`, `strict`, `simulate` and `configure`."""
+"""The controls: `use_backend`, `strict`, `simulate`, `autotune` and `configure`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class Scope:
     simulate: str | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
     """Replace numbers in the simulated device's profile or, with none, in the real ones'."""
+    autotune: bool = False
     observer: int | None = None
 
     @classmethod
@@ -42,9 +43,14 @@ class Scope:
 def _from_environment() -> Scope:
     return Scope(
         backend=os.environ.get("KERNPORT_BACKEND"),
-        strict=os.environ.get("KERNPORT_STRICT", "").lower() not in ("", "0", "false", "no", "off"),
+        strict=_is_set("KERNPORT_STRICT"),
         simulate=os.environ.get("KERNPORT_SIMULATE"),
+        autotune=_is_set("KERNPORT_AUTOTUNE"),
     )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 class _ThreadScope(threading.local):
@@ -92,6 +98,11 @@ def strict(enabled: bool = True) -> AbstractContextManager[None]:
     return scoped(strict=bool(enabled))
 
 
+def autotune(enabled: bool = True) -> AbstractContextManager[None]:
+    """Time a kernel's candidate configs on the first call in each size bucket, and keep the winner."""
+    return scoped(autotune=bool(enabled))
+
+
 def simulate(device: str | None, **limits: Any) -> AbstractContextManager[None]:
     """Run CPU tensors through a named device's real plugin, interpreted. None ends an outer simulation.
 
@@ -111,6 +122,7 @@ def configure(
     backend: str | EllipsisType | None = ...,
     strict: bool | EllipsisType = ...,
     simulate: str | EllipsisType | None = ...,
+    autotune: bool | EllipsisType = ...,
 ) -> None:
     """Set the controls for the whole process. None clears one; one that is left out stays as it is."""
     global _process_token
@@ -118,7 +130,7 @@ def configure(
         _check_backend(backend)
     if isinstance(simulate, str):
         find_known_device(simulate)
-    given: dict[str, Any] = {"backend": backend, "strict": strict, "simulate": simulate}
+    given: dict[str, Any] = {"backend": backend, "strict": strict, "simulate": simulate, "autotune": autotune}
     changes = {name: value for name, value in given.items() if value is not ...}
     _process_token = dataclasses.replace(Scope.decode(_process_token), **changes).encode()
 

@@ -12,13 +12,13 @@ import torch
 from kernport.errors import KernelError, LaunchLimitError
 from kernport.records import Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binder, Binding, Load
+from kernport.runtime.autotuning import Autotuning
+from kernport.runtime.binding import Binding, Load, prepare
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.launcher import load_on_device
 from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.plan import Plan, Refusal, kernel_error
 from kernport.runtime.scope import Scope
-from kernport.tuning.limits import check_config
 
 EMPTY = "an empty tensor needs no kernel"
 
@@ -31,8 +31,10 @@ def select(
     tensors: Tensors,
     options: Options,
     load: Load | None = None,
+    *,
+    may_time: bool = False,
 ) -> Plan:
-    """Only the layout of `tensors` is read, so meta tensors can stand for ones on `device`."""
+    """Unless it `may_time` candidates, it reads only the layout of `tensors`, so meta tensors can serve."""
     problem = stage.describe(*tensors, *options)
     plan = Plan(op=spec.name, backward=stage is spec.backward)
     if any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
@@ -45,7 +47,10 @@ def select(
         return replace(plan, reason="the reference was asked for")
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
-            search = _Search(plan, problem, ownership, scope.strict, load or _loader(ownership, device))
+            loader, autotuning = load or _loader(ownership, device), None
+            if scope.autotune and not ownership.simulated:  # the interpreter's speed means nothing
+                autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, loader)
+            search = _Search(plan, problem, ownership, scope.strict, loader, autotuning)
             try:
                 chosen = search.run()
             except KernelError:
@@ -77,9 +82,17 @@ def _load_simulated(binding: Binding) -> Runner:
 class _Search:
     """Goes through a device's kernels, and each one's configs, until one fits."""
 
-    def __init__(self, plan: Plan, problem: Problem, ownership: Ownership, strict: bool, load: Load) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        problem: Problem,
+        ownership: Ownership,
+        strict: bool,
+        load: Load,
+        autotuning: Autotuning | None,
+    ) -> None:
         self._plan, self._problem, self._ownership = plan, problem, ownership
-        self._strict, self._load = strict, load
+        self._strict, self._load, self._autotuning = strict, load, autotuning
         self._refusals: list[Refusal] = []
         self._rejection: KernelError | None = None
 
@@ -119,20 +132,26 @@ class _Search:
         configs = self._ownership.configs(launch)
         if not configs:
             self._refuse(backend, launch, "the pruner left no config")
-        for config in configs:
-            binder = Binder(launch.profile, config, self._load)
+            return None
+        tuning = self._autotuning.settle(backend, launch, configs) if self._autotuning else None
+        for config in dict.fromkeys([tuning.winner, *configs]) if tuning else configs:
             try:
-                check_config(launch, config)
-                runner = kernel.schedule.prepare(launch, config, binder)
+                runner, grids = prepare(launch, config, self._load)
             except Exception as error:
-                if not (isinstance(error, LaunchLimitError) or self._ownership.runtime().does_not_fit(error)):
+                if not self._ownership.does_not_fit(error):
                     raise kernel_error(backend, launch, config, error) from error
                 self._refuse(backend, launch, f"{config} does not fit: {error}")
                 self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
             else:
-                grids, runtime = tuple(binder.grids), self._ownership.runtime()
                 return self._settled(
-                    backend=backend, launch=launch, config=config, grids=grids, runner=runner, runtime=runtime
+                    backend=backend,
+                    launch=launch,
+                    config=config,
+                    grids=grids,
+                    runner=runner,
+                    runtime=self._ownership.runtime(),
+                    tuning=tuning,
+                    provisional=bool(self._autotuning and self._autotuning.postponed),
                 )
         return None
 

@@ -72,6 +72,11 @@ def _in_float64(args: Sequence[Any]) -> list[Any]:
 
 def _upstream_gradient(output: torch.Tensor, layout: str) -> torch.Tensor:
     values = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return with_layout(values, layout)
+
+
+def with_layout(values: torch.Tensor, layout: str) -> torch.Tensor:
+    """As a sample's `upstream` asks."""
     if layout == "transposed":
         return values.transpose(0, -1).contiguous().transpose(0, -1)
     if layout == "strided":

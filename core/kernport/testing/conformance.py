@@ -15,7 +15,7 @@ from kernport.records import ErrorSample, Kernel, MakeTensor, Sample, dtype_name
 from kernport.registry import list_backends, use_backend
 from kernport.runtime import discovery
 from kernport.runtime.observation import observe
-from kernport.runtime.ownership import find_ownership, kernels_of
+from kernport.runtime.ownership import Ownership, find_ownership, kernels_of
 from kernport.runtime.scope import current_scope, scoped, simulate, strict
 from kernport.testing.comparison import compare_with_pytorch
 
@@ -42,10 +42,13 @@ class Target:
         with simulate(self.simulated), scoped(limits=self.limits), use_backend(self.backend), strict():
             yield
 
+    def ownership(self) -> Ownership | None:
+        with self.scope():
+            return find_ownership(self.device, current_scope(), self.backend)
+
     def kernels(self) -> list[tuple[Kernel, list[torch.dtype]]]:
         """The backend's kernels here, each with those of its dtypes that the device has."""
-        with self.scope():
-            ownership = find_ownership(self.device, current_scope(), self.backend)
+        ownership = self.ownership()
         if ownership is None:
             return []
         available = ownership.profile.dtypes
@@ -75,8 +78,13 @@ class Outcome:
     """Those that ran."""
 
 
-def find_targets(backend: str | None = None, simulated: str | None = None) -> list[Target]:
+def find_targets(
+    backend: str | None = None, simulated: str | None = None, *, hardware: bool = True
+) -> list[Target]:
     """Each backend on its first device here, or else on its known ones; then the first as a small chip."""
+    hardware = hardware and not simulated
+    if hardware:
+        discovery.import_torch_packages()
     if backend:
         discovery.find_plugin(backend)
     if simulated:
@@ -85,7 +93,7 @@ def find_targets(backend: str | None = None, simulated: str | None = None) -> li
     for info in list_backends():
         if backend not in (None, info.name):
             continue
-        if info.devices and not simulated:
+        if info.devices and hardware:
             own = [Target(backend=info.name, device=torch.device(info.devices[0]))]
         else:
             own = [
@@ -131,15 +139,14 @@ def unreached_kernels(outcomes: Iterable[Outcome]) -> list[str]:
     ran, checked = set(), {}
     for outcome in outcomes:
         target = outcome.case.target
-        ran |= {(target.backend, kernel) for kernel in outcome.kernels}
+        ran |= {f"{target.backend}/{kernel}" for kernel in outcome.kernels}
         checked[str(target), outcome.case.op] = target
-    claimed = {
-        (target.backend, kernel.name)
-        for (_, op), target in checked.items()
-        for kernel, _ in target.kernels()
-        if kernel.op == op
-    }
-    return sorted("/".join(pair) for pair in claimed - ran)
+    claimed = {name for (_, op), target in checked.items() for name in claimed_kernels(target, op)}
+    return sorted(claimed - ran)
+
+
+def claimed_kernels(target: Target, op: str | None) -> set[str]:
+    return {f"{target.backend}/{kernel.name}" for kernel, _ in target.kernels() if op in (None, kernel.op)}
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:

@@ -1,53 +1,36 @@
-"""Compiles a call's kernels for a known device that is not here. It uses Triton's private specializer."""
+"""Compiles kernels for a known device that is not here. It uses Triton's private specializer."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from kernport.errors import KernelError
-from kernport.explanation import Explanation, explain_on
-from kernport.records import Runner
-from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
-from kernport.runtime.ownership import find_ownership
-from kernport.runtime.scope import current_scope, simulate
 
 
-def compile_for(device: str, op: str, *args: Any) -> tuple[Explanation, list[tuple[Any, Mapping[str, int]]]]:
-    """The plans that meta tensors get on `device`, and every binary of theirs with its resources."""
-    cpu = torch.device("cpu")
-    binaries = []
-    with simulate(device):
-        ownership = find_ownership(cpu, current_scope())
-        assert ownership
-        runtime = ownership.runtime()
-        if (target := runtime.compile_target()) is None:
-            raise KernelError(f"{ownership.owner.name} cannot compile without its device")
+class OfflineSource:
+    """A launch with the hints that the JIT would derive from its arguments, so that it gets the same code."""
 
-        def load(binding: Binding) -> Runner:
-            binary = _compile(binding, target)
-            binaries.append((binary, runtime.resources(binary)))
-            return _refuse_to_run
+    def __init__(self, binding: Binding, target: Any) -> None:
+        import triton
+        from triton.compiler import ASTSource, make_backend
+        from triton.runtime.jit import create_function_from_signature
 
-        return explain_on(cpu, op, *args, load=load), binaries
+        function, backend = binding.function, make_backend(target)
+        if not hasattr(function, "_pack_args"):
+            raise KernelError(
+                f"compiling for an absent device needs Triton 3.6 or newer, without TRITON_INTERPRET; "
+                f"this is {triton.__version__}"
+            )
+        keywords = {**binding.scalars, **binding.options}
+        specialize = create_function_from_signature(function.signature, function.params, backend)
+        self._options, signature, constants, hints = function._pack_args(
+            backend, keywords, *specialize(*binding.stand_ins(), **keywords)
+        )
+        self._source, self._target = ASTSource(function, signature, constants, hints), target
+        self.key = self._source.hash(), self._options.hash()
+        """Equal for launches that share a binary."""
 
+    def compile(self) -> Any:
+        """The caller holds the planning lock, so that no simulation has Triton's language patched."""
+        import triton
 
-def _compile(binding: Binding, target: Any) -> Any:
-    """With the hints that the JIT would derive from the arguments, so that it makes the same code."""
-    import triton
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
-
-    function, backend = binding.function, make_backend(target)
-    keywords = {**binding.scalars, **binding.options}
-    specialize = create_function_from_signature(function.signature, function.params, backend)
-    options, signature, constants, hints = function._pack_args(
-        backend, keywords, *specialize(*binding.stand_ins(), **keywords)
-    )
-    with plan_cache.lock:
-        return triton.compile(ASTSource(function, signature, constants, hints), target, vars(options))
-
-
-def _refuse_to_run(*tensors: Any) -> None:
-    raise KernelError("a kernel that was compiled for an absent device cannot run")
+        return triton.compile(self._source, self._target, vars(self._options))

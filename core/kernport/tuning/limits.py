@@ -15,9 +15,9 @@ def check_config(launch: Launch, config: Config) -> None:
     if warps > profile.max_warps:
         threads = warps * profile.warp_size
         raise LaunchLimitError(f"{threads} threads are over {profile.name}'s limit of {profile.max_threads}")
-    if (needed := launch.on_chip_bytes(config)) > profile.on_chip_bytes:
+    if (needed := launch.on_chip_bytes(config)) > profile.budget_bytes:
         raise LaunchLimitError(
-            f"{needed} on-chip bytes are over {profile.name}'s limit of {profile.on_chip_bytes}"
+            f"{needed} on-chip bytes are over {profile.name}'s limit of {profile.budget_bytes}"
         )
     if illegal := sorted(config.options.keys() - set(profile.launch_options)):
         raise LaunchLimitError(f"{profile.name} has no launch option {', '.join(illegal)}")

@@ -9,17 +9,12 @@ from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
 from kernport_cuda import devices, tuning
 from kernport_cuda.runtime import CudaRuntime
 
-_SOFTMAX_SCHEDULES = {
-    "short": "kernport_cuda.softmaxes.short:Short",
-    "cooperative": "kernport_cuda.softmaxes.cooperative:Cooperative",
-    "resident": "kernport_cuda.softmaxes.resident:Resident",
-}
-_OWN_KERNELS = [
-    Kernel(name=f"{op}{stage}_{schedule}", op=op, code=code, backward=bool(stage))
-    for op in ("log_softmax", "softmax")
-    for stage in ("", "_backward")
-    for schedule, code in _SOFTMAX_SCHEDULES.items()
-]
+_OWN_KERNELS = kernport.kernel_family(
+    ("log_softmax", "softmax"),
+    short="kernport_cuda.softmaxes.short:Short",
+    cooperative="kernport_cuda.softmaxes.cooperative:Cooperative",
+    resident="kernport_cuda.softmaxes.resident:Resident",
+)
 
 
 @kernport.hookimpl
@@ -49,7 +44,7 @@ def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
 
 @kernport.hookimpl
 def kernport_tuning_table(profile: DeviceProfile) -> Mapping[str, Sequence[Config]]:
-    return tuning.TABLE
+    return tuning.table(profile.arch)
 
 
 @kernport.hookimpl

@@ -1,7 +1,6 @@
 """CUDA's plumbing."""
 
 import re
-import statistics
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
@@ -54,17 +53,5 @@ class CudaRuntime(Runtime):
         usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
         return {**super().resources(binary), "registers": usage["REG"], "spilled_bytes": usage["STACK"]}
 
-    def device_time(self, call: Callable[[], object], repeats: int) -> float:
-        """From a flushed L2, and behind a spin that lets the host queue the whole call first."""
-        flush = torch.empty(4 * self.profile.cache_bytes, dtype=torch.uint8, device="cuda")
-        times = []
-        for _ in range(repeats):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            flush.zero_()
-            torch.cuda._sleep(_SPIN_CYCLES)
-            start.record()
-            call()
-            end.record()
-            end.synchronize()
-            times.append(float(start.elapsed_time(end)) / 1e3)
-        return statistics.median(times)
+    def stall(self) -> None:
+        torch.cuda._sleep(_SPIN_CYCLES)

@@ -1,23 +1,21 @@
 """The warp heuristic, the pruner and the table. They are rules, so no call waits for a search."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 from kernport import Config, Launch, ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning import load_layers, shrink_to_fit
 
 MAX_REGISTERS_PER_THREAD = 255
 # The rest of a thread's registers go to addresses, masks and temporaries.
 HELD_SHARE = 0.75
 
-# All of an SM for one program: the rows that wait for their second pass then fit in L2 together.
-_ONE_PROGRAM_PER_SM = Config(meta={"CACHE_HINTS": True}, num_warps=32, options={"maxnreg": 64})
-_SWEEP_CONFIGS = {"looped": _ONE_PROGRAM_PER_SM, "split": Config(meta={"PARTS_IN_OUTPUT": True}, num_warps=8)}
-TABLE = {
-    f"{op}{stage}_{schedule}": [config]
-    for op in ("log_softmax", "softmax")
-    for stage in ("", "_backward")
-    for schedule, config in _SWEEP_CONFIGS.items()
-}
+
+@cache
+def table(arch: str) -> Mapping[str, Sequence[Config]]:
+    return load_layers(Path(__file__).parent / "tables", arch, "cuda")
 
 
 def choose_warps(launch: Launch, config: Config) -> int:
@@ -35,7 +33,7 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit registers and shared memory. If none does, shrink them until they do."""
     fitting = [config for config in configs if _fits(launch, config)]
     if not fitting:
-        fitting = [shrunk for config in configs if (shrunk := _shrink(launch, config))]
+        fitting = [shrunk for config in configs if (shrunk := shrink_to_fit(launch, config, _fits))]
     fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
     return list(dict.fromkeys(_with_legal_warps(launch, config) for config in fitting))
 
@@ -72,21 +70,8 @@ def _fits(launch: Launch, config: Config) -> bool:
     return (
         launch.footprint(config).held <= HELD_SHARE * profile.register_bytes
         and launch.pipeline_bytes(config) <= profile.shared_bytes
-        and launch.on_chip_bytes(config) <= profile.on_chip_bytes
+        and launch.on_chip_bytes(config) <= profile.budget_bytes
     )
-
-
-def _shrink(launch: Launch, config: Config) -> Config | None:
-    """Drop pipeline stages first, then halve the longest tile axis."""
-    while not _fits(launch, config):
-        longest = max(launch.tile_axes, key=config.meta.__getitem__, default=None)
-        if config.num_stages and config.num_stages > 1:
-            config = replace(config, num_stages=config.num_stages - 1)
-        elif longest and config.meta[longest] > 1:
-            config = config.with_meta(**{longest: config.meta[longest] // 2})
-        else:
-            return None
-    return config
 
 
 def _with_legal_warps(launch: Launch, config: Config) -> Config:

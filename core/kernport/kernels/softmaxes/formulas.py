@@ -60,10 +60,10 @@ def total_terms(x: tl.tensor, peak: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def merge_statistics(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's statistics, as a column, from those of its parts."""
-    peak = tl.max(peaks, 1, keep_dims=True)
-    return peak, tl.sum(totals * exp_for_sum(peaks - peak), 1, keep_dims=True)
+def merge_statistics(peaks: tl.tensor, totals: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's statistics, from those of its parts, which lie along `AXIS`."""
+    peak = tl.max(peaks, AXIS, keep_dims=True)
+    return peak, tl.sum(totals * exp_for_sum(peaks - peak), AXIS, keep_dims=True)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ and writes its own part of the result. With `PARTS_IN_OUTPUT` this needs no scra
 of the statistics at the start of its own part of the output, which no other program overwrites.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def split_forward(
         parts = tl.arange(0, MAX_PARTS)[None, :]
         at, mask = part * copy_stride + parts, (rows < n_rows) & (parts < n_parts)
         peaks, totals = tl.load(peak_rows + at, mask, LOWEST), tl.load(total_rows + at, mask, 0.0)
-        peak, total = merge_statistics(peaks, totals)
+        peak, total = merge_statistics(peaks, totals, 1)
         if COPIES:
             tl.debug_barrier()  # every warp has read the copy before any overwrites it
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
@@ -131,6 +132,11 @@ class Split(Swept):
         if 2 * count_tiles(launch, block_rows) > launch.profile.cores:
             return "there are enough rows to fill the device"
         return None
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        n_tiles = count_tiles(launch, self.configs(launch)[0].meta["BLOCK_ROWS"])
+        part_width = ceil_div(launch.sizes["width"] * n_tiles, launch.profile.cores)
+        return {**super().tile_axes(launch), "BLOCK_N": part_width}
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         sizes, profile = launch.sizes, launch.profile

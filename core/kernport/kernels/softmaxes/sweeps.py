@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import rows_for_bytes, rows_interleave
+from kernport.kernels.rows import rows_for_bytes, rows_interleave, rows_per_core
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -44,7 +44,7 @@ def sweep_statistics(
         ratio = exp_for_sum(-tl.abs(x - peaks))
         totals = tl.where(x > peaks, totals * ratio + 1.0, totals + ratio)
         peaks = tl.maximum(peaks, x)
-    peak, total = merge_statistics(peaks, totals)
+    peak, total = merge_statistics(peaks, totals, 1)
     return peak, total
 
 
@@ -108,14 +108,17 @@ class Swept(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "CACHE_HINTS": False})
-        room = launch.profile.on_chip_bytes // launch.on_chip_bytes(one)
+        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
         elements = clamp_to_power_of_two(room, 1, self.tile_elements)
         block_rows = min(rows_for_bytes(launch, self.run_bytes), elements) if rows_interleave(launch) else 1
         block_n = min(elements // block_rows, next_power_of_two(launch.sizes["width"]))
         return [one.with_meta(BLOCK_ROWS=block_rows, BLOCK_N=block_n)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {"BLOCK_ROWS": launch.sizes["rows"], "BLOCK_N": launch.sizes["width"]}
+        return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_ROWS" if rows_interleave(launch) else "BLOCK_N"
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return config.meta["BLOCK_ROWS"], config.meta["BLOCK_N"]

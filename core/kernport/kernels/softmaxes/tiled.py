@@ -10,6 +10,7 @@ from kernport.kernels.rows import (
     row_vector,
     rows_for_bytes,
     rows_interleave,
+    rows_per_core,
     tensor_infos,
     tile_grid,
 )
@@ -82,7 +83,7 @@ def tiled_backward(
 
 class _Tiled(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        if launch.on_chip_bytes(self.configs(launch)[0]) > launch.profile.on_chip_bytes:
+        if launch.on_chip_bytes(self.configs(launch)[0]) > launch.profile.budget_bytes:
             return "the tile does not fit on chip"
         return None
 
@@ -129,7 +130,10 @@ class MultiRow(_Tiled):
         return [Config(meta={"BLOCK_ROWS": block_rows, "PROGRAMS_PER_CORE": 0})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {"BLOCK_ROWS": launch.sizes["rows"]}
+        return {"BLOCK_ROWS": rows_per_core(launch)}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_ROWS" if rows_interleave(launch) else None
 
 
 class SingleRow(_Tiled):

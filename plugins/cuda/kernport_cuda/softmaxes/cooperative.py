@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, LaunchLimitError, Runner, Schedule, TensorInfo, ceil_div
-from kernport.kernels.rows import tensor_infos
+from kernport.kernels.rows import count_rows, tensor_infos
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -22,10 +22,9 @@ from kernport.kernels.softmaxes.formulas import (
     normalize,
     whole_tile_footprint,
 )
-from kernport_cuda.row_tiles import (
+from kernport.kernels.vectors import (
     body_start,
     cannot_vectorize,
-    count_rows,
     cut_row,
     row_offset,
     still_packed,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div, next_power_of_two
-from kernport.kernels.rows import tensor_infos
+from kernport.kernels.rows import count_rows, tensor_infos
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -24,10 +24,9 @@ from kernport.kernels.softmaxes.formulas import (
     normalize,
     total_terms,
 )
-from kernport_cuda.row_tiles import (
+from kernport.kernels.vectors import (
     body_start,
     cannot_vectorize,
-    count_rows,
     cut_row,
     row_offset,
     still_packed,

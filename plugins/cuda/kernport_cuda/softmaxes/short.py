@@ -21,7 +21,7 @@ from kernport import (
     clamp_to_power_of_two,
     next_power_of_two,
 )
-from kernport.kernels.rows import count_tiles, row_arguments, tensor_infos
+from kernport.kernels.rows import count_rows, count_tiles, row_arguments, rows_per_core, tensor_infos
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
@@ -33,7 +33,6 @@ from kernport.kernels.softmaxes.formulas import (
     whole_tile_footprint,
 )
 from kernport.kernels.tiles import known_multiple, locate_rows
-from kernport_cuda.row_tiles import count_rows
 from kernport_cuda.softmaxes.resident import MIN_WIDTH
 
 _WARPS = 4
@@ -135,7 +134,7 @@ class Short(Schedule):
         return [Config(meta=meta, num_warps=_WARPS)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {"BLOCK_ROWS": launch.sizes["rows"]}
+        return {"BLOCK_ROWS": rows_per_core(launch)}
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         block_n = config.meta["BLOCK_N"]

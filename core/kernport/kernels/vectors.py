@@ -9,8 +9,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport import Launch
-from kernport.kernels.rows import row_arguments, tensor_infos
+from kernport.kernels.rows import count_rows, row_arguments, tensor_infos
+from kernport.records import Launch
 
 _MAX_WIDTH = 2**30
 
@@ -64,10 +64,6 @@ def cannot_vectorize(launch: Launch) -> str | None:
     if launch.sizes["width"] >= _MAX_WIDTH or count_rows(launch) > launch.profile.max_flat_grid:
         return "the tensor is too large for 32-bit columns or the grid"
     return None
-
-
-def count_rows(launch: Launch) -> int:
-    return launch.sizes["groups"] * launch.sizes["rows"]
 
 
 def vector_arguments(launch: Launch) -> dict[str, Any]:

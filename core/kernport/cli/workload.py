@@ -1,0 +1,56 @@
+"""The calls that `bench` and `tune` time, and the device that they run on."""
+
+import dataclasses
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from kernport.cli.common import CommandError, best_device, parse_shape
+from kernport.ops.catalog import find_operator, operators
+from kernport.records import Benchmark, OpSpec
+from kernport.registry import find_dtype
+from kernport.runtime.ownership import Ownership, find_ownership
+from kernport.runtime.scope import Scope, current_scope
+
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
+]
+Dtype = Annotated[str | None, typer.Option("--dtype", help="Instead of the shapes' own, or of bfloat16.")]
+
+
+def choose_work(
+    op: str | None, shapes: list[str] | None, dtype: str | None, dim: int
+) -> list[tuple[OpSpec[..., Any], Benchmark]]:
+    if dim != -1 and not shapes:
+        raise CommandError("--dim needs --shape: the ops' own shapes come with their dims")
+    specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
+    custom = [_benchmark(shape, dim) for shape in shapes or ()]
+    changes: dict[str, Any] = {"dtype": _float_dtype(dtype)} if dtype else {}
+    return [
+        (spec, dataclasses.replace(benchmark, **changes))
+        for spec in specs
+        for benchmark in custom or spec.benchmarks
+    ]
+
+
+def timed_device() -> tuple[torch.device, Ownership]:
+    device = best_device()
+    ownership = find_ownership(device, Scope(), current_scope().backend)
+    if ownership is None:
+        raise CommandError(f"no working backend matches the device {device}, so there is no kernel to time")
+    return device, ownership
+
+
+def _benchmark(shape: str, dim: int) -> Benchmark:
+    sizes = parse_shape(shape)
+    if 0 in sizes or not -len(sizes) <= dim < len(sizes):
+        raise CommandError(f"the shape {shape} is empty, or has no dim {dim}")
+    return Benchmark(shape=sizes, dim=dim)
+
+
+def _float_dtype(name: str) -> torch.dtype:
+    dtype = find_dtype(name)
+    if not dtype.is_floating_point:
+        raise CommandError(f"--dtype must be floating point, not {name}")
+    return dtype

@@ -1,0 +1,140 @@
+"""Builds the binaries that a known device would get for the specs' samples and benchmark shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernport.errors import KernelError, summarize
+from kernport.explanation import explain_on
+from kernport.ops.catalog import find_operator
+from kernport.records import Config, DeviceProfile, Sample, dtype_name
+from kernport.runtime import plan_cache
+from kernport.runtime.binding import list_bindings, load_nothing
+from kernport.runtime.plumbing import Runtime
+from kernport.testing.comparison import with_layout
+from kernport.testing.conformance import Target, cases
+from kernport.testing.offline import OfflineSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    name: str
+    op: str
+    args: Sequence[Any]
+    """With meta tensors."""
+    upstream: str = "dense"
+    is_benchmark: bool = False
+
+
+@dataclass(kw_only=True)
+class Build:
+    """One binary and the calls that would launch it. `compile_builds` fills in the rest."""
+
+    kernel: str
+    config: Config | None = None
+    source: OfflineSource | None = None
+    calls: list[Call] = field(default_factory=list)
+    binary: Any = None
+    resources: Mapping[str, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
+def can_compile(target: Target) -> bool:
+    return _runtime(target).compile_target() is not None
+
+
+def spec_calls(target: Target, op: str | None = None) -> list[Call]:
+    """Every sample in every dtype, and the benchmark shapes unless the target is a shrunken chip."""
+    claimed = cases(target, op)
+    calls = [
+        Call(
+            name=str(case),
+            op=case.op,
+            args=case.sample.arguments(partial(_meta_tensor, case.dtype)),
+            upstream=case.sample.upstream,
+        )
+        for case in claimed
+        if isinstance(case.sample, Sample)
+    ]
+    for name in () if target.limits else dict.fromkeys(case.op for case in claimed):
+        spec = find_operator(name).spec
+        for benchmark in spec.benchmarks:
+            label = f"{name}, {dtype_name(benchmark.dtype)}, benchmark {'x'.join(map(str, benchmark.shape))}"
+            args = spec.example(_meta_tensor(benchmark.dtype, *benchmark.shape), benchmark.dim)
+            calls.append(Call(name=label, op=name, args=args, is_benchmark=True))
+    return calls
+
+
+def plan_builds(target: Target, calls: Sequence[Call]) -> list[Build]:
+    """Each distinct binary of these calls' forwards and backwards, through the real selection."""
+    gpu = _runtime(target).compile_target()
+    builds: dict[object, Build] = {}
+    for call in calls:
+        try:
+            with target.scope():
+                upstream = partial(with_layout, layout=call.upstream)
+                found = explain_on(target.device, call.op, *call.args, load=load_nothing, upstream=upstream)
+        except KernelError as error:
+            builds.setdefault(str(error), Build(kernel=call.op, problems=[str(error)])).calls.append(call)
+            continue
+        for plan in found.forward, found.backward:
+            if plan and plan.launch and plan.config:
+                for binding in list_bindings(plan.launch, plan.config):
+                    source = OfflineSource(binding, gpu)
+                    new = Build(kernel=plan.launch.kernel.name, config=plan.config, source=source)
+                    builds.setdefault((new.kernel, source.key), new).calls.append(call)
+    return list(builds.values())
+
+
+def compile_builds(target: Target, builds: Sequence[Build]) -> Iterator[Build]:
+    """Compile on all cores, and yield each build when it has its resources and problems."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    with plan_cache.lock:
+        try:
+            yield from pool.map(partial(_compile, _runtime(target)), builds)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _compile(runtime: Runtime, build: Build) -> Build:
+    if build.source:
+        try:
+            build.binary = build.source.compile()
+        except Exception as error:
+            build.problems.append(f"it does not compile: {summarize(error)}")
+        else:
+            build.resources = runtime.resources(build.binary)
+            build.problems += _broken_limits(runtime.profile, build)
+    return build
+
+
+def _broken_limits(profile: DeviceProfile, build: Build) -> Iterator[str]:
+    """The compiler lets all of these pass."""
+    resources = build.resources
+    threads = resources["threads"]
+    for what, used, limit in (
+        ("threads", threads, profile.max_threads),
+        ("bytes of shared memory", resources["shared_bytes"], profile.shared_bytes),
+        ("bytes of registers", 4 * resources.get("registers", 0) * threads, profile.register_bytes),
+    ):
+        if limit and used > limit:
+            yield f"{used} {what} are over the limit of {limit}"
+    if (spilled := resources.get("spilled_bytes")) and any(call.is_benchmark for call in build.calls):
+        yield f"it spills {spilled} bytes a thread at a benchmark shape"
+
+
+def _runtime(target: Target) -> Runtime:
+    ownership = target.ownership()
+    assert ownership, "a known device has an owner"
+    return ownership.runtime()
+
+
+def _meta_tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

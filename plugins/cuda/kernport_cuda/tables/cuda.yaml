@@ -1,0 +1,17 @@
+# For every NVIDIA GPU. A file named after an architecture, such as sm_90.yaml, goes before this one.
+
+# All of an SM for one program: the rows that wait for their second pass then fit in L2 together.
+log_softmax_looped: &looped
+  - META: {CACHE_HINTS: true}
+    num_warps: 32
+    maxnreg: 64
+log_softmax_backward_looped: *looped
+softmax_looped: *looped
+softmax_backward_looped: *looped
+
+log_softmax_split: &split
+  - META: {PARTS_IN_OUTPUT: true}
+    num_warps: 8
+log_softmax_backward_split: *split
+softmax_split: *split
+softmax_backward_split: *split

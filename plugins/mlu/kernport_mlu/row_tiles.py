@@ -1,0 +1,82 @@
+"""Tiles of rows, dealt out evenly to one program a core.
+
+A tile's second axis always runs along memory, so that it moves as whole runs. `AXIS` is the one that a row
+lies along: 1 for the inner dim, and 0 for a non-inner one, where neighbours in memory are different rows.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport import Config, Grid, Launch, Schedule, ceil_div
+from kernport.kernels.rows import count_tiles, row_arguments, rows_interleave
+from kernport_mlu.tuning import aligned_extent
+
+VARY_WITH_ROWS = ["n_tiles", "tiles_per_group", "tile_rows", "n_rows"]
+
+
+@triton.jit
+def locate_tile(
+    tile: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The tile's group, its rows, and their mask. Only `tile_rows` of its `BLOCK_ROWS` are in use."""
+    index = tl.cast(tile, INDEX)
+    first = index % tiles_per_group * tile_rows
+    rows = tl.expand_dims(first + tl.arange(0, BLOCK_ROWS), AXIS)
+    return index // tiles_per_group, rows, rows < tl.minimum(first + tile_rows, n_rows)
+
+
+@triton.jit
+def columns_from(
+    first: tl.tensor, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tensor:
+    return tl.expand_dims(tl.cast(first, INDEX) + tl.arange(0, BLOCK_N), 1 - AXIS)
+
+
+class PerCore(Schedule):
+    """What the schedules on these tiles share. Their configs have `BLOCK_ROWS` and `BLOCK_N`."""
+
+    inner: bool | None = None
+    """The only kind of dim that it takes, or None for both."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        if self.inner == rows_interleave(launch):
+            return f"the dim is {'not ' if self.inner else ''}the inner one"
+        return None
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        axis = "BLOCK_ROWS" if rows_interleave(launch) else "BLOCK_N"
+        return axis if axis in self.tile_axes(launch) else None
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_ROWS"], config.meta["BLOCK_N"]
+
+
+def least_tile(launch: Launch) -> tuple[int, int]:
+    """The rows and columns of one aligned run."""
+    return (aligned_extent(launch), 1) if rows_interleave(launch) else (1, aligned_extent(launch))
+
+
+def count_programs(launch: Launch, config: Config) -> int:
+    """One for each core, or for each cluster."""
+    return min(max(1, launch.profile.cores // (config.num_warps or 1)), launch.profile.max_flat_grid)
+
+
+def deal_tiles(launch: Launch, config: Config, block_rows: int) -> tuple[Grid, dict[str, Any]]:
+    """The grid, and the arguments for `locate_tile` and the strides.
+
+    Tiles of a power of two of rows rarely divide evenly among 48 cores. So each is filled only as far as
+    gives every core the same number of them.
+    """
+    groups, rows = launch.sizes["groups"], launch.sizes["rows"]
+    programs = count_programs(launch, config)
+    turns = ceil_div(count_tiles(launch, block_rows), programs)
+    step = min(least_tile(launch)[0], block_rows)
+    tile_rows = step * ceil_div(rows, step * (turns * programs // groups))
+    tiles_per_group = ceil_div(rows, tile_rows)
+    n_tiles = groups * tiles_per_group
+    arguments = {"n_tiles": n_tiles, "tiles_per_group": tiles_per_group, "tile_rows": tile_rows}
+    axis = 0 if rows_interleave(launch) else 1
+    return (min(programs, n_tiles),), {**row_arguments(launch), **arguments, "AXIS": axis}

@@ -1,0 +1,17 @@
+"""The NRAM that these kernels' tiles take."""
+
+from kernport import Config, Footprint, Launch
+
+
+def tile_footprint(launch: Launch, config: Config, *, loops: bool) -> Footprint:
+    """The vector unit computes from one float32 tile into another, and the operands stay meanwhile.
+
+    A pipeline keeps a tile being loaded and one being stored beside the one in work.
+    """
+    elements, inputs = launch.tile_elements(config), len(launch.dtypes) - 1
+    statistics = 6 * 4 * config.meta["BLOCK_ROWS"]
+    return Footprint(
+        held=4 * inputs * elements + statistics,
+        temporary=8 * elements,
+        loaded=sum(dtype.itemsize for dtype in launch.dtypes) * elements if loops else 0,
+    )

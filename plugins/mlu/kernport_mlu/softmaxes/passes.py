@@ -1,0 +1,96 @@
+"""The two passes along the columns from `first` to `end`, for rows that do not fit in NRAM.
+
+A core reduces a whole tile at a time with no barrier, so it keeps one running value a row, where a GPU keeps
+one a lane. That leaves NRAM to the tiles in flight. The pointers are those of each row's first element.
+"""
+
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport import Config, Footprint, Launch
+from kernport.kernels.rows import rows_per_core
+from kernport.kernels.softmaxes.formulas import (
+    LOWEST,
+    PADDING,
+    as_logits,
+    gradient_terms,
+    input_gradient,
+    normalize,
+)
+from kernport_mlu.row_tiles import PerCore, columns_from, least_tile
+from kernport_mlu.softmaxes.nram import tile_footprint
+
+
+@triton.jit
+def running_statistics(
+    x_rows: tl.tensor, x_col_stride: tl.tensor, y_ptr: tl.tensor, in_use: tl.tensor,
+    first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    peak = tl.full(in_use.shape, LOWEST, tl.float32)
+    total = tl.full(in_use.shape, 0.0, tl.float32)
+    for start in range(first, end, BLOCK_N):
+        cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+        x = as_logits(tl.load(x_rows + cols * x_col_stride, in_use & (cols < end), PADDING), y_ptr)
+        raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
+        total = total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
+        peak = raised
+    return peak, total
+
+
+@triton.jit
+def write_output(
+    x_rows: tl.tensor, x_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, in_use: tl.tensor, first: tl.tensor, end: tl.tensor,
+    LOG: tl.constexpr, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    for start in range(first, end, BLOCK_N):
+        cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+        mask = in_use & (cols < end)
+        x = as_logits(tl.load(x_rows + cols * x_col_stride, mask), y_rows)
+        tl.store(y_rows + cols * y_col_stride, normalize(x, peak, total, LOG), mask)
+
+
+@triton.jit
+def running_gradient_sum(
+    dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    in_use: tl.tensor, first: tl.tensor, end: tl.tensor,
+    LOG: tl.constexpr, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    row_sum = tl.full(in_use.shape, 0.0, tl.float32)
+    for start in range(first, end, BLOCK_N):
+        cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+        mask = in_use & (cols < end)
+        dy = tl.load(dy_rows + cols * dy_col_stride, mask, 0.0)
+        y = tl.load(y_rows + cols * y_col_stride, mask, 0.0)  # dead code if LOG
+        row_sum += tl.sum(gradient_terms(dy, y, LOG), AXIS, keep_dims=True)
+    return row_sum
+
+
+@triton.jit
+def write_gradient(
+    dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
+    dx_rows: tl.tensor, dx_col_stride: tl.tensor, row_sum: tl.tensor,
+    in_use: tl.tensor, first: tl.tensor, end: tl.tensor,
+    LOG: tl.constexpr, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    for start in range(first, end, BLOCK_N):
+        cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+        mask = in_use & (cols < end)
+        dy, y = tl.load(dy_rows + cols * dy_col_stride, mask), tl.load(y_rows + cols * y_col_stride, mask)
+        tl.store(dx_rows + cols * dx_col_stride, input_gradient(dy, y, row_sum, LOG), mask)
+
+
+class TwoPass(PerCore):
+    """The tiles of the schedules that are built from these passes. The pruner grows them."""
+
+    def configs(self, launch: Launch) -> list[Config]:
+        block_rows, _ = least_tile(launch)
+        return [Config(meta={"BLOCK_ROWS": block_rows, "BLOCK_N": 4096 // block_rows})]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        return tile_footprint(launch, config, loops=True)

@@ -1,0 +1,52 @@
+"""Kernport's backend for AMD GPUs."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+import kernport
+from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
+from kernport_rocm import devices, tuning
+from kernport_rocm.runtime import RocmRuntime
+
+_OWN_KERNELS = kernport.kernel_family(("log_softmax", "softmax"), waves="kernport_rocm.softmaxes:Waves")
+
+
+@kernport.hookimpl
+def kernport_backend() -> Backend:
+    return Backend(name="rocm", api_version=1, evidence="compiled and simulated")
+
+
+@kernport.hookimpl
+def kernport_match_device(device: torch.device) -> DeviceProfile | None:
+    return devices.read_profile(device) if devices.is_amd(device) else None
+
+
+@kernport.hookimpl
+def kernport_known_devices() -> Mapping[str, DeviceProfile]:
+    return devices.KNOWN_DEVICES
+
+
+@kernport.hookimpl
+def kernport_runtime(profile: DeviceProfile) -> Runtime:
+    return RocmRuntime(profile)
+
+
+@kernport.hookimpl
+def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
+    return [*_OWN_KERNELS, *kernport.portable_kernels()]
+
+
+@kernport.hookimpl
+def kernport_tuning_table(profile: DeviceProfile) -> Mapping[str, Sequence[Config]]:
+    return tuning.table(profile.arch)
+
+
+@kernport.hookimpl
+def kernport_prune_configs(launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
+    return tuning.prune(launch, configs)
+
+
+@kernport.hookimpl
+def kernport_num_warps(launch: Launch, config: Config) -> int:
+    return tuning.choose_warps(launch, config)

@@ -1,0 +1,76 @@
+"""Profiles: read from the device, or known by name. The figures are from AMD's GPU specifications."""
+
+from typing import Any
+
+import torch
+
+from kernport import DeviceProfile
+
+SIMDS_PER_CU = 4
+"""On RDNA, of the pair of CUs that a workgroup runs on."""
+
+_KIB = 1024
+_MIB = 1024 * _KIB
+_MAX_THREADS = 1024
+_MFMA_ARCHS = ("gfx908", "gfx90a", "gfx942", "gfx950")
+# The Infinity Cache lies behind the L2 that torch reports.
+_INFINITY_CACHE_BYTES = {"gfx942": 256 * _MIB, "gfx950": 256 * _MIB, "gfx1100": 96 * _MIB}
+_LARGE_VGPR_FILE_ARCHS = ("gfx1100", "gfx1101")
+
+
+def is_amd(device: torch.device) -> bool:
+    """A ROCm build of torch calls its devices "cuda", so the build decides."""
+    return device.type == "cuda" and torch.version.hip is not None
+
+
+def read_profile(device: torch.device) -> DeviceProfile:
+    properties: Any = torch.cuda.get_device_properties(device)
+    return _profile(
+        properties.name,
+        arch=properties.gcnArchName.partition(":")[0],
+        cores=properties.multi_processor_count,
+        wave_size=properties.warp_size,
+        # Not every ROCm build of torch reports these.
+        lds_bytes=getattr(properties, "shared_memory_per_block", None),
+        l2_bytes=getattr(properties, "L2_cache_size", 0),
+    )
+
+
+def _profile(
+    name: str, *, arch: str, cores: int, wave_size: int, lds_bytes: int | None = None, l2_bytes: int = 0
+) -> DeviceProfile:
+    lds_bytes = lds_bytes or (160 if arch == "gfx950" else 64) * _KIB
+    register_bytes = (768 if arch in _LARGE_VGPR_FILE_ARCHS else 512) * _KIB
+    return DeviceProfile(
+        name=name,
+        device_type="cuda",
+        arch=arch,
+        cores=cores,
+        warp_size=wave_size,
+        max_threads=_MAX_THREADS,
+        # HIP limits an axis's threads, not its workgroups.
+        max_grid=((2**32 - 1) // _MAX_THREADS, 65535, 65535),
+        on_chip_bytes=register_bytes + lds_bytes,
+        register_bytes=register_bytes,
+        shared_bytes=lds_bytes,
+        cache_bytes=_INFINITY_CACHE_BYTES.get(arch, l2_bytes),
+        launch_options=_launch_options(arch),
+    )
+
+
+def _launch_options(arch: str) -> tuple[str, ...]:
+    if arch not in _MFMA_ARCHS:
+        return ("waves_per_eu",)
+    # On gfx950, Triton overwrites kpack with a warning.
+    return ("waves_per_eu", "matrix_instr_nonkdim", *(() if arch == "gfx950" else ("kpack",)))
+
+
+KNOWN_DEVICES = {
+    profile.name: profile
+    for profile in (
+        _profile("mi300x", arch="gfx942", cores=304, wave_size=64),
+        _profile("mi250x", arch="gfx90a", cores=110, wave_size=64, l2_bytes=8 * _MIB),  # one of its two dies
+        _profile("mi355x", arch="gfx950", cores=256, wave_size=64),
+        _profile("rx7900xtx", arch="gfx1100", cores=96, wave_size=32),
+    )
+}

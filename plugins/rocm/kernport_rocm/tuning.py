@@ -1,0 +1,83 @@
+"""The warp heuristic, the pruner and the tables. They are rules, so no call waits for a search."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from kernport import Config, DeviceProfile, Launch, ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning import load_layers, shrink_to_fit
+from kernport_rocm.devices import SIMDS_PER_CU
+
+HELD_SHARE = 0.5
+"""Of a lane's VGPRs. The rest go to addresses and temporaries."""
+
+_MAX_VGPRS_PER_LANE = 256
+_ELEMENTS_PER_LANE = 16
+_MATRIX_OPTIONS = ("matrix_instr_nonkdim", "kpack")
+
+
+@cache
+def table(arch: str) -> Mapping[str, Sequence[Config]]:
+    return load_layers(Path(__file__).parent / "tables", arch, "rocm")
+
+
+def choose_warps(launch: Launch, config: Config) -> int:
+    """Two 16-byte loads a lane, within a workgroup: 16 waves of 64 lanes, or 32 of 32."""
+    wanted = launch.tile_elements(config) // (_ELEMENTS_PER_LANE * launch.profile.warp_size)
+    return _legal_warps(launch, config, wanted)
+
+
+def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
+    """Keep the configs that fit VGPRs and LDS, or else shrink them, with only the options that apply."""
+    # AMD advises two stages around a matrix product, and none elsewhere.
+    stages = 2 if launch.kernel.uses_dot else 1
+    staged = [replace(config, num_stages=config.num_stages or stages) for config in configs]
+    fitting = [config for config in staged if fits(launch, config)] or [
+        shrunk for config in staged if (shrunk := shrink_to_fit(launch, config, fits))
+    ]
+    return list(dict.fromkeys(_made_legal(launch, config) for config in fitting))
+
+
+def fits(launch: Launch, config: Config) -> bool:
+    profile = launch.profile
+    return (
+        launch.footprint(config).held <= HELD_SHARE * profile.register_bytes
+        and launch.pipeline_bytes(config) <= profile.shared_bytes
+        and launch.on_chip_bytes(config) <= profile.budget_bytes
+    )
+
+
+def _legal_warps(launch: Launch, config: Config, wanted: int) -> int:
+    """No more than a workgroup takes, and enough that each lane's share fits its VGPRs."""
+    bytes_per_wave = int(HELD_SHARE * _MAX_VGPRS_PER_LANE) * 4 * launch.profile.warp_size
+    fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_wave))
+    return clamp_to_power_of_two(max(wanted, fewest), 1, launch.profile.max_warps)
+
+
+def _made_legal(launch: Launch, config: Config) -> Config:
+    if config.num_warps is not None:
+        config = replace(config, num_warps=_legal_warps(launch, config, config.num_warps))
+    options = {key: value for key, value in config.options.items() if _applies(launch, config, key)}
+    return replace(config, options=options)
+
+
+def _applies(launch: Launch, config: Config, option: str) -> bool:
+    if option not in launch.profile.launch_options:
+        return False
+    if option in _MATRIX_OPTIONS:
+        return launch.kernel.uses_dot
+    return option != "waves_per_eu" or _can_occupy(launch, config, config.options[option])
+
+
+def _can_occupy(launch: Launch, config: Config, waves_per_simd: int) -> bool:
+    """`waves_per_eu` fixes the occupancy: it must admit one workgroup, and leave the tile its VGPRs."""
+    warps = config.num_warps or choose_warps(launch, config)
+    if not ceil_div(warps, SIMDS_PER_CU) <= waves_per_simd <= _max_waves_per_simd(launch.profile):
+        return False
+    held_by_cu = launch.footprint(config).held * waves_per_simd * SIMDS_PER_CU / warps
+    return held_by_cu <= HELD_SHARE * launch.profile.register_bytes
+
+
+def _max_waves_per_simd(profile: DeviceProfile) -> int:
+    return 8 if profile.warp_size == 64 else 16
