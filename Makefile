@@ -13,13 +13,23 @@ endif
 
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test lint
+TRITON32 := .venv/triton32
+
+.PHONY: demo test test-triton32 lint
 
 demo: $(READY)
 	$(RUN) examples/demo.py
 
 test: $(READY)
 	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup
+
+# Cambricon's Triton is a fork of 3.2, so the portable and MLU kernels must keep to that language.
+test-triton32: $(READY) $(TRITON32)
+	PYTHONPATH=$(TRITON32) $(RUN) -c "import triton; assert triton.__version__ == '3.2.0'"
+	PYTHONPATH=$(TRITON32) $(RUN) -m pytest -n auto --maxprocesses 12 -m triton32
+
+$(TRITON32): | $(READY)
+	$(RUN) -m pip install --quiet --no-deps --target $@ triton==3.2.0
 
 lint: $(READY)
 	$(RUN) -m ruff check .

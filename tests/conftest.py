@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernport
+from kernport.cli import main
 from kernport.runtime import discovery
 from kernport.testing import observe
 
@@ -24,6 +25,24 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNPORT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a `kernport` command, and gives its exit code, output and errors."""
+
+    def run(command):
+        with pytest.raises(SystemExit) as ended:
+            main(command.split())
+        return ended.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

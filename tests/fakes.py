@@ -5,9 +5,19 @@ import subprocess
 import sys
 import textwrap
 
+import torch
+from hypothesis import HealthCheck, settings
+
+import kernport
 from kernport import DeviceProfile, Kernel
+from kernport.explanation import explain_on
+from kernport.runtime.binding import load_nothing
 
 __all__ = ["chip", "faulty_kernel"]
+
+seeded = settings(
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 
 KNOWS_A_CHIP = """
 @hookimpl
@@ -24,6 +34,14 @@ MATCHES_THE_CPU = """
 @hookimpl
 def kernport_match_device(device):
     return chip(device_type="cpu") if device.type == "cpu" else None
+"""
+# The portable kernels on an MLU's profile, through its pruner.
+PORTABLE_ON_MLU = f"""{PORTABLE}
+from kernport_mlu import devices, kernport_num_warps, kernport_prune_configs
+
+@hookimpl
+def kernport_known_devices():
+    return {{"chip": devices.KNOWN_DEVICES["mlu590"]}}
 """
 
 
@@ -42,6 +60,16 @@ def chip(**limits):
 def faulty_kernel(fault, name="own", **fields):
     """A softmax forward for contiguous rows; `Sound` is the one without a fault."""
     return Kernel(name=name, op="softmax", code=f"faulty_kernels:{fault}", **fields)
+
+
+def meta(shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def planned(device, shape, dim=-1, dtype=torch.bfloat16, op="log_softmax", **limits):
+    """The explanation of a call on a known device. Nothing is allocated, compiled or run."""
+    with kernport.simulate(device, **limits):
+        return explain_on(torch.device("cpu"), op, meta(shape, dtype), dim, load=load_nothing)
 
 
 def run_python(source, **environment):

@@ -10,18 +10,7 @@ from fakes import KNOWS_A_CHIP, chip
 from kernport.bench import measurement, peers
 from kernport.bench.plot import save_plot
 from kernport.bench.results import Report, Row, Timing
-from kernport.cli import main
 from kernport.cli.bench import print_report
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command):
-        with pytest.raises(SystemExit) as ended:
-            main(command.split())
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def only(fault):
@@ -45,7 +34,7 @@ def test_tables_name_kernels_and_evidence(run):
 def test_broken_plugin_is_listed_with_its_reason_and_fails_a_check(install, run):
     install("acme", "raise OSError('libacme.so [missing]')")
     code, out, _ = run("backends --json")
-    acme, cuda = json.loads(out)
+    acme, cuda, *_ = json.loads(out)
     assert (code, acme["status"], acme["devices"], cuda["name"]) == (0, "broken", [], "cuda")
     assert "libacme.so [missing]" in run("backends")[1]
     code, _, err = run("check --backend acme")
@@ -75,6 +64,11 @@ def test_explain_plans_a_huge_call_without_allocating_it(run):
         ("check --op sofmax", "did you mean 'softmax'"),
         ("bench --peer ligr", "did you mean 'liger'"),
         ("bench --shape 4,4 --dim 2", "has no dim 2"),
+        ("bench --dim 0", "--dim needs --shape"),
+        ("tune --op sofmax", "did you mean 'softmax'"),
+        (f"tune --export {__file__}", "overwrites nothing"),
+        ("tune --export no/such/folder/table.yaml", "does not exist"),
+        ("check --compile --backend mlu", "mlu cannot compile without the device"),
         ("bench --dtype int32", "must be floating point"),
         ("bench --plot no/such/folder/chart.png", "does not exist"),
     ],
@@ -103,8 +97,9 @@ def test_check_in_which_no_kernel_ran_fails(install, run):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_bench_claims_no_speed_without_hardware(run):
-    code, _, err = run("bench")
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_no_speed_is_claimed_without_hardware(run, command):
+    code, _, err = run(command)
     assert (code, "no kernel to time" in err) == (2, True)
 
 

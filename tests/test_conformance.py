@@ -1,4 +1,4 @@
-"""The shipped backend passes the generated checks, and those checks catch faulty kernels."""
+"""The shipped backends pass the generated checks, and those checks catch faulty kernels."""
 
 import dataclasses
 
@@ -27,6 +27,17 @@ def test_samples_reach_and_pass_every_kernel_on_a_small_chip(op, dtype):
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     never_in_half = [f"cuda/{op}_cooperative"] if dtype == torch.bfloat16 else []
     assert unreached_kernels(outcomes) == never_in_half
+
+
+@pytest.mark.parametrize("backend", ["rocm", pytest.param("mlu", marks=pytest.mark.triton32)])
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("softmax", torch.float32), ("log_softmax", torch.bfloat16)], ids=str
+)
+def test_samples_reach_and_pass_every_kernel_of_an_absent_vendor(backend, op, dtype):
+    small_chip = find_targets(backend, hardware=False)[-1]
+    outcomes = [run_case(case) for case in cases(small_chip, op) if case.dtype == dtype]
+    assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
+    assert unreached_kernels(outcomes) == []
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,21 @@
-"""Matching, the warp heuristic, the pruner, and real binaries. None of it needs a GPU."""
+"""Matching, the warp heuristic, and the pruner. None of it needs a GPU."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-import kernport
 import kernport_cuda
+from fakes import planned
 from kernport import Config
-from kernport.explanation import explain_on
-from kernport.testing.offline import compile_for
 from kernport_cuda import tuning
 from kernport_cuda.devices import KNOWN_DEVICES
 
 BF16, F32 = torch.bfloat16, torch.float32
 
 
-def meta(shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def explain(shape, dim=-1, dtype=BF16, op="log_softmax", device="h100"):
-    with kernport.simulate(device):
-        return explain_on(torch.device("cpu"), op, meta(shape, dtype), dim)
+def explain(*args, device="h100", **kwargs):
+    return planned(device, *args, **kwargs)
 
 
 def pretend(monkeypatch, *, cuda, hip, major=9):
@@ -130,7 +122,7 @@ def test_every_width_gets_a_first_config_that_fits(op, device):
     for dtype in BF16, F32:
         for width in [2**power + extra for power in range(23) for extra in (0, 1, 2**power // 2)]:
             for shape in (2000, width), (8, width, 64):
-                explanation = explain(shape, 1, dtype, op, device)
+                explanation = explain(shape, 1, dtype, op, device=device)
                 assert explanation.backward.backend == explanation.backend == "cuda"
                 assert "does not fit:" not in str(explanation)
 
@@ -139,30 +131,3 @@ def test_every_width_gets_a_first_config_that_fits(op, device):
 def test_row_counts_share_a_few_configs(width):
     plans = [explain((rows, width)).forward for rows in (*range(1, 200), 1000, 4097, 100000)]
     assert len({(plan.kernel, plan.config) for plan in plans}) <= 2
-
-
-@pytest.mark.parametrize(
-    ("op", "benchmark_shape"),
-    [(op.name, benchmark) for op in kernport.list_ops() for benchmark in op.spec.benchmarks],
-    ids=lambda value: str(getattr(value, "shape", value)),
-)
-def test_benchmark_shapes_compile_to_vector_loads_without_spills(op, benchmark_shape):
-    _, binaries = compile_for("h100", op, meta(benchmark_shape.shape), benchmark_shape.dim)
-    assert len(binaries) >= 2
-    for binary, resources in binaries:
-        assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", binary.asm["ptx"])
-        assert resources["spilled_bytes"] == 0
-
-
-@pytest.mark.parametrize("device", ["a100", "rtx4090"])
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((9999, 77), BF16), ((999, 50257), BF16), ((999, 300001), F32), ((64, 4096, 512), F32)],
-)
-def test_kernels_compile_within_other_gpus_limits(device, shape, dtype):
-    _, binaries = compile_for(device, "softmax", meta(shape, dtype), 1)
-    profile = KNOWN_DEVICES[device]
-    assert len(binaries) == 2
-    for _, resources in binaries:
-        assert resources["shared_bytes"] <= profile.shared_bytes
-        assert 4 * resources["registers"] * resources["threads"] <= profile.register_bytes

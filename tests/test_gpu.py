@@ -194,3 +194,9 @@ def test_known_h100_is_the_real_one():
     if "H100 80GB HBM3" not in profile.name:
         pytest.skip("needs an H100 SXM")
     assert dataclasses.replace(profile, name="h100") == KNOWN_DEVICES["h100"]
+
+
+def test_gpu_belongs_to_cuda_with_every_plugin_installed():
+    statuses = {backend.name: backend.status for backend in kernport.list_backends()}
+    assert statuses == {"cuda": "active", "mlu": "no-device", "rocm": "no-device"}
+    assert kernport.explain("softmax", torch.zeros(4, 8, device="cuda"), -1).backend == "cuda"

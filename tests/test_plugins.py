@@ -69,7 +69,7 @@ def test_broken_plugin_is_set_aside_with_one_warning_and_stops_nothing(install, 
 def test_second_backend_of_a_name_is_set_aside(install):
     install("cuda", priority=-1)
     with pytest.warns(kernport.PluginWarning, match="'cuda' is already taken"):
-        broken = [info.status == "broken" for info in kernport.list_backends()]
+        broken = [info.status == "broken" for info in kernport.list_backends() if info.name == "cuda"]
     assert broken == [False, True]
 
 
@@ -93,7 +93,7 @@ def test_owner_that_raises_while_planning_leaves_the_call_to_the_reference(insta
 def test_first_match_by_priority_then_name_owns_the_device(install):
     for name, priority in ("low", -1), ("beta", 5), ("alpha", 5):
         install(name, MATCHES_THE_CPU, priority=priority)
-    infos = [info for info in kernport.list_backends() if info.name != "cuda"]
+    infos = [info for info in kernport.list_backends() if info.name not in ("cuda", "mlu", "rocm")]
     assert [(info.name, info.status) for info in infos] == [
         ("alpha", "active"),
         ("beta", "no-device"),

@@ -18,10 +18,11 @@ def test_op_lists_its_signature_and_kernels_for_absent_hardware():
 @pytest.mark.parametrize(
     ("filters", "backends"),
     [
-        ({}, {"acme", "cuda"}),
+        ({}, {"acme", "cuda", "mlu", "rocm"}),
         ({"backend": "acme"}, {"acme"}),
         ({"device": "a100"}, {"cuda"}),
-        ({"device": "cuda"}, {"cuda"}),
+        ({"device": "mlu590"}, {"mlu"}),
+        ({"device": "cuda"}, {"cuda"} if torch.cuda.is_available() else {"cuda", "rocm"}),
         ({"device": torch.device("cpu")}, set()),
         ({"dtype": "bfloat16", "backend": "cuda"}, {"cuda"}),
         ({"dtype": torch.float64}, set()),

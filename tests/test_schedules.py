@@ -2,17 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import kernport
-from fakes import VENDOR
+from fakes import VENDOR, seeded
 from kernport.records import FLOAT_DTYPES
 from kernport.testing import compare_with_pytorch, observe
-
-seeded = settings(
-    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +24,7 @@ seeded = settings(
     ],
 )
 @pytest.mark.parametrize("limits", [{}, {"max_grid": (2, 1, 1)}, {"max_programs": 3}], ids=str)
+@pytest.mark.triton32
 def test_schedule_runs_within_the_grid_and_matches_pytorch(install, op, schedule, shape, dim, limits):
     install("acme", VENDOR)
     with kernport.simulate("chip", **limits), kernport.strict(), observe() as plans:
@@ -57,12 +54,23 @@ def strided_calls(draw):
     return x, dim, draw(st.sampled_from([None, None, torch.float32]))
 
 
+@pytest.mark.triton32
 @seeded
 @given(call=strided_calls(), on_chip=st.sampled_from([2048, 65536]), cores=st.sampled_from([1, 16]))
 def test_any_strides_match_pytorch_on_any_chip(install, op, call, on_chip, cores):
     if not any(backend.name == "acme" for backend in kernport.list_backends()):
         install("acme", VENDOR)
     with kernport.simulate("chip", on_chip_bytes=on_chip, cores=cores), kernport.strict():
+        assert compare_with_pytorch(op, call) == []
+
+
+@pytest.mark.triton32
+@seeded
+@given(
+    call=strided_calls(), nram=st.sampled_from([600, 4096, 30000, 524288]), cores=st.sampled_from([1, 3, 8])
+)
+def test_any_strides_match_pytorch_on_any_mlu(op, call, nram, cores):
+    with kernport.simulate("mlu590", on_chip_bytes=nram, cores=cores), kernport.strict():
         assert compare_with_pytorch(op, call) == []
 
 

@@ -37,6 +37,7 @@ SAMPLES = (
     Sample(name="aligned rows", arguments=lambda make: (make(3, 1024), -1), upstream="broadcast"),
     Sample(name="odd rows", arguments=lambda make: (make(5, 1027), -1)),
     Sample(name="one tile", arguments=lambda make: (make(2, 4096), -1)),
+    Sample(name="long rows", arguments=lambda make: (make(9, 9000), -1)),
     Sample(name="wide rows", arguments=lambda make: (_rising(make, 2, 50001), -1)),
     Sample(name="rows of 30000", arguments=lambda make: (_rising(make, 2, 30000), -1)),
     Sample(

@@ -11,7 +11,7 @@ CORES_PER_CLUSTER = 4
 
 _MAX_GRID = 65535
 # Cambricon's allocator is not public, and it needs at least 8 bytes free.
-_HEADROOM = 1 / 8
+_HEADROOM = 0.1
 _LAUNCH_OPTIONS = (
     "bottleneck",
     "enable_mlu_bound_check",

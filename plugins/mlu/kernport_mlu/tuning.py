@@ -60,9 +60,9 @@ def _made_legal(launch: Launch, config: Config) -> Config:
             for axis, extent in launch.tile_axes.items()
         }
     )
-    options = {key: value for key, value in config.options.items() if key in launch.profile.launch_options}
-    if launch.needs_int64 or torch.int64 in launch.dtypes:
-        options["enable_soft_i64"] = True
+    wide = {"enable_soft_i64": True} if launch.needs_int64 or torch.int64 in launch.dtypes else {}
+    known = launch.profile.launch_options
+    options = {key: value for key, value in {**config.options, **wide}.items() if key in known}
     has_loop = launch.footprint(config).loaded > 0
     return replace(
         config,

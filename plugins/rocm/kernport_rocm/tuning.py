@@ -9,9 +9,9 @@ from kernport import Config, DeviceProfile, Launch, ceil_div, clamp_to_power_of_
 from kernport.tuning import load_layers, shrink_to_fit
 from kernport_rocm.devices import SIMDS_PER_CU
 
-HELD_SHARE = 0.5
-"""Of a lane's VGPRs. The rest go to addresses and temporaries."""
-
+# Of the VGPRs, for what is held across a reduction, and with its temporaries. Beyond these, LLVM spills.
+_HELD_SHARE = 0.5
+_TILE_SHARE = 0.75
 _MAX_VGPRS_PER_LANE = 256
 _ELEMENTS_PER_LANE = 16
 _MATRIX_OPTIONS = ("matrix_instr_nonkdim", "kpack")
@@ -40,9 +40,10 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
 
 
 def fits(launch: Launch, config: Config) -> bool:
-    profile = launch.profile
+    profile, footprint = launch.profile, launch.footprint(config)
     return (
-        launch.footprint(config).held <= HELD_SHARE * profile.register_bytes
+        footprint.held <= _HELD_SHARE * profile.register_bytes
+        and footprint.held + footprint.temporary <= _TILE_SHARE * profile.register_bytes
         and launch.pipeline_bytes(config) <= profile.shared_bytes
         and launch.on_chip_bytes(config) <= profile.budget_bytes
     )
@@ -50,7 +51,7 @@ def fits(launch: Launch, config: Config) -> bool:
 
 def _legal_warps(launch: Launch, config: Config, wanted: int) -> int:
     """No more than a workgroup takes, and enough that each lane's share fits its VGPRs."""
-    bytes_per_wave = int(HELD_SHARE * _MAX_VGPRS_PER_LANE) * 4 * launch.profile.warp_size
+    bytes_per_wave = int(_HELD_SHARE * _MAX_VGPRS_PER_LANE) * 4 * launch.profile.warp_size
     fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_wave))
     return clamp_to_power_of_two(max(wanted, fewest), 1, launch.profile.max_warps)
 
@@ -76,7 +77,7 @@ def _can_occupy(launch: Launch, config: Config, waves_per_simd: int) -> bool:
     if not ceil_div(warps, SIMDS_PER_CU) <= waves_per_simd <= _max_waves_per_simd(launch.profile):
         return False
     held_by_cu = launch.footprint(config).held * waves_per_simd * SIMDS_PER_CU / warps
-    return held_by_cu <= HELD_SHARE * launch.profile.register_bytes
+    return held_by_cu <= _HELD_SHARE * launch.profile.register_bytes
 
 
 def _max_waves_per_simd(profile: DeviceProfile) -> int:

@@ -127,4 +127,4 @@ class Swept(Schedule):
         elements = launch.tile_elements(config)
         accumulators = 1 if launch.kernel.backward else 2
         loaded = input_bytes(launch)
-        return Footprint(held=elements * 4 * accumulators, temporary=elements * 12, loaded=elements * loaded)
+        return Footprint(held=elements * 4 * accumulators, temporary=elements * 16, loaded=elements * loaded)

@@ -1,0 +1,126 @@
+"""Real binaries for absent AMD and NVIDIA devices, and `kernport check --compile`."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import kernport
+from fakes import meta
+from kernport.testing import Target
+from kernport.testing.compilation import Call, compile_builds, plan_builds, spec_calls
+
+BF16, F32 = torch.bfloat16, torch.float32
+GPUS = {
+    name: info.name for info in kernport.list_backends() for name in info.known_devices if info.name != "mlu"
+}
+WIDE_LOAD = r"ld\.global\S*\.v4\.b32|cp\.async\.cg|_load_dwordx4|_load_b128"
+
+# AMD's compiler and report, with no pruner to keep a config within the limits.
+CARELESS = """
+from dataclasses import replace
+from kernport_rocm import devices, kernport_runtime
+
+@hookimpl
+def kernport_known_devices():
+    return {{"chip": replace(devices.KNOWN_DEVICES["mi300x"], **{limits})}}
+
+@hookimpl
+def kernport_kernels(profile):
+    return [{kernel}]
+
+@hookimpl
+def kernport_tuning_table(profile):
+    return {{"own": [{config}]}}
+"""
+
+
+def built(target, calls):
+    return list(compile_builds(target, plan_builds(target, calls)))
+
+
+def built_for(device, shape, dtype=BF16, op="softmax", **fields):
+    call = Call(name="a call", op=op, args=(meta(shape, dtype), 1), **fields)
+    return built(Target(backend=GPUS.get(device, "acme"), simulated=device), [call])
+
+
+def assembly(build):
+    return build.binary.asm.get("amdgcn") or build.binary.asm["ptx"]
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_benchmark_shapes_compile_to_wide_loads_within_limits_and_without_spills(op, device):
+    target = Target(backend=GPUS[device], simulated=device)
+    calls = [call for call in spec_calls(target, op) if call.is_benchmark]
+    builds = built(target, calls)
+    assert len(builds) >= 2 * len(calls) > 0
+    for build in builds:
+        assert (build.problems, build.resources["spilled_bytes"]) == ([], 0), build.kernel
+        assert re.search(WIDE_LOAD, assembly(build))
+
+
+@pytest.mark.parametrize("device", ["a100", "rtx4090", "mi250x", "rx7900xtx"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((9999, 77), BF16), ((999, 50257), BF16), ((999, 300001), F32), ((64, 4096, 512), F32)],
+)
+def test_other_shapes_compile_within_the_limits(device, shape, dtype):
+    assert [build.problems for build in built_for(device, shape, dtype)] == [[], []]
+
+
+def test_row_in_one_wave_touches_no_lds_and_waits_at_no_barrier():
+    for build in built_for("mi300x", (32768, 2000)):
+        assert (build.resources["threads"], build.resources["shared_bytes"]) == (64, 0)
+        assert "s_barrier" not in assembly(build)
+
+
+def test_odd_vocabulary_stays_in_vgprs_and_keeps_wide_loads_on_mi300x(op):
+    for build in built_for("mi300x", (4096, 50257), op=op):
+        assert (build.kernel.endswith("waves"), build.resources["spilled_bytes"]) == (True, 0)
+        assert re.search(WIDE_LOAD, assembly(build))
+
+
+@pytest.mark.parametrize("rows", [4096, 40960])
+def test_gfx942s_table_lets_two_workgroups_share_a_cu_without_spills(rows):
+    forward, _ = built_for("mi300x", (rows, 151936))
+    assert forward.resources["registers"] <= 64
+    assert forward.resources["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "limits", "width", "is_benchmark", "problem"),
+    [
+        ("Config(num_warps=16)", {}, 2048, True, None),
+        ("Config(num_warps=32)", {}, 2048, False, "2048 threads are over"),
+        ("Config(num_warps=16)", {"shared_bytes": 16}, 2048, False, "64 bytes of shared memory are over"),
+        ("Config(num_warps=16)", {"register_bytes": 4096}, 2048, False, "bytes of registers are over"),
+        ("Config(num_warps=1, options={'waves_per_eu': 8})", {}, 4096, True, "spills"),
+        ("Config(num_warps=1, options={'waves_per_eu': 8})", {}, 4096, False, None),
+    ],
+)
+def test_binary_over_a_limit_fails_and_so_does_a_spill_at_a_benchmark_shape(
+    install, config, limits, width, is_benchmark, problem
+):
+    install("acme", CARELESS.format(kernel="faulty_kernel('Sound')", config=config, limits=limits))
+    (build,) = built_for("chip", (8, width), F32, is_benchmark=is_benchmark)
+    assert [problem in found for found in build.problems] == [True] * bool(problem)
+
+
+@pytest.mark.parametrize(("shared_bytes", "code"), [(65536, 0), (4, 1)])
+def test_command_reports_each_binarys_resources_and_exits_by_its_verdict(install, run, shared_bytes, code):
+    kernel = "Kernel(name='own', op='softmax', code='kernport_rocm.softmaxes:Waves', dtypes=(torch.float16,))"
+    install("acme", CARELESS.format(kernel=kernel, config="", limits={"shared_bytes": shared_bytes}))
+    exit_code, out, _ = run("check --compile --backend acme --json")
+    report = json.loads(out)
+    binaries = {case: binary for binary in report["targets"][0]["binaries"] for case in binary["cases"]}
+    assert (exit_code, report["ok"], report["unreached"]) == (code, not code, [])
+    assert report["targets"][0]["target"] == "acme on chip (compiled)"
+    odd = binaries["softmax, float16, odd rows"]
+    assert (odd["threads"], odd["shared_bytes"], odd["spilled_bytes"], odd["registers"] > 0) == (
+        256,
+        16,
+        0,
+        True,
+    )
+    assert ("bytes of shared memory are over" in run("check --compile --backend acme")[1]) == bool(code)

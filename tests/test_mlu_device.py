@@ -1,0 +1,105 @@
+"""Real `device="mlu"` dispatch, in subprocesses, on the host-backed stand-in for Cambricon's stack."""
+
+import json
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from fakes import run_python
+
+pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python devices")
+
+PRELUDE = """
+import json, torch, kernport, torch_mlu
+from kernport.testing import compare_with_pytorch, observe
+from torch_mlu.triton_fork import BangUtils, launches
+"""
+
+
+def with_torch_mlu(source, folder=Path(__file__).parent / "host_mlu", **environment):
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return json.loads(run_python(source, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="", **environment))
+
+
+def on_mlu(source, **environment):
+    return with_torch_mlu(PRELUDE + textwrap.dedent(source), **environment)
+
+
+def test_mlu_tensors_reach_the_plugins_kernels_with_autograd():
+    result = on_mlu("""
+        x, upstream = torch.randn(2, 70, 1000)
+        on_device = x.to("mlu").requires_grad_()
+        with observe() as plans:
+            y = kernport.ops.log_softmax(on_device, -1)
+        y.backward(upstream.to("mlu"))
+        expected = x.requires_grad_().log_softmax(-1)
+        expected.backward(upstream)
+        torch.testing.assert_close((y.cpu(), on_device.grad.cpu()), (expected, x.grad))
+        profile = plans[0].launch.profile
+        facts = {
+            "devices": [str(y.device), str(on_device.grad.device)],
+            "launches": [[l["function"], l["grid"][0], l["num_stages"], l["bottleneck"]] for l in launches],
+            "plan": [plans[0].backend, plans[0].simulated, plans[0].runtime.dispatch_key],
+            "profile": [profile.arch, profile.cores, profile.on_chip_bytes],
+            "fell back": [name for name in torch_mlu.device.aten_calls if "softmax" in name],
+        }
+        with kernport.strict():
+            for shape in (3, 20001), (9, 300, 70):
+                assert compare_with_pytorch("softmax", (torch.randn(shape).bfloat16().to("mlu"), 1)) == []
+        print(json.dumps(facts | {"drivers": BangUtils.constructions}))
+    """)
+    assert result == {
+        "devices": ["mlu:0", "mlu:0"],
+        "launches": [["whole_rows_forward", 8, 3, "simd"], ["whole_rows_backward", 8, 3, "simd"]],
+        "plan": ["mlu", False, "PrivateUse1"],
+        "profile": ["isa_592", 8, 131072],
+        "fell back": [],
+        "drivers": 1,
+    }
+
+
+def test_older_mlu_has_no_bfloat16_and_a_rejected_tile_gives_way_to_a_smaller_one():
+    reason, problems, tiles = on_mlu(
+        """
+        reason = str(kernport.explain("softmax", torch.zeros(4, 8).bfloat16().to("mlu"), -1))
+        with kernport.strict():
+            problems = compare_with_pytorch("softmax", (torch.randn(9, 9000).half().to("mlu"), -1))
+        print(json.dumps([reason, problems, sorted({launch["BLOCK_N"] for launch in launches})]))
+        """,
+        HOST_MLU_ISA="372",
+        HOST_MLU_MAX_TILE="1024",
+    )
+    assert ("Host MLU372 has no bfloat16" in reason, problems, tiles) == (True, [], [1024])
+
+
+LIST_BACKENDS = """
+import json, sys, kernport, kernport.cli
+kernport.list_ops(), kernport.list_backends()
+assert "torch_mlu" not in sys.modules and "triton" not in sys.modules
+kernport.cli.main(["backends", "--json"])
+"""
+
+
+def test_command_imports_torch_mlu_to_find_the_device_but_listing_does_not():
+    (mlu,) = (backend for backend in with_torch_mlu(LIST_BACKENDS) if backend["name"] == "mlu")
+    assert (mlu["status"], mlu["devices"]) == ("active", ["mlu:0"])
+
+
+def test_torch_mlu_that_fails_to_import_breaks_only_its_backend(tmp_path):
+    (tmp_path / "torch_mlu.py").write_text("raise OSError('libcnrt.so is missing')")
+    broken = [backend for backend in with_torch_mlu(LIST_BACKENDS, tmp_path) if backend["status"] == "broken"]
+    assert [(backend["name"], "libcnrt.so" in backend["reason"]) for backend in broken] == [("mlu", True)]
+
+
+def test_mlu_without_cambricons_triton_gets_the_reference_and_a_reason():
+    values, reason = on_mlu("""
+        import sys
+        del sys.modules["triton.backends.mlu.driver"]
+        y = kernport.ops.softmax(torch.zeros(4).to("mlu"), 0)
+        (reason,) = (backend.reason for backend in kernport.list_backends() if backend.name == "mlu")
+        print(json.dumps([y.cpu().tolist(), reason]))
+    """)
+    assert (values, "needs Cambricon's build of Triton" in reason) == ([0.25] * 4, True)
