@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from kernport.testing import Target, cases, observe, run_case, unreached_kernels
+from kernport.testing import Target, cases, compare_with_pytorch, observe, run_case
+from test_mlu_kernels import MODES
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +34,15 @@ def test_samples_pass_on_the_vendors_own_kernels(install, op, vendor):
     outcomes = [run_case(case) for case in cases(target, op) if case.dtype == torch.bfloat16]
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     own = {kernel.name for kernel in kernport.get_op(op).kernels if kernel.backend == vendor and kernel.own}
-    assert own.isdisjoint(name.removeprefix("borrower/") for name in unreached_kernels(outcomes)), own
+    assert len(own & {kernel for outcome in outcomes for kernel in outcome.kernels}) >= 2
+
+
+@pytest.mark.parametrize(("mode", "shape"), MODES)
+def test_every_mlu_tile_mode_matches_pytorch(install, op, mode, shape):
+    install("borrower", BORROWER.format(vendor="mlu", limits=LIMITS["mlu"]), priority=1)
+    with kernport.strict(), observe() as plans:
+        assert compare_with_pytorch(op, (3 * torch.randn(shape, device="cuda") - 50, 1)) == []
+    assert {plan.kernel for plan in plans} == {f"{op}_{mode}", f"{op}_backward_{mode}"}
 
 
 @pytest.mark.xdist_group("huge")

@@ -84,6 +84,12 @@ def test_no_core_gets_much_more_than_its_share_of_rows(shape):
     assert busiest <= 1.06 * plan.launch.sizes["groups"] * plan.launch.sizes["rows"] / 48
 
 
+def test_small_batches_share_one_config_and_wake_few_cores():
+    plans = [planned("mlu590", (rows, 100)).forward for rows in (1, 7, 33, 500)]
+    assert len({plan.config for plan in plans}) == 1
+    assert [plan.grids[0][0] for plan in plans] == [1, 1, 2, 16]
+
+
 @pytest.mark.parametrize("rows", [1, 8, 32, 47])
 def test_fewer_rows_than_cores_keep_every_core_busy(rows):
     explanation = planned("mlu590", (rows, 262144))

@@ -91,7 +91,7 @@ def test_plan_fills_nram_with_aligned_tiles_on_one_program_a_core(call):
         ((9999, 1024), BF16, 16, 3),
         ((9999, 16384), F32, 1, 3),
         ((9999, 32768), BF16, 1, 1),
-        ((96, 1024), F32, 2, 1),
+        ((192, 1024), F32, 4, 1),
     ],
 )
 def test_three_stages_are_used_where_they_fit_and_there_is_a_loop(shape, dtype, block_rows, stages):

@@ -123,6 +123,9 @@ def test_empty_file_is_an_empty_table(load, text):
         ("[{META: {BLOCK: [1, 2]}}]", "BLOCK must be one number"),
         ("[{META: {ON: 1}}]", "put it in quotes"),
         ("[{META: {}, num_warps: four}]", "num_warps must be an integer of 1 or more, not 'four'"),
+        ("[{META: {BLOCK: '64'}}]", "BLOCK is the text '64'; write the number without quotes"),
+        ("[{gen: true, param_map: {META: {}, num_warps: '4'}}]", "without quotes"),
+        ("\n- META:\n\tBLOCK: 4", r"\tBLOCK"),
         ("[{META: {}, num_warps: 0}]", "not 0"),
         ("[{META: {}, num_stages: true}]", "not True"),
         ("[{META: {}, when: wide}]", "when must be a mapping"),
@@ -228,6 +231,15 @@ def test_entry_with_when_serves_only_its_bucket(install, shape, dtype, block_row
         f"{VENDOR}\n@hookimpl\ndef kernport_tuning_table(profile): return {{'softmax_multi_row': [{entry}]}}",
     )
     assert planned("chip", shape, dtype=dtype, op="softmax").config.meta["BLOCK_ROWS"] == block_rows
+
+
+def test_misspelt_condition_is_an_error_rather_than_never_true(install):
+    table = "{'log_softmax_resident': [Config(when={'widht': 1024})]}"
+    install("mine", f"@hookimpl\ndef kernport_tuning_table(profile): return {table}", extends="cuda")
+    with pytest.raises(
+        kernport.KernelError, match="names widht; choose from groups, rows, width, dtype, layout"
+    ):
+        planned("h100", (4096, 1024))
 
 
 @pytest.mark.parametrize("backend", ["cuda", "mlu", "rocm"])

@@ -23,6 +23,8 @@ from kernport.registry import find_dtype
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import current_scope, simulate
 
+_CONFIG_KEYS = ("meta", "num_warps", "num_stages", "options")
+
 
 def explain_command(
     op: Annotated[str, typer.Argument(help="The op's name.")],
@@ -57,7 +59,7 @@ def _plan_json(plan: Plan) -> dict[str, Any]:
         "kernel": plan.kernel,
         "device": plan.launch and plan.launch.profile.name,
         "simulated": plan.simulated,
-        "config": plan.config and dataclasses.asdict(plan.config),
+        "config": plan.config and {key: getattr(plan.config, key) for key in _CONFIG_KEYS},
         "grids": plan.grids,
         "reason": plan.reason,
         "skipped": [dataclasses.asdict(refusal) for refusal in plan.refusals],

@@ -17,13 +17,14 @@ DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
 
 def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     """Compile and load now, so that a config which does not fit is known before anything runs."""
+    direct = runtime.direct_launch and triton_release() in DIRECT_LAUNCH_TRITONS
     with plan_cache.lock, runtime.device_guard(index):
-        binary = binding.function.warmup(
-            *binding.stand_ins(), grid=binding.grid, **binding.scalars, **binding.options
-        )
+        # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
+        tensors = binding.stand_ins() if direct else _tiny_tensors(binding, runtime, index)
+        binary = binding.function.warmup(*tensors, grid=binding.grid, **binding.scalars, **binding.options)
         if binary is not None:  # None under TRITON_INTERPRET
             binary[binding.grid]  # loads it
-    if runtime.direct_launch and binary is not None and triton_release() in DIRECT_LAUNCH_TRITONS:
+    if direct and binary is not None:
         return _direct(runtime, index, binding, binary)
     return _public(runtime, index, binding)
 
@@ -32,6 +33,14 @@ def triton_release() -> tuple[int, ...]:
     import triton
 
     return tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
+    device = torch.device(runtime.profile.device_type, index)
+    return [
+        info and torch.empty(2, dtype=info.dtype, device=device)[0 if info.aligned else 1 :]
+        for info in binding.tensors
+    ]
 
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:

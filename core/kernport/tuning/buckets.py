@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kernport.errors import TableError
 from kernport.records import Launch, TensorInfo, dtype_name
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import next_power_of_two
@@ -24,8 +25,10 @@ def bucket_of(launch: Launch) -> dict[str, Any]:
 def is_in_bucket(launch: Launch, when: Mapping[str, Any]) -> bool:
     """Whether the call has every value that `when` names."""
     bucket = bucket_of(launch)
+    if unknown := sorted(when.keys() - bucket.keys()):
+        raise TableError(f"a table's `when` names {', '.join(unknown)}; choose from {', '.join(bucket)}")
     return all(
-        bucket.get(key) == (next_power_of_two(value) if isinstance(value, int) else value)
+        bucket[key] == (next_power_of_two(value) if isinstance(value, int) else value)
         for key, value in when.items()
     )
 

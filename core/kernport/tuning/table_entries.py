@@ -71,6 +71,7 @@ def _generated(entry: Mapping[str, Any], when: Mapping[str, Any]) -> Entry:
     def axis(key: str, value: Any) -> list[Any]:
         if isinstance(value, str):
             if value not in entry:
+                _check_not_quoted(key, value)
                 raise EntryError(f"{key} refers to the list {value!r}, which the entry lacks")
             if not isinstance(entry[value], list):
                 raise EntryError(f"{key} refers to {value!r}, which must be a list, not {entry[value]!r:.40}")
@@ -125,7 +126,13 @@ def _scalars(what: str, fields: Any) -> dict[str, Any]:
             raise EntryError(f"{what} has the key {key!r}, which is no name; put it in quotes")
         if not isinstance(value, int | float | str | None):
             raise EntryError(f"{key} must be one number, boolean or string, not {value!r:.60}")
+        _check_not_quoted(key, value)
     return dict(fields)
+
+
+def _check_not_quoted(key: str, value: Any) -> None:
+    if isinstance(value, str) and value.strip().isdecimal():
+        raise EntryError(f"{key} is the text {value!r}; write the number without quotes")
 
 
 def _pop_count(options: dict[str, Any], key: str, least: int) -> int | None:

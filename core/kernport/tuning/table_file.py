@@ -26,10 +26,11 @@ def read_table_file(path: Path) -> tuple[Any, set[str]]:
             survey.take(event)
         return yaml.load(text, _Loader), survey.anchored_keys
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        line = f", line {mark.line + 1}" if mark else ""
+        number = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise TableError(f"{path}{line}: {survey.place()}{cause}") from error
+        # As a repr, so that a tab or a no-break space shows.
+        near = b"\n".join(text.splitlines()[max(0, number - 1) : number + 1]).decode(errors="replace")
+        raise TableError(f"{path}, line {number + 1}: {survey.place()}{cause}, in {near!r:.120}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise TableError(f"{path}: {' '.join(str(error).split())}") from error
 

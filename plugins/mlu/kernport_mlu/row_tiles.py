@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernport import Config, Grid, Launch, Schedule, ceil_div
-from kernport.kernels.rows import count_tiles, row_arguments, rows_interleave
+from kernport.kernels.rows import count_rows, count_tiles, row_arguments, rows_interleave
 from kernport_mlu.tuning import aligned_extent
 
 VARY_WITH_ROWS = ["n_tiles", "tiles_per_group", "tile_rows", "n_rows"]
@@ -59,19 +59,27 @@ def least_tile(launch: Launch) -> tuple[int, int]:
     return (aligned_extent(launch), 1) if rows_interleave(launch) else (1, aligned_extent(launch))
 
 
+def least_share(launch: Launch) -> int:
+    """The fewest elements that are worth a core's while: 4096, with an MLU590's NRAM."""
+    return max(1, launch.profile.on_chip_bytes // 128)
+
+
 def count_programs(launch: Launch, config: Config) -> int:
-    """One for each core, or for each cluster."""
-    return min(max(1, launch.profile.cores // (config.num_warps or 1)), launch.profile.max_flat_grid)
+    """One for each core, or for each cluster, as far as there is work for them."""
+    profile = launch.profile
+    shares = ceil_div(count_rows(launch) * launch.sizes["width"], least_share(launch))
+    wanted = max(shares, count_tiles(launch, config.meta["BLOCK_ROWS"]))
+    return min(wanted, max(1, profile.cores // (config.num_warps or 1)), profile.max_flat_grid)
 
 
-def deal_tiles(launch: Launch, config: Config, block_rows: int) -> tuple[Grid, dict[str, Any]]:
+def deal_tiles(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """The grid, and the arguments for `locate_tile` and the strides.
 
     Tiles of a power of two of rows rarely divide evenly among 48 cores. So each is filled only as far as
     gives every core the same number of them.
     """
     groups, rows = launch.sizes["groups"], launch.sizes["rows"]
-    programs = count_programs(launch, config)
+    programs, block_rows = count_programs(launch, config), config.meta["BLOCK_ROWS"]
     turns = ceil_div(count_tiles(launch, block_rows), programs)
     step = min(least_tile(launch)[0], block_rows)
     tile_rows = step * ceil_div(rows, step * (turns * programs // groups))

@@ -44,12 +44,12 @@ class Compiled:
 def run(function, *tensors, grid, warmup, **keywords):
     scalars = {name: keywords.pop(name) for name in function.arg_names[len(tensors) :]}
     assert torch.mlu.guards
+    assert {tensor.device.type for tensor in tensors} == {"mlu"}
     assert keywords.keys() <= OPTIONS
     assert keywords["num_warps"] in (1, 4)
     if (elements := scalars["BLOCK_ROWS"] * scalars["BLOCK_N"]) > MAX_TILE:
         raise OutOfResources(elements, MAX_TILE, "NRAM")
     if not warmup:
-        assert {tensor.device.type for tensor in tensors} == {"mlu"}
         launches.append({"function": function.__name__, "grid": grid, **scalars, **keywords})
         tensors = list(map(on_host, tensors))
         infos = list(map(TensorInfo.of, tensors))

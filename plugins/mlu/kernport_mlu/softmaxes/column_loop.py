@@ -64,7 +64,7 @@ class _ColumnLoop(TwoPass):
     """Takes rows of any width, so it comes last."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, arguments = deal_tiles(launch, config, config.meta["BLOCK_ROWS"])
+        grid, arguments = deal_tiles(launch, config)
         function = column_loop_backward if launch.kernel.backward else column_loop_forward
         return bind(function, grid, tensor_infos(launch), **arguments, LOG=is_log(launch))
 

@@ -19,6 +19,7 @@ from kernport_mlu.row_tiles import (
     columns_from,
     count_programs,
     deal_tiles,
+    least_share,
     least_tile,
     locate_tile,
 )
@@ -30,8 +31,6 @@ from kernport_mlu.softmaxes.passes import (
     write_output,
 )
 
-# A part has at least one element for this many bytes of NRAM; a smaller one is mostly overhead.
-_NRAM_BYTES_PER_PART_ELEMENT = 128
 _VARY_WITH_ROWS = [*VARY_WITH_ROWS, "n_parts", "part_width", "totals_offset"]
 
 
@@ -120,10 +119,9 @@ class Partials(TwoPass):
         return {"BLOCK_N": part_width, "BLOCK_ROWS": least_tile(launch)[0]}
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        block_rows, block_n = self.tile(launch, config)
-        _, arguments = deal_tiles(launch, config, block_rows)
+        _, arguments = deal_tiles(launch, config)
         # No more parts than a tile has columns, so that the merge needs no more NRAM than a pass.
-        max_parts = min(block_n, next_power_of_two(launch.profile.cores))
+        max_parts = min(config.meta["BLOCK_N"], next_power_of_two(launch.profile.cores))
         width, step = launch.sizes["width"], least_tile(launch)[1]
         part_width = step * ceil_div(width, step * min(_count_parts(launch), max_parts))
         n_parts = ceil_div(width, part_width)
@@ -157,5 +155,5 @@ def _count_parts(launch: Launch) -> int:
     """The fewest that divide the work evenly among the cores, unless they would be too small."""
     cores, block_rows = launch.profile.cores, least_tile(launch)[0]
     even = cores // math.gcd(cores, count_tiles(launch, block_rows))
-    least_elements = max(1, launch.profile.on_chip_bytes // _NRAM_BYTES_PER_PART_ELEMENT)
-    return max(1, min(even, launch.sizes["width"] * block_rows // least_elements))
+    elements = launch.sizes["width"] * min(block_rows, launch.sizes["rows"])
+    return max(1, min(even, elements // least_share(launch)))

@@ -16,7 +16,15 @@ from kernport.kernels.softmaxes.formulas import (
     normalize,
 )
 from kernport.kernels.tiles import count_turns, pick_tile
-from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
+from kernport_mlu.row_tiles import (
+    VARY_WITH_ROWS,
+    PerCore,
+    columns_from,
+    deal_tiles,
+    least_share,
+    least_tile,
+    locate_tile,
+)
 from kernport_mlu.softmaxes.nram import tile_footprint
 from kernport_mlu.tuning import fits
 
@@ -80,21 +88,20 @@ class _RowLoop(PerCore):
         return {"BLOCK_ROWS": rows_per_core(launch)}
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return config.meta["BLOCK_ROWS"], max(next_power_of_two(launch.sizes["width"]), least_tile(launch)[1])
+        return config.meta["BLOCK_ROWS"], _block_n(launch)
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         return tile_footprint(launch, config, loops=self.loops)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        block_rows, block_n = self.tile(launch, config)
-        grid, arguments = deal_tiles(launch, config, block_rows)
+        grid, arguments = deal_tiles(launch, config)
         return bind(
             whole_rows_backward if launch.kernel.backward else whole_rows_forward,
             grid,
             tensor_infos(launch),
             **arguments,
             LOG=is_log(launch),
-            BLOCK_N=block_n,
+            BLOCK_N=_block_n(launch),
             LOOPS=self.loops or arguments["n_tiles"] > grid[0],
         )
 
@@ -109,8 +116,10 @@ class _OneTile(_RowLoop):
 
     def configs(self, launch: Launch) -> list[Config]:
         cores_per_group = max(1, launch.profile.cores // launch.sizes["groups"])
-        share = next_power_of_two(ceil_div(launch.sizes["rows"], cores_per_group))
-        return [Config(meta={"BLOCK_ROWS": max(share, least_tile(launch)[0])})]
+        share = ceil_div(launch.sizes["rows"], cores_per_group)
+        # With this floor, small batches also share one binary.
+        least = max(least_share(launch) // _block_n(launch), least_tile(launch)[0])
+        return [Config(meta={"BLOCK_ROWS": next_power_of_two(max(share, least))})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {}
@@ -130,3 +139,7 @@ class InnerRowLoop(_RowLoop):
 
 class NonInnerRowLoop(_RowLoop):
     inner = False
+
+
+def _block_n(launch: Launch) -> int:
+    return max(next_power_of_two(launch.sizes["width"]), least_tile(launch)[1])
