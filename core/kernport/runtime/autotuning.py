@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import logging
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,12 +54,11 @@ class Autotuning:
                 self.postponed = True
                 return None
             try:
-                return contest.run(partial(self._time, backend, launch, configs))
+                copies = self._copies(self._tensors)
+                return contest.run(partial(self._time, backend, launch, configs, copies))
             except (torch.OutOfMemoryError, MemoryError):
                 _logger.warning("Kernport has too little memory to tune %s.", launch.kernel.name)
                 return None
-            finally:
-                vars(self).pop("_scratch", None)
 
     def _source_digest(self, launch: Launch, configs: Sequence[Config]) -> str:
         """Of the kernel's Triton functions and all that they call. Nothing is compiled for it."""
@@ -73,7 +72,9 @@ class Autotuning:
                 return hashlib.sha256("".join(map(_source, functions)).encode()).hexdigest()
         return ""
 
-    def _time(self, backend: str, launch: Launch, listed: Sequence[Config], config: Config) -> float | None:
+    def _time(
+        self, backend: str, launch: Launch, listed: Sequence[Config], copies: Tensors, config: Config
+    ) -> float | None:
         try:
             runner, _ = prepare(launch, config, self._load)
         except Exception as error:
@@ -82,7 +83,7 @@ class Autotuning:
                 raise kernel_error(backend, launch, config, error) from error
             _logger.info("%s cannot run with %s: %s", launch.kernel.name, config, summarize(error))
             return None
-        call = partial(runner, *self._scratch)
+        call = partial(runner, *copies)
         try:
             call()
             seconds = self._runtime.device_time(call, _REPEATS)
@@ -93,13 +94,11 @@ class Autotuning:
         _logger.info("%s takes %.1f us with %s", launch.kernel.name, 1e6 * seconds, config)
         return seconds
 
-    @cached_property
-    def _scratch(self) -> list[torch.Tensor | None]:
-        """Inputs are copied too, because a kernel may be allowed to write to one."""
-        assert self._tensors is not None
+    def _copies(self, tensors: Tensors) -> Tensors:
+        """Fresh outputs, and inputs too, because a kernel may be allowed to write to one."""
         as_launched = torch.Tensor.contiguous if self._problem.copies_inputs else torch.Tensor.detach
-        inputs = [None if tensor is None else _exact_copy(as_launched(tensor)) for tensor in self._tensors]
-        return [*inputs, *(output.empty(self._device) for output in self._problem.outputs)]
+        inputs = [None if tensor is None else _exact_copy(as_launched(tensor)) for tensor in tensors]
+        return (*inputs, *(output.empty(self._device) for output in self._problem.outputs))
 
 
 def _exact_copy(tensor: torch.Tensor) -> torch.Tensor:

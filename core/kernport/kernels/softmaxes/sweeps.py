@@ -126,5 +126,9 @@ class Swept(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = launch.tile_elements(config)
         accumulators = 1 if launch.kernel.backward else 2
-        loaded = input_bytes(launch)
-        return Footprint(held=elements * 4 * accumulators, temporary=elements * 16, loaded=elements * loaded)
+        temporaries = 3 if launch.profile.register_bytes else 4
+        return Footprint(
+            held=elements * 4 * accumulators,
+            temporary=elements * 4 * temporaries,
+            loaded=elements * input_bytes(launch),
+        )
