@@ -24,7 +24,7 @@ def compare(backend: str, device: str, simulated: str | None) -> bool:
             with simulation, kernport.strict(), observe() as plans:
                 problems = compare_with_pytorch(op, (x, dim))
             verdict = "; ".join(problems) or "values and gradients match PyTorch"
-            print(f"  {op:12}{list(shape)!s:14}dim {dim:2}  {plans[0].kernel:24}{verdict}", flush=True)
+            print(f"  {op:12}{list(shape)!s:14}dim {dim:2}  {plans[0].kernel:32}{verdict}", flush=True)
             all_match &= not problems
     return all_match
 
