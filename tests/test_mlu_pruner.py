@@ -77,7 +77,7 @@ def test_plan_fills_nram_with_aligned_tiles_on_one_program_a_core(call):
         assert not any("does not fit:" in refusal.reason for refusal in plan.refusals)
         for axis, extent in launch.tile_axes.items():
             doubled = config.with_meta(**{axis: 2 * config.meta[axis]})
-            assert config.meta[axis] >= extent or not tuning.fits(launch, doubled)
+            assert config.meta[axis] >= extent or not launch.fits_on_chip(doubled)
         for binding in list_bindings(launch, config):
             innermost = binding.scalars["BLOCK_N" if binding.scalars["AXIS"] else "BLOCK_ROWS"]
             assert innermost * call["dtype"].itemsize % 256 == 0

@@ -19,6 +19,7 @@ from kernport.cli.common import (
     CommandError,
     Dim,
     OpFilter,
+    check_folder_of,
     print_json,
     print_table,
     with_progress,
@@ -104,8 +105,7 @@ def _check_plot(path: Path) -> None:
     """Before the run, so that a mistake does not cost its results."""
     if importlib.util.find_spec("matplotlib") is None:
         raise CommandError("--plot needs matplotlib; install it, or kernport's extra `plot`")
-    if not path.parent.is_dir():
-        raise CommandError(f"the folder {path.parent} does not exist")
+    check_folder_of(path)
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CommandError(f"--plot writes .png, .svg or .pdf, not {path.name}")
 

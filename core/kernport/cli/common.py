@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import rich.progress
@@ -35,6 +36,11 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not all(size.isdecimal() for size in sizes):
         raise CommandError(f"--shape takes sizes with commas between them, such as 4096,32000, not {text!r}")
     return tuple(map(int, sizes))
+
+
+def check_folder_of(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise CommandError(f"the folder {path.parent} does not exist")
 
 
 def best_device() -> torch.device:

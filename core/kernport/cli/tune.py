@@ -9,7 +9,16 @@ import torch
 import typer
 
 from kernport.bench.measurement import example_arguments, forward_and_backward
-from kernport.cli.common import AsJson, CommandError, Dim, OpFilter, print_json, print_table, with_progress
+from kernport.cli.common import (
+    AsJson,
+    CommandError,
+    Dim,
+    OpFilter,
+    check_folder_of,
+    print_json,
+    print_table,
+    with_progress,
+)
 from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
 from kernport.ops.catalog import find_operator
 from kernport.records import Benchmark, Config, OpSpec, dtype_name
@@ -122,5 +131,4 @@ def _check_export(path: Path) -> None:
     """Before the run, so that a mistake does not cost its time."""
     if path.exists():
         raise CommandError(f"{path} exists, and --export overwrites nothing")
-    if not path.parent.is_dir():
-        raise CommandError(f"the folder {path.parent} does not exist")
+    check_folder_of(path)

@@ -119,6 +119,9 @@ class Launch:
         footprint = self.footprint(config)
         return footprint.held + footprint.temporary + self.pipeline_bytes(config)
 
+    def fits_on_chip(self, config: Config) -> bool:
+        return self.on_chip_bytes(config) <= self.profile.budget_bytes
+
 
 class Bind(Protocol):
     def __call__(

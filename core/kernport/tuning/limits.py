@@ -15,7 +15,8 @@ def check_config(launch: Launch, config: Config) -> None:
     if warps > profile.max_warps:
         threads = warps * profile.warp_size
         raise LaunchLimitError(f"{threads} threads are over {profile.name}'s limit of {profile.max_threads}")
-    if (needed := launch.on_chip_bytes(config)) > profile.budget_bytes:
+    if not launch.fits_on_chip(config):
+        needed = launch.on_chip_bytes(config)
         raise LaunchLimitError(
             f"{needed} on-chip bytes are over {profile.name}'s limit of {profile.budget_bytes}"
         )

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from kernport import Config, Launch, ceil_div, clamp_to_power_of_two, next_power_of_two
-from kernport.tuning import load_layers, shrink_to_fit
+from kernport import Config, Launch
+from kernport.tuning import keep_or_shrink, legal_warps, load_layers
 
 MAX_REGISTERS_PER_THREAD = 255
 # The rest of a thread's registers go to addresses, masks and temporaries.
 HELD_SHARE = 0.75
+
+_legal_warps = partial(legal_warps, held_registers=int(HELD_SHARE * MAX_REGISTERS_PER_THREAD))
 
 
 @cache
@@ -31,9 +33,7 @@ def choose_warps(launch: Launch, config: Config) -> int:
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit registers and shared memory. If none does, shrink them until they do."""
-    fitting = [config for config in configs if _fits(launch, config)]
-    if not fitting:
-        fitting = [shrunk for config in configs if (shrunk := shrink_to_fit(launch, config, _fits))]
+    fitting = keep_or_shrink(launch, configs, _fits)
     fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
     return list(dict.fromkeys(_with_legal_warps(launch, config) for config in fitting))
 
@@ -57,20 +57,12 @@ def _pipelined(launch: Launch, config: Config) -> Config | None:
     return pipelined if _fits(launch, pipelined) else None
 
 
-def _legal_warps(launch: Launch, config: Config, wanted: int) -> int:
-    """No more than a block takes, and enough that each thread's share fits its registers."""
-    profile = launch.profile
-    bytes_per_warp = int(HELD_SHARE * MAX_REGISTERS_PER_THREAD) * 4 * profile.warp_size
-    fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_warp))
-    return clamp_to_power_of_two(max(wanted, fewest), 1, profile.max_warps)
-
-
 def _fits(launch: Launch, config: Config) -> bool:
     profile = launch.profile
     return (
         launch.footprint(config).held <= HELD_SHARE * profile.register_bytes
         and launch.pipeline_bytes(config) <= profile.shared_bytes
-        and launch.on_chip_bytes(config) <= profile.budget_bytes
+        and launch.fits_on_chip(config)
     )
 
 

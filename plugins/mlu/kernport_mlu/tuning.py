@@ -30,10 +30,6 @@ def aligned_extent(launch: Launch) -> int:
     return ALIGNMENT_BYTES // min(dtype.itemsize for dtype in launch.dtypes)
 
 
-def fits(launch: Launch, config: Config) -> bool:
-    return launch.on_chip_bytes(config) <= launch.profile.budget_bytes
-
-
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Each config grown to fill NRAM; then, in case the compiler rejects those, smaller ones.
 
@@ -78,14 +74,14 @@ def _fitted(launch: Launch, config: Config) -> Config | None:
     aligned, any_size = _floors(launch), dict.fromkeys(launch.tile_axes, 1)
     for start, floors in (config, aligned), (unpipelined, aligned), (unpipelined, any_size):
         for smaller in (start, *_halvings(start, floors)):
-            if fits(launch, smaller):
+            if launch.fits_on_chip(smaller):
                 return smaller
     return None
 
 
 def _grown(launch: Launch, config: Config) -> Config:
     for axis, extent in launch.tile_axes.items():
-        while config.meta[axis] < extent and fits(launch, doubled := _scaled(config, axis, 2)):
+        while config.meta[axis] < extent and launch.fits_on_chip(doubled := _scaled(config, axis, 2)):
             config = doubled
     return config
 

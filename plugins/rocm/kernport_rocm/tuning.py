@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from kernport import Config, DeviceProfile, Launch, ceil_div, clamp_to_power_of_two, next_power_of_two
-from kernport.tuning import load_layers, shrink_to_fit
+from kernport import Config, DeviceProfile, Launch, ceil_div
+from kernport.tuning import keep_or_shrink, legal_warps, load_layers
 from kernport_rocm.devices import SIMDS_PER_CU
 
 # Of the VGPRs, for what is held across a reduction, and with its temporaries. Beyond these, LLVM spills.
@@ -15,6 +15,8 @@ _TILE_SHARE = 0.75
 _MAX_VGPRS_PER_LANE = 256
 _ELEMENTS_PER_LANE = 16
 _MATRIX_OPTIONS = ("matrix_instr_nonkdim", "kpack")
+
+_legal_warps = partial(legal_warps, held_registers=int(_HELD_SHARE * _MAX_VGPRS_PER_LANE))
 
 
 @cache
@@ -33,9 +35,7 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     # AMD advises two stages around a matrix product, and none elsewhere.
     stages = 2 if launch.kernel.uses_dot else 1
     staged = [replace(config, num_stages=config.num_stages or stages) for config in configs]
-    fitting = [config for config in staged if fits(launch, config)] or [
-        shrunk for config in staged if (shrunk := shrink_to_fit(launch, config, fits))
-    ]
+    fitting = keep_or_shrink(launch, staged, fits)
     return list(dict.fromkeys(_made_legal(launch, config) for config in fitting))
 
 
@@ -45,15 +45,8 @@ def fits(launch: Launch, config: Config) -> bool:
         footprint.held <= _HELD_SHARE * profile.register_bytes
         and footprint.held + footprint.temporary <= _TILE_SHARE * profile.register_bytes
         and launch.pipeline_bytes(config) <= profile.shared_bytes
-        and launch.on_chip_bytes(config) <= profile.budget_bytes
+        and launch.fits_on_chip(config)
     )
-
-
-def _legal_warps(launch: Launch, config: Config, wanted: int) -> int:
-    """No more than a workgroup takes, and enough that each lane's share fits its VGPRs."""
-    bytes_per_wave = int(_HELD_SHARE * _MAX_VGPRS_PER_LANE) * 4 * launch.profile.warp_size
-    fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_wave))
-    return clamp_to_power_of_two(max(wanted, fewest), 1, launch.profile.max_warps)
 
 
 def _made_legal(launch: Launch, config: Config) -> Config:

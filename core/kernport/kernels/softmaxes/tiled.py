@@ -83,7 +83,7 @@ def tiled_backward(
 
 class _Tiled(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        if launch.on_chip_bytes(self.configs(launch)[0]) > launch.profile.budget_bytes:
+        if not launch.fits_on_chip(self.configs(launch)[0]):
             return "the tile does not fit on chip"
         return None
 

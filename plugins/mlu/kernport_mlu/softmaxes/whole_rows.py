@@ -26,7 +26,6 @@ from kernport_mlu.row_tiles import (
     locate_tile,
 )
 from kernport_mlu.softmaxes.nram import tile_footprint
-from kernport_mlu.tuning import fits
 
 
 @triton.jit(do_not_specialize=VARY_WITH_ROWS)
@@ -79,7 +78,7 @@ class _RowLoop(PerCore):
     def cannot(self, launch: Launch) -> str | None:
         if reason := super().cannot(launch):
             return reason
-        return None if fits(launch, self.configs(launch)[0]) else "the tile does not fit in NRAM"
+        return None if launch.fits_on_chip(self.configs(launch)[0]) else "the tile does not fit in NRAM"
 
     def configs(self, launch: Launch) -> list[Config]:
         return [Config(meta={"BLOCK_ROWS": least_tile(launch)[0]})]
