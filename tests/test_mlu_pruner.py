@@ -61,7 +61,7 @@ def test_pruner_gives_distinct_legal_configs_for_any_kernel_that_accepts(call, c
             assert launch.on_chip_bytes(config) <= 0.9 * call["on_chip_bytes"]
             assert config.num_warps in (1, 4)
             assert "maxnreg" not in config.options
-            assert all(config.meta[axis].bit_count() == 1 for axis in launch.tile_axes)
+            assert all(extent.bit_count() == 1 for extent in launch.tile(config))
             assert all(
                 binding.grid[0] * config.num_warps <= 65535 for binding in list_bindings(launch, config)
             )
@@ -116,8 +116,9 @@ def test_warps_are_rounded_as_the_compiler_would_and_a_cluster_counts_as_one_cor
     ]
 
 
-def test_winner_from_a_table_is_not_grown_again(install):
-    entry = "Config(meta={'BLOCK_ROWS': 2}, num_warps=1, num_stages=3, when={'width': 1024})"
+@pytest.mark.parametrize("counts", ["num_warps=1, num_stages=3,", ""], ids=["exported", "only the tile"])
+def test_winner_from_a_table_is_not_grown_again(install, counts):
+    entry = f"Config(meta={{'BLOCK_ROWS': 2}}, {counts} when={{'width': 1024}})"
     table = f"{{'log_softmax_inner_row_loop': [{entry}]}}"
     install("mine", f"@hookimpl\ndef kernport_tuning_table(profile): return {table}", extends="mlu")
     assert [planned("mlu590", (9999, width)).config.meta["BLOCK_ROWS"] for width in (1024, 2048)] == [2, 8]

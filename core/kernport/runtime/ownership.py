@@ -57,10 +57,11 @@ class Ownership:
         return [self._with_warps(launch, other) for other in legal]
 
     def _made_legal(self, launch: Launch, configs: Sequence[Config]) -> Iterator[Config]:
-        """Each as it is, if the pruners let it stand, even where they would prefer another."""
+        """Each as nearly as the pruners let it stand, even where they would prefer another."""
         for config in configs:
             pruned = self._pruned(launch, [config])
-            yield from [config] if config in pruned else pruned[:1]
+            same_tile = [other for other in pruned if other.meta == config.meta]
+            yield from [config] if config in pruned else (same_tile or pruned)[:1]
 
     def _pruned(self, launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
         # The owner knows the hardware's limits, so it has the last word.

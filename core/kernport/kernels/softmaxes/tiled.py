@@ -88,7 +88,7 @@ class _Tiled(Schedule):
         return None
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return config.meta.get("BLOCK_ROWS", 1), next_power_of_two(launch.sizes["width"])
+        return 1, next_power_of_two(launch.sizes["width"])
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         packed = row_vector(launch) > 1 or not rows_interleave(launch)
@@ -128,6 +128,9 @@ class MultiRow(_Tiled):
                 min(block_rows, next_power_of_two(launch.sizes["rows"])), rows_for_bytes(launch, 64)
             )
         return [Config(meta={"BLOCK_ROWS": block_rows, "PROGRAMS_PER_CORE": 0})]
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_ROWS"], super().tile(launch, config)[1]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_ROWS": rows_per_core(launch)}

@@ -121,7 +121,7 @@ class _OneTile(_RowLoop):
         return [Config(meta={"BLOCK_ROWS": next_power_of_two(max(share, least))})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {}
+        return {"BLOCK_ROWS": self.configs(launch)[0].meta["BLOCK_ROWS"]}
 
 
 class InnerOneTile(_OneTile):
