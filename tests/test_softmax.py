@@ -106,7 +106,7 @@ def test_narrower_dtype_rounds_the_input_first(device):
 )
 def test_middle_dims_slices_and_transposes_are_not_copied(plans, device, op, view):
     assert compare_with_pytorch(op, view(torch.randn(3, 20, 48, device=device))) == []
-    assert [plan.problem.copies_inputs for plan in plans] == [False] * 4
+    assert [plan.problem.copied for plan in plans] == [()] * 4
 
 
 def test_second_backward_gives_the_same_gradient(plans, device, op):

@@ -45,9 +45,12 @@ class Explanation:
 def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
     """The plans that this call gets in the current scope, and what they passed over. Nothing is launched."""
     spec = find_operator(op).spec
-    tensors, options = spec.arguments(*args, **kwargs)
+    staged = spec.arguments(*args, **kwargs)
+    if isinstance(staged, str):
+        return _declined(op, staged)
+    tensors, options = staged
     if reason := needs_reference(tensors):
-        return Explanation(forward=Plan(op=op, backward=False, reason=reason), backward=None)
+        return _declined(op, reason)
     forward = plan_for(spec, spec.forward, current_scope(), tensors, options)
     return _with_backward(spec, forward, tensors[0].device, tensors, options)
 
@@ -64,9 +67,16 @@ def explain_on(
     `upstream` gives an output's gradient its layout.
     """
     spec = find_operator(op).spec
-    tensors, options = spec.arguments(*args)
+    staged = spec.arguments(**spec.by_name(args))
+    if isinstance(staged, str):
+        return _declined(op, staged)
+    tensors, options = staged
     forward = select(spec, spec.forward, current_scope(), device, tensors, options, load)
     return _with_backward(spec, forward, device, tensors, options, load, upstream)
+
+
+def _declined(op: str, reason: str) -> Explanation:
+    return Explanation(forward=Plan(op=op, backward=False, reason=reason), backward=None)
 
 
 def _with_backward(
@@ -78,11 +88,14 @@ def _with_backward(
     load: Load | None = None,
     upstream: _Layout = torch.Tensor.contiguous,
 ) -> Explanation:
-    if not (spec.backward and forward.problem):
+    needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
+    # A forward with further outputs fills them only for a gradient that is wanted.
+    if not (spec.backward and forward.problem) or (spec.results and not any(needs)):
         return Explanation(forward=forward, backward=None)
-    outputs = tuple(output.empty("meta") for output in forward.problem.outputs)
-    saved, options = spec.backward.save(tensors, options, outputs, [True] * len(tensors))
-    gradients = tuple(map(upstream, outputs))
+    outputs: Tensors = tuple(output and output.empty("meta") for output in forward.problem.outputs)
+    needs = needs if any(needs) else [tensor is not None for tensor in tensors]
+    saved, options = spec.backward.save(tensors, options, outputs, needs)
+    gradients = tuple(map(upstream, outputs[: spec.results]))
     backward = select(spec, spec.backward, current_scope(), device, (*gradients, *saved), options, load)
     return Explanation(forward=forward, backward=backward)
 
@@ -103,8 +116,8 @@ def _lines(plan: Plan) -> list[str]:
             best, rule = (1e6 * tuning.seconds[config] for config in (tuning.winner, tuning.rule))
             count = len(tuning.seconds)
             lines.append(f"  tuned    {best:.1f} us, best of {count} configs; the rule's took {rule:.1f} us")
-        if plan.problem.copies_inputs:
-            lines.append("  copy     the inputs are made contiguous first, because of their strides")
+        if copied := plan.problem.copied:
+            lines.append(f"  copy     {', '.join(copied)}: made contiguous first, because of the strides")
     else:
         lines = [f"{title}: reference (plain PyTorch), because {plan.reason}"]
     return lines + [f"  skipped  {refusal}" for refusal in plan.refusals]

@@ -6,6 +6,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,9 @@ import torch
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
 from kernport.errors import summarize
-from kernport.records import Benchmark, OpSpec, dtype_name
+from kernport.records import Benchmark, OpSpec, dtype_name, split_keywords
 from kernport.runtime.dispatch import as_tuple
 from kernport.runtime.plumbing import Runtime
-
-HOST_BENCHMARK = Benchmark(shape=(8, 1024))
 
 _REPEATS = 15
 _HOST_CALLS = 200
@@ -34,31 +33,31 @@ class Bench:
         )
 
     def device_row(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> Row:
-        args = example_arguments(spec, benchmark, self._device)
         floor = None
         if spec.traffic:
+            args, _ = split_keywords(example_arguments(spec, benchmark, torch.device("meta")))
             forward, backward = (1e6 * count / self.copy_bytes_per_second for count in spec.traffic(*args))
             floor = Timing(forward_us=forward, both_us=forward + backward)
-        return self._row(spec, benchmark, args, self._device_timing, floor)
+        return self._row(spec, benchmark, self._device_timing, floor)
 
-    def host_row(self, spec: OpSpec[..., Any]) -> Row:
-        args = example_arguments(spec, HOST_BENCHMARK, self._device)
-        return self._row(spec, HOST_BENCHMARK, args, self._host_timing, None)
+    def host_row(self, spec: OpSpec[..., Any], benchmark: Benchmark) -> Row:
+        return self._row(spec, benchmark, self._host_timing, None)
 
     def _row(
         self,
         spec: OpSpec[..., Any],
         benchmark: Benchmark,
-        args: tuple[Any, ...],
         measure: Callable[[Function, tuple[Any, ...]], Timing],
         floor: Timing | None,
     ) -> Row:
         timings, failures = {}, {}
         for name in self._names:
+            # Fresh for each, because some peers overwrite their inputs.
+            args, keywords = split_keywords(example_arguments(spec, benchmark, self._device))
             try:
                 with IMPLEMENTATIONS[name](spec.name, args) as function:
                     if function:
-                        timings[name] = measure(function, args)
+                        timings[name] = measure(partial(function, **keywords) if keywords else function, args)
             except Exception as error:
                 if name == OURS:
                     raise
@@ -68,6 +67,8 @@ class Bench:
             shape=benchmark.shape,
             dtype=dtype_name(benchmark.dtype),
             dim=benchmark.dim,
+            variant=dict(benchmark.variant),
+            label=f"{spec.name} {benchmark.label}",
             timings=timings,
             floor=floor,
             failures=failures,
@@ -94,9 +95,9 @@ class Bench:
 
     def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
         detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        calls = (lambda: function(*detached), forward_and_backward(function, args))
-        forward_us, both_us = map(self._wall_us, calls)
-        return Timing(forward_us=forward_us, both_us=both_us)
+        calls = (lambda: function(*detached), lambda: function(*args), forward_and_backward(function, args))
+        no_grad_us, forward_us, both_us = map(self._wall_us, calls)
+        return Timing(no_grad_us=no_grad_us, forward_us=forward_us, both_us=both_us)
 
     def _wall_us(self, call: Callable[[], object]) -> float:
         call()
@@ -113,7 +114,7 @@ class Bench:
 
 def example_arguments(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> tuple[Any, ...]:
     tensor = torch.randn(benchmark.shape, dtype=benchmark.dtype, device=device)
-    return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim)
+    return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim, **benchmark.variant)
 
 
 def forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[[], object]:

@@ -14,6 +14,9 @@ from kernport.runtime.scope import strict
 Function = Callable[..., Any]
 OURS = "kernport"
 
+# These cost the host less than their wrappers in `torch.nn.functional`.
+_BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax")
+
 
 @contextmanager
 def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
@@ -23,8 +26,7 @@ def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 @contextmanager
 def _eager(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
-    # `torch.softmax` costs the host less than its wrapper in `torch.nn.functional`.
-    yield getattr(torch, op, None) or find_operator(op).spec.reference
+    yield getattr(torch, op) if op in _BUILT_IN else find_operator(op).spec.reference
 
 
 @contextmanager
@@ -35,18 +37,42 @@ def _compile(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 @contextmanager
 def _liger(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
-    if op == "softmax" and args[1] in (-1, args[0].dim() - 1):
-        from liger_kernel.ops.softmax import LigerSoftmaxFunction
+    from liger_kernel.ops.softmax import LigerSoftmaxFunction
+    from liger_kernel.transformers import functional as liger
 
-        yield lambda input, dim: LigerSoftmaxFunction.apply(input)
-    else:
-        yield None
+    functions: dict[str, Function] = {
+        "layer_norm": lambda x, shape, weight, bias, eps: liger.liger_layer_norm(x, weight, bias, eps),
+        "rms_norm": lambda x, shape, weight, eps: liger.liger_rms_norm(x, weight, eps),
+        "add_rms_norm": liger.liger_fused_add_rms_norm,
+        "cross_entropy": liger.liger_cross_entropy,
+        "linear_cross_entropy": lambda *tensors, low_memory=False: liger.liger_fused_linear_cross_entropy(
+            *tensors
+        ),
+        "kl_div": liger.liger_kl_div,
+        "jsd": liger.liger_jsd,
+        "linear_jsd": lambda *tensors, low_memory=False: liger.liger_fused_linear_jsd(*tensors),
+        "swiglu": liger.liger_swiglu,
+        "geglu": liger.liger_geglu,
+        "rope": liger.liger_rope,
+    }
+    if op == "softmax" and args[1] in (-1, args[0].dim() - 1):
+        functions[op] = lambda input, dim: LigerSoftmaxFunction.apply(input)
+    yield functions.get(op)
 
 
 @contextmanager
 def _flag_gems(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     import flag_gems
 
+    fused: dict[str, Function] = {
+        "rms_norm": flag_gems.rms_norm,
+        "cross_entropy": flag_gems.cross_entropy_loss,
+        "swiglu": flag_gems.silu_and_mul,
+        "geglu": lambda gate, up: flag_gems.gelu_and_mul(gate, up, "tanh"),
+    }
+    if op in fused:
+        yield fused[op]
+        return
     with flag_gems.use_gems(include=[op, f"{op}_backward"]), _eager(op, args) as function:
         yield function if op in flag_gems.all_registered_ops() else None
 

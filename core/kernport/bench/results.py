@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernport.bench.peers import IMPLEMENTATIONS, OURS
 
@@ -15,6 +16,8 @@ class Timing:
     both_us: float
     peak_bytes: int | None = None
     """Allocated during forward plus backward, beyond the inputs and the upstream gradient."""
+    no_grad_us: float | None = None
+    """In a row of host costs: the forward of inputs that require no gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,16 +26,13 @@ class Row:
     shape: tuple[int, ...]
     dtype: str
     dim: int
+    variant: dict[str, Any]
+    label: str
     timings: dict[str, Timing]
     floor: Timing | None = None
     """The least traffic over the copy bandwidth. A row of host costs has none."""
     failures: dict[str, str] = field(default_factory=dict)
     """The peers that raised, and what."""
-
-    @property
-    def label(self) -> str:
-        dim = "" if self.dim in (-1, len(self.shape) - 1) else f" dim {self.dim}"
-        return f"{self.op} {'x'.join(map(str, self.shape))} {self.dtype}{dim}"
 
     @property
     def speedup(self) -> float | None:
@@ -51,7 +51,7 @@ class Report:
     copy_bytes_per_second: float
     rows: list[Row]
     host: list[Row]
-    """Wall time of a warm small call; its forward wants no gradient."""
+    """Wall time of warm small calls."""
 
     @property
     def mean_speedup(self) -> float | None:

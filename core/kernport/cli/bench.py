@@ -26,6 +26,7 @@ from kernport.cli.common import (
 )
 from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
 from kernport.errors import unknown_name
+from kernport.records import Benchmark
 
 
 def bench_command(
@@ -43,6 +44,9 @@ def bench_command(
     """Time the ops beside eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
     work = choose_work(op, shapes, dtype, dim)
     specs = list(dict.fromkeys(spec for spec, _ in work))
+    small = [(spec, Benchmark(shape=spec.small_shape)) for spec in specs] + [
+        item for item in work if item[1].wall_time
+    ]
     chosen = _choose_peers(peers)
     if plot:
         _check_plot(plot)
@@ -55,7 +59,7 @@ def bench_command(
             versions=versions(),
             copy_bytes_per_second=bench.copy_bytes_per_second,
             rows=[bench.device_row(*item) for item in with_progress(work, "device time")],
-            host=[bench.host_row(spec) for spec in with_progress(specs if host else [], "host cost")],
+            host=[bench.host_row(*item) for item in with_progress(small if host else [], "host cost")],
         )
     if as_json:
         print_json(_report_json(report))
@@ -80,7 +84,11 @@ def print_report(report: Report) -> None:
         print(f"Forward+backward over each row's fastest peer, geometric mean: {report.mean_speedup:.2f}x\n")
     for title, rows, cell in (
         ("Peak memory of forward+backward in MiB", report.rows, _mebibytes),
-        ("Host cost in microseconds a warm call, forward / forward+backward", report.host, _times),
+        (
+            "Host cost in microseconds a warm call: no gradient / forward / forward+backward",
+            report.host,
+            _times,
+        ),
     ):
         if rows:
             print_table(
@@ -129,7 +137,8 @@ def _ratios(row: Row) -> list[str]:
 def _times(timing: Timing | None) -> str:
     if timing is None:
         return ""
-    return " / ".join(f"{time:.{int(time < 100)}f}" for time in (timing.forward_us, timing.both_us))
+    times = (timing.no_grad_us, timing.forward_us, timing.both_us)
+    return " / ".join(f"{time:.{int(time < 100)}f}" for time in times if time is not None)
 
 
 def _mebibytes(timing: Timing | None) -> str:

@@ -16,9 +16,11 @@ from kernport.cli.common import (
     parse_shape,
     print_json,
 )
+from kernport.cli.workload import meta_example
 from kernport.errors import KernportError, summarize
 from kernport.explanation import explain_on
 from kernport.ops.catalog import find_operator
+from kernport.records import Benchmark
 from kernport.registry import find_dtype
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import current_scope, simulate
@@ -40,11 +42,11 @@ def explain_command(
     with simulate(simulated) if simulated else nullcontext():
         device = torch.device("cpu") if current_scope().simulate else best_device()
         try:
-            args = spec.example(torch.empty(sizes, dtype=element, device="meta"), dim)
+            args = meta_example(spec, Benchmark(shape=sizes, dtype=element, dim=dim))
             explanation = explain_on(device, op, *args)
         except KernportError:
             raise
-        except (IndexError, RuntimeError, TypeError) as error:
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise CommandError(summarize(error)) from error
     if as_json:
         backward = explanation.backward and _plan_json(explanation.backward)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +22,7 @@ from kernport.cli.common import (
 )
 from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
 from kernport.ops.catalog import find_operator
-from kernport.records import Benchmark, Config, OpSpec, dtype_name
+from kernport.records import Benchmark, Config, OpSpec, dtype_name, split_keywords
 from kernport.runtime.observation import observe
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import scoped
@@ -73,9 +74,8 @@ def _tune(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) ->
     """The plans of the forward and the backward."""
     try:
         with scoped(autotune=True, simulate=None), observe() as plans:
-            forward_and_backward(
-                find_operator(spec.name).function, example_arguments(spec, benchmark, device)
-            )()
+            args, keywords = split_keywords(example_arguments(spec, benchmark, device))
+            forward_and_backward(partial(find_operator(spec.name).function, **keywords), args)()
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{device} has too little memory for the shape {benchmark.shape}") from error
     return list({plan.backward: plan for plan in plans}.values())

@@ -1,6 +1,7 @@
 """The calls that `bench` and `tune` time, and the device that they run on."""
 
 import dataclasses
+from inspect import signature
 from typing import Annotated, Any
 
 import torch
@@ -27,11 +28,35 @@ def choose_work(
     specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
     custom = [_benchmark(shape, dim) for shape in shapes or ()]
     changes: dict[str, Any] = {"dtype": _float_dtype(dtype)} if dtype else {}
-    return [
+    work = [
         (spec, dataclasses.replace(benchmark, **changes))
         for spec in specs
         for benchmark in custom or spec.benchmarks
     ]
+    # A shape that is given for all ops is for those that can take it.
+    faults = [_fault(*item) for item in work]
+    if faults and (all(faults) or (op and any(faults))):
+        raise CommandError(next(filter(None, faults)))
+    return [item for item, fault in zip(work, faults, strict=True) if not fault]
+
+
+def meta_example(spec: OpSpec[..., Any], benchmark: Benchmark) -> tuple[Any, ...]:
+    """The op's arguments around a tensor of this shape, with nothing allocated."""
+    if (
+        benchmark.dim not in (-1, len(benchmark.shape) - 1)
+        and "dim" not in signature(spec.reference).parameters
+    ):
+        raise CommandError(f"{spec.name} has no dim to choose")
+    tensor = torch.empty(benchmark.shape, dtype=benchmark.dtype, device="meta")
+    return spec.example(tensor.requires_grad_(tensor.is_floating_point()), benchmark.dim, **benchmark.variant)
+
+
+def _fault(spec: OpSpec[..., Any], benchmark: Benchmark) -> str | None:
+    try:
+        spec.reference(**spec.by_name(meta_example(spec, benchmark)))
+    except (CommandError, IndexError, RuntimeError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def timed_device() -> tuple[torch.device, Ownership]:

@@ -10,7 +10,12 @@ from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 
 def tensor_infos(launch: Launch) -> list[TensorInfo]:
-    return [launch.tensor(name) for name in launch.tensors]
+    """Those that are seen as rows, which leaves out absent ones and flat ones, such as a weight."""
+    return [info for info in launch.tensors.values() if info and len(info.shape) == 3]
+
+
+def all_tensors(launch: Launch) -> list[TensorInfo | None]:
+    return list(launch.tensors.values())
 
 
 def row_arguments(launch: Launch) -> dict[str, Any]:
@@ -21,8 +26,9 @@ def row_arguments(launch: Launch) -> dict[str, Any]:
         "width": sizes["width"],
         "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
     }
-    for name in launch.tensors:
-        for axis, stride in zip(("group", "row", "col"), launch.tensor(name).strides, strict=True):
+    for name, info in launch.tensors.items():
+        strides = info.strides if info and len(info.shape) == 3 else (0, 0, 0)
+        for axis, stride in zip(("group", "row", "col"), strides, strict=True):
             arguments[f"{name}_{axis}_stride"] = stride
     return arguments
 
@@ -59,13 +65,19 @@ def count_tiles(launch: Launch, block_rows: int) -> int:
     return launch.sizes["groups"] * ceil_div(launch.sizes["rows"], block_rows)
 
 
-def tile_grid(launch: Launch, config: Config, block_rows: int) -> tuple[Grid, dict[str, Any]]:
+def tile_grid(
+    launch: Launch, config: Config, block_rows: int, n_blocks: int = 1
+) -> tuple[Grid, dict[str, Any]]:
+    """`limited_grid`, for tiles of rows that each come in so many blocks of columns."""
+    return limited_grid(launch, config, count_tiles(launch, block_rows) * n_blocks)
+
+
+def limited_grid(launch: Launch, config: Config, n_tiles: int) -> tuple[Grid, dict[str, Any]]:
     """One program a tile, and the arguments of `count_turns`.
 
     Programs take several tiles in turn where the grid is limited, or the config has `PROGRAMS_PER_CORE`.
     """
     profile = launch.profile
-    n_tiles = count_tiles(launch, block_rows)
     per_core = config.meta.get("PROGRAMS_PER_CORE", 0)
     programs = min(n_tiles, profile.max_flat_grid, per_core * profile.cores or n_tiles)
     return (programs,), {"n_tiles": n_tiles, "PERSISTENT": bool(per_core) or programs < n_tiles}

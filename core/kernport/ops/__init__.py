@@ -5,9 +5,30 @@ from typing import Any
 
 from kernport.errors import UnknownNameError
 from kernport.ops.catalog import find_operator
+from kernport.ops.class_losses import cross_entropy
+from kernport.ops.divergences import jsd, kl_div
+from kernport.ops.gated import geglu, swiglu
+from kernport.ops.linear_class_losses import linear_cross_entropy
+from kernport.ops.linear_divergences import linear_jsd
+from kernport.ops.norms import add_rms_norm, layer_norm, rms_norm
+from kernport.ops.rotary import rope
 from kernport.ops.softmaxes import log_softmax, softmax
 
-__all__ = ["log_softmax", "softmax"]
+__all__ = [
+    "add_rms_norm",
+    "cross_entropy",
+    "geglu",
+    "jsd",
+    "kl_div",
+    "layer_norm",
+    "linear_cross_entropy",
+    "linear_jsd",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

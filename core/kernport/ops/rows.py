@@ -3,9 +3,10 @@
 Two batch axes address a middle dim, a transposed matrix and a slice like `logits[:, :-1]` in place.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,35 +37,111 @@ def row_problem(inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.
         raise RuntimeError(f"{' and '.join(inputs)} must have one shape, not {[info.shape for info in read]}")
     written = [TensorInfo.dense(shape, dtype) for dtype in outputs.values()]
 
-    batch = _batch_axes(read + written, dim)
-    copies_inputs = len(batch) > 2
-    if copies_inputs:
-        read = [
-            info if tensor.is_contiguous() else TensorInfo.dense(shape, info.dtype)
-            for info, tensor in zip(read, inputs.values(), strict=True)
-        ]
-        batch = _batch_axes(read + written, dim)
-    infos = read + written
+    copied = [] if _addressable(read + written, dim) else _not_contiguous(inputs)
+    infos = {name: _as_launched(tensor, name in copied) for name, tensor in inputs.items()}
+    sizes, views = _as_rows(infos | dict(zip(outputs, written, strict=True)), dim, in_order=False)
+    return Problem(sizes=sizes, tensors=views, outputs=tuple(written), copied=tuple(copied))
+
+
+def ordered_problem(
+    inputs: Mapping[str, torch.Tensor | None],
+    outputs: Mapping[str, TensorInfo | None],
+    by_rows: Sequence[str],
+    *,
+    dim: int | None = None,
+    last_dims: int = 1,
+    **fields: Any,
+) -> Problem:
+    """Rows in their logical order, so that a flat tensor can hold a value for each.
+
+    The tensors named in `by_rows` have one shape. A row runs along `dim`, with any stride, or else is the
+    `last_dims`, contiguous. All other tensors are contiguous and flat. `fields` go to the `Problem`.
+    """
+    present = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    strided = {name: tensor for name, tensor in present.items() if name in by_rows}
+    copied = _not_contiguous({name: tensor for name, tensor in present.items() if name not in by_rows})
+    if dim is None:
+        copied += [name for name, tensor in strided.items() if not _ends_contiguous(tensor, last_dims)]
+
+    def layouts() -> dict[str, TensorInfo]:
+        infos = {name: _as_launched(tensor, name in copied) for name, tensor in strided.items()}
+        infos |= {name: info for name, info in outputs.items() if info and name in by_rows}
+        return infos if dim is not None else {name: _merged(info, last_dims) for name, info in infos.items()}
+
+    axis = len(next(iter(layouts().values())).shape) - 1 if dim is None else dim
+    if not _addressable(list(layouts().values()), axis):
+        copied += [name for name in _not_contiguous(strided) if name not in copied]
+    sizes, views = _as_rows(layouts(), axis, in_order=True)
+    others = {name: _as_launched(tensor, name in copied) for name, tensor in present.items()} | dict(outputs)
+    return Problem(
+        sizes=sizes,
+        tensors={name: views.get(name) or flat(others.get(name)) for name in (*inputs, *outputs)},
+        outputs=tuple(outputs.values()),
+        copied=tuple(copied),
+        **fields,
+    )
+
+
+def elementwise_problem(
+    inputs: Mapping[str, torch.Tensor | None],
+    outputs: Mapping[str, TensorInfo | None],
+    by_rows: Sequence[str],
+    **fields: Any,
+) -> Problem:
+    """Rows as long as the strides allow: one for contiguous tensors, many for halves of a projection."""
+    tensors = [tensor for name in by_rows if (tensor := inputs.get(name)) is not None]
+    depths = range(1, tensors[0].dim() + 1)
+    last_dims = max((n for n in depths if all(_ends_contiguous(t, n) for t in tensors)), default=1)
+    return ordered_problem(inputs, outputs, by_rows, last_dims=last_dims, **fields)
+
+
+def flat(info: TensorInfo | None) -> TensorInfo | None:
+    return info and replace(info, shape=(math.prod(info.shape),), strides=(1,))
+
+
+def _not_contiguous(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if not tensor.is_contiguous()]
+
+
+def _as_launched(tensor: torch.Tensor, is_copied: bool) -> TensorInfo:
+    return TensorInfo.dense(tensor.shape, tensor.dtype) if is_copied else TensorInfo.of(tensor)
+
+
+def _ends_contiguous(tensor: torch.Tensor, last_dims: int) -> bool:
+    shape, strides = tensor.shape[-last_dims:], tensor.stride()[-last_dims:]
+    steps = zip(shape, strides, TensorInfo.dense(shape, tensor.dtype).strides, strict=True)
+    return tensor.is_contiguous() or all(size == 1 or stride == dense for size, stride, dense in steps)
+
+
+def _merged(info: TensorInfo, last_dims: int) -> TensorInfo:
+    shape = (*info.shape[:-last_dims], math.prod(info.shape[-last_dims:]))
+    return replace(info, shape=shape, strides=(*info.strides[:-last_dims], 1))
+
+
+def _addressable(infos: list[TensorInfo], dim: int) -> bool:
+    return len(_batch_axes(infos, dim)) <= 2
+
+
+def _as_rows(
+    infos: Mapping[str, TensorInfo], dim: int, *, in_order: bool
+) -> tuple[dict[str, int], dict[str, TensorInfo]]:
+    """The sizes, and each tensor's view."""
+    batch, shape = _batch_axes(list(infos.values()), dim), next(iter(infos.values())).shape
     # A tile spans neighbouring rows, so they lie along the axis with the shorter steps in the first input.
-    if len(batch) == 2 and 0 < batch[0].strides[0] < batch[1].strides[0]:
+    if not in_order and len(batch) == 2 and 0 < batch[0].strides[0] < batch[1].strides[0]:
         batch.reverse()
     unit = _Axis(1, (0,) * len(infos))
     groups, rows = [unit, unit, *batch][-2:]
     width = shape[dim] if shape else 1
-    views = [
-        replace(
+    views = {
+        name: replace(
             info,
             shape=(groups.size, rows.size, width),
             strides=(groups.strides[index], rows.strides[index], info.strides[dim] if width > 1 else 1),
         )
-        for index, info in enumerate(infos)
-    ]
-    return Problem(
-        sizes={"groups": groups.size, "rows": rows.size, "width": width},
-        tensors=dict(zip([*inputs, *outputs], views, strict=True)),
-        outputs=tuple(written),
-        copies_inputs=copies_inputs,
-    )
+        for index, (name, info) in enumerate(infos.items())
+    }
+    return {"groups": groups.size, "rows": rows.size, "width": width}, views
 
 
 def _batch_axes(infos: list[TensorInfo], dim: int) -> list[_Axis]:

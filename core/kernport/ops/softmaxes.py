@@ -3,7 +3,6 @@
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec
 
@@ -11,10 +10,10 @@ import torch
 from torch._C import _is_any_autocast_enabled
 
 from kernport.ops.catalog import define
+from kernport.ops.common import is_autocast, portable_family
 from kernport.ops.rows import row_problem
-from kernport.ops.softmax_samples import ERROR_SAMPLES, SAMPLES
+from kernport.ops.samples.softmaxes import ERROR_SAMPLES, SAMPLES
 from kernport.records import (
-    FLOAT_DTYPES,
     Backward,
     Benchmark,
     OpSpec,
@@ -22,7 +21,6 @@ from kernport.records import (
     Problem,
     Stage,
     Tensors,
-    kernel_family,
 )
 
 P = ParamSpec("P")
@@ -52,7 +50,8 @@ def _arguments(
 ) -> tuple[Tensors, Options]:
     if type(dim) is not int or not (dtype is None or isinstance(dtype, torch.dtype)):
         dim, dtype = _canonical(input, dim, dtype)
-    if dtype is None and _is_any_autocast_enabled() and _autocasts_to_float32(input):
+    # Autocast runs these ops in float32 on accelerators, and leaves them alone on the CPU.
+    if dtype is None and _is_any_autocast_enabled() and is_autocast(input) and not input.is_cpu:
         dtype = torch.float32
     return (input,), (dim, dtype)
 
@@ -65,18 +64,6 @@ def _canonical(input: torch.Tensor, dim: Any, dtype: Any) -> tuple[int, torch.dt
         dim = 0 if input.dim() in (0, 1, 3) else 1
     probe = torch.softmax(torch.zeros((1,) * input.dim(), device="cpu"), dim, dtype=dtype)
     return operator.index(dim), None if dtype is None else probe.dtype
-
-
-def _autocasts_to_float32(input: torch.Tensor) -> bool:
-    """Autocast runs these ops in float32 on accelerators, and leaves them alone on the CPU."""
-    if (
-        not isinstance(input, torch.Tensor)
-        or input.dtype not in FLOAT_DTYPES
-        or input.is_cpu
-        or input.is_meta
-    ):
-        return False
-    return torch.is_autocast_enabled(input.device.type)
 
 
 def _describe(
@@ -129,7 +116,7 @@ def _spec(
             describe=_describe_backward,
             save=_save,
         ),
-        kernels=[replace(kernel, portable=True) for kernel in kernel_family([name], **_SCHEDULES)],
+        kernels=portable_family(name, **_SCHEDULES),
         samples=SAMPLES,
         error_samples=ERROR_SAMPLES,
         benchmarks=benchmarks,

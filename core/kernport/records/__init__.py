@@ -5,7 +5,7 @@ from kernport.records.config import Config
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
 from kernport.records.op import Backward, OpSpec, Options, Problem, Stage, Tensors
-from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance
+from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
 from kernport.records.tensor import TensorInfo, dtype_name
 
 __all__ = [
@@ -35,4 +35,5 @@ __all__ = [
     "Tolerance",
     "dtype_name",
     "kernel_family",
+    "split_keywords",
 ]

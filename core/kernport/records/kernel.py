@@ -133,6 +133,9 @@ class Bind(Protocol):
         the config's `meta`; names that the function lacks are left out.
         """
 
+    def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:
+        """The function that makes such a scratch tensor on the call's device, for the runner to call."""
+
 
 class Schedule(ABC):
     """A kernel's host side. Every method is a pure function of its arguments."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from kernport.records.kernel import Kernel
-from kernport.records.samples import Benchmark, ErrorSample, Sample, Tolerance
+from kernport.records.samples import Benchmark, ErrorSample, Sample, Tolerance, split_keywords
 from kernport.records.tensor import TensorInfo
 
 P = ParamSpec("P")
@@ -26,11 +27,15 @@ class Problem:
     sizes: Mapping[str, int]
     tensors: Mapping[str, TensorInfo | None]
     """The kernels' view of the inputs and then the outputs."""
-    outputs: tuple[TensorInfo, ...]
-    """What the caller gets. The runtime allocates these, and a kernel fills them."""
+    outputs: tuple[TensorInfo | None, ...]
+    """What the stage returns. The runtime allocates these, and a kernel fills them. None is not wanted."""
     scalars: Mapping[str, Any] = field(default_factory=dict)
-    copies_inputs: bool = False
-    """The view is of contiguous copies, because no kernel could address the inputs' strides."""
+    copied: tuple[str, ...] = ()
+    """The inputs that a kernel gets as contiguous copies, because none could address their strides."""
+    reused: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that are written over an input, and that input."""
+    verify: Callable[[Tensors, Tensors], None] | None = None
+    """Gets the inputs and outputs after each launch, and fails for bad values, such as a stray label."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,10 +52,14 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backward(Stage):
-    """Takes the upstream gradients, then the saved tensors; gives a gradient for each forward tensor."""
+    """Takes the results' upstream gradients, then the saved tensors."""
 
     save: Callable[[Tensors, Options, Tensors, Sequence[bool]], tuple[Tensors, Options]]
     """`(tensors, options, outputs, needs_grad)` to the saved tensors and the backward's options."""
+    spread: Callable[..., Tensors] | None = None
+    """Its outputs to the gradients of the forward's first tensors, where they are not in that order."""
+    overwrites: bool = False
+    """Its last option lets it write over what was saved. It is off in a graph that is kept or traced."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,17 +69,28 @@ class OpSpec(Generic[P, R]):
     name: str
     reference: Callable[P, R]
     """The op in plain PyTorch. It gives the public function its signature and docstring."""
-    arguments: Callable[..., tuple[Tensors, Options]]
-    """The public arguments to the forward stage's, with the autocast rule applied."""
+    arguments: Callable[..., tuple[Tensors, Options] | str]
+    """The public arguments to the forward stage's, with the autocast rule applied; or why it has none."""
     forward: Stage
     backward: Backward | None = None
+    results: int | None = None
+    """How many of the forward's outputs the caller gets, where further ones serve only the backward."""
+    constants: tuple[str, ...] = ()
+    """The floating-point arguments for which no kernel computes a gradient."""
     kernels: Sequence[Kernel] = ()
     """The portable kernels, best first."""
     samples: Sequence[Sample] = ()
     error_samples: Sequence[ErrorSample] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
     benchmarks: Sequence[Benchmark] = ()
+    small_shape: tuple[int, ...] = (8, 1024)
+    """For the example on which the host's cost of a call is timed."""
     traffic: Callable[..., tuple[int, int]] | None = None
     """The fewest bytes that forward and backward must each move."""
-    example: Callable[[Any, int], tuple[Any, ...]] = lambda tensor, dim: (tensor,)
+    example: Callable[..., tuple[Any, ...]] = lambda tensor, dim: (tensor,)
     """Builds the arguments around one tensor, for benchmarks and the command line."""
+
+    def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """A sample's or an example's arguments, under the names of the op's parameters."""
+        positional, keywords = split_keywords(arguments)
+        return inspect.signature(self.reference).bind(*positional, **keywords).arguments

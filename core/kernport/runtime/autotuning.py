@@ -14,7 +14,7 @@ import torch
 from kernport.errors import summarize
 from kernport.records import Config, Launch, Problem, TensorInfo, Tensors
 from kernport.records.tensor import ALIGNMENT_BYTES
-from kernport.runtime.binding import Load, list_bindings, prepare
+from kernport.runtime.binding import Prepare, list_bindings
 from kernport.runtime.ownership import Ownership
 from kernport.runtime.plan import kernel_error
 from kernport.tuning.autotuner import Contest, Tuning
@@ -32,10 +32,10 @@ class Autotuning:
         problem: Problem,
         device: torch.device,
         tensors: Tensors | None,
-        load: Load,
+        prepare: Prepare,
     ) -> None:
         self._ownership, self._problem, self._device = ownership, problem, device
-        self._tensors, self._load = tensors, load
+        self._tensors, self._prepare = tensors, prepare
         self._runtime = ownership.runtime()
         self.postponed = False
         """Whether a later call should try again."""
@@ -76,7 +76,7 @@ class Autotuning:
         self, backend: str, launch: Launch, listed: Sequence[Config], copies: Tensors, config: Config
     ) -> float | None:
         try:
-            runner, _ = prepare(launch, config, self._load)
+            runner, _ = self._prepare(launch, config)
         except Exception as error:
             # A neighbour is only our guess at a config, so it is no fault of the kernel's to refuse one.
             if config in listed and not self._ownership.does_not_fit(error):
@@ -96,9 +96,12 @@ class Autotuning:
 
     def _copies(self, tensors: Tensors) -> Tensors:
         """Fresh outputs, and inputs too, because a kernel may be allowed to write to one."""
-        as_launched = torch.Tensor.contiguous if self._problem.copies_inputs else torch.Tensor.detach
-        inputs = [None if tensor is None else _exact_copy(as_launched(tensor)) for tensor in tensors]
-        return (*inputs, *(output.empty(self._device) for output in self._problem.outputs))
+        problem = self._problem
+        inputs = [
+            None if tensor is None else _exact_copy(tensor.contiguous() if name in problem.copied else tensor)
+            for name, tensor in zip(problem.tensors, tensors, strict=False)
+        ]
+        return (*inputs, *(output and output.empty(self._device) for output in problem.outputs))
 
 
 def _exact_copy(tensor: torch.Tensor) -> torch.Tensor:

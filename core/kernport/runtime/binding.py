@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
+
+import torch
 
 from kernport.errors import KernelError
 from kernport.records import Config, DeviceProfile, Grid, Launch, Runner, TensorInfo
@@ -28,14 +30,24 @@ class Binding:
 
 Load = Callable[[Binding], Runner]
 """Makes a binding runnable: on a device, in the interpreter, or only as far as a binary."""
+Prepare = Callable[[Launch, Config], tuple[Runner, tuple[Grid, ...]]]
+"""`prepare`, for one device."""
+Allocator = Callable[[TensorInfo], Callable[[], torch.Tensor]]
+
+
+def _allocate_nothing(layout: TensorInfo) -> Callable[[], torch.Tensor]:
+    return partial(layout.empty, "meta")
 
 
 class Binder:
     """The `Bind` that a schedule gets."""
 
-    def __init__(self, profile: DeviceProfile, config: Config, load: Load) -> None:
-        self._profile, self._config, self._load = profile, config, load
+    def __init__(self, profile: DeviceProfile, config: Config, load: Load, allocator: Allocator) -> None:
+        self._profile, self._config, self._load, self._allocator = profile, config, load, allocator
         self.grids: list[Grid] = []
+
+    def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:
+        return self._allocator(layout)
 
     def __call__(
         self, function: Any, grid: Grid, tensors: Sequence[TensorInfo | None], /, **scalars: Any
@@ -54,10 +66,12 @@ class Binder:
         )
 
 
-def prepare(launch: Launch, config: Config, load: Load) -> tuple[Runner, tuple[Grid, ...]]:
+def prepare(
+    launch: Launch, config: Config, load: Load, allocator: Allocator = _allocate_nothing
+) -> tuple[Runner, tuple[Grid, ...]]:
     """The kernel's runner with this config, and the grid of each of its launches."""
     check_config(launch, config)
-    binder = Binder(launch.profile, config, load)
+    binder = Binder(launch.profile, config, load, allocator)
     return launch.kernel.schedule.prepare(launch, config, binder), tuple(binder.grids)
 
 

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._autograd import _get_current_graph_task_keep_graph as _graph_is_kept
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -36,30 +38,39 @@ class Operator(Generic[P, R]):
 
     def __init__(self, spec: OpSpec[P, R]) -> None:
         self.spec = spec
+        self._visible = 0 if spec.results == 1 else spec.results and slice(spec.results)
+        """Picks what the caller gets from the forward's outputs; None is all of them."""
         self._forward_op = self._register(spec.name, spec.forward)
         if spec.backward:
             self._backward_op = self._register(f"{spec.name}_backward", spec.backward)
             torch.library.register_autograd(
-                self._forward_op, self._traced_backward, setup_context=self._traced_save, lib=_library
+                self._forward_op, self._backward, setup_context=self._traced_save, lib=_library
             )
         self.function = self._public_function()
 
     def _public_function(self) -> Callable[P, R]:
-        spec, traced = self.spec, self._traced
+        spec, traced, visible = self.spec, self._traced, self._visible
         arguments, forward = spec.arguments, spec.forward
-        apply = self._autograd_function().apply if spec.backward else None
+        apply = self._autograd_apply() if spec.backward else None
         is_grad_enabled = torch.is_grad_enabled
 
         def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-            tensors, options = arguments(*args, **kwargs)
+            staged = arguments(*args, **kwargs)
             token = current_token()
-            if not _is_eager(tensors):
-                return traced(forward, token, tensors, options)
-            if apply is not None and is_grad_enabled():
-                for tensor in tensors:
-                    if tensor is not None and tensor.requires_grad:
-                        return apply(*tensors, options, token)
-            return execute(spec, forward, token, tensors, options)
+            if isinstance(staged, str):
+                outputs = spec.reference(*args, **kwargs)  # bad arguments raise PyTorch's error first
+                _decline(spec.name, False, token, staged)
+                return outputs
+            tensors, options = staged
+            if _is_eager(tensors):
+                if apply is not None and is_grad_enabled():
+                    for tensor in tensors:
+                        if tensor is not None and tensor.requires_grad:
+                            return apply(*tensors, options, token)
+                outputs = execute(spec, forward, token, tensors, options)
+            else:
+                outputs = traced(forward, token, tensors, options)
+            return outputs if visible is None else outputs[visible]
 
         # torch.compile counts recompiles per code object, so ops must not share one.
         function.__code__ = function.__code__.replace(co_name=spec.name)
@@ -67,21 +78,20 @@ class Operator(Generic[P, R]):
         function.__module__, function.__name__, function.__qualname__ = "kernport.ops", spec.name, spec.name
         return cast(Callable[P, R], function)
 
-    def _autograd_function(self) -> Any:
-        spec, save, backward = self.spec, self._save, self._backward
+    def _autograd_apply(self) -> Any:
+        spec, save, backward, visible = self.spec, self._save, self._backward, self._visible
 
         # A plain `forward(ctx, ...)`: `setup_context` costs tens of microseconds a call.
         def forward(ctx: Any, *arguments: Any) -> Any:
             tensors, options, token = arguments[:-2], arguments[-2], arguments[-1]
             outputs = execute(spec, spec.forward, token, tensors, options)
             save(ctx, token, tensors, options, outputs)
-            return outputs
+            return outputs if visible is None else outputs[visible]
 
-        methods = {
-            "forward": staticmethod(forward),
-            "backward": staticmethod(lambda ctx, *upstream: (*backward(ctx, upstream), None, None)),
-        }
-        return type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function = type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+        # `Function.apply` adds microseconds to look for torch.func, which `_is_eager` has ruled out.
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
         assert self.spec.backward is not None
@@ -91,15 +101,22 @@ class Operator(Generic[P, R]):
         ctx.save_for_backward(*saved)
         ctx.token = token  # backward runs on another thread, and after the scope has ended
 
-    def _backward(self, ctx: Any, upstream: Tensors) -> Tensors:
-        stage = self.spec.backward
+    def _backward(self, ctx: Any, *upstream: Any) -> Tensors:
+        spec, stage = self.spec, self.spec.backward
         assert stage is not None
-        tensors = (*upstream, *ctx.saved_tensors)
+        tensors, options = (*upstream[: spec.results], *ctx.saved_tensors), ctx.options
+        is_eager = _is_eager(tensors)
+        if stage.overwrites and (_graph_is_kept() or not is_eager):
+            options = (*options[:-1], False)
         if torch.is_grad_enabled():  # create_graph
-            return as_tuple(stage.reference(*tensors, *ctx.options))
-        if _is_eager(tensors):
-            return as_tuple(execute(self.spec, stage, ctx.token, tensors, ctx.options))
-        return as_tuple(self._traced(stage, ctx.token, tensors, ctx.options))
+            outputs = stage.reference(*tensors, *options)
+        elif is_eager:
+            outputs = execute(spec, stage, ctx.token, tensors, options)
+        else:
+            outputs = self._traced(stage, ctx.token, tensors, options)
+        gradients = stage.spread(*as_tuple(outputs)) if stage.spread else as_tuple(outputs)
+        pairs = zip_longest(gradients, ctx.needs_input_grad)
+        return tuple([gradient if needed else None for gradient, needed in pairs])
 
     def _register(self, name: str, stage: Stage) -> Any:
         _library.define(
@@ -109,7 +126,8 @@ class Operator(Generic[P, R]):
         count = _tensor_count(op)
 
         def run(*arguments: Any) -> Any:
-            return execute(self.spec, stage, arguments[-1], arguments[:count], arguments[count:-1])
+            options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[count:-1])
+            return execute(self.spec, stage, arguments[-1], arguments[:count], options)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
         # A Meta kernel serves fake tensors too, and `register_fake` would read source files at import.
@@ -120,10 +138,7 @@ class Operator(Generic[P, R]):
         """Everything but an eager call on plain tensors."""
         if reason := needs_reference(tensors):
             outputs = stage.reference(*tensors, *options)  # bad arguments raise PyTorch's error first
-            if _is_strict(token):
-                raise no_kernel_error(
-                    Plan(op=self.spec.name, backward=stage is not self.spec.forward, reason=reason)
-                )
+            _decline(self.spec.name, stage is not self.spec.forward, token, reason)
             return outputs
         # Where no backend could take the call, let the compiler see the op and fuse it.
         if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):
@@ -134,10 +149,8 @@ class Operator(Generic[P, R]):
     def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         count = _tensor_count(self._forward_op)
         self._save(ctx, inputs[-1], inputs[:count], inputs[count:-1], output)
-
-    def _traced_backward(self, ctx: Any, *upstream: Any) -> Tensors:
-        gradients = self._backward(ctx, upstream)
-        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+        if self.spec.results:
+            ctx.mark_non_differentiable(*(kept for kept in output[self.spec.results :] if kept is not None))
 
 
 def as_tuple(outputs: Any) -> Tensors:
@@ -160,6 +173,11 @@ def needs_reference(tensors: Tensors) -> str | None:
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             return "it runs under forward-mode AD"
     return None
+
+
+def _decline(op: str, backward: bool, token: str, reason: str) -> None:
+    if _is_strict(token):
+        raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
 
 
 def _is_eager(tensors: Tensors) -> bool:

@@ -54,6 +54,7 @@ def plan_for(
     may_time: bool = False,
 ) -> Plan:
     present = [tensor for tensor in tensors if tensor is not None]
+    _check_one_device(spec.name, present)
     if reason := _unaddressable(present):
         return Plan(op=spec.name, backward=stage is spec.backward, reason=reason)
     return select(spec, stage, scope, present[0].device, tensors, options, may_time=may_time)
@@ -86,6 +87,13 @@ def _settle(
 
 def _reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:
     return stage.reference(*tensors, *options)
+
+
+def _check_one_device(op: str, tensors: list[torch.Tensor]) -> None:
+    """PyTorch lets a 0-d CPU tensor go with any other."""
+    devices = dict.fromkeys(str(tensor.device) for tensor in tensors if tensor.dim() or not tensor.is_cpu)
+    if len(devices) > 1:
+        raise RuntimeError(f"{op} expects all tensors on the same device, but got {' and '.join(devices)}")
 
 
 def _unaddressable(tensors: list[torch.Tensor]) -> str | None:

@@ -46,14 +46,13 @@ def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
     run, function, metadata = binary.run, binary.function, binary.packed_metadata
     current_device, current_stream = runtime.current_device, runtime.current_stream
-    address = torch.Tensor.data_ptr if all(binding.tensors) else _address_or_none
     x, y, z = binding.grid
     scalars = tuple(binding.scalars.values())
 
     def launch(*tensors: Any) -> None:
         if current_device() == index:
-            stream = current_stream(index)
-            run(x, y, z, stream, function, metadata, None, None, None, *map(address, tensors), *scalars)
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            run(x, y, z, current_stream(index), function, metadata, None, None, None, *addresses, *scalars)
         else:
             with runtime.device_guard(index):
                 launch(*tensors)
@@ -69,7 +68,3 @@ def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:
             run(*tensors, **binding.scalars, **binding.options)
 
     return launch
-
-
-def _address_or_none(tensor: Any) -> Any:
-    return None if tensor is None else tensor.data_ptr()

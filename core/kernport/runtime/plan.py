@@ -74,32 +74,42 @@ def kernel_call(plan: Plan, device: torch.device, *, poison: bool) -> Callable[.
     assert problem
     assert runner
     assert runtime
+    names = list(problem.tensors)
+    first_output = len(names) - len(problem.outputs)
+    copied = [names.index(name) for name in problem.copied]
+    reused = [(names.index(new) - first_output, names.index(old)) for new, old in problem.reused.items()]
     allocators = [
-        partial(_poisoned, output, device) if poison else runtime.allocator(output, device)
-        for output in problem.outputs
+        (slot, (poisoning_allocator if poison else runtime.allocator)(output, device))
+        for slot, output in enumerate(problem.outputs)
+        if output and names[first_output + slot] not in problem.reused
     ]
-    allocate_only = allocators[0] if len(allocators) == 1 else None
-    copies_inputs = problem.copies_inputs
+    absent, verify = [None] * len(problem.outputs), problem.verify
+    is_single = len(absent) == 1
 
     def call(*tensors: Any) -> Any:
-        if copies_inputs:
-            tensors = tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
+        if copied:
+            tensors = tuple(t.contiguous() if at in copied else t for at, t in enumerate(tensors))
+        outputs: Any = absent.copy()
+        for slot, allocate in allocators:
+            outputs[slot] = allocate()
+        for slot, position in reused:
+            outputs[slot] = tensors[position].detach()
+            # Whatever else saved this tensor for its backward then raises, rather than use the new values.
+            torch.autograd.graph.increment_version(tensors[position])
         try:
-            if allocate_only:
-                output = allocate_only()
-                runner(*tensors, output)
-                return output
-            outputs = tuple(allocate() for allocate in allocators)
             runner(*tensors, *outputs)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
             raise kernel_error(plan.backend, launch, plan.config, error) from error
-        return outputs
+        if verify:
+            verify(tensors, outputs)
+        return outputs[0] if is_single else tuple(outputs)
 
     return call
 
 
-def _poisoned(layout: TensorInfo, device: torch.device) -> torch.Tensor:
-    tensor = layout.empty(device)
-    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+def poisoning_allocator(layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
+    if not layout.dtype.is_floating_point:
+        return partial(layout.empty, device)
+    return lambda: layout.empty(device).fill_(torch.nan)

@@ -13,11 +13,11 @@ from kernport.errors import KernelError, LaunchLimitError
 from kernport.records import Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
 from kernport.runtime import plan_cache
 from kernport.runtime.autotuning import Autotuning
-from kernport.runtime.binding import Binding, Load, prepare
+from kernport.runtime.binding import Binding, Load, Prepare, prepare
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.launcher import load_on_device
 from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.plan import Plan, Refusal, kernel_error
+from kernport.runtime.plan import Plan, Refusal, kernel_error, poisoning_allocator
 from kernport.runtime.scope import Scope
 
 EMPTY = "an empty tensor needs no kernel"
@@ -47,10 +47,10 @@ def select(
         return replace(plan, reason="the reference was asked for")
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
-            loader, autotuning = load or _loader(ownership, device), None
+            preparer, autotuning = _preparer(ownership, device, load), None
             if scope.autotune and not ownership.simulated:  # the interpreter's speed means nothing
-                autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, loader)
-            search = _Search(plan, problem, ownership, scope.strict, loader, autotuning)
+                autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, preparer)
+            search = _Search(plan, problem, ownership, scope.strict, preparer, autotuning)
             try:
                 chosen = search.run()
             except KernelError:
@@ -67,10 +67,14 @@ def _lost_a_plugin(ownership: Ownership) -> bool:
     return any(plugin.fault for plugin in ownership.plugins)
 
 
-def _loader(ownership: Ownership, device: torch.device) -> Load:
-    if not ownership.simulated:
-        return partial(load_on_device, ownership.runtime(), device.index or 0)
-    return _load_simulated
+def _preparer(ownership: Ownership, device: torch.device, load: Load | None) -> Prepare:
+    if ownership.simulated:
+        return partial(
+            prepare, load=load or _load_simulated, allocator=partial(poisoning_allocator, device=device)
+        )
+    runtime = ownership.runtime()
+    load = load or partial(load_on_device, runtime, device.index or 0)
+    return partial(prepare, load=load, allocator=partial(runtime.allocator, device=device))
 
 
 def _load_simulated(binding: Binding) -> Runner:
@@ -88,11 +92,11 @@ class _Search:
         problem: Problem,
         ownership: Ownership,
         strict: bool,
-        load: Load,
+        prepare: Prepare,
         autotuning: Autotuning | None,
     ) -> None:
         self._plan, self._problem, self._ownership = plan, problem, ownership
-        self._strict, self._load, self._autotuning = strict, load, autotuning
+        self._strict, self._prepare, self._autotuning = strict, prepare, autotuning
         self._refusals: list[Refusal] = []
         self._rejection: KernelError | None = None
 
@@ -136,7 +140,7 @@ class _Search:
         tuning = self._autotuning.settle(backend, launch, configs) if self._autotuning else None
         for config in dict.fromkeys([tuning.winner, *configs]) if tuning else configs:
             try:
-                runner, grids = prepare(launch, config, self._load)
+                runner, grids = self._prepare(launch, config)
             except Exception as error:
                 if not self._ownership.does_not_fit(error):
                     raise kernel_error(backend, launch, config, error) from error

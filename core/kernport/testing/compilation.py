@@ -14,11 +14,11 @@ import torch
 from kernport.errors import KernelError, summarize
 from kernport.explanation import explain_on
 from kernport.ops.catalog import find_operator
-from kernport.records import Config, DeviceProfile, Sample, dtype_name
+from kernport.records import Config, DeviceProfile, Sample
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import list_bindings, load_nothing
 from kernport.runtime.plumbing import Runtime
-from kernport.testing.comparison import with_layout
+from kernport.testing.comparison import find_leaves, with_layout
 from kernport.testing.conformance import Target, cases
 from kernport.testing.offline import OfflineSource
 
@@ -57,7 +57,7 @@ def spec_calls(target: Target, op: str | None = None) -> list[Call]:
         Call(
             name=str(case),
             op=case.op,
-            args=case.sample.arguments(partial(_meta_tensor, case.dtype)),
+            args=_sample_arguments(case.op, case.sample, case.dtype),
             upstream=case.sample.upstream,
         )
         for case in claimed
@@ -66,8 +66,9 @@ def spec_calls(target: Target, op: str | None = None) -> list[Call]:
     for name in () if target.limits else dict.fromkeys(case.op for case in claimed):
         spec = find_operator(name).spec
         for benchmark in spec.benchmarks:
-            label = f"{name}, {dtype_name(benchmark.dtype)}, benchmark {'x'.join(map(str, benchmark.shape))}"
-            args = spec.example(_meta_tensor(benchmark.dtype, *benchmark.shape), benchmark.dim)
+            label = f"{name}, benchmark {benchmark.label}"
+            tensor = _meta_tensor(benchmark.dtype, *benchmark.shape).requires_grad_()
+            args = spec.example(tensor, benchmark.dim, **benchmark.variant)
             calls.append(Call(name=label, op=name, args=args, is_benchmark=True))
     return calls
 
@@ -134,6 +135,13 @@ def _runtime(target: Target) -> Runtime:
     ownership = target.ownership()
     assert ownership, "a known device has an owner"
     return ownership.runtime()
+
+
+def _sample_arguments(op: str, sample: Sample, dtype: torch.dtype) -> tuple[dict[str, Any]]:
+    spec = find_operator(op).spec
+    named = spec.by_name(sample.arguments(partial(_meta_tensor, dtype)))
+    leaves = {name: named[name].detach().requires_grad_() for name in find_leaves(spec, named, sample.frozen)}
+    return (named | leaves,)
 
 
 def _meta_tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:

@@ -125,7 +125,7 @@ def run_case(case: Case) -> Outcome:
             if isinstance(case.sample, ErrorSample):
                 problems = _compare_errors(case.op, args)
             else:
-                problems = compare_with_pytorch(case.op, args, case.sample.upstream)
+                problems = compare_with_pytorch(case.op, args, case.sample.upstream, case.sample.frozen)
         except NoKernelError as error:
             return Outcome(case=case, status="skipped", problems=[str(error)])
         except KernportError as error:
@@ -159,7 +159,7 @@ def _compare_errors(op: str, args: Sequence[Any]) -> list[str]:
     raised: list[Exception | None] = []
     for function in operator.spec.reference, operator.function:
         try:
-            function(*args)
+            function(**operator.spec.by_name(args))
             raised.append(None)
         except Exception as error:
             raised.append(error)

@@ -14,7 +14,10 @@ _OWN_KERNELS = kernport.kernel_family(
     short="kernport_cuda.softmaxes.short:Short",
     cooperative="kernport_cuda.softmaxes.cooperative:Cooperative",
     resident="kernport_cuda.softmaxes.resident:Resident",
-)
+) + [
+    Kernel(name=f"{op}_backward_resident", op=op, code="kernport_cuda.norms:Resident", backward=True)
+    for op in ("add_rms_norm", "layer_norm", "rms_norm")
+]
 
 
 @kernport.hookimpl

@@ -39,7 +39,10 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
 
 
 def _reduces_across_strides(launch: Launch) -> bool:
-    return any(info and info.strides[-1] > 1 and 1 in info.strides for info in launch.tensors.values())
+    return any(
+        info and len(info.shape) == 3 and info.strides[-1] > 1 and 1 in info.strides
+        for info in launch.tensors.values()
+    )
 
 
 def _pipelined(launch: Launch, config: Config) -> Config | None:

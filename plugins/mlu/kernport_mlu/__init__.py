@@ -9,7 +9,7 @@ from kernport import Backend, Config, DeviceProfile, Kernel, Launch
 from kernport_mlu import devices, tuning
 
 # These take every call between them, so an op that is named here needs no portable kernel.
-_OWN_KERNELS = kernport.kernel_family(
+_COMPLETE_KERNELS = kernport.kernel_family(
     ("log_softmax", "softmax"),
     inner_one_tile="kernport_mlu.softmaxes.whole_rows:InnerOneTile",
     non_inner_one_tile="kernport_mlu.softmaxes.whole_rows:NonInnerOneTile",
@@ -18,6 +18,9 @@ _OWN_KERNELS = kernport.kernel_family(
     partials="kernport_mlu.softmaxes.partials:Partials",
     inner_column_loop="kernport_mlu.softmaxes.column_loop:InnerColumnLoop",
     non_inner_column_loop="kernport_mlu.softmaxes.column_loop:NonInnerColumnLoop",
+) + kernport.kernel_family(["cross_entropy"], column_loop="kernport_mlu.class_losses:ColumnLoop")
+_NORM_KERNELS = kernport.kernel_family(
+    ("add_rms_norm", "layer_norm", "rms_norm"), row_loop="kernport_mlu.norms:RowLoop"
 )
 
 
@@ -38,8 +41,13 @@ def kernport_known_devices() -> Mapping[str, DeviceProfile]:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    own_ops = {kernel.op for kernel in _OWN_KERNELS}
-    return [*_OWN_KERNELS, *(kernel for kernel in kernport.portable_kernels() if kernel.op not in own_ops)]
+    complete_ops = {kernel.op for kernel in _COMPLETE_KERNELS}
+    # A row that is too wide for `row_loop` is too wide for the portable `tiled` as well.
+    displaced = {kernel.name.replace("row_loop", "tiled") for kernel in _NORM_KERNELS}
+    portable = [
+        k for k in kernport.portable_kernels() if k.op not in complete_ops and k.name not in displaced
+    ]
+    return [*_COMPLETE_KERNELS, *_NORM_KERNELS, *portable]
 
 
 @kernport.hookimpl

@@ -172,10 +172,11 @@ class Split(Swept):
             )
             for merging in (False, True)
         )
+        allocate = bind.allocator(scratch)
 
         def run(*tensors: torch.Tensor) -> None:
             output = tensors[-1]
-            parts = output.view(-1).view(torch.float32) if in_output else scratch.empty(output.device)
+            parts = output.view(-1).view(torch.float32) if in_output else allocate()
             reduce(*tensors, parts)
             merge(*tensors, parts)
 

@@ -15,3 +15,15 @@ log_softmax_split: &split
 log_softmax_backward_split: *split
 softmax_split: *split
 softmax_backward_split: *split
+
+# Few programs hold the sums, too few to hide memory's latency, so each prefetches its next two tiles.
+layer_norm_backward_tiled: &prefetching
+  - META: {}
+    num_stages: 3
+rms_norm_backward_tiled: *prefetching
+add_rms_norm_backward_tiled: *prefetching
+
+# A plain scaled copy is fastest with at most two vectors a thread.
+kl_div_backward_blocks:
+  - META: {}
+    num_warps: 4

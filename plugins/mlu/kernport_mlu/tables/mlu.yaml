@@ -25,6 +25,8 @@ log_softmax_partials: *pipelined
 log_softmax_backward_partials: *pipelined
 softmax_partials: *pipelined
 softmax_backward_partials: *pipelined
+cross_entropy_column_loop: *pipelined
+cross_entropy_backward_column_loop: *pipelined
 
 log_softmax_inner_one_tile: &one_tile
   - META: {}
@@ -36,3 +38,45 @@ log_softmax_non_inner_one_tile: *one_tile
 log_softmax_backward_non_inner_one_tile: *one_tile
 softmax_non_inner_one_tile: *one_tile
 softmax_backward_non_inner_one_tile: *one_tile
+
+# With no exponential, the copies take longer than the arithmetic.
+layer_norm_row_loop: &copying
+  - gen: true
+    param_map: {META: {}, num_stages: stages, bottleneck: [io]}
+    stages: [1, 3]
+layer_norm_backward_row_loop: *copying
+rms_norm_row_loop: *copying
+rms_norm_backward_row_loop: *copying
+add_rms_norm_row_loop: *copying
+add_rms_norm_backward_row_loop: *copying
+
+# The portable kernels, on one program a core.
+layer_norm_looped: &copying_per_core
+  - gen: true
+    param_map: {META: {PROGRAMS_PER_CORE: 1}, num_stages: stages, bottleneck: [io]}
+    stages: [1, 3]
+layer_norm_backward_looped: *copying_per_core
+rms_norm_looped: *copying_per_core
+rms_norm_backward_looped: *copying_per_core
+add_rms_norm_looped: *copying_per_core
+add_rms_norm_backward_looped: *copying_per_core
+rope_blocks: *copying_per_core
+rope_backward_blocks: *copying_per_core
+linear_cross_entropy_backward_scaled: *copying_per_core
+linear_jsd_backward_scaled: *copying_per_core
+
+swiglu_blocks: &computing_per_core
+  - gen: true
+    param_map: {META: {PROGRAMS_PER_CORE: 1}, num_stages: stages, bottleneck: [simd]}
+    stages: [1, 3]
+swiglu_backward_blocks: *computing_per_core
+geglu_blocks: *computing_per_core
+geglu_backward_blocks: *computing_per_core
+kl_div_blocks: *computing_per_core
+kl_div_backward_blocks: *computing_per_core
+jsd_blocks: *computing_per_core
+jsd_backward_blocks: *computing_per_core
+linear_cross_entropy_chunked: *computing_per_core
+linear_cross_entropy_backward_recomputed: *computing_per_core
+linear_jsd_chunked: *computing_per_core
+linear_jsd_backward_recomputed: *computing_per_core

@@ -12,3 +12,8 @@ log_softmax_split: &split
 log_softmax_backward_split: *split
 softmax_split: *split
 softmax_backward_split: *split
+
+# These add up one part for each program. With up to 304 CUs, fewer for each still balance the load.
+cross_entropy_streamed: &summing
+  - META: {PROGRAMS_PER_CORE: 32}
+jsd_blocks: *summing

@@ -1,0 +1,180 @@
+"""The forward reads each counted row once. The backward reads it once more, and writes.
+
+Neither reads an ignored row. The backward has no reduction, so its programs each take one block.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.blocks import (
+    VARY_WITH_SIZE,
+    Blockwise,
+    block_arguments,
+    block_grid,
+    locate_block,
+    piece_columns,
+    row_starts,
+)
+from kernport.kernels.class_losses.formulas import (
+    PART_KINDS,
+    class_weights,
+    finish_rows,
+    live_tiles,
+    load_logits,
+    load_targets,
+    logit_gradient,
+    loss_flags,
+    row_factors,
+    smoothing_origin,
+    store_part,
+)
+from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
+from kernport.kernels.running import choose_run, fold_logits, run_sums
+from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
+from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.kernels.tiles import count_turns, locate_rows, pick_tile
+from kernport.records import Bind, Config, Grid, Launch, Runner
+from kernport.tuning.sizes import ceil_div
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
+def streamed_forward(
+    x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
+    losses_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    RUN: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    losses = tl.zeros([BLOCK_ROWS, 1], tl.float32)
+    z_losses, weights, counts = losses, losses, losses
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+        index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
+        x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
+        target, counted, count = load_targets(target_ptr, index, rows < n_rows, ignore_index, width)
+        picked = load_logits(x_ptr + unpeeled + target * x_col_stride, counted, softcap, CAPS)
+        target_weight = class_weights(weight_ptr, target, counted)
+
+        peaks = tl.full([BLOCK_ROWS, BLOCK_N // RUN], LOWEST, tl.float32)
+        totals = tl.zeros([BLOCK_ROWS, BLOCK_N // RUN], tl.float32)
+        gaps, masses = totals, totals
+        for block in range(n_blocks):
+            cols, classes, mask = piece_columns(unpeeled, block, width, False, BLOCK_N, VECTOR, PEEL, INDEX)
+            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS)
+            peaks, totals = fold_logits(x, peaks, totals)
+            if SMOOTHS:
+                shares = class_weights(weight_ptr, classes, mask)
+                gaps += run_sums(tl.where(mask, shares * (smoothing_origin(picked) - x), 0.0), RUN)
+                masses += run_sums(shares, RUN)
+        peak, total = merge_statistics(peaks, totals, 1)
+        gap, mass = tl.sum(gaps, 1, keep_dims=True), tl.sum(masses, 1, keep_dims=True)
+        if PEEL:
+            ends, end_classes, end_mask = piece_columns(
+                unpeeled, 0, width, True, BLOCK_N, VECTOR, PEEL, INDEX
+            )
+            loose = load_logits(x_rows + ends, end_mask & counted, softcap, CAPS)
+            peak, total = fold_logits(loose, peak, total)
+            end_shares = class_weights(weight_ptr, end_classes, end_mask)
+            gap += run_sums(
+                tl.where(end_mask, end_shares * (smoothing_origin(picked) - loose), 0.0), 2 * VECTOR
+            )
+            mass += run_sums(end_shares, 2 * VECTOR)
+
+        loss, z = finish_rows(
+            losses_ptr, stats_ptr, index, rows < n_rows, counted, picked, target_weight, peak, total,
+            gap, mass, width, smoothing, z_loss, SMOOTHS,
+        )  # fmt: skip
+        losses, z_losses, weights, counts = (
+            losses + loss,
+            z_losses + z,
+            weights + target_weight,
+            counts + count,
+        )
+    store_part(parts_ptr, losses, z_losses, weights, counts)
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index", "first_class"])
+def streamed_backward(
+    upstream_ptr: tl.tensor, x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
+    stats_ptr: tl.tensor, totals_ptr: tl.tensor, dx_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    first_class: tl.tensor, n_classes: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
+    ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """The logits may be those of only `width` of the classes, and `dx` may be the same memory."""
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
+        index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
+        x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
+        dx_rows = dx_ptr + row_starts(group, rows, dx_group_stride, dx_row_stride, VECTOR, PEEL)
+        target, counted, _ = load_targets(target_ptr, index, rows < n_rows, ignore_index, n_classes)
+        peak, log_total, scale, factor = row_factors(
+            upstream_ptr, stats_ptr, totals_ptr, index, rows < n_rows, z_loss, MEAN, PER_ROW
+        )
+        for piece in tl.static_range(1 + PEEL):
+            cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS)
+            dx = logit_gradient(
+                x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, scale, factor,
+                n_classes, smoothing, softcap, CAPS, SMOOTHS,
+            )  # fmt: skip
+            tl.store(dx_rows + cols * dx_col_stride, dx, mask & (rows < n_rows))
+
+
+def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
+    """The grid and the scalar arguments of `streamed_forward`."""
+    grid, turns = tile_grid(launch, config, config.meta["BLOCK_ROWS"])
+    arguments = {**block_arguments(launch), **loss_flags(launch), **turns}
+    n_blocks = ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
+    return grid, {**arguments, "n_blocks": n_blocks, "RUN": choose_run(launch, config, arguments["VECTOR"])}
+
+
+def bind_backward(launch: Launch, config: Config, bind: Bind, first_class: int, n_classes: int) -> Runner:
+    grid, arguments = block_grid(launch, config)
+    classes = {"first_class": first_class, "n_classes": n_classes}
+    return bind(streamed_backward, grid, all_tensors(launch), **arguments, **loss_flags(launch), **classes)
+
+
+def bind_forward(
+    launch: Launch, config: Config, bind: Bind, function: Any, grid: Grid, arguments: Mapping[str, Any]
+) -> Runner:
+    """A forward's runner, from a function with the tensors of `streamed_forward`."""
+    x, target, weight, loss, stats, _, _ = all_tensors(launch)
+    flags, layout = loss_flags(launch), loss_parts(grid[0], PART_KINDS)
+    per_row, allocate = flags["PER_ROW"], bind.allocator(layout)
+    forward = bind(function, grid, [x, target, weight, loss if per_row else None, stats, layout], **arguments)
+    finish = bind_finish_loss(launch, config, bind, layout, reduces=not per_row, mean=flags["MEAN"])
+
+    def run(x: Any, target: Any, weight: Any, loss: Any, stats: Any, totals: Any, valid: Any) -> None:
+        parts = allocate()
+        forward(x, target, weight, loss if per_row else None, stats, parts)
+        finish(parts, None if per_row else loss, totals, valid)
+
+    return run
+
+
+class Streamed(Blockwise):
+    def live_tiles(self, launch: Launch) -> int:
+        return live_tiles(launch)
+
+    def sums_parts(self, launch: Launch) -> bool:
+        return not launch.kernel.backward
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        if launch.kernel.backward:
+            return bind_backward(launch, config, bind, 0, launch.sizes["width"])
+        return bind_forward(launch, config, bind, streamed_forward, *forward_launch(launch, config))

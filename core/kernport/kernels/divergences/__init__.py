@@ -1,0 +1,1 @@
+"""kl_div and jsd: one pass each way."""

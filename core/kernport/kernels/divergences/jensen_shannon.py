@@ -1,0 +1,168 @@
+"""jsd. Ignored rows are not read."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.blocks import (
+    VARY_WITH_SIZE,
+    Blockwise,
+    block_grid,
+    dense_starts,
+    load_wide,
+    locate_block,
+    piece_columns,
+    row_starts,
+)
+from kernport.kernels.rows import all_tensors
+from kernport.kernels.softmaxes.formulas import exp_for_sum
+from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.records import Bind, Config, Launch, Runner
+
+# A log-probability of -inf counts as this, where 0 * inf would give NaN.
+_IMPOSSIBLE = tl.constexpr(-1e30)
+
+
+def mixture_arguments(launch: Launch) -> dict[str, Any]:
+    beta = launch.scalars["beta"]
+    return {
+        "teacher_share": beta,
+        "student_share": 1 - beta,
+        "FORM": {0: "forward", 1: "reverse"}.get(beta, "mixed"),
+    }
+
+
+@triton.jit
+def divergence_terms(
+    log_q: tl.tensor, log_p: tl.tensor, student_share: tl.tensor, teacher_share: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Each class's term, and its slopes in the student's `log_q` and the teacher's `log_p`."""
+    if FORM == "forward":
+        p = tl.exp(log_p)
+        terms = tl.where(p == 0, 0.0, p * (log_p - log_q))
+        return terms, -p, terms + p
+    elif FORM == "reverse":
+        q = tl.exp(log_q)
+        terms = tl.where(q == 0, 0.0, q * (log_q - log_p))
+        return terms, terms + q, -q
+    else:
+        # In units of the larger probability, the mixture cannot underflow, and one of the two is 1.
+        lead = tl.where(log_q < _IMPOSSIBLE, _IMPOSSIBLE, log_q) - tl.where(
+            log_p < _IMPOSSIBLE, _IMPOSSIBLE, log_p
+        )
+        unit, ratio = exp_for_sum(tl.maximum(log_q, log_p)), exp_for_sum(-tl.abs(lead))
+        q, p = student_share * tl.where(lead < 0, ratio, 1.0), teacher_share * tl.where(lead < 0, 1.0, ratio)
+        log_m = tl.log(q + p)
+        student, teacher = (
+            unit * q * (tl.minimum(lead, 0.0) - log_m),
+            unit * p * (tl.minimum(-lead, 0.0) - log_m),
+        )
+        return student + teacher, student, teacher
+
+
+@triton.jit
+def counted_rows(
+    labels_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor
+) -> tl.tensor:
+    if labels_ptr is not None:
+        in_use &= tl.load(labels_ptr + index, in_use, 0) != ignore_index
+    return in_use
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
+def jsd_forward(
+    x_ptr: tl.tensor, target_ptr: tl.tensor, labels_ptr: tl.tensor, parts_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor,
+    target_group_stride: tl.tensor, target_row_stride: tl.tensor,
+    student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
+    FORM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    sums, end_sums = (
+        tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32),
+        tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32),
+    )
+    counts = tl.zeros([BLOCK_ROWS, 1], tl.float32)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows, block = locate_block(
+            pick_tile(turn, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
+        )
+        unpeeled = group * x_group_stride + rows * x_row_stride
+        x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
+        target_rows = target_ptr + row_starts(
+            group, rows, target_group_stride, target_row_stride, VECTOR, PEEL
+        )
+        counted = counted_rows(labels_ptr, group * n_rows + rows, rows < n_rows, ignore_index)
+        counts += tl.where(counted & (block == 0), 1.0, 0.0)
+        for piece in tl.static_range(1 + PEEL):
+            cols, _, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            mask &= counted
+            log_q, log_p = load_wide(x_rows + cols, mask), load_wide(target_rows + cols, mask)
+            terms, _, _ = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+            if piece == 0:
+                sums += tl.where(mask, terms, 0.0)
+            else:
+                end_sums += tl.where(mask, terms, 0.0)
+    tl.store(parts_ptr + 2 * tl.program_id(0), tl.sum(sums) + (tl.sum(end_sums) if PEEL else 0.0))
+    tl.store(parts_ptr + 2 * tl.program_id(0) + 1, tl.sum(counts))
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
+def jsd_backward(
+    upstream_ptr: tl.tensor, x_ptr: tl.tensor, target_ptr: tl.tensor, labels_ptr: tl.tensor,
+    totals_ptr: tl.tensor, dx_ptr: tl.tensor, dtarget_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor,
+    target_group_stride: tl.tensor, target_row_stride: tl.tensor,
+    student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
+    FORM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
+        index = group * n_rows + rows
+        x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
+        target_rows = target_ptr + row_starts(
+            group, rows, target_group_stride, target_row_stride, VECTOR, PEEL
+        )
+        counted = counted_rows(labels_ptr, index, rows < n_rows, ignore_index)
+        scale = tl.where(counted, tl.load(upstream_ptr).to(tl.float32) / tl.load(totals_ptr), 0.0)
+        for piece in tl.static_range(1 + PEEL):
+            cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            log_q, log_p = (
+                load_wide(x_rows + cols, mask & counted),
+                load_wide(target_rows + cols, mask & counted),
+            )
+            _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+            at = dense_starts(index, width, VECTOR, PEEL) + cols
+            if dx_ptr is not None:
+                tl.store(dx_ptr + at, scale * student, mask & (rows < n_rows))
+            if dtarget_ptr is not None:
+                tl.store(dtarget_ptr + at, scale * teacher, mask & (rows < n_rows))
+
+
+class Jsd(Blockwise):
+    def live_tiles(self, launch: Launch) -> int:
+        return 9
+
+    def sums_parts(self, launch: Launch) -> bool:
+        return not launch.kernel.backward
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        grid, arguments = block_grid(launch, config)
+        arguments |= mixture_arguments(launch)
+        if launch.kernel.backward:
+            return bind(jsd_backward, grid, all_tensors(launch), **arguments)
+        layout = loss_parts(grid[0], 2)
+        forward = bind(jsd_forward, grid, [*all_tensors(launch)[:3], layout], **arguments)
+        finish, allocate = bind_finish_loss(launch, config, bind, layout, mean=True), bind.allocator(layout)
+
+        def run(x: Any, target: Any, labels: Any, loss: Any, totals: Any) -> None:
+            parts = allocate()
+            forward(x, target, labels, parts)
+            finish(parts, loss, totals, None)
+
+        return run

@@ -1,0 +1,62 @@
+"""linear_cross_entropy: cross_entropy's own Triton functions, on a part of the logits."""
+
+from dataclasses import replace
+from typing import Any
+
+from kernport.kernels.class_losses import streamed
+from kernport.kernels.class_losses.formulas import PART_KINDS, live_tiles
+from kernport.kernels.linear_losses.schedules import ChunkedHead, HeadLoss, Named, PartRunner, RecomputedHead
+from kernport.kernels.sums import loss_parts
+from kernport.records import Bind, Config, Launch
+
+_GRADIENT_INPUTS = ("upstream", "x", "target", "weight", "stats", "totals")
+
+
+class _ClassRows(HeadLoss):
+    part_kinds = PART_KINDS
+
+    def live_tiles(self, launch: Launch) -> int:
+        return live_tiles(launch)
+
+    def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
+        per_row = part.scalars["REDUCTION"] == "none"
+        grid, arguments = streamed.forward_launch(part, config)
+        infos = [
+            part.tensors.get(name) for name in ("x", "target", "weight", "loss" if per_row else "", "stats")
+        ]
+        forward = bind(
+            streamed.streamed_forward, grid, [*infos, loss_parts(grid[0], PART_KINDS)], **arguments
+        )
+
+        def run(named: Named, parts: Any, logits: Any) -> None:
+            forward(
+                logits,
+                named["target"],
+                named["weight"],
+                named["loss"] if per_row else None,
+                named["stats"],
+                parts,
+            )
+
+        return run, grid[0]
+
+    def bind_gradient(
+        self, part: Launch, config: Config, bind: Bind, first_class: int, n_classes: int
+    ) -> PartRunner:
+        tensors = {name: part.tensors.get(name) for name in _GRADIENT_INPUTS} | {"dx": part.tensor("x")}
+        backward = streamed.bind_backward(
+            replace(part, tensors=tensors), config, bind, first_class, n_classes
+        )
+
+        def run(named: Named, logits: Any) -> None:
+            backward(named.get("upstream"), logits, *(named[name] for name in _GRADIENT_INPUTS[2:]), logits)
+
+        return run
+
+
+class Chunked(_ClassRows, ChunkedHead):
+    pass
+
+
+class Recomputed(_ClassRows, RecomputedHead):
+    pass

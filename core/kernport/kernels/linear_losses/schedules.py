@@ -1,0 +1,213 @@
+"""The two ways through the logits, for any loss that gives the kernels for a part of them.
+
+`ChunkedHead` takes some tokens at a time, and so sees whole rows. `RecomputedHead` takes some classes at a
+time, so that each row of the weight's gradient is one product, rounded once.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernport.kernels.blocks import Blockwise
+from kernport.kernels.linear_losses.products import multiply_into, project
+from kernport.kernels.rows import rows_per_core
+from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
+from kernport.tuning.sizes import ceil_div
+
+Named = Mapping[str, Any]
+"""The call's tensors by name. Those with a value for each token are flat, and cut to the tokens at hand."""
+PartRunner = Callable[..., None]
+
+_ALIGNMENT = 64
+_PER_TOKEN = ("target", "labels", "stats", "loss")
+
+
+class HeadLoss(Blockwise):
+    models: tuple[str, ...] = ("",)
+    """The prefix of each model's tensors."""
+    part_kinds: int
+
+    @abstractmethod
+    def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
+        """The runner for whole rows, and how many parts of the loss it leaves.
+
+        It takes the named tensors, those parts, and each model's logits. It also fills `stats`.
+        """
+
+    @abstractmethod
+    def bind_gradient(
+        self, part: Launch, config: Config, bind: Bind, first_class: int, n_classes: int
+    ) -> PartRunner:
+        """The runner that writes their gradient over the logits. It takes the named tensors, then those."""
+
+    def configs(self, launch: Launch) -> list[Config]:
+        logits = 2**26 if launch.kernel.backward else 2**27
+        return [
+            config.with_meta(HELD_LOGITS=logits // len(self.models)) for config in super().configs(launch)
+        ]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        moved = 2 * sum(launch.tensor(f"{model}x").dtype.itemsize for model in self.models)
+        return replace(super().footprint(launch, config), loaded=moved * launch.tile_elements(config))
+
+    def part_of(self, launch: Launch, rows: int, width: int, stride: int) -> Launch:
+        """The call as a kernel for these logits sees it. They take the names of the hidden states."""
+        tensors = {
+            name: info and replace(info, aligned=False) if name in _PER_TOKEN else info
+            for name, info in launch.tensors.items()
+        }
+        for model in self.models:
+            dtype = launch.tensor(f"{model}x").dtype
+            tensors[f"{model}x"] = TensorInfo(shape=(1, rows, width), strides=(0, stride, 1), dtype=dtype)
+        return replace(launch, sizes={"groups": 1, "rows": rows, "width": width}, tensors=tensors)
+
+
+class ChunkedHead(HeadLoss):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
+        stride, chunks = _padded(n_classes), _token_chunks(launch, config)
+        is_early = any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
+
+        @cache
+        def bind_chunk(rows: int) -> tuple[PartRunner, int, PartRunner | None]:
+            part = self.part_of(launch, rows, n_classes, stride)
+            gradient = self.bind_gradient(part, config, bind, 0, n_classes) if is_early else None
+            return *self.bind_rows(part, config, bind), gradient
+
+        runners = [bind_chunk(end - first) for first, end in chunks]
+        part_starts = [0, *accumulate(n_parts for _, n_parts, _ in runners)]
+        layout, reduction = loss_parts(part_starts[-1], self.part_kinds), launch.scalars["REDUCTION"]
+        finish = bind_finish_loss(
+            launch, config, bind, layout, reduces=reduction != "none", mean=reduction == "mean"
+        )
+        allocate, most_rows = bind.allocator(layout), max(end - first for first, end in chunks)
+        per_token = [
+            name
+            for name in _PER_TOKEN
+            if launch.tensors.get(name) and (name != "loss" or reduction == "none")
+        ]
+
+        def run(*tensors: Any) -> None:
+            named, parts = dict(zip(launch.tensors, tensors, strict=True)), allocate()
+            heads, tail = _heads(named, self.models, n_tokens), named["tail"]
+            buffers = [
+                tail if tail is not None and model == "" else x.new_empty(most_rows, stride)
+                for model, (x, _, _) in zip(self.models, heads, strict=True)
+            ]
+            for (first, end), (find_losses, _, find_gradient), at in zip(
+                chunks, runners, part_starts, strict=False
+            ):
+                logits = [buffer[: end - first] for buffer in buffers]
+                for (x, weight, bias), out in zip(heads, logits, strict=True):
+                    project(x[first:end], weight, bias, out[:, :n_classes])
+                cut = named | {name: named[name].view(n_tokens, -1)[first:end] for name in per_token}
+                find_losses(cut, parts[at:], *logits)
+                if find_gradient:
+                    find_gradient(cut, *logits)
+                    _add_early(
+                        named,
+                        heads[0],
+                        logits[0][:, :n_classes],
+                        first,
+                        is_tail=tail is not None and end == n_tokens,
+                    )
+            if tail is not None and stride > n_classes:
+                tail[:, n_classes:].zero_()
+            finish(parts, None if reduction == "none" else named["loss"], named["totals"], named.get("valid"))
+
+        return run
+
+
+class RecomputedHead(HeadLoss):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
+        # Fewer classes would leave the products waiting for the float32 gradient of the input.
+        most = _even_share(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
+        slabs = [(first, min(first + most, n_classes)) for first in range(0, n_classes, most)]
+        runners = [
+            self.bind_gradient(
+                self.part_of(launch, n_tokens, end - first, _padded(most)), config, bind, first, n_classes
+            )
+            for first, end in slabs
+        ]
+
+        def run(*tensors: Any) -> None:
+            named = dict(zip(launch.tensors, tensors, strict=True))
+            heads = _heads(named, self.models, n_tokens)
+            buffers = [x.new_empty(n_tokens, _padded(most)) for x, _, _ in heads]
+            sums = {model: _float32_for(named[f"d{model}x"], n_tokens) for model in self.models}
+            for (first, end), find_gradient in zip(slabs, runners, strict=True):
+                logits = [buffer[:, : end - first] for buffer in buffers]
+                for (x, weight, bias), out in zip(heads, logits, strict=True):
+                    project(x, weight[first:end], None if bias is None else bias[first:end], out)
+                find_gradient(named, *buffers)
+                for model, (x, weight, _), gradient in zip(self.models, heads, logits, strict=True):
+                    if (dx := sums[model]) is not None:
+                        multiply_into(dx, gradient, weight[first:end], adds=first > 0)
+                    if (dw := named[f"d{model}w"]) is not None:
+                        multiply_into(dw[first:end], gradient.T, x)
+                    if (dbias := named.get(f"d{model}bias")) is not None:
+                        dbias[first:end] = gradient.sum(0, dtype=torch.float32)
+            for model, dx in sums.items():
+                if dx is not None and named[f"d{model}x"].dtype != dx.dtype:
+                    named[f"d{model}x"].view_as(dx).copy_(dx)
+
+        return run
+
+
+def _padded(width: int) -> int:
+    return ceil_div(width, _ALIGNMENT) * _ALIGNMENT
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal pieces up to about `most`: two or more, so that none is the whole."""
+    share = ceil_div(count, max(2, ceil_div(count, most)))
+    return share if share < 1024 else ceil_div(share, 256) * 256  # whole tiles of a matrix product
+
+
+def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
+    n_tokens, stride = launch.sizes["rows"], _padded(launch.sizes["width"])
+    if tail := launch.tensors["tail"]:
+        return [(0, n_tokens - tail.shape[0] // stride), (n_tokens - tail.shape[0] // stride, n_tokens)]
+    # Fewer tokens would leave the products waiting for the weight, or for its float32 gradient.
+    fewest = max(2048, launch.sizes["hidden"]) if launch.tensors["early_dw"] else 1024
+    most = _even_share(n_tokens, max(fewest, config.meta["HELD_LOGITS"] // stride))
+    return [(first, min(first + most, n_tokens)) for first in range(0, n_tokens, most)]
+
+
+def _heads(
+    named: Named, models: tuple[str, ...], n_tokens: int
+) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+    return [(named[f"{m}x"].view(n_tokens, -1), named[f"{m}w"], named.get(f"{m}bias")) for m in models]
+
+
+def _float32_for(dx: Tensor | None, n_tokens: int) -> Tensor | None:
+    """Where a gradient is summed: in itself, if it is float32."""
+    if dx is None:
+        return None
+    rows = dx.view(n_tokens, -1)
+    return rows if dx.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
+
+
+def _add_early(
+    named: Named, head: tuple[Tensor, Tensor, Any], gradient: Tensor, first: int, is_tail: bool
+) -> None:
+    x, weight, _ = head
+    end = first + len(gradient)
+    if (dx := named["early_dx"]) is not None:
+        multiply_into(dx.view_as(x)[first:end], gradient, weight)
+    if (dw := named["early_dw"]) is not None and not is_tail:
+        multiply_into(dw, gradient.T, x[first:end], adds=first > 0)
+    if (dbias := named["early_dbias"]) is not None:
+        sums = gradient.sum(0, dtype=torch.float32)
+        dbias.add_(sums) if first else dbias.copy_(sums)

@@ -1,0 +1,148 @@
+"""Whole rows in one tile: every element is read once and written once.
+
+The backward's programs take tiles in turn, and sum the parameters' gradients on chip as they go.
+"""
+
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.blocks import dense_starts, load_wide, moved_bytes, row_starts, rows_in_tile
+from kernport.kernels.norms.formulas import (
+    gradient_means,
+    input_gradient,
+    load_input,
+    load_scale,
+    load_statistics,
+    standardize,
+    store_parts,
+    store_statistics,
+    with_bias,
+)
+from kernport.kernels.norms.launches import count_parameters, count_sums, norm_arguments, with_parameter_sums
+from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
+from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
+
+_BACKWARD_REGISTER_BYTES = 32  # an element, with its addresses and temporaries
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_rows"])
+def tiled_forward(
+    x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
+    y_ptr: tl.tensor, sum_ptr: tl.tensor, stats_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor,
+    residual_group_stride: tl.tensor, residual_row_stride: tl.tensor,
+    CENTERS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    cols, width = block_columns(0, BLOCK_N, INDEX), known_multiple(width, VECTOR)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+        index, mask = group * n_rows + rows, (rows < n_rows) & (cols < width)
+        at = dense_starts(index, width, VECTOR, False) + cols
+        x_at = row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, False) + cols
+        residual_at = (
+            row_starts(group, rows, residual_group_stride, residual_row_stride, VECTOR, False) + cols
+        )
+        x = load_input(x_ptr, x_at, residual_ptr, residual_at, sum_ptr, at, mask)
+        unit, mean, factor = standardize(x, mask, width, eps, CENTERS)
+        y = with_bias(unit * load_scale(weight_ptr, cols, width, offset), bias_ptr, cols, width)
+        tl.store(y_ptr + at, y, mask)
+        store_statistics(stats_ptr, index, rows < n_rows, mean, factor, CENTERS)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_parts", "n_rows"])
+def tiled_backward(
+    dy_ptr: tl.tensor, dsum_ptr: tl.tensor, x_ptr: tl.tensor, weight_ptr: tl.tensor, stats_ptr: tl.tensor,
+    dx_ptr: tl.tensor, parts_ptr: tl.tensor, means_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_parts: tl.tensor, n_rows: tl.tensor, width: tl.tensor, offset: tl.tensor,
+    dy_group_stride: tl.tensor, dy_row_stride: tl.tensor,
+    dsum_group_stride: tl.tensor, dsum_row_stride: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor,
+    CENTERS: tl.constexpr, SUMS_WEIGHT: tl.constexpr, SUMS_BIAS: tl.constexpr, WHOLE_ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Unless it has `WHOLE_ROWS`, a program keeps to one block of columns, and is given the rows' `means`."""
+    part, block = tl.program_id(0) % n_parts, 0 if WHOLE_ROWS else tl.program_id(0) // n_parts
+    cols, width = block_columns(block, BLOCK_N, INDEX), known_multiple(width, VECTOR)
+    scale = load_scale(weight_ptr, cols, width, offset)
+    dweight, dbias = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32), tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for tile in tl.range(part, n_tiles, n_parts, num_stages=STAGES):
+        # Last tile first: the end of what the forward read is still in the cache.
+        group, rows = locate_rows(tl.cast(n_tiles - 1 - tile, INDEX), n_rows, BLOCK_ROWS)
+        index, mask = group * n_rows + rows, (rows < n_rows) & (cols < width)
+        dy = load_wide(
+            dy_ptr + row_starts(group, rows, dy_group_stride, dy_row_stride, VECTOR, False) + cols, mask
+        )
+        x = load_wide(
+            x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, False) + cols, mask
+        )
+        mean, factor = load_statistics(stats_ptr, index, rows < n_rows, CENTERS)
+        unit, scaled = (x - mean) * factor, dy * scale
+        dweight += dy * unit
+        dbias += dy
+        if dx_ptr is not None:
+            if WHOLE_ROWS:
+                along, level = gradient_means(scaled, unit, width, CENTERS)
+            else:
+                level, along = load_statistics(means_ptr, index, rows < n_rows, CENTERS)
+            dsum_at = row_starts(group, rows, dsum_group_stride, dsum_row_stride, VECTOR, False) + cols
+            dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at, mask)
+            tl.store(dx_ptr + dense_starts(index, width, VECTOR, False) + cols, dx, mask)
+    store_parts(parts_ptr, part, cols, width, dweight, dbias, SUMS_WEIGHT, SUMS_BIAS)
+
+
+def tile_footprint(launch: Launch, block_rows: int, block_n: int) -> Footprint:
+    elements, on_gpu = block_rows * block_n, bool(launch.profile.register_bytes)
+    if launch.kernel.backward:
+        held = 4 * (2 + count_sums(launch)) * elements + 4 * count_parameters(launch) * block_n
+    else:
+        held = 4 * elements + (0 if on_gpu else 4 * count_parameters(launch) * block_n)
+    temporary = 4 * elements if on_gpu else 12 * elements + 32 * block_rows
+    # A GPU's pipeline buffers no stores.
+    stored = launch.tensors.get("dx") if on_gpu else None
+    moved = moved_bytes(launch) - (stored.dtype.itemsize if stored else 0)
+    return Footprint(held=held, temporary=temporary, loaded=moved * elements)
+
+
+class Tiled(Schedule):
+    def cannot(self, launch: Launch) -> str | None:
+        return None if launch.fits_on_chip(Config(meta={"BLOCK_ROWS": 1})) else "a row does not fit on chip"
+
+    def configs(self, launch: Launch) -> list[Config]:
+        block_n, backward = next_power_of_two(launch.sizes["width"]), launch.kernel.backward
+        block_rows = rows_in_tile(launch, max(1, (4096 if backward else 2048) // block_n))
+        # As many backward programs as can run at once: each further one would only add a part to sum.
+        resident = launch.profile.register_bytes // (_BACKWARD_REGISTER_BYTES * block_rows * block_n)
+        per_core = clamp_to_power_of_two(resident, 1, 16) if backward else 0
+        return [Config(meta={"BLOCK_ROWS": block_rows, "PROGRAMS_PER_CORE": per_core})]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_ROWS": rows_per_core(launch)}
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_ROWS"], next_power_of_two(launch.sizes["width"])
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        return tile_footprint(launch, *self.tile(launch, config))
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        block_rows, block_n = self.tile(launch, config)
+        grid, turns = tile_grid(launch, config, block_rows)
+        arguments = {**norm_arguments(launch), **turns, "BLOCK_N": block_n}
+        if not launch.kernel.backward:
+            return bind(tiled_forward, grid, all_tensors(launch), **arguments)
+        arguments |= {
+            "means_ptr": None,
+            "n_parts": grid[0],
+            "WHOLE_ROWS": True,
+            "STAGES": config.num_stages or 1,
+        }
+        return with_parameter_sums(
+            launch, config, bind, grid[0], lambda tensors: bind(tiled_backward, grid, tensors, **arguments)
+        )

@@ -1,0 +1,87 @@
+"""What the specs share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._C import _is_any_autocast_enabled
+
+from kernport.records import FLOAT_DTYPES, Kernel, TensorInfo, kernel_family
+
+NOT_FLOATING = "an input is no floating-point tensor"
+NOTHING_KEPT = "the forward kept nothing for it, because no input required a gradient then"
+
+
+def portable_family(op: str, /, **schedules: str) -> list[Kernel]:
+    return [replace(kernel, portable=True) for kernel in kernel_family([op], **schedules)]
+
+
+def is_floating(*values: Any) -> bool:
+    for value in values:  # noqa: SIM110 - on every call's path, where a generator costs twice as much
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return False
+    return True
+
+
+def is_autocast(input: Any) -> bool:
+    """Whether autocast is on for this tensor's device, and would touch its dtype."""
+    if not (_is_any_autocast_enabled() and isinstance(input, torch.Tensor)):
+        return False
+    return input.dtype in FLOAT_DTYPES and not input.is_meta and torch.is_autocast_enabled(input.device.type)
+
+
+def loss_dtype(input: torch.Tensor, other: torch.Tensor) -> torch.dtype:
+    """Autocast gives every loss in float32, on the CPU too."""
+    dtype = torch.promote_types(input.dtype, other.dtype)
+    return torch.promote_types(dtype, torch.float32) if is_autocast(input) else dtype
+
+
+def wants_gradient(*tensors: Any) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the dtype in which a formula computes: float32, or float64 as it is."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def as_gradient_of(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """A formula's result, in the dtype and layout that a kernel gives it."""
+    return gradient.to(tensor.dtype).contiguous()
+
+
+def dense_like(tensor: torch.Tensor | None, wanted: bool = True) -> TensorInfo | None:
+    return TensorInfo.dense(tensor.shape, tensor.dtype) if wanted and tensor is not None else None
+
+
+def dense_in_order(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorInfo:
+    """A fresh tensor whose dims lie in memory in this order, the outermost first."""
+    strides = TensorInfo.dense([shape[dim] for dim in order], dtype).strides
+    return TensorInfo(
+        shape=tuple(shape), strides=tuple(strides[order.index(dim)] for dim in range(len(shape))), dtype=dtype
+    )
+
+
+def check_same_shape(op: str, **tensors: torch.Tensor) -> None:
+    first, *others = tensors.values()
+    if any(other.shape != first.shape for other in others):
+        shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors.values())
+        raise RuntimeError(f"{op} expects {' and '.join(tensors)} to have one shape, but got {shapes}")
+
+
+def check_floating(op: str, **tensors: Any) -> None:
+    for name, value in tensors.items():
+        if not is_floating(value):
+            found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
+            raise TypeError(f"{op} expects {name} to be a floating-point tensor, but got {found}")
+
+
+def another_like(tensor: torch.Tensor, *shape: int, scale: float = 1.0) -> torch.Tensor:
+    """For examples: random values that need a gradient if `tensor` does."""
+    values = tensor.new_empty(shape or tensor.shape)
+    return (values.normal_(std=scale) if is_floating(values) else values).requires_grad_(tensor.requires_grad)

@@ -1,0 +1,183 @@
+"""The norms' backward for long rows. A program takes rows in turn, each as several equal tiles.
+
+The parameters' gradients stay in registers throughout. The row waits beside them as it was loaded, or, with
+`REREADS`, is read again after the reduction, from the cache.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
+from kernport.kernels.blocks import dense_starts, moved_bytes, row_starts
+from kernport.kernels.norms.formulas import input_gradient, load_statistics, store_parts
+from kernport.kernels.norms.launches import count_sums, norm_arguments, with_parameter_sums
+from kernport.kernels.rows import tile_grid
+from kernport.kernels.running import run_sums
+from kernport.kernels.tiles import block_columns, known_multiple
+from kernport.kernels.vectors import still_packed
+
+Tiles = tuple[tl.tensor, ...]
+
+_MAX_ONE_TILE_WIDTH = 8192
+_HELD_SHARE = 0.57  # of the registers; beyond it, the compiler spills
+
+
+@triton.jit
+def _in_row(width: tl.tensor, TILE: tl.constexpr, TILES: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Only the last tile needs a mask. The others' would each take a register for the whole loop."""
+    if TILE == TILES - 1:
+        return block_columns(TILE, BLOCK_N, tl.int32) < width
+    else:
+        return tl.full([1, BLOCK_N], True, tl.int1)
+
+
+@triton.jit
+def _terms(
+    dy: tl.tensor, x: tl.tensor, weight_ptr: tl.tensor, first: tl.tensor, mask: tl.tensor,
+    mean: tl.tensor, factor: tl.tensor, offset: tl.tensor, POLICY: tl.constexpr, UNBUFFERED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The standardized input, and dy times the weight. Each pass has its own `POLICY` for loading that.
+
+    The compiler would otherwise merge the two loads, and keep the weight in registers between them.
+    """
+    scaled = dy.to(tl.float32)
+    if weight_ptr is not None:
+        weights = weight_ptr + tl.arange(0, dy.shape[1])[None, :]
+        weight = tl.zeros(dy.shape, weight_ptr.dtype.element_ty)
+        # Always true. A real branch keeps the pipeliner from buffering the weight along with the rows.
+        if tl.num_programs(1) == 1 if UNBUFFERED else True:
+            weight = tl.load(weights + first, mask, 0.0, eviction_policy=POLICY)
+        scaled *= weight.to(tl.float32) + offset
+    return (x.to(tl.float32) - mean) * factor, scaled
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_rows"])
+def resident_backward(
+    dy_ptr: tl.tensor, dsum_ptr: tl.tensor, x_ptr: tl.tensor, weight_ptr: tl.tensor, stats_ptr: tl.tensor,
+    dx_ptr: tl.tensor, parts_ptr: tl.tensor, n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    offset: tl.tensor, dy_group_stride: tl.tensor, dy_row_stride: tl.tensor,
+    dsum_group_stride: tl.tensor, dsum_row_stride: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor,
+    GROUPED: tl.constexpr, CENTERS: tl.constexpr, SUMS_WEIGHT: tl.constexpr, SUMS_BIAS: tl.constexpr,
+    BLOCK_N: tl.constexpr, TILES: tl.constexpr, REREADS: tl.constexpr, RUN: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    width, lanes = known_multiple(width, VECTOR), tl.arange(0, BLOCK_N)[None, :]
+    dweights = ()  # type: Tiles
+    for _ in tl.static_range(TILES):
+        dweights = dweights + (tl.zeros([1, BLOCK_N], tl.float32),)
+    dbiases = dweights
+    for turn in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), num_stages=1 if REREADS else STAGES):
+        index = tl.cast(n_tiles - 1 - turn, INDEX)  # the last rows are still in L2
+        group, row = (index // n_rows, index % n_rows) if GROUPED else (0, index)
+        dys = dy_ptr + (row_starts(group, row, dy_group_stride, dy_row_stride, VECTOR, False) + lanes)
+        xs = x_ptr + (row_starts(group, row, x_group_stride, x_row_stride, VECTOR, False) + lanes)
+        mean, factor = load_statistics(stats_ptr, index, True, CENTERS)
+        alongs, levels = tl.zeros([1, BLOCK_N // RUN], tl.float32), tl.zeros([1, BLOCK_N // RUN], tl.float32)
+        held = ()  # type: Tiles
+        if REREADS:
+            for first in tl.range(0, width, BLOCK_N, num_stages=STAGES):
+                inside = first + lanes < width
+                terms = _terms(
+                    tl.load(dys + first, inside, 0.0, eviction_policy="evict_last"),
+                    tl.load(xs + first, inside, 0.0, eviction_policy="evict_last"),
+                    weight_ptr, first, inside, mean, factor, offset, "", False,
+                )  # fmt: skip
+                alongs, levels = alongs + run_sums(terms[1] * terms[0], RUN), levels + run_sums(terms[1], RUN)
+        else:
+            for tile in tl.static_range(TILES):
+                mask = _in_row(width, tile, TILES, BLOCK_N)
+                dy, x = tl.load(dys + tile * BLOCK_N, mask, 0.0), tl.load(xs + tile * BLOCK_N, mask, 0.0)
+                unit, scaled = _terms(
+                    dy, x, weight_ptr, tile * BLOCK_N, mask, mean, factor, offset, "", STAGES > 1
+                )
+                alongs, levels = alongs + run_sums(scaled * unit, RUN), levels + run_sums(scaled, RUN)
+                held = held + (dy, x)
+        along = tl.sum(alongs, 1, keep_dims=True) / width
+        level = tl.sum(levels, 1, keep_dims=True) / width if CENTERS else 0.0
+
+        dsum_at = row_starts(group, row, dsum_group_stride, dsum_row_stride, VECTOR, False) + lanes
+        dxs = dx_ptr + (dense_starts(index, width, VECTOR, False) + lanes)
+        new_dweights, new_dbiases = (), ()  # type: Tiles, Tiles
+        for tile in tl.static_range(TILES):
+            mask = _in_row(width, tile, TILES, BLOCK_N)
+            if REREADS:
+                dy = tl.load(dys + tile * BLOCK_N, mask, 0.0, eviction_policy="evict_first")
+                x = tl.load(xs + tile * BLOCK_N, mask, 0.0, eviction_policy="evict_first")
+            else:
+                dy, x = still_packed(held[2 * tile], width), still_packed(held[2 * tile + 1], width)
+            unit, scaled = _terms(
+                dy,
+                x,
+                weight_ptr,
+                tile * BLOCK_N,
+                mask,
+                mean,
+                factor,
+                offset,
+                "evict_last",
+                STAGES > 1 and not REREADS,
+            )
+            new_dweights = new_dweights + (dweights[tile] + dy.to(tl.float32) * unit,)
+            new_dbiases = new_dbiases + (dbiases[tile] + dy.to(tl.float32),)
+            dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at + tile * BLOCK_N, mask)
+            tl.store(dxs + tile * BLOCK_N, dx, mask, cache_modifier=".cs" if REREADS else "")
+        dweights, dbiases = new_dweights, new_dbiases
+    for tile in tl.static_range(TILES):
+        cols = block_columns(tile, BLOCK_N, INDEX)
+        store_parts(
+            parts_ptr, tl.program_id(0), cols, width, dweights[tile], dbiases[tile], SUMS_WEIGHT, SUMS_BIAS
+        )
+
+
+class Resident(Schedule):
+    def cannot(self, launch: Launch) -> str | None:
+        if launch.sizes["width"] <= _MAX_ONE_TILE_WIDTH:
+            return "a row fits in one tile"
+        if launch.tensors["dx"] is None:
+            return "the input needs no gradient, so there is nothing to hold"
+        if 4 * max(1, count_sums(launch)) * launch.sizes["width"] > launch.profile.register_bytes // 2:
+            return "the parameters' gradients would take over half the registers"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        profile, meta = launch.profile, {"BLOCK_N": 4096, "PROGRAMS_PER_CORE": 1}
+        held = Config(meta={**meta, "REREADS": False}, num_warps=16, num_stages=3)
+        if launch.footprint(held).held > _HELD_SHARE * profile.register_bytes:
+            return [Config(meta={**meta, "REREADS": True}, num_warps=16)]
+        return [held, replace(held, num_stages=1)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_N": launch.sizes["width"]}
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return (config.meta["BLOCK_N"],)
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        block_n, rereads = config.meta["BLOCK_N"], config.meta["REREADS"]
+        padded = _count_tiles(launch, config) * block_n
+        kept = 0 if rereads else launch.tensor("dy").dtype.itemsize + launch.tensor("x").dtype.itemsize
+        loaded = moved_bytes(launch) - launch.tensor("dx").dtype.itemsize
+        return Footprint(
+            held=(4 * count_sums(launch) + kept) * padded, loaded=loaded * (block_n if rereads else padded)
+        )
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        grid, turns = tile_grid(launch, config, 1)
+        arguments = norm_arguments(launch) | turns
+        arguments |= {
+            "GROUPED": launch.sizes["groups"] > 1,
+            "TILES": _count_tiles(launch, config),
+            "RUN": min(arguments["VECTOR"], 16 // launch.tensor("x").dtype.itemsize),
+            "STAGES": config.num_stages or 1,
+        }
+        return with_parameter_sums(
+            launch, config, bind, grid[0], lambda tensors: bind(resident_backward, grid, tensors, **arguments)
+        )
+
+
+def _count_tiles(launch: Launch, config: Config) -> int:
+    return ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])

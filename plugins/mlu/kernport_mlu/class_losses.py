@@ -1,0 +1,118 @@
+"""cross_entropy. A core walks along its tile of rows once each way, and reduces each block as a whole."""
+
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport import Bind, Config, Footprint, Launch, Runner
+from kernport.kernels.blocks import moved_bytes
+from kernport.kernels.class_losses.formulas import (
+    class_weights,
+    finish_rows,
+    live_tiles,
+    load_logits,
+    load_targets,
+    logit_gradient,
+    loss_flags,
+    row_factors,
+    smoothing_origin,
+    store_part,
+)
+from kernport.kernels.class_losses.streamed import bind_forward
+from kernport.kernels.rows import all_tensors, rows_per_core
+from kernport.kernels.softmaxes.formulas import LOWEST
+from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index"])
+def column_loop_forward(
+    x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
+    losses_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
+    n_tiles: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    zeros = tl.expand_dims(tl.zeros([BLOCK_ROWS], tl.float32), AXIS)
+    losses, z_losses, weights, counts = zeros, zeros, zeros, zeros
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        index, x_rows = group * n_rows + rows, x_ptr + group * x_group_stride + rows * x_row_stride
+        target, counted, count = load_targets(target_ptr, index, in_use, ignore_index, width)
+        picked = load_logits(x_rows + target * x_col_stride, counted, softcap, CAPS)
+        peak, total, gap, mass = zeros + LOWEST, zeros, zeros, zeros
+        for first in range(0, width, BLOCK_N):
+            cols = columns_from(first, BLOCK_N, AXIS, INDEX)
+            # One copy for the whole tile, ignored rows and all.
+            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS)
+            raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
+            total = total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
+            peak = raised
+            if SMOOTHS:
+                shares = class_weights(weight_ptr, cols, cols < width)
+                gaps = tl.where(cols < width, shares * (smoothing_origin(picked) - x), 0.0)
+                gap, mass = gap + tl.sum(gaps, AXIS, keep_dims=True), mass + tl.sum(shares)
+        target_weight = class_weights(weight_ptr, target, counted)
+        loss, z = finish_rows(
+            losses_ptr, stats_ptr, index, in_use, counted, picked, target_weight, peak, total, gap, mass,
+            width, smoothing, z_loss, SMOOTHS,
+        )  # fmt: skip
+        losses, z_losses = losses + loss, z_losses + z
+        weights, counts = weights + target_weight, counts + count
+    store_part(parts_ptr, losses, z_losses, weights, counts)
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index"])
+def column_loop_backward(
+    upstream_ptr: tl.tensor, x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
+    stats_ptr: tl.tensor, totals_ptr: tl.tensor, dx_ptr: tl.tensor,
+    n_tiles: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
+    ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
+        dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
+        target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, width)
+        peak, log_total, scale, factor = row_factors(
+            upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, in_use, z_loss, MEAN, PER_ROW
+        )
+        for first in range(0, width, BLOCK_N):
+            cols = columns_from(first, BLOCK_N, AXIS, INDEX)
+            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS)
+            dx = logit_gradient(
+                x, cols, cols < width, weight_ptr, target, counted, peak, log_total, scale, factor,
+                width, smoothing, softcap, CAPS, SMOOTHS,
+            )  # fmt: skip
+            tl.store(dx_rows + cols * dx_col_stride, dx, in_use & (cols < width))
+
+
+class ColumnLoop(PerCore):
+    """Takes any call."""
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return [Config(meta=dict(zip(("BLOCK_ROWS", "BLOCK_N"), least_tile(launch), strict=True)))]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements = launch.tile_elements(config)
+        return Footprint(
+            held=4 * 16 * config.meta["BLOCK_ROWS"],
+            temporary=4 * live_tiles(launch) * elements,
+            loaded=moved_bytes(launch) * elements,
+        )
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        grid, dealt = deal_tiles(launch, config)
+        arguments = {**dealt, **launch.scalars, **loss_flags(launch)}
+        if launch.kernel.backward:
+            return bind(column_loop_backward, grid, all_tensors(launch), **arguments)
+        return bind_forward(launch, config, bind, column_loop_forward, grid, arguments)
