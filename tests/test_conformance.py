@@ -16,7 +16,7 @@ BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
 @pytest.mark.parametrize("case", cases(BEST_TARGET), ids=str)
 def test_cuda_backend_matches_pytorch(case):
     outcome = run_case(case)
-    assert (outcome.status, list(outcome.problems)) == ("passed", [])
+    assert outcome.status == "passed", "; ".join(outcome.problems)
     if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
         assert len(outcome.kernels) == 2
 

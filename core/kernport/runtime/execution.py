@@ -16,32 +16,46 @@ from kernport.runtime.plan import Plan, kernel_call
 from kernport.runtime.scope import Scope
 from kernport.runtime.selection import EMPTY, select
 
-_find_plan = plan_cache.plans.get
+_find_shortcuts = plan_cache.shortcuts.get
 
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
-    key: tuple[Any, ...] = (stage, token, options)
+    present, absent, aligned = [], 0, True
     try:
         for tensor in tensors:
+            absent *= 2
             if tensor is None:
-                key += (None,)
+                absent += 1
             else:
+                present.append(tensor)
                 address = tensor.data_ptr()
-                alignment = address & 15 if address else None
-                key += (
-                    tensor.shape,
-                    tensor.stride(),
-                    tensor.dtype,
-                    tensor.device,
-                    alignment,
-                    tensor.is_neg(),
-                )
-    except RuntimeError:  # no strides or no storage
-        return _settle(spec, stage, token, tensors, options, None)(*tensors)
-    run = _find_plan(key)
-    if run is None:
-        run = _settle(spec, stage, token, tensors, options, key)
+                if address & 15 or not address:
+                    aligned = False
+        call = stage, token, options, absent
+        shortcuts = _find_shortcuts(call, ()) if aligned else ()
+    except (RuntimeError, TypeError):  # no storage, or an option that cannot be hashed
+        return _settle(spec, stage, token, tensors, options)[0](*tensors)
+    for applies, run in shortcuts:
+        if applies(*present):
+            return run(*tensors)
+
+    try:
+        key = call, *map(_layout_key, present)
+        found = plan_cache.plans.get(key)
+    except (RuntimeError, TypeError):  # no strides
+        return _settle(spec, stage, token, tensors, options)[0](*tensors)
+    run, is_final = (found, True) if found else _settle(spec, stage, token, tensors, options)
+    if is_final and not found:
+        plan_cache.keep(key, run)
+    if is_final and aligned:
+        plan_cache.add_shortcut(call, present, run, is_new=not found)
     return run(*tensors)
+
+
+def _layout_key(tensor: torch.Tensor) -> Hashable:
+    address = tensor.data_ptr()
+    alignment = address & 15 if address else None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
 
 
 def plan_for(
@@ -67,8 +81,9 @@ def no_kernel_error(plan: Plan) -> NoKernelError:
 
 
 def _settle(
-    spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options, key: Hashable
-) -> Callable[..., Any]:
+    spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options
+) -> tuple[Callable[..., Any], bool]:
+    """The function that runs such calls, and whether it may be kept."""
     scope = Scope.decode(token)
     plan = plan_for(spec, stage, scope, tensors, options, may_time=True)
     if plan.launch:
@@ -80,9 +95,7 @@ def _settle(
         run = partial(_reference_call, stage, options)
     if scope.observer:
         run = recorded(scope.observer, plan, run)
-    if key and not plan.provisional:
-        plan_cache.keep(key, run)
-    return run
+    return run, not plan.provisional
 
 
 def _reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:

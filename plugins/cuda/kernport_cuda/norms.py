@@ -5,13 +5,12 @@ The parameters' gradients stay in registers throughout. The row waits beside the
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
-from kernport.kernels.blocks import dense_starts, moved_bytes, row_starts
+from kernport.kernels.blocks import dense_starts, row_starts
 from kernport.kernels.norms.formulas import input_gradient, load_statistics, store_parts
 from kernport.kernels.norms.launches import count_sums, norm_arguments, with_parameter_sums
 from kernport.kernels.rows import tile_grid
@@ -37,7 +36,7 @@ def _in_row(width: tl.tensor, TILE: tl.constexpr, TILES: tl.constexpr, BLOCK_N: 
 @triton.jit
 def _terms(
     dy: tl.tensor, x: tl.tensor, weight_ptr: tl.tensor, first: tl.tensor, mask: tl.tensor,
-    mean: tl.tensor, factor: tl.tensor, offset: tl.tensor, POLICY: tl.constexpr, UNBUFFERED: tl.constexpr,
+    mean: tl.tensor, factor: tl.tensor, offset: tl.tensor, POLICY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The standardized input, and dy times the weight. Each pass has its own `POLICY` for loading that.
 
@@ -46,11 +45,7 @@ def _terms(
     scaled = dy.to(tl.float32)
     if weight_ptr is not None:
         weights = weight_ptr + tl.arange(0, dy.shape[1])[None, :]
-        weight = tl.zeros(dy.shape, weight_ptr.dtype.element_ty)
-        # Always true. A real branch keeps the pipeliner from buffering the weight along with the rows.
-        if tl.num_programs(1) == 1 if UNBUFFERED else True:
-            weight = tl.load(weights + first, mask, 0.0, eviction_policy=POLICY)
-        scaled *= weight.to(tl.float32) + offset
+        scaled *= tl.load(weights + first, mask, 0.0, eviction_policy=POLICY).to(tl.float32) + offset
     return (x.to(tl.float32) - mean) * factor, scaled
 
 
@@ -63,14 +58,14 @@ def resident_backward(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     GROUPED: tl.constexpr, CENTERS: tl.constexpr, SUMS_WEIGHT: tl.constexpr, SUMS_BIAS: tl.constexpr,
     BLOCK_N: tl.constexpr, TILES: tl.constexpr, REREADS: tl.constexpr, RUN: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, STAGES: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     width, lanes = known_multiple(width, VECTOR), tl.arange(0, BLOCK_N)[None, :]
     dweights = ()  # type: Tiles
     for _ in tl.static_range(TILES):
         dweights = dweights + (tl.zeros([1, BLOCK_N], tl.float32),)
     dbiases = dweights
-    for turn in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), num_stages=1 if REREADS else STAGES):
+    for turn in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         index = tl.cast(n_tiles - 1 - turn, INDEX)  # the last rows are still in L2
         group, row = (index // n_rows, index % n_rows) if GROUPED else (0, index)
         dys = dy_ptr + (row_starts(group, row, dy_group_stride, dy_row_stride, VECTOR, False) + lanes)
@@ -79,52 +74,44 @@ def resident_backward(
         alongs, levels = tl.zeros([1, BLOCK_N // RUN], tl.float32), tl.zeros([1, BLOCK_N // RUN], tl.float32)
         held = ()  # type: Tiles
         if REREADS:
-            for first in tl.range(0, width, BLOCK_N, num_stages=STAGES):
+            for first in range(0, width, BLOCK_N):
                 inside = first + lanes < width
                 terms = _terms(
                     tl.load(dys + first, inside, 0.0, eviction_policy="evict_last"),
                     tl.load(xs + first, inside, 0.0, eviction_policy="evict_last"),
-                    weight_ptr, first, inside, mean, factor, offset, "", False,
+                    weight_ptr, first, inside, mean, factor, offset, "",
                 )  # fmt: skip
                 alongs, levels = alongs + run_sums(terms[1] * terms[0], RUN), levels + run_sums(terms[1], RUN)
         else:
             for tile in tl.static_range(TILES):
                 mask = _in_row(width, tile, TILES, BLOCK_N)
                 dy, x = tl.load(dys + tile * BLOCK_N, mask, 0.0), tl.load(xs + tile * BLOCK_N, mask, 0.0)
-                unit, scaled = _terms(
-                    dy, x, weight_ptr, tile * BLOCK_N, mask, mean, factor, offset, "", STAGES > 1
-                )
+                unit, scaled = _terms(dy, x, weight_ptr, tile * BLOCK_N, mask, mean, factor, offset, "")
                 alongs, levels = alongs + run_sums(scaled * unit, RUN), levels + run_sums(scaled, RUN)
                 held = held + (dy, x)
-        along = tl.sum(alongs, 1, keep_dims=True) / width
-        level = tl.sum(levels, 1, keep_dims=True) / width if CENTERS else 0.0
+        if CENTERS:  # one reduction for both halves the barriers
+            along, level = tl.split(tl.sum(tl.join(alongs, levels), 1, keep_dims=True) / width)
+        else:
+            along, level = tl.sum(alongs, 1, keep_dims=True) / width, 0.0
 
         dsum_at = row_starts(group, row, dsum_group_stride, dsum_row_stride, VECTOR, False) + lanes
         dxs = dx_ptr + (dense_starts(index, width, VECTOR, False) + lanes)
         new_dweights, new_dbiases = (), ()  # type: Tiles, Tiles
         for tile in tl.static_range(TILES):
-            mask = _in_row(width, tile, TILES, BLOCK_N)
-            if REREADS:
-                dy = tl.load(dys + tile * BLOCK_N, mask, 0.0, eviction_policy="evict_first")
-                x = tl.load(xs + tile * BLOCK_N, mask, 0.0, eviction_policy="evict_first")
-            else:
-                dy, x = still_packed(held[2 * tile], width), still_packed(held[2 * tile + 1], width)
-            unit, scaled = _terms(
-                dy,
-                x,
-                weight_ptr,
-                tile * BLOCK_N,
-                mask,
-                mean,
-                factor,
-                offset,
-                "evict_last",
-                STAGES > 1 and not REREADS,
-            )
-            new_dweights = new_dweights + (dweights[tile] + dy.to(tl.float32) * unit,)
-            new_dbiases = new_dbiases + (dbiases[tile] + dy.to(tl.float32),)
-            dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at + tile * BLOCK_N, mask)
-            tl.store(dxs + tile * BLOCK_N, dx, mask, cache_modifier=".cs" if REREADS else "")
+            first, mask = tile * BLOCK_N, _in_row(width, tile, TILES, BLOCK_N)
+            dweight, dbias = dweights[tile], dbiases[tile]
+            # Always true. Without a real branch, the compiler puts the sums off and spills their operands.
+            if first < width if REREADS else True:
+                if REREADS:
+                    dy = tl.load(dys + first, mask, 0.0, eviction_policy="evict_first")
+                    x = tl.load(xs + first, mask, 0.0, eviction_policy="evict_first")
+                else:
+                    dy, x = still_packed(held[2 * tile], width), still_packed(held[2 * tile + 1], width)
+                unit, scaled = _terms(dy, x, weight_ptr, first, mask, mean, factor, offset, "evict_last")
+                dweight, dbias = dweight + dy.to(tl.float32) * unit, dbias + dy.to(tl.float32)
+                dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at + first, mask)
+                tl.store(dxs + first, dx, mask, cache_modifier=".cs" if REREADS else "")
+            new_dweights, new_dbiases = new_dweights + (dweight,), new_dbiases + (dbias,)
         dweights, dbiases = new_dweights, new_dbiases
     for tile in tl.static_range(TILES):
         cols = block_columns(tile, BLOCK_N, INDEX)
@@ -144,11 +131,13 @@ class Resident(Schedule):
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
-        profile, meta = launch.profile, {"BLOCK_N": 4096, "PROGRAMS_PER_CORE": 1}
-        held = Config(meta={**meta, "REREADS": False}, num_warps=16, num_stages=3)
-        if launch.footprint(held).held > _HELD_SHARE * profile.register_bytes:
-            return [Config(meta={**meta, "REREADS": True}, num_warps=16)]
-        return [held, replace(held, num_stages=1)]
+        held = Config(meta={"BLOCK_N": 4096, "REREADS": False, "PROGRAMS_PER_CORE": 1}, num_warps=16)
+        if launch.footprint(held).held <= _HELD_SHARE * launch.profile.register_bytes:
+            return [held]
+        # Tile by tile, long loads keep memory busier, where the registers have room for them.
+        has_room = count_sums(launch) < 2 or launch.tensor("x").dtype.itemsize == 2
+        wastes_lanes = _count_tiles(launch, held) % 2
+        return [held.with_meta(REREADS=True, BLOCK_N=8192 if has_room and not wastes_lanes else 4096)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"]}
@@ -157,13 +146,9 @@ class Resident(Schedule):
         return (config.meta["BLOCK_N"],)
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
-        block_n, rereads = config.meta["BLOCK_N"], config.meta["REREADS"]
-        padded = _count_tiles(launch, config) * block_n
-        kept = 0 if rereads else launch.tensor("dy").dtype.itemsize + launch.tensor("x").dtype.itemsize
-        loaded = moved_bytes(launch) - launch.tensor("dx").dtype.itemsize
-        return Footprint(
-            held=(4 * count_sums(launch) + kept) * padded, loaded=loaded * (block_n if rereads else padded)
-        )
+        padded = _count_tiles(launch, config) * config.meta["BLOCK_N"]
+        row = launch.tensor("dy").dtype.itemsize + launch.tensor("x").dtype.itemsize
+        return Footprint(held=(4 * count_sums(launch) + (0 if config.meta["REREADS"] else row)) * padded)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, turns = tile_grid(launch, config, 1)
@@ -172,7 +157,6 @@ class Resident(Schedule):
             "GROUPED": launch.sizes["groups"] > 1,
             "TILES": _count_tiles(launch, config),
             "RUN": min(arguments["VECTOR"], 16 // launch.tensor("x").dtype.itemsize),
-            "STAGES": config.num_stages or 1,
         }
         return with_parameter_sums(
             launch, config, bind, grid[0], lambda tensors: bind(resident_backward, grid, tensors, **arguments)

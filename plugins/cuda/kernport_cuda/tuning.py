@@ -11,6 +11,7 @@ from kernport.tuning import keep_or_shrink, legal_warps, load_layers
 MAX_REGISTERS_PER_THREAD = 255
 # The rest of a thread's registers go to addresses, masks and temporaries.
 HELD_SHARE = 0.75
+BYTES_IN_FLIGHT = 64 * 1024
 
 _legal_warps = partial(legal_warps, held_registers=int(HELD_SHARE * MAX_REGISTERS_PER_THREAD))
 
@@ -33,7 +34,7 @@ def choose_warps(launch: Launch, config: Config) -> int:
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit registers and shared memory. If none does, shrink them until they do."""
-    fitting = keep_or_shrink(launch, configs, _fits)
+    fitting = [_uncrowded(launch, config) for config in keep_or_shrink(launch, configs, _fits)]
     fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
     return list(dict.fromkeys(_with_legal_warps(launch, config) for config in fitting))
 
@@ -43,6 +44,14 @@ def _reduces_across_strides(launch: Launch) -> bool:
         info and len(info.shape) == 3 and info.strides[-1] > 1 and 1 in info.strides
         for info in launch.tensors.values()
     )
+
+
+def _uncrowded(launch: Launch, config: Config) -> Config:
+    """Programs that prefetch share an SM only until memory is kept busy. More would add to the tail."""
+    if (config.num_stages or 1) < 3 or config.meta.get("PROGRAMS_PER_CORE", 0) < 2:
+        return config
+    enough = max(1, BYTES_IN_FLIGHT // max(1, launch.pipeline_bytes(config)))
+    return config.with_meta(PROGRAMS_PER_CORE=min(enough, config.meta["PROGRAMS_PER_CORE"]))
 
 
 def _pipelined(launch: Launch, config: Config) -> Config | None:

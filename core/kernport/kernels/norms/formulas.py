@@ -39,6 +39,14 @@ def with_bias(y: tl.tensor, bias_ptr: tl.tensor, cols: tl.tensor, width: tl.tens
 
 
 @triton.jit
+def exact_mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A GPU's division is off by up to two units in the last place, which a mean far from zero would show."""
+    count = tl.cast(width, tl.float32)
+    rough = total / count
+    return rough + tl.fma(-rough, count, total) / count
+
+
+@triton.jit
 def inverse_deviation(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return 1.0 / tl.sqrt(squares / width + eps)
 
@@ -50,7 +58,7 @@ def standardize(
     """For whole rows: their values with unit variance, their means, and their inverse deviations."""
     mean = 0.0
     if CENTERS:
-        mean = tl.sum(x, 1, keep_dims=True) / width
+        mean = exact_mean(tl.sum(x, 1, keep_dims=True), width)
         x = tl.where(mask, x - mean, 0.0)
     factor = inverse_deviation(tl.sum(x * x, 1, keep_dims=True), width, eps)
     return x * factor, mean, factor

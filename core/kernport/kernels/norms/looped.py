@@ -12,6 +12,7 @@ import triton.language as tl
 
 from kernport.kernels.blocks import dense_starts, load_wide, row_starts
 from kernport.kernels.norms.formulas import (
+    exact_mean,
     inverse_deviation,
     load_input,
     load_scale,
@@ -68,7 +69,7 @@ def looped_forward(
         mean = 0.0
         if CENTERS:
             counts = width // BLOCK_N + (block_columns(0, BLOCK_N, INDEX) < width % BLOCK_N).to(INDEX)
-            mean = tl.sum(means * counts, 1, keep_dims=True) / width
+            mean = exact_mean(tl.sum(means * counts, 1, keep_dims=True), width)
             squares += counts * (means - mean) * (means - mean)
         factor = inverse_deviation(tl.sum(squares, 1, keep_dims=True), width, eps)
         store_statistics(stats_ptr, group * n_rows + row, row < n_rows, mean, factor, CENTERS)

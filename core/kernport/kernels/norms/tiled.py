@@ -116,7 +116,9 @@ class Tiled(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         block_n, backward = next_power_of_two(launch.sizes["width"]), launch.kernel.backward
-        block_rows = rows_in_tile(launch, max(1, (4096 if backward else 2048) // block_n))
+        # The shortest rows reduce within part of a warp, so their backward gains from a larger tile.
+        elements = 4096 if backward and block_n <= 128 else 2048
+        block_rows = rows_in_tile(launch, max(1, elements // block_n))
         # As many backward programs as can run at once: each further one would only add a part to sum.
         resident = launch.profile.register_bytes // (_BACKWARD_REGISTER_BYTES * block_rows * block_n)
         per_core = clamp_to_power_of_two(resident, 1, 16) if backward else 0

@@ -17,9 +17,11 @@ softmax_split: *split
 softmax_backward_split: *split
 
 # Few programs hold the sums, too few to hide memory's latency, so each prefetches its next two tiles.
+# With more registers, they would not all be resident at once.
 layer_norm_backward_tiled: &prefetching
   - META: {}
     num_stages: 3
+    maxnreg: 128
 rms_norm_backward_tiled: *prefetching
 add_rms_norm_backward_tiled: *prefetching
 
