@@ -20,9 +20,11 @@ def only(fault):
 
 def test_module_prints_ops_as_json():
     ops = json.loads(subprocess.check_output([sys.executable, "-m", "kernport", "ops", "--json"]))
-    assert [op["name"] for op in ops] == ["log_softmax", "softmax"]
+    assert [op["name"] for op in ops] == kernport.ops.__all__
     dtypes = ["float32", "float16", "bfloat16"]
-    assert {"backend": "cuda", "name": "softmax_resident", "own": True, "dtypes": dtypes} in ops[1]["kernels"]
+    assert {"backend": "cuda", "name": "softmax_resident", "own": True, "dtypes": dtypes} in ops[-2][
+        "kernels"
+    ]
 
 
 def test_tables_name_kernels_and_evidence(run):

@@ -32,7 +32,7 @@ def test_filters_keep_the_matching_kernels(install, filters, backends):
     install("acme", VENDOR)
     ops = kernport.list_ops(**filters)
     assert {kernel.backend for op in ops for kernel in op.kernels} == backends
-    assert [op.name for op in ops] == (["log_softmax", "softmax"] if backends else [])
+    assert [op.name for op in ops] == (kernport.ops.__all__ if backends else [])
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_without_triton_the_registry_and_the_reference_work():
             print(len(kernport.list_ops("cuda")), kernport.ops.softmax(torch.zeros(2), 0).tolist())
             print(kernport.explain("softmax", torch.zeros(2), 0).forward.reason)
     """)
-    assert output.splitlines() == ["2 [0.5, 0.5]", "Triton is not installed"]
+    assert output.splitlines() == [f"{len(kernport.ops.__all__)} [0.5, 0.5]", "Triton is not installed"]

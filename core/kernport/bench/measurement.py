@@ -68,7 +68,6 @@ class Bench:
             dtype=dtype_name(benchmark.dtype),
             dim=benchmark.dim,
             variant=dict(benchmark.variant),
-            label=f"{spec.name} {benchmark.label}",
             timings=timings,
             floor=floor,
             failures=failures,

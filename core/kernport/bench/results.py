@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from kernport.bench.peers import IMPLEMENTATIONS, OURS
+from kernport.records import Benchmark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +29,19 @@ class Row:
     shape: tuple[int, ...]
     dtype: str
     dim: int
-    variant: dict[str, Any]
-    label: str
+    variant: dict[str, Any] = field(default_factory=dict)
     timings: dict[str, Timing]
     floor: Timing | None = None
     """The least traffic over the copy bandwidth. A row of host costs has none."""
     failures: dict[str, str] = field(default_factory=dict)
     """The peers that raised, and what."""
+
+    @property
+    def label(self) -> str:
+        call = Benchmark(
+            shape=self.shape, dtype=getattr(torch, self.dtype), dim=self.dim, variant=self.variant
+        )
+        return f"{self.op} {call.label}"
 
     @property
     def speedup(self) -> float | None:

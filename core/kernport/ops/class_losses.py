@@ -1,8 +1,9 @@
 """cross_entropy.
 
-The forward hands its backward the inputs and two float32 tensors. `stats` is [rows, 3]: the largest capped
-logit, the logarithm of the sum of exp(logit - largest), and the total weight of the row's smoothed target.
-`totals` is the sum of the counted targets' weights, and their count. Ignored rows' `stats` mean nothing.
+The forward hands its backward the inputs and two float32 tensors. `stats` is [rows, 4]: the largest capped
+logit, the logarithm of the sum of exp(logit - largest), the total weight of the row's smoothed target, and
+the target's capped logit. `totals` is the sum of the counted targets' weights, and their count. Ignored rows'
+`stats` mean nothing.
 """
 
 from collections.abc import Sequence
@@ -178,8 +179,12 @@ def forward_reference(
     if keeps:
         logits = _capped(widened(logits), softcap)
         mass = _smoothed_targets(logits, target, weight, ignore_index, smoothing).sum(-1)
-        peak = logits.amax(-1) if logits.shape[-1] else mass
-        stats = torch.stack([peak, (logits - peak[..., None]).logsumexp(-1), mass], -1).float().view(-1, 3)
+        peak = picked = mass
+        if logits.shape[-1]:
+            peak = logits.amax(-1)
+            picked = logits.gather(-1, target.where(target != ignore_index, 0)[..., None]).squeeze(-1)
+        stats = torch.stack([peak, (logits - peak[..., None]).logsumexp(-1), mass, picked], -1)
+        stats = stats.float().view(-1, 4)
     totals = _totals(widened(logits.new_empty(0)), target, weight, ignore_index).float()
     return loss.contiguous(), stats, totals, target.new_ones((), dtype=torch.int32)
 
@@ -218,7 +223,7 @@ def _backward(
 def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: bool) -> dict[str, Any]:
     return {
         "loss": TensorInfo.dense(target.shape if reduction == "none" else (), dtype),
-        "stats": TensorInfo.dense([target.numel(), 3], torch.float32) if keeps else None,
+        "stats": TensorInfo.dense([target.numel(), 4], torch.float32) if keeps else None,
         "totals": TensorInfo.dense([2], torch.float32),
         "valid": TensorInfo.dense((), torch.int32),
     }

@@ -42,7 +42,9 @@ def _allocate_nothing(layout: TensorInfo) -> Callable[[], torch.Tensor]:
 class Binder:
     """The `Bind` that a schedule gets."""
 
-    def __init__(self, profile: DeviceProfile, config: Config, load: Load, allocator: Allocator) -> None:
+    def __init__(
+        self, profile: DeviceProfile, config: Config, load: Load, allocator: Allocator = _allocate_nothing
+    ) -> None:
         self._profile, self._config, self._load, self._allocator = profile, config, load, allocator
         self.grids: list[Grid] = []
 

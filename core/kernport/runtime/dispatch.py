@@ -88,7 +88,11 @@ class Operator(Generic[P, R]):
             save(ctx, token, tensors, options, outputs)
             return outputs if visible is None else outputs[visible]
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        # Compiled autograd traces only a plain function.
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(lambda *given: backward(*given)),
+        }
         function = type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
         # `Function.apply` adds microseconds to look for torch.func, which `_is_eager` has ruled out.
         return super(torch.autograd.Function, function).apply  # type: ignore[misc]

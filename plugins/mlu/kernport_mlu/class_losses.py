@@ -80,15 +80,15 @@ def column_loop_backward(
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
         dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
         target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, width)
-        peak, log_total, scale, factor = row_factors(
+        peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, in_use, z_loss, MEAN, PER_ROW
         )
         for first in range(0, width, BLOCK_N):
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
             x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS)
             dx = logit_gradient(
-                x, cols, cols < width, weight_ptr, target, counted, peak, log_total, scale, factor,
-                width, smoothing, softcap, CAPS, SMOOTHS,
+                x, cols, cols < width, weight_ptr, target, counted, peak, log_total, picked,
+                scale, factor, width, smoothing, softcap, CAPS, SMOOTHS,
             )  # fmt: skip
             tl.store(dx_rows + cols * dx_col_stride, dx, in_use & (cols < width))
 

@@ -99,9 +99,10 @@ def finish_rows(
     if losses_ptr is not None:
         tl.store(losses_ptr + index, loss + z, in_use)
     if stats_ptr is not None:
-        tl.store(stats_ptr + 3 * index, peak, in_use)
-        tl.store(stats_ptr + 3 * index + 1, log_total, in_use)
-        tl.store(stats_ptr + 3 * index + 2, mass, in_use)
+        tl.store(stats_ptr + 4 * index, peak, in_use)
+        tl.store(stats_ptr + 4 * index + 1, log_total, in_use)
+        tl.store(stats_ptr + 4 * index + 2, mass, in_use)
+        tl.store(stats_ptr + 4 * index + 3, picked, in_use)
     return loss, z
 
 
@@ -121,9 +122,9 @@ def row_factors(
     upstream_ptr: tl.tensor, stats_ptr: tl.tensor, totals_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor,
     z_loss: tl.tensor, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """A row's peak and log total, and the factors of its smoothed target and of its probabilities.
+    """A row's peak, log total and target logit, and the factors of its target and of its probabilities.
 
-    Without an upstream gradient, they are for the sum of the losses.
+    Without an upstream gradient, those are for the sum of the losses.
     """
     scale, z_scale = 1.0, 1.0
     if upstream_ptr is not None:
@@ -131,19 +132,22 @@ def row_factors(
         z_scale = scale
         if MEAN:
             scale, z_scale = scale / tl.load(totals_ptr), scale / tl.load(totals_ptr + 1)
-    peak, log_total = load_wide(stats_ptr + 3 * index, in_use), load_wide(stats_ptr + 3 * index + 1, in_use)
-    factor = scale * load_wide(stats_ptr + 3 * index + 2, in_use) + z_scale * 2 * z_loss * (peak + log_total)
-    return peak, log_total, scale, factor
+    peak, log_total = load_wide(stats_ptr + 4 * index, in_use), load_wide(stats_ptr + 4 * index + 1, in_use)
+    factor = scale * load_wide(stats_ptr + 4 * index + 2, in_use) + z_scale * 2 * z_loss * (peak + log_total)
+    return peak, log_total, load_wide(stats_ptr + 4 * index + 3, in_use), scale, factor
 
 
 @triton.jit
 def logit_gradient(
     x: tl.tensor, classes: tl.tensor, mask: tl.tensor, weight_ptr: tl.tensor, target: tl.tensor,
-    counted: tl.tensor, peak: tl.tensor, log_total: tl.tensor, scale: tl.tensor, factor: tl.tensor,
-    n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr, SMOOTHS: tl.constexpr,
+    counted: tl.tensor, peak: tl.tensor, log_total: tl.tensor, picked: tl.tensor, scale: tl.tensor,
+    factor: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr,
+    SMOOTHS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     pull = scale * (1.0 - smoothing) * class_weights(weight_ptr, target, counted)
-    dx = tl.exp((x - peak) - log_total) * factor - tl.where(classes == target, pull, 0.0)
+    # From the forward's own logit: one computed again may round otherwise, which p - 1 would magnify.
+    at_target = tl.exp((picked - peak) - log_total) * factor - pull
+    dx = tl.where(classes == target, at_target, tl.exp((x - peak) - log_total) * factor)
     if SMOOTHS:
         dx -= scale * smoothing / n_classes * class_weights(weight_ptr, classes, mask)
     if CAPS:

@@ -119,15 +119,15 @@ def streamed_backward(
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         dx_rows = dx_ptr + row_starts(group, rows, dx_group_stride, dx_row_stride, VECTOR, PEEL)
         target, counted, _ = load_targets(target_ptr, index, rows < n_rows, ignore_index, n_classes)
-        peak, log_total, scale, factor = row_factors(
+        peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, index, rows < n_rows, z_loss, MEAN, PER_ROW
         )
         for piece in tl.static_range(1 + PEEL):
             cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS)
             dx = logit_gradient(
-                x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, scale, factor,
-                n_classes, smoothing, softcap, CAPS, SMOOTHS,
+                x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, picked,
+                scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
             )  # fmt: skip
             tl.store(dx_rows + cols * dx_col_stride, dx, mask & (rows < n_rows))
 

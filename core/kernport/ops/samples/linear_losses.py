@@ -63,8 +63,8 @@ JSD_SAMPLES = (
     sample("one token", lambda make: _models(make, 16), frozen=_TEACHER),
     sample("no tokens", lambda make: _models(make, 0, 16)),
     sample("both models learn", lambda make: _models(make, 2, 3, 16, classes=1027, beta=0.3, labels=True)),
-    sample("forward KL", lambda make: _models(make, 9, 16, beta=0.0, temperature=0.5, labels=True)),
-    sample("reverse KL", lambda make: _models(make, 9, 16, beta=1.0), frozen=("student_input", *_TEACHER)),
+    sample("forward KL", lambda make: _models(make, 45, 16, beta=0.0, temperature=0.5, labels=True)),
+    sample("reverse KL", lambda make: _models(make, 45, 16, beta=1.0), frozen=("student_input", *_TEACHER)),
     sample("a tail", lambda make: _models(make, 515, 136, temperature=2.0, labels=True), frozen=_TEACHER),
     sample("many tokens", lambda make: _models(make, 520, 16), frozen=_TEACHER),
 )
