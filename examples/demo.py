@@ -9,23 +9,39 @@ import torch
 import kernport
 from kernport.testing import compare_with_pytorch, observe
 
-# Small enough for the simulator, and each takes another schedule.
-CALLS = [((64, 128), -1), ((8, 1000), -1), ((2, 50257), -1), ((4, 256, 64), 1)]
+# Small enough for the simulator. Each of log_softmax's takes another schedule.
+CALLS = [
+    ("log_softmax", (64, 128), -1),
+    ("log_softmax", (2, 50257), -1),
+    ("log_softmax", (4, 256, 64), 1),
+    ("softmax", (8, 1000), -1),
+    ("layer_norm", (16, 768), -1),
+    ("rms_norm", (64, 128), -1),
+    ("add_rms_norm", (4, 4096), -1),
+    ("cross_entropy", (2, 5003), -1),
+    ("linear_cross_entropy", (2, 64), -1),
+    ("kl_div", (4, 100), -1),
+    ("jsd", (4, 1000), -1),
+    ("linear_jsd", (2, 64), -1),
+    ("swiglu", (4, 1024), -1),
+    ("geglu", (4, 1024), -1),
+    ("rope", (1, 4, 8, 64), -1),
+]
 
 
 def compare(backend: str, device: str, simulated: str | None) -> bool:
     where = f"{simulated}, SIMULATED on the CPU, so no speed is measured" if simulated else device
     print(f"\n{backend} on {where}")
+    torch.manual_seed(0)
     all_match = True
-    for op in ("log_softmax", "softmax"):
-        for shape, dim in CALLS:
-            x = torch.randn(shape, dtype=torch.float16, device=device)
-            simulation = kernport.simulate(simulated) if simulated else nullcontext()
-            with simulation, kernport.strict(), observe() as plans:
-                problems = compare_with_pytorch(op, (x, dim))
-            verdict = "; ".join(problems) or "values and gradients match PyTorch"
-            print(f"  {op:12}{list(shape)!s:14}dim {dim:2}  {plans[0].kernel:32}{verdict}", flush=True)
-            all_match &= not problems
+    for op, shape, dim in CALLS:
+        args = kernport.get_op(op).spec.example(torch.randn(shape, dtype=torch.bfloat16, device=device), dim)
+        simulation = kernport.simulate(simulated) if simulated else nullcontext()
+        with simulation, kernport.strict(), observe() as plans:
+            problems = compare_with_pytorch(op, args)
+        verdict = "; ".join(problems) or "values and gradients match PyTorch"
+        print(f"  {plans[0].kernel:32}{list(shape)!s:16}{verdict}", flush=True)
+        all_match &= not problems
     return all_match
 
 

@@ -9,7 +9,9 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+from kernport import TensorInfo
+
+TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
 TARGET = GPUTarget("cuda", 90, 32)  # this stage is the same for every vendor
 # These give a name to values that are stored once, or not at all.
 VIEWS = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
@@ -18,12 +20,15 @@ VIEWS = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.res
 def optimised_module(binding):
     """Works on Triton 3.2 too, and stops before the stages that a tile of NRAM's size would stall."""
     function, backend = binding.function, make_backend(TARGET)
-    pointers = [f"*{TYPES[str(info.dtype).removeprefix('torch.')]}" for info in binding.tensors]
-    signature = dict(zip(function.arg_names, pointers, strict=False))
-    constants = {}
-    for parameter in function.params[len(pointers) :]:
-        value = binding.scalars[parameter.name]
-        if parameter.is_constexpr or (value == 1 and not parameter.do_not_specialize):
+    signature, constants = {}, {}
+    for parameter, value in zip(function.params, (*binding.tensors, *binding.scalars.values()), strict=True):
+        if parameter.is_constexpr or value is None:
+            constants[parameter.name] = value
+        elif isinstance(value, TensorInfo):
+            signature[parameter.name] = f"*{TYPES[str(value.dtype).removeprefix('torch.')]}"
+        elif isinstance(value, float):
+            signature[parameter.name] = "fp32"
+        elif value == 1 and not parameter.do_not_specialize:
             constants[parameter.name] = value
         else:
             signature[parameter.name] = "i32" if value < 2**31 else "i64"

@@ -10,6 +10,7 @@ import kernport
 from fakes import meta
 from kernport.testing import Target
 from kernport.testing.compilation import Call, compile_builds, plan_builds, spec_calls
+from training_calls import TRAINING_OPS
 
 BF16, F32 = torch.bfloat16, torch.float32
 GPUS = {
@@ -58,6 +59,16 @@ def test_benchmark_shapes_compile_to_wide_loads_within_limits_and_without_spills
     for build in builds:
         assert (build.problems, build.resources["spilled_bytes"]) == ([], 0), build.kernel
         assert re.search(WIDE_LOAD, assembly(build))
+
+
+@pytest.mark.parametrize("op", TRAINING_OPS)
+@pytest.mark.parametrize("device", ["h100", "mi300x"])
+def test_training_benchmarks_compile_to_wide_loads_within_limits_and_without_spills(op, device):
+    target = Target(backend=GPUS[device], simulated=device)
+    builds = built(target, [call for call in spec_calls(target, op) if call.is_benchmark])
+    assert [(build.kernel, build.problems) for build in builds if build.problems] == []
+    wide = {build.kernel for build in builds if re.search(WIDE_LOAD, assembly(build))}
+    assert wide == {build.kernel for build in builds} != set()
 
 
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "mi250x", "rx7900xtx"])

@@ -9,6 +9,7 @@ import kernport
 from fakes import KNOWS_A_CHIP
 from kernport.testing import Target, cases, find_targets, run_case, unreached_kernels
 from kernport.testing.accuracy import find_inaccuracy
+from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
 
@@ -80,3 +81,17 @@ def test_accuracy_allows_another_order_of_summing_but_no_lost_digit():
     assert judge(values.flip(1).view(64, 10, 100).sum(2).sum(1)) is None
     assert "error of" in judge(pytorch * (1 + 2e-6))
     assert "torch.float16" in judge(pytorch.half())
+
+
+@pytest.mark.parametrize("op", TRAINING_OPS)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("rocm", torch.float16), pytest.param("mlu", torch.bfloat16, marks=pytest.mark.triton32)],
+    ids=str,
+)
+def test_samples_reach_and_pass_every_training_kernel_of_an_absent_vendor(backend, dtype, op):
+    small_chip = find_targets(backend, hardware=False)[-1]
+    outcomes = [run_case(case) for case in cases(small_chip, op) if case.dtype == dtype]
+    assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
+    never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear"))
+    assert unreached_kernels(outcomes) == never_early

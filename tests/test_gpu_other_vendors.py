@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from kernport.testing import Target, cases, compare_with_pytorch, observe, run_case
+from kernport.testing import Target, cases, compare_with_pytorch, observe, run_case, unreached_kernels
 from test_mlu_kernels import MODES
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,15 @@ def test_samples_pass_on_the_vendors_own_kernels(install, op, vendor):
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     own = {kernel.name for kernel in kernport.get_op(op).kernels if kernel.backend == vendor and kernel.own}
     assert len(own & {kernel for outcome in outcomes for kernel in outcome.kernels}) >= 2
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "add_rms_norm", "cross_entropy"])
+def test_samples_pass_on_the_mlus_training_kernels(install, op):
+    install("borrower", BORROWER.format(vendor="mlu", limits=LIMITS["mlu"]), priority=1)
+    target = Target(backend="borrower", device=torch.device("cuda"))
+    outcomes = [run_case(case) for case in cases(target, op) if case.dtype == torch.bfloat16]
+    assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
+    assert unreached_kernels(outcomes) == []
 
 
 @pytest.mark.parametrize(("mode", "shape"), MODES)

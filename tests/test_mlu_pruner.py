@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import PORTABLE_ON_MLU, planned, seeded
+from fakes import PORTABLE_ON_MLU, planned, planned_example, seeded
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
@@ -161,3 +161,37 @@ def test_byte_estimate_covers_the_live_tiles_of_the_compiled_kernel(
         # The upper bound keeps an estimate from wasting most of NRAM.
         assert live <= estimate <= 2 * live, (plan.kernel, live / plan.launch.tile_elements(plan.config))
         assert not any("f64" in str(module) for module in modules)  # an MLU has none
+
+
+@pytest.mark.triton32
+@pytest.mark.parametrize(
+    ("op", "shape", "keywords", "schedule"),
+    [
+        ("layer_norm", (9999, 1000), {}, "row_loop"),
+        ("layer_norm", (9999, 99999), {}, "looped"),
+        ("rms_norm", (9999, 99999), {}, "looped"),
+        ("add_rms_norm", (9999, 8000), {}, "row_loop"),
+        ("cross_entropy", (999, 50257), {}, "column_loop"),
+        ("cross_entropy", (999, 50257), {"softcap": 30.0, "label_smoothing": 0.1}, "column_loop"),
+        ("linear_cross_entropy", (400, 64), {"softcap": 30.0}, "chunked"),
+        ("linear_cross_entropy", (1000, 256), {}, "chunked"),
+        ("linear_jsd", (400, 64), {}, "chunked"),
+        ("kl_div", (999, 32000), {}, "blocks"),
+        ("jsd", (999, 32000), {}, "blocks"),
+        ("swiglu", (999, 32000), {}, "blocks"),
+        ("geglu", (999, 32000), {}, "blocks"),
+        ("rope", (4, 999, 32, 128), {}, "blocks"),
+    ],
+)
+def test_training_op_runs_on_one_program_a_core_within_an_estimate_that_covers_its_live_tiles(
+    op, shape, keywords, schedule
+):
+    explanation = planned_example("mlu590", op, shape, **keywords)
+    assert explanation.kernel == f"{op}_{schedule}"
+    for plan in explanation.forward, explanation.backward:
+        bindings = list_bindings(plan.launch, plan.config)
+        assert 24 < max(binding.grid[0] for binding in bindings) <= 48
+        modules = list(map(optimised_module, bindings))
+        estimate = plan.launch.on_chip_bytes(dataclasses.replace(plan.config, num_stages=1))
+        assert max(map(peak_float_bytes, modules)) <= estimate <= 0.9 * 524288
+        assert not any("f64" in str(module) for module in modules)

@@ -143,3 +143,17 @@ def test_threads_simulate_different_devices_at_once():
     names = ["h100", "a100", "rtx4090"] * 4
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(run, names)) == names
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_warm_plan_is_never_used_for_a_tensor_that_differs(device):
+    base = torch.randn(17, device=device)
+    square = base[:16].view(4, 4)
+    for _ in range(2):
+        for x in square, square.t(), base[1:].view(4, 4), square.half(), square[:3], square[0].expand(4, 4):
+            assert_close(softmax(x, 1), torch.softmax(x, 1))
+    with kernport.strict(False):
+        for x in square, torch._neg_view(square), square.cpu():
+            assert_close(softmax(x, 1), torch.softmax(x, 1))
+        nested = torch.nested.nested_tensor([square, square[:2]])
+        assert_close(softmax(nested, 1).unbind()[1], torch.softmax(square[:2], 0))

@@ -100,7 +100,7 @@ class Gated(Blockwise):
         return 2048
 
     def live_tiles(self, launch: Launch) -> int:
-        return 8 if launch.kernel.backward else 5
+        return 7 if launch.kernel.backward else 6
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, arguments = block_grid(launch, config)

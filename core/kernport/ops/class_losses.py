@@ -165,16 +165,27 @@ def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index:
     return torch.stack([weights.sum(dtype=logits.dtype), counted.sum(dtype=logits.dtype)])
 
 
+def _shapes_agree(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    dim = _class_dim(input)
+    if input.dim() == 0 or target.shape != input.shape[:dim] + input.shape[dim + 1 :]:
+        return False
+    return weight is None or weight.shape == (input.shape[dim],)
+
+
 def forward_reference(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int,
     smoothing: float, softcap: float, z_loss: float, dtype: torch.dtype, keeps: bool, overwrite: bool = False,
 ) -> Tensors:  # fmt: skip
     if weight is not None and dtype != input.dtype:
         weight = weight.to(dtype)
-    loss = plain_cross_entropy(
-        input.to(dtype), target, weight, None, ignore_index, None, reduction, smoothing,
-        softcap=softcap or None, z_loss=z_loss,
-    )  # fmt: skip
+    if input.is_meta and _shapes_agree(input, target, weight):
+        # Under tracing, PyTorch's decomposition of nll_loss fails inside another op's Meta kernel.
+        loss = input.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
+    else:
+        loss = plain_cross_entropy(
+            input.to(dtype), target, weight, None, ignore_index, None, reduction, smoothing,
+            softcap=softcap or None, z_loss=z_loss,
+        )  # fmt: skip
     logits, stats = input.detach().movedim(_class_dim(input), -1), None
     if keeps:
         logits = _capped(widened(logits), softcap)
@@ -244,11 +255,8 @@ def verify_targets(
 def _describe(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Problem | str:
     *settings, dtype, keeps, _ = options
     dim = _class_dim(input)
-    ordinary = input.dim() > 0 and target.shape == input.shape[:dim] + input.shape[dim + 1 :]
-    if ordinary and weight is not None:
-        takes_dtype = weight.dtype in (input.dtype, torch.float32) or dtype != input.dtype
-        ordinary = weight.shape == (input.shape[dim],) and takes_dtype
-    if not ordinary:
+    takes_dtype = weight is None or weight.dtype in (input.dtype, torch.float32) or dtype != input.dtype
+    if not (takes_dtype and _shapes_agree(input, target, weight)):
         forward_reference(input, target, weight, *options)  # raises PyTorch's own error
         return "the target or the class weights have an unusual shape or dtype"
     return ordered_problem(

@@ -68,10 +68,11 @@ def _backward(
     dy, x = widened(upstream), widened(gate)
     if activation == "silu":
         share = x.sigmoid()
-        slope = share * (1 - share)
+        slope = share * (-x).sigmoid()
     elif activation == "gelu_tanh":
-        share = (math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)).sigmoid()
-        slope = share * (1 - share) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x)
+        z = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
+        share = z.sigmoid()
+        slope = share * (-z).sigmoid() * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x)
     else:
         share, slope = (1 + (x / math.sqrt(2)).erf()) / 2, (-x * x / 2).exp() / math.sqrt(2 * math.pi)
     return (

@@ -46,7 +46,7 @@ def _linear_cross_entropy(
     `input` is [..., hidden], with a target for each token. `low_memory` holds far fewer logits still, and
     computes them twice. So does any value of PyTorch's `options`.
     """
-    if linear_weight.dim() > 2:  # PyTorch's form with further dims of classes
+    if is_floating(linear_weight) and linear_weight.dim() > 2:  # PyTorch's form with further dims of classes
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = F.linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
     else:
@@ -100,6 +100,8 @@ def _arguments(
     )
     if isinstance(settings, str):
         return settings
+    if input.dim() == 1 and target.shape == (1,):
+        target = target[0]
     head = heads.autocast_head(input, linear_weight, linear_bias)
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))

@@ -20,7 +20,7 @@ _find_shortcuts = plan_cache.shortcuts.get
 
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
-    present, absent, aligned = [], 0, True
+    present, absent, is_plain = [], 0, True
     try:
         for tensor in tensors:
             absent *= 2
@@ -29,10 +29,11 @@ def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, 
             else:
                 present.append(tensor)
                 address = tensor.data_ptr()
-                if address & 15 or not address:
-                    aligned = False
+                # The check would abort the process on a nested tensor.
+                if address & 15 or not address or tensor.is_nested:
+                    is_plain = False
         call = stage, token, options, absent
-        shortcuts = _find_shortcuts(call, ()) if aligned else ()
+        shortcuts = _find_shortcuts(call, ()) if is_plain else ()
     except (RuntimeError, TypeError):  # no storage, or an option that cannot be hashed
         return _settle(spec, stage, token, tensors, options)[0](*tensors)
     for applies, run in shortcuts:
@@ -47,7 +48,7 @@ def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, 
     run, is_final = (found, True) if found else _settle(spec, stage, token, tensors, options)
     if is_final and not found:
         plan_cache.keep(key, run)
-    if is_final and aligned:
+    if is_final and is_plain:
         plan_cache.add_shortcut(call, present, run, is_new=not found)
     return run(*tensors)
 

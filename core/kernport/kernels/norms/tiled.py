@@ -84,8 +84,10 @@ def tiled_backward(
         )
         mean, factor = load_statistics(stats_ptr, index, rows < n_rows, CENTERS)
         unit, scaled = (x - mean) * factor, dy * scale
-        dweight += dy * unit
-        dbias += dy
+        if SUMS_WEIGHT:
+            dweight += dy * unit
+        if SUMS_BIAS:
+            dbias += dy
         if dx_ptr is not None:
             if WHOLE_ROWS:
                 along, level = gradient_means(scaled, unit, width, CENTERS)

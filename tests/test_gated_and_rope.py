@@ -1,0 +1,53 @@
+"""swiglu, geglu and rope, beyond their conformance samples."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kernport
+from kernport.ops import geglu, rope, swiglu
+
+
+def test_activations_have_their_known_values(device):
+    gate, up = torch.tensor([1.0, -2], device=device), torch.tensor([2.0, 1], device=device)
+    assert swiglu(gate, up).tolist() == pytest.approx([1.4621172, -0.2384058])
+    assert geglu(gate, up).tolist() == pytest.approx([1.6823840, -0.0454023], rel=1e-5)
+    assert geglu(gate, up, "none").tolist() == pytest.approx([1.6826895, -0.0455003], rel=1e-5)
+
+
+def test_halves_of_a_projection_are_read_in_place_and_one_tensor_may_be_both(plans, device):
+    gate, up = torch.randn(2, 5, 64, device=device).chunk(2, -1)
+    for _ in range(2):
+        assert_close(swiglu(gate, gate), gate.sigmoid() * gate * gate)
+        assert_close(swiglu(gate, up), gate.sigmoid() * gate * up)
+    assert {plan.problem.copied for plan in plans} == {()}
+
+
+def test_rope_turns_each_pair_by_its_samples_angle(device):
+    q, k = torch.randn(2, 4, 3, 10, device=device), torch.randn(2, 1, 3, 10, device=device)
+    positions = torch.tensor([[0, 1, 2], [70, 5, 900]], device=device)
+    angles = positions[..., None] * 100.0 ** -torch.linspace(0, 0.8, 5, device=device)
+    doubled = torch.cat([angles, angles], -1)
+    for rotated, x in zip(rope(q, k, doubled.cos(), doubled.sin()), (q, k), strict=True):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+        assert_close(rotated, torch.cat([turned.real, turned.imag], -1))
+
+
+def test_rope_keeps_a_projections_layout_both_ways(device):
+    projected = torch.randn(2, 5, 4, 8, device=device, requires_grad=True)
+    q, _ = rope(
+        projected.transpose(1, 2),
+        torch.randn(2, 1, 5, 8, device=device),
+        *torch.randn(2, 5, 8, device=device),
+    )
+    (gradient,) = torch.autograd.grad(q, projected, torch.ones(q.shape, device=device))
+    assert (q.transpose(1, 2).is_contiguous(), gradient.is_contiguous()) == (True, True)
+
+
+def test_learned_tables_get_their_gradient_from_the_reference(device):
+    q, cos = torch.randn(1, 1, 3, 4, device=device), torch.ones(3, 4, device=device, requires_grad=True)
+    with pytest.raises(kernport.NoKernelError, match="cos or sin requires a gradient"):
+        rope(q, q, cos, cos * 0)
+    with kernport.strict(False):
+        rope(q, q, cos, torch.zeros_like(cos))[0].sum().backward()
+    assert_close(cos.grad, q[0, 0])

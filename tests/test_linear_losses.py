@@ -1,0 +1,156 @@
+"""linear_cross_entropy and linear_jsd: their memory, their work and their precision."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import kernport
+from fakes import meta
+from kernport.explanation import explain_on
+from kernport.kernels.linear_losses import scaled, schedules
+from kernport.ops import jsd, linear_cross_entropy, linear_jsd
+from kernport.runtime.binding import load_nothing
+from training_calls import TEACHER, example, leaves_of
+
+BF16 = torch.bfloat16
+either = pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_jsd"])
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The (rows, columns, multiplications) of each product of logits, and of each for a gradient."""
+    found = {"project": [], "multiply_into": []}
+
+    def spy(module, name, sizes):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: found[name].append(sizes(*a)) or original(*a, **k))
+
+    spy(schedules, "project", lambda x, w, bias, out: (*out.shape, out.numel() * x.shape[1]))
+    for module in schedules, scaled:
+        spy(module, "multiply_into", lambda out, left, right: (*out.shape, out.numel() * left.shape[1]))
+    return found
+
+
+def test_uneven_upstream_gradient(device):
+    weight = torch.zeros(2, 2, device=device, requires_grad=True)
+    x, target = torch.eye(2, device=device), torch.arange(2, device=device)
+    linear_cross_entropy(x, weight, target, reduction="none").backward(target.float())
+    assert weight.grad.tolist() == [[0, 0.5], [0, -0.5]]
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this PyTorch does not have it")
+def test_takes_the_arguments_of_pytorchs_own(device):
+    ours, theirs = (inspect.signature(f).parameters for f in (linear_cross_entropy, F.linear_cross_entropy))
+    assert [(p.name, p.kind, p.default) for p in theirs.values()] == [
+        (p.name, p.kind, p.default) for p in list(ours.values())[: len(theirs)]
+    ]
+    named = example("linear_cross_entropy", device) | {"options": torch.nn.LinearCrossEntropyOptions()}
+    assert_close(linear_cross_entropy(**named), F.linear_cross_entropy(**named))
+    further = torch.randn(3, 8), torch.randn(5, 2, 8), torch.randint(5, [3, 2])
+    with kernport.strict(False):
+        assert_close(linear_cross_entropy(*further), F.linear_cross_entropy(*further))
+
+
+@either
+@pytest.mark.parametrize("rows", [2, 9, 516, 600])
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_never_holds_all_the_logits(device, products, op, rows, low_memory):
+    named = example(op, device, rows, BF16, TEACHER)
+    getattr(kernport.ops, op)(**named, low_memory=low_memory).backward()
+    assert 0 < max(tokens * classes for tokens, classes, _ in products["project"]) <= 0.56 * rows * 21
+
+
+@pytest.mark.parametrize(
+    ("frozen", "keywords", "projections", "gradients"),
+    [
+        ((), {}, 1, 2),
+        (("input",), {}, 1, 1),
+        (("linear_weight",), {}, 1, 1),
+        (("input", "linear_weight"), {}, 1, 0),
+        ((), {"low_memory": True}, 2, 2),
+        (("linear_weight",), {"reduction": "none"}, 2, 1),
+    ],
+)
+def test_does_no_work_for_what_is_frozen(device, products, frozen, keywords, projections, gradients):
+    linear_cross_entropy(
+        **example("linear_cross_entropy", device, 516, BF16, frozen), **keywords
+    ).sum().backward()
+    assert [sum(work for *_, work in calls) / (516 * 21 * 136) for calls in products.values()] == [
+        projections,
+        gradients,
+    ]
+
+
+@either
+def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, products, op):
+    with torch.no_grad():
+        getattr(kernport.ops, op)(**example(op, device, 516, BF16, TEACHER))
+    assert (products["multiply_into"], len(products["project"]) > 0) == ([], True)
+    assert max(output.span for output in plans[0].problem.outputs if output) <= 2
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "keywords"),
+    [(512, 64, {}), (1024, 256, {}), (32768, 16, {}), (32768, 16, {"low_memory": True})],
+    ids=["recomputed", "tail", "16 chunks", "low memory"],
+)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_weight_gradient_is_within_one_and_a_half_times_pytorchs_error(
+    install, device, tokens, hidden, keywords, dtype
+):
+    table = "{'linear_cross_entropy_chunked': [Config(meta={'HELD_LOGITS': 1})]}"
+    install("frugal", f"@hookimpl\ndef kernport_tuning_table(profile): return {table}", extends="cuda")
+    # Uniform probabilities are exact in half precision. That leaves PyTorch, at its best, one last rounding.
+    x, target = (
+        torch.randn(tokens, hidden, device=device).to(dtype),
+        torch.randint(16, [tokens], device=device),
+    )
+
+    def gradient(loss, dtype):
+        weight = torch.zeros(16, hidden, dtype=dtype, device=device, requires_grad=True)
+        return torch.autograd.grad(3 * loss(x.to(dtype), weight), weight)[0].double()
+
+    ours = gradient(lambda x, w: linear_cross_entropy(x, w, target, reduction="sum", **keywords), dtype)
+    exact = gradient(lambda x, w: F.cross_entropy(x @ w.T, target, reduction="sum"), torch.float64)
+    theirs = exact.to(dtype).double()
+    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+def test_float16_keeps_small_gradients_under_a_loss_scale(device):
+    x = torch.full([520, 8], 1e-3, dtype=torch.float16, device=device)
+    weight, bias = torch.zeros(4, 8).to(x).requires_grad_(), torch.tensor([0, -20, -20, -20]).to(x)
+    loss = linear_cross_entropy(
+        x, weight, x.new_zeros(520, dtype=torch.long), linear_bias=bias, reduction="sum"
+    )
+    loss.backward(loss.new_tensor(2.0**15))
+    assert weight.grad[1, 0].item() == pytest.approx(2**15 * 2.0612e-9 * 520e-3, rel=0.01)
+
+
+@either
+def test_early_gradients_are_scaled_where_they_lie(plans, device, op):
+    named = example(op, device, 516, BF16, TEACHER)
+    torch.autograd.grad(getattr(kernport.ops, op)(**named), leaves_of(named))
+    assert plans[1].problem.reused == {"dx": "early_dx", "dw": "early_dw"}
+
+
+@pytest.mark.parametrize(("low_memory", "mebibytes"), [(False, 64 + 1002 + 1002), (True, 0)])
+def test_forward_keeps_the_documented_memory_at_llama_size(low_memory, mebibytes):
+    x, weight = meta((8192, 4096)).requires_grad_(), meta((128256, 4096)).requires_grad_()
+    with kernport.simulate("h100"):
+        call = x, weight, meta((8192,), torch.long), {"low_memory": low_memory}
+        plan = explain_on(torch.device("cpu"), "linear_cross_entropy", *call, load=load_nothing).forward
+    assert (
+        sum(output.span * output.dtype.itemsize for output in plan.problem.outputs if output) >> 20
+        == mebibytes
+    )
+
+
+def test_linear_jsd_is_jsd_of_the_tempered_log_probabilities(device):
+    x, weight, teacher_x, teacher_weight = example("linear_jsd", device).values()
+    student, teacher = ((h @ w.T / 2).log_softmax(-1) for h, w in ((x, weight), (teacher_x, teacher_weight)))
+    labels = torch.tensor([0, 7, 1, 7, 2, 3], device=device)
+    ours = linear_jsd(x, weight, teacher_x, teacher_weight, 0.2, labels, 7, temperature=2.0)
+    assert_close(ours, jsd(student, teacher, 0.2, labels, 7))
