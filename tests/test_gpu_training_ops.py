@@ -1,5 +1,7 @@
 """What only a real GPU shows of the training ops."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,7 +112,7 @@ def test_last_rows_of_more_than_two_billion_elements_are_right(device, op):
     def last_rows(function, x):
         output = function(*arguments(x.requires_grad_()))
         output = output[0] if isinstance(output, tuple) else output
-        (gradient,) = torch.autograd.grad(output, x, output.detach())
+        (gradient,) = torch.autograd.grad(output, x, output.detach().abs())
         return (output[-2:] if output.dim() else output).float(), gradient[-2:].float()
 
     ours, theirs = both(op)
@@ -120,6 +122,7 @@ def test_last_rows_of_more_than_two_billion_elements_are_right(device, op):
 
 def extra_bytes(call):
     call()
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

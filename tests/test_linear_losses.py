@@ -22,15 +22,21 @@ either = pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_jsd"])
 @pytest.fixture
 def products(monkeypatch):
     """The (rows, columns, multiplications) of each product of logits, and of each for a gradient."""
-    found = {"project": [], "multiply_into": []}
+    found = {"project": [], "gradient": []}
 
     def spy(module, name, sizes):
         original = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a, **k: found[name].append(sizes(*a)) or original(*a, **k))
+        monkeypatch.setattr(
+            module, name, lambda *a, **k: found[name.split("_")[-1]].append(sizes(*a)) or original(*a, **k)
+        )
 
     spy(schedules, "project", lambda x, w, bias, out: (*out.shape, out.numel() * x.shape[1]))
-    for module in schedules, scaled:
-        spy(module, "multiply_into", lambda out, left, right: (*out.shape, out.numel() * left.shape[1]))
+    for module, name in (
+        (schedules, "input_gradient"),
+        (schedules, "weight_gradient"),
+        (scaled, "weight_gradient"),
+    ):
+        spy(module, name, lambda out, logits, other: (*out.shape, logits.numel() * other.shape[1]))
     return found
 
 
@@ -60,7 +66,9 @@ def test_takes_the_arguments_of_pytorchs_own(device):
 def test_never_holds_all_the_logits(device, products, op, rows, low_memory):
     named = example(op, device, rows, BF16, TEACHER)
     getattr(kernport.ops, op)(**named, low_memory=low_memory).backward()
-    assert 0 < max(tokens * classes for tokens, classes, _ in products["project"]) <= 0.56 * rows * 21
+    assert (
+        0 < max(tokens * classes for tokens, classes, _ in products["project"]) <= rows * 16
+    )  # of 21 classes
 
 
 @pytest.mark.parametrize(
@@ -88,7 +96,7 @@ def test_does_no_work_for_what_is_frozen(device, products, frozen, keywords, pro
 def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, products, op):
     with torch.no_grad():
         getattr(kernport.ops, op)(**example(op, device, 516, BF16, TEACHER))
-    assert (products["multiply_into"], len(products["project"]) > 0) == ([], True)
+    assert (products["gradient"], len(products["project"]) > 0) == ([], True)
     assert max(output.span for output in plans[0].problem.outputs if output) <= 2
 
 
@@ -146,6 +154,14 @@ def test_forward_keeps_the_documented_memory_at_llama_size(low_memory, mebibytes
         sum(output.span * output.dtype.itemsize for output in plan.problem.outputs if output) >> 20
         == mebibytes
     )
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, low_memory):
+    named, sizes, mm = example("linear_cross_entropy", device, 520), set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: sizes.update(a.shape, b.shape) or mm(a, b, out=out))
+    linear_cross_entropy(**named | {"linear_bias": None}, low_memory=low_memory).backward()
+    assert {size for size in sizes if size % 8} == {21 % 8}
 
 
 def test_linear_jsd_is_jsd_of_the_tempered_log_probabilities(device):

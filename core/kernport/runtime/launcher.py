@@ -1,4 +1,4 @@
-"""Compiles a binding for a real device. Only this module uses Triton's private launch path."""
+"""Compiles a binding for a real device. Its direct launches use Triton's private path."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
 from kernport.runtime.plumbing import Runtime
 
-# The releases whose `CompiledKernel.run` is known to take the arguments given below.
+# The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
 DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
 
 
@@ -44,7 +44,7 @@ def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
 
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
-    run, function, metadata = binary.run, binary.function, binary.packed_metadata
+    run, handles = runtime.launcher(binary)
     current_device, current_stream = runtime.current_device, runtime.current_stream
     x, y, z = binding.grid
     scalars = tuple(binding.scalars.values())
@@ -52,7 +52,7 @@ def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runn
     def launch(*tensors: Any) -> None:
         if current_device() == index:
             addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            run(x, y, z, current_stream(index), function, metadata, None, None, None, *addresses, *scalars)
+            run(x, y, z, current_stream(index), *handles, *addresses, *scalars)
         else:
             with runtime.device_guard(index):
                 launch(*tensors)

@@ -48,6 +48,10 @@ class Runtime:
 
         return int(driver.active.get_current_stream(index))
 
+    def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """For a direct launch: the function, and its arguments between the stream and the kernel's own."""
+        return binary.run, (binary.function, binary.packed_metadata, None, None, None)
+
     def allocator(self, layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
         """The function that makes one output, on every warm call."""
         return partial(layout.empty, device)

@@ -26,6 +26,27 @@ class CudaRuntime(Runtime):
             if hasattr(torch._C, getter):
                 setattr(self, method, getattr(torch._C, getter))
 
+    def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """Triton 3.6 wraps its C launcher in a microsecond of Python, which only allocates scratch."""
+        import triton
+
+        run, (function, *rest) = super().launcher(binary)
+        wrapper = binary.run
+        if (
+            not triton.__version__.startswith("3.6.")
+            or wrapper.global_scratch_size
+            or wrapper.profile_scratch_size
+        ):
+            return run, (function, *rest)
+        return wrapper.launch, (
+            function,
+            wrapper.launch_cooperative_grid,
+            wrapper.launch_pdl,
+            None,
+            None,
+            *rest,
+        )
+
     def allocator(self, layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
         """Inductor's allocation skips the dispatcher, at half the cost, but knows only the current device."""
         ordinary = super().allocator(layout, device)

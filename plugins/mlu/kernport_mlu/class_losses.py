@@ -41,12 +41,12 @@ def column_loop_forward(
         group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         index, x_rows = group * n_rows + rows, x_ptr + group * x_group_stride + rows * x_row_stride
         target, counted, count = load_targets(target_ptr, index, in_use, ignore_index, width)
-        picked = load_logits(x_rows + target * x_col_stride, counted, softcap, CAPS)
+        picked = load_logits(x_rows + target * x_col_stride, counted, softcap, CAPS, "")
         peak, total, gap, mass = zeros + LOWEST, zeros, zeros, zeros
         for first in range(0, width, BLOCK_N):
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
             # One copy for the whole tile, ignored rows and all.
-            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS)
+            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
             raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
             total = total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
             peak = raised
@@ -85,7 +85,7 @@ def column_loop_backward(
         )
         for first in range(0, width, BLOCK_N):
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
-            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS)
+            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
             dx = logit_gradient(
                 x, cols, cols < width, weight_ptr, target, counted, peak, log_total, picked,
                 scale, factor, width, smoothing, softcap, CAPS, SMOOTHS,

@@ -43,8 +43,10 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_logits(pointers: tl.tensor, mask: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr) -> tl.tensor:
-    x = tl.load(pointers, mask, PADDING).to(tl.float32)
+def load_logits(
+    pointers: tl.tensor, mask: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tensor:
+    x = tl.load(pointers, mask, PADDING, eviction_policy=POLICY).to(tl.float32)
     if CAPS:
         x = tl.where(mask, softcap * tanh(x * (1.0 / softcap)), PADDING)
     return x

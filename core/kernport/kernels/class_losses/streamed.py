@@ -40,6 +40,27 @@ from kernport.records import Bind, Config, Grid, Launch, Runner
 from kernport.tuning.sizes import ceil_div
 
 
+@triton.jit
+def _write_block(
+    x_rows: tl.tensor, x_col_stride: tl.tensor, dx_rows: tl.tensor, dx_col_stride: tl.tensor,
+    weight_ptr: tl.tensor, unpeeled: tl.tensor, block: tl.tensor, width: tl.tensor,
+    in_use: tl.tensor, target: tl.tensor, counted: tl.tensor,
+    peak: tl.tensor, log_total: tl.tensor, picked: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    first_class: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
+    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, LEAVES_CACHE: tl.constexpr,
+) -> None:  # fmt: skip
+    DROP: tl.constexpr = "evict_first" if LEAVES_CACHE else ""
+    for piece in tl.static_range(1 + PEEL):
+        cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+        x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS, DROP)
+        dx = logit_gradient(
+            x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, picked,
+            scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
+        )  # fmt: skip
+        tl.store(dx_rows + cols * dx_col_stride, dx, mask & in_use, eviction_policy=DROP)
+
+
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
 def streamed_forward(
     x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
@@ -50,7 +71,10 @@ def streamed_forward(
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     RUN: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    OVERWRITES: tl.constexpr = False,
 ) -> None:  # fmt: skip
+    """With `OVERWRITES`, it goes back over each row while that is in the cache, and leaves its gradient."""
+    KEEP: tl.constexpr = "evict_last" if OVERWRITES else ""
     losses = tl.zeros([BLOCK_ROWS, 1], tl.float32)
     z_losses, weights, counts = losses, losses, losses
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -58,7 +82,7 @@ def streamed_forward(
         index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         target, counted, count = load_targets(target_ptr, index, rows < n_rows, ignore_index, width)
-        picked = load_logits(x_ptr + unpeeled + target * x_col_stride, counted, softcap, CAPS)
+        picked = load_logits(x_ptr + unpeeled + target * x_col_stride, counted, softcap, CAPS, "")
         target_weight = class_weights(weight_ptr, target, counted)
 
         peaks = tl.full([BLOCK_ROWS, BLOCK_N // RUN], LOWEST, tl.float32)
@@ -66,7 +90,7 @@ def streamed_forward(
         gaps, masses = totals, totals
         for block in range(n_blocks):
             cols, classes, mask = piece_columns(unpeeled, block, width, False, BLOCK_N, VECTOR, PEEL, INDEX)
-            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS)
+            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS, KEEP)
             peaks, totals = fold_logits(x, peaks, totals)
             if SMOOTHS:
                 shares = class_weights(weight_ptr, classes, mask)
@@ -78,7 +102,7 @@ def streamed_forward(
             ends, end_classes, end_mask = piece_columns(
                 unpeeled, 0, width, True, BLOCK_N, VECTOR, PEEL, INDEX
             )
-            loose = load_logits(x_rows + ends, end_mask & counted, softcap, CAPS)
+            loose = load_logits(x_rows + ends, end_mask & counted, softcap, CAPS, "")
             peak, total = fold_logits(loose, peak, total)
             end_shares = class_weights(weight_ptr, end_classes, end_mask)
             gap += run_sums(
@@ -96,6 +120,18 @@ def streamed_forward(
             weights + target_weight,
             counts + count,
         )
+        if OVERWRITES:
+            tl.debug_barrier()  # other threads stored the statistics
+            peak, log_total, picked, scale, factor = row_factors(
+                None, stats_ptr, None, index, rows < n_rows, z_loss, False, False
+            )
+            for step in range(n_blocks):
+                _write_block(
+                    x_rows, x_col_stride, x_rows, x_col_stride, weight_ptr, unpeeled, n_blocks - 1 - step,
+                    width, rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
+                    0, width, smoothing, softcap,
+                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True,
+                )  # fmt: skip
     store_part(parts_ptr, losses, z_losses, weights, counts)
 
 
@@ -122,14 +158,11 @@ def streamed_backward(
         peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, index, rows < n_rows, z_loss, MEAN, PER_ROW
         )
-        for piece in tl.static_range(1 + PEEL):
-            cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
-            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS)
-            dx = logit_gradient(
-                x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, picked,
-                scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
-            )  # fmt: skip
-            tl.store(dx_rows + cols * dx_col_stride, dx, mask & (rows < n_rows))
+        _write_block(
+            x_rows, x_col_stride, dx_rows, dx_col_stride, weight_ptr, unpeeled, block, width,
+            rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
+            first_class, n_classes, smoothing, softcap, CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, False,
+        )  # fmt: skip
 
 
 def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:

@@ -5,7 +5,14 @@ from typing import Any
 
 from kernport.kernels.class_losses import streamed
 from kernport.kernels.class_losses.formulas import PART_KINDS, live_tiles
-from kernport.kernels.linear_losses.schedules import ChunkedHead, HeadLoss, Named, PartRunner, RecomputedHead
+from kernport.kernels.linear_losses.schedules import (
+    ChunkedHead,
+    HeadLoss,
+    Named,
+    PartRunner,
+    RecomputedHead,
+    is_early,
+)
 from kernport.kernels.sums import loss_parts
 from kernport.records import Bind, Config, Launch
 
@@ -18,9 +25,13 @@ class _ClassRows(HeadLoss):
     def live_tiles(self, launch: Launch) -> int:
         return live_tiles(launch)
 
+    def fuses_gradient(self, launch: Launch, config: Config) -> bool:
+        return bool(config.meta.get("FUSED_ROWS")) and is_early(launch)
+
     def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
         per_row = part.scalars["REDUCTION"] == "none"
         grid, arguments = streamed.forward_launch(part, config)
+        arguments["OVERWRITES"] = self.fuses_gradient(part, config)
         infos = [
             part.tensors.get(name) for name in ("x", "target", "weight", "loss" if per_row else "", "stats")
         ]

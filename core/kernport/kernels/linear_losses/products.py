@@ -10,14 +10,35 @@ _torch: Any = torch  # `out_dtype` is newer than the oldest PyTorch that this ru
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
+    for classes in _aligned_parts(len(weight)):
+        if bias is None:
+            torch.mm(x, weight[classes].T, out=out[:, classes])
+        else:
+            torch.addmm(bias[classes], x, weight[classes].T, out=out[:, classes])
 
 
-def multiply_into(total: Tensor, left: Tensor, right: Tensor, *, adds: bool = False) -> None:
-    """`total` may be float32 for half operands. The product is then never rounded to their dtype."""
+def input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, *, adds: bool = False) -> None:
+    """`gradient` is that of the logits. `total` may be float32 for half operands."""
+    for step, classes in enumerate(_aligned_parts(len(weight))):
+        _multiply(total, gradient[:, classes], weight[classes], adds or step > 0)
+
+
+def weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, *, adds: bool = False) -> None:
+    for classes in _aligned_parts(len(total)):
+        _multiply(total[classes], gradient[:, classes].T, x, adds)
+
+
+def _aligned_parts(n_classes: int) -> list[slice]:
+    """A count like 50257 would get kernels that are seven times slower, so its few last classes go apart.
+
+    They come first, so that adding the large part to theirs is the only rounding that matters.
+    """
+    whole = n_classes // 8 * 8
+    return [slice(whole, n_classes), slice(whole)] if 0 < whole < n_classes else [slice(n_classes)]
+
+
+def _multiply(total: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+    """A product for a float32 `total` is never rounded to the operands' dtype."""
     if total.dtype != left.dtype and _can_widen(total.device, left.dtype):
         _torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
     elif adds:

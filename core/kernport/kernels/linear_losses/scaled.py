@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.linear_losses.products import multiply_into
+from kernport.kernels.linear_losses.products import weight_gradient
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
@@ -99,7 +99,7 @@ class Scaled(Schedule):
                 tail, rest = named["tail"], allocate()
                 x = named["x"].view(-1, hidden)[-len(tail) :]
                 for first, end, scale in slabs:
-                    multiply_into(rest[: end - first], tail[:, first:end].T, x)
+                    weight_gradient(rest[: end - first], tail[:, first:end], x)
                     scale(*factors, named["early_dw"][first:end], rest, named["dw"][first:end])
 
         return run

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kernport.kernels.blocks import Blockwise
-from kernport.kernels.linear_losses.products import multiply_into, project
+from kernport.kernels.linear_losses.products import input_gradient, project, weight_gradient
 from kernport.kernels.rows import rows_per_core
 from kernport.kernels.sums import bind_finish_loss, loss_parts
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
@@ -47,6 +47,10 @@ class HeadLoss(Blockwise):
     ) -> PartRunner:
         """The runner that writes their gradient over the logits. It takes the named tensors, then those."""
 
+    def fuses_gradient(self, launch: Launch, config: Config) -> bool:
+        """Whether the runner for whole rows leaves their gradient too."""
+        return False
+
     def configs(self, launch: Launch) -> list[Config]:
         logits = 2**26 if launch.kernel.backward else 2**27
         return [
@@ -76,12 +80,13 @@ class ChunkedHead(HeadLoss):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         stride, chunks = _padded(n_classes), _token_chunks(launch, config)
-        is_early = any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
+        early = is_early(launch)
+        apart = early and not self.fuses_gradient(launch, config)
 
         @cache
         def bind_chunk(rows: int) -> tuple[PartRunner, int, PartRunner | None]:
             part = self.part_of(launch, rows, n_classes, stride)
-            gradient = self.bind_gradient(part, config, bind, 0, n_classes) if is_early else None
+            gradient = self.bind_gradient(part, config, bind, 0, n_classes) if apart else None
             return *self.bind_rows(part, config, bind), gradient
 
         runners = [bind_chunk(end - first) for first, end in chunks]
@@ -114,6 +119,7 @@ class ChunkedHead(HeadLoss):
                 find_losses(cut, parts[at:], *logits)
                 if find_gradient:
                     find_gradient(cut, *logits)
+                if early:
                     _add_early(
                         named,
                         heads[0],
@@ -153,9 +159,9 @@ class RecomputedHead(HeadLoss):
                 find_gradient(named, *buffers)
                 for model, (x, weight, _), gradient in zip(self.models, heads, logits, strict=True):
                     if (dx := sums[model]) is not None:
-                        multiply_into(dx, gradient, weight[first:end], adds=first > 0)
+                        input_gradient(dx, gradient, weight[first:end], adds=first > 0)
                     if (dw := named[f"d{model}w"]) is not None:
-                        multiply_into(dw[first:end], gradient.T, x)
+                        weight_gradient(dw[first:end], gradient, x)
                     if (dbias := named.get(f"d{model}bias")) is not None:
                         dbias[first:end] = gradient.sum(0, dtype=torch.float32)
             for model, dx in sums.items():
@@ -165,6 +171,10 @@ class RecomputedHead(HeadLoss):
         return run
 
 
+def is_early(launch: Launch) -> bool:
+    return any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
+
+
 def _padded(width: int) -> int:
     return ceil_div(width, _ALIGNMENT) * _ALIGNMENT
 
@@ -172,7 +182,9 @@ def _padded(width: int) -> int:
 def _even_share(count: int, most: int) -> int:
     """The size of the fewest equal pieces up to about `most`: two or more, so that none is the whole."""
     share = ceil_div(count, max(2, ceil_div(count, most)))
-    return share if share < 1024 else ceil_div(share, 256) * 256  # whole tiles of a matrix product
+    # Whole tiles of a matrix product. Unaligned sizes also get a library's less accurate kernels.
+    step = 256 if share >= 1024 else 8 if share >= 8 else 1
+    return ceil_div(share, step) * step
 
 
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
@@ -205,9 +217,9 @@ def _add_early(
     x, weight, _ = head
     end = first + len(gradient)
     if (dx := named["early_dx"]) is not None:
-        multiply_into(dx.view_as(x)[first:end], gradient, weight)
+        input_gradient(dx.view_as(x)[first:end], gradient, weight)
     if (dw := named["early_dw"]) is not None and not is_tail:
-        multiply_into(dw, gradient.T, x[first:end], adds=first > 0)
+        weight_gradient(dw, gradient, x[first:end], adds=first > 0)
     if (dbias := named["early_dbias"]) is not None:
         sums = gradient.sum(0, dtype=torch.float32)
         dbias.add_(sums) if first else dbias.copy_(sums)

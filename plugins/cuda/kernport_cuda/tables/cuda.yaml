@@ -29,3 +29,7 @@ add_rms_norm_backward_tiled: *prefetching
 kl_div_backward_blocks:
   - META: {}
     num_warps: 4
+
+# The gradient's pass then finds much of each row in L2.
+linear_cross_entropy_chunked:
+  - META: {FUSED_ROWS: true}
