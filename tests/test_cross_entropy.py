@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import kernport
 from kernport.ops import cross_entropy, linear_cross_entropy
+from kernport.runtime.scope import scoped
+from kernport.testing import compare_with_pytorch
 
 
 def fused(logits, target, **keywords):
@@ -157,3 +159,12 @@ def test_takes_pytorchs_rarer_arguments(device):
     logits, target = logits_and_target(device)
     for args in (logits, target.byte()), (logits[0], target[:1]), (logits, target, None, False, 3, True):
         assert_close(cross_entropy(*args), F.cross_entropy(*args))
+
+
+@pytest.mark.parametrize("classes", [2, 21, 100, 197, 600, 1001, 20000])
+def test_each_shape_of_tile_matches_pytorch(plans, device, classes):
+    call = *logits_and_target(device, 70 if classes < 2000 else 1, classes), {"label_smoothing": 0.1}
+    with scoped(limits={"cores": 1}):
+        assert compare_with_pytorch("cross_entropy", call) == []
+    threads_a_row = 32 * plans[0].config.num_warps / plans[0].config.meta["BLOCK_ROWS"]
+    assert threads_a_row <= 8 if classes < 2000 else threads_a_row == 1024

@@ -31,6 +31,7 @@ from kernport.kernels.class_losses.formulas import (
     smoothing_origin,
     store_part,
 )
+from kernport.kernels.class_losses.shapes import reshaped_for_gpu
 from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
 from kernport.kernels.running import choose_run, fold_logits, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
@@ -203,6 +204,9 @@ class Streamed(Blockwise):
 
     def sums_parts(self, launch: Launch) -> bool:
         return not launch.kernel.backward
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return [reshaped_for_gpu(launch, config) for config in super().configs(launch)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}

@@ -13,7 +13,6 @@ log_softmax_backward_split: *split
 softmax_split: *split
 softmax_backward_split: *split
 
-# These add up one part for each program. With up to 304 CUs, fewer for each still balance the load.
-cross_entropy_streamed: &summing
+# It adds up one part for each program. With up to 304 CUs, fewer for each still balance the load.
+jsd_blocks:
   - META: {PROGRAMS_PER_CORE: 32}
-jsd_blocks: *summing
