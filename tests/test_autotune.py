@@ -19,6 +19,7 @@ from kernport.ops import softmax
 from kernport.runtime import plan_cache, selection
 from kernport.testing import compare_with_pytorch, observe
 from kernport.tuning import cache, load_table
+from training_calls import TEACHER, both, example, results_and_gradients
 
 TIMED = "from timed_chip import kernport_match_device, kernport_runtime\n"
 X = torch.linspace(-3, 3, 20 * 100).view(20, 100)
@@ -306,3 +307,22 @@ def test_tune_fails_where_it_cannot_keep_its_results(clock, install, run, cache_
     cache_folder.touch()
     code, _, err = run("tune --op softmax --shape 2,8")
     assert (code, "could not be kept" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("op", "rows", "keywords"),
+    [
+        ("layer_norm", 6, {}),
+        ("rope", 2, {}),
+        ("cross_entropy", 6, {"overwrite_input": True}),
+        ("linear_cross_entropy", 516, {}),
+    ],
+)
+def test_tuned_first_call_of_a_training_op_is_right_though_it_writes_over_what_it_saved(
+    tuning, op, rows, keywords
+):
+    ours, theirs = (
+        results_and_gradients(f, example(op, "cpu", rows, frozen=TEACHER) | keywords) for f in both(op)
+    )
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert len(tuning.timed) > 2

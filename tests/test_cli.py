@@ -11,6 +11,7 @@ from kernport.bench import measurement, peers
 from kernport.bench.plot import save_plot
 from kernport.bench.results import Report, Row, Timing
 from kernport.cli.bench import print_report
+from kernport.cli.workload import choose_work
 
 
 def only(fault):
@@ -143,3 +144,24 @@ def test_bench_times_a_kernel_on_the_gpu(run, tmp_path):
     assert (code, row["timings"]["kernport"]["peak_bytes"]) == (0, 2 * 4096 * 4096 * 2)
     assert list(report["host"][0]["timings"]) == ["kernport", "eager"]
     assert (tmp_path / "chart.svg").exists()
+
+
+def test_shape_for_all_ops_goes_to_those_that_can_take_it():
+    def ops_for(shape, dim):
+        return {spec.name for spec, _ in choose_work(None, [shape], None, dim)}
+
+    assert ops_for("8,64", -1) == set(kernport.ops.__all__) - {"rope"}
+    assert ops_for("8,64", 0) == {"softmax", "log_softmax"}
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "text"),
+    [
+        ("rope --shape 2,128,32,128", 0, "kernel rope_backward_blocks"),
+        ("rope --shape 128,128", 2, "[batch, tokens, heads, head size]"),
+        ("layer_norm --shape 8,8 --dim 0", 2, "layer_norm has no dim to choose"),
+    ],
+)
+def test_explain_builds_a_training_ops_other_arguments(run, call, code, text):
+    exit_code, out, err = run(f"explain {call} --simulate h100")
+    assert (exit_code, text in out + err) == (code, True)

@@ -6,13 +6,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import kernport
+from fakes import planned_example
 from kernport.records import Sample
 from kernport.runtime.scope import current_token
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
 from training_calls import TEACHER, TRAINING_OPS, both, example, leaves_of, objective, results_and_gradients
 
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 LINEAR_OPS = ["linear_cross_entropy", "linear_jsd"]
 every_op = pytest.mark.parametrize("op", TRAINING_OPS)
 every_route = pytest.mark.parametrize(
@@ -201,3 +201,15 @@ def test_rows_beyond_32_bit_offsets_are_right(device, op):
     function = getattr(kernport.ops, op)
     expected = results_and_gradients(function, named)
     assert_close(results_and_gradients(function, named | {first: far.requires_grad_()}), expected)
+
+
+@every_op
+@pytest.mark.parametrize("shape", [(64, 32768), (2**20, 2)], ids=["wide", "tall"])
+@pytest.mark.parametrize(
+    ("chip", "most_warps", "most_programs"), [("mi300x", 16, 2**22), ("mlu590", 4, 65535)]
+)
+def test_launches_keep_to_the_threads_and_the_grid(op, shape, chip, most_warps, most_programs):
+    explanation = planned_example(chip, op, (1, shape[0], 1, shape[1]) if op == "rope" else shape)
+    for plan in explanation.forward, explanation.backward:
+        assert plan.config.num_warps <= most_warps
+        assert max(map(max, plan.grids)) <= most_programs
