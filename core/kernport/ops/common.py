@@ -50,6 +50,11 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    """One row for each line along the last dim; a vector is one row."""
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
 def as_gradient_of(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     """A formula's result, in the dtype and layout that a kernel gives it."""
     return gradient.to(tensor.dtype).contiguous()

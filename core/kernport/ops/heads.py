@@ -19,6 +19,7 @@ from torch import Tensor
 from kernport.ops.common import (
     another_like,
     as_gradient_of,
+    as_matrix,
     check_floating,
     dense_like,
     is_autocast,
@@ -85,7 +86,7 @@ def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[
 
 def early_reference(gradient: Tensor, input: Tensor, weight: Tensor, early: Sequence[bool]) -> Tensors:
     """`gradient` is that of the logits."""
-    rows, x = _as_matrix(gradient).to(input.dtype), _as_matrix(input)
+    rows, x = as_matrix(gradient).to(input.dtype), as_matrix(input)
     dx = (rows @ weight).view(input.shape) if early[0] else None
     dw = tail = None
     if early[1] and (tail_rows := _tail_rows(input)):
@@ -108,7 +109,7 @@ def finished_reference(
     """The gradients of the head's input, weight and bias, from the early ones."""
     dx, dw, dbias, tail = early
     if needs[1] and tail is not None:
-        dw = dw + widened(tail[:, : dw.shape[0]]).T @ widened(_as_matrix(head[0])[-tail.shape[0] :])
+        dw = dw + widened(tail[:, : dw.shape[0]]).T @ widened(as_matrix(head[0])[-tail.shape[0] :])
     return tuple(
         as_gradient_of(tensor, scale * widened(gradient)) if needed else None
         for tensor, gradient, needed in zip(head, (dx, dw, dbias), needs, strict=False)
@@ -118,20 +119,16 @@ def finished_reference(
 def head_gradients(gradient: Tensor, head: Tensors, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """The same from the logits' gradient. This is the differentiable way."""
     input, weight = head[:2]
-    rows = _as_matrix(gradient).to(input.dtype)
+    rows = as_matrix(gradient).to(input.dtype)
     formulas: list[Callable[[], Tensor]] = [
         lambda: (rows @ weight).view(input.shape),
-        lambda: rows.T @ _as_matrix(input),
+        lambda: rows.T @ as_matrix(input),
         lambda: rows.sum(0),
     ]
     return tuple(
         as_gradient_of(tensor, formula()) if needed else None
         for tensor, formula, needed in zip(head, formulas, needs, strict=False)
     )
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
 
 
 def head_problem(

@@ -14,6 +14,7 @@ from kernport.ops.class_losses import SETTINGS_SCHEMA
 from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
+    as_matrix,
     dense_like,
     is_floating,
     loss_dtype,
@@ -130,7 +131,7 @@ def _forward(
 ) -> Tensors:
     settings, early = options[:5], options[-1]
     _check(input, linear_weight, bias, target, weight)
-    logits, target_rows = F.linear(input, linear_weight, bias).unsqueeze(0).flatten(0, -2), target.flatten()
+    logits, target_rows = as_matrix(F.linear(input, linear_weight, bias)), target.flatten()
     loss, *kept = class_losses.forward_reference(logits, target_rows, weight, *options[:-1])
     gradients: Tensors = (None,) * 4
     if any(early):

@@ -20,6 +20,7 @@ from kernport.ops.common import (
     NOTHING_KEPT,
     another_like,
     as_gradient_of,
+    as_matrix,
     check_floating,
     check_same_shape,
     dense_like,
@@ -199,14 +200,10 @@ def _backward(
         dx = (factor * (dx - scaled.mean(-1, keepdim=True) if centers else dx)).reshape(x.shape)
         dx = as_gradient_of(x, dx if sum_upstream is None else dx + sum_upstream)
     if needs_weight and weight is not None:
-        dw = as_gradient_of(weight, _sum_rows(dy * unit).view(shape))
+        dw = as_gradient_of(weight, as_matrix(dy * unit).sum(0).view(shape))
     if bias_dtype:
-        db = _sum_rows(dy).view(shape).to(bias_dtype)
+        db = as_matrix(dy).sum(0).view(shape).to(bias_dtype)
     return dx, dw, db
-
-
-def _sum_rows(rows: Tensor) -> Tensor:
-    return rows.unsqueeze(0).flatten(0, -2).sum(0)
 
 
 def _describe(
