@@ -157,3 +157,27 @@ def test_warm_plan_is_never_used_for_a_tensor_that_differs(device):
             assert_close(softmax(x, 1), torch.softmax(x, 1))
         nested = torch.nested.nested_tensor([square, square[:2]])
         assert_close(softmax(nested, 1).unbind()[1], torch.softmax(square[:2], 0))
+
+
+def test_warm_call_follows_requires_grad_and_grad_mode(device):
+    values, upstream = torch.randn(2, 3, 8, device=device)
+    for wanted, mode in [(w, m) for w in (False, True) for m in (torch.no_grad, torch.enable_grad)] * 3:
+        gate, up = values.clone(), upstream.clone().requires_grad_(wanted)
+        with mode():
+            output = kernport.ops.swiglu(gate, up)
+        assert output.requires_grad == (wanted and mode is torch.enable_grad)
+        if output.requires_grad:
+            assert_close(
+                torch.autograd.grad(output, up, upstream)[0], torch.nn.functional.silu(gate) * upstream
+            )
+
+
+def test_warm_call_tells_apart_absent_repeated_and_subclassed_tensors(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    x, first, second = (torch.randn(8, device=device) for _ in range(3))
+    for parameters in [(first, None), (None, first), (first, second), (first, first), (None, None)] * 2:
+        assert_close(kernport.ops.layer_norm(x, (8,), *parameters), torch.layer_norm(x, (8,), *parameters))
+    with kernport.strict(False):
+        assert type(kernport.ops.layer_norm(x, (8,), first.as_subclass(Tagged), second)) is Tagged

@@ -19,8 +19,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from kernport.records import OpSpec, Options, Stage, Tensors
+from kernport.runtime import plan_cache
 from kernport.runtime.discovery import REFERENCE
-from kernport.runtime.execution import execute, no_kernel_error
+from kernport.runtime.execution import Run, execute, find_run, no_kernel_error
 from kernport.runtime.ownership import find_ownership
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import Scope, current_token
@@ -42,6 +43,7 @@ class Operator(Generic[P, R]):
         """Picks what the caller gets from the forward's outputs; None is all of them."""
         self._forward_op = self._register(spec.name, spec.forward)
         if spec.backward:
+            self._apply = self._autograd_apply()
             self._backward_op = self._register(f"{spec.name}_backward", spec.backward)
             torch.library.register_autograd(
                 self._forward_op, self._backward, setup_context=self._traced_save, lib=_library
@@ -49,10 +51,9 @@ class Operator(Generic[P, R]):
         self.function = self._public_function()
 
     def _public_function(self) -> Callable[P, R]:
-        spec, traced, visible = self.spec, self._traced, self._visible
-        arguments, forward = spec.arguments, spec.forward
-        apply = self._autograd_apply() if spec.backward else None
-        is_grad_enabled = torch.is_grad_enabled
+        spec, arguments, visible = self.spec, self.spec.arguments, self._visible
+        eager_run, traced = self._eager_run, self._traced
+        find_shortcuts, is_grad_enabled = plan_cache.shortcuts.get, torch.is_grad_enabled
 
         def function(*args: P.args, **kwargs: P.kwargs) -> Any:
             staged = arguments(*args, **kwargs)
@@ -62,14 +63,17 @@ class Operator(Generic[P, R]):
                 _decline(spec.name, False, token, staged)
                 return outputs
             tensors, options = staged
-            if _is_eager(tensors):
-                if apply is not None and is_grad_enabled():
-                    for tensor in tensors:
-                        if tensor is not None and tensor.requires_grad:
-                            return apply(*tensors, options, token)
-                outputs = execute(spec, forward, token, tensors, options)
-            else:
-                outputs = traced(forward, token, tensors, options)
+            if not _is_intercepted():
+                try:
+                    shortcuts = find_shortcuts((spec, token, options, is_grad_enabled()), ())
+                except TypeError:  # an option that cannot be hashed
+                    shortcuts = ()
+                for matches, run in shortcuts:
+                    if matches(*tensors):
+                        return run(*tensors)
+                if _are_plain(tensors):
+                    return eager_run(token, tensors, options)(*tensors)
+            outputs = traced(spec.forward, token, tensors, options)
             return outputs if visible is None else outputs[visible]
 
         # torch.compile counts recompiles per code object, so ops must not share one.
@@ -78,13 +82,26 @@ class Operator(Generic[P, R]):
         function.__module__, function.__name__, function.__qualname__ = "kernport.ops", spec.name, spec.name
         return cast(Callable[P, R], function)
 
+    def _eager_run(self, token: str, tensors: Tensors, options: Options) -> Run:
+        spec, visible, records = self.spec, self._visible, torch.is_grad_enabled()
+        wants_gradient = records and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+        def wrap(run: Run) -> Run:
+            if spec.backward and wants_gradient:
+                apply, call = self._apply, (run, options, token)
+                return lambda *tensors: apply(*tensors, call)
+            return run if visible is None else lambda *tensors: run(*tensors)[visible]
+
+        key = spec, token, options, records
+        return find_run(spec, spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
+
     def _autograd_apply(self) -> Any:
         spec, save, backward, visible = self.spec, self._save, self._backward, self._visible
 
         # A plain `forward(ctx, ...)`: `setup_context` costs tens of microseconds a call.
         def forward(ctx: Any, *arguments: Any) -> Any:
-            tensors, options, token = arguments[:-2], arguments[-2], arguments[-1]
-            outputs = execute(spec, spec.forward, token, tensors, options)
+            tensors, (run, options, token) = arguments[:-1], arguments[-1]
+            outputs = run(*tensors)
             save(ctx, token, tensors, options, outputs)
             return outputs if visible is None else outputs[visible]
 
@@ -94,7 +111,7 @@ class Operator(Generic[P, R]):
             "backward": staticmethod(lambda *given: backward(*given)),
         }
         function = type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-        # `Function.apply` adds microseconds to look for torch.func, which `_is_eager` has ruled out.
+        # `Function.apply` adds microseconds to look for torch.func, which `_is_intercepted` has ruled out.
         return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
@@ -109,7 +126,7 @@ class Operator(Generic[P, R]):
         spec, stage = self.spec, self.spec.backward
         assert stage is not None
         tensors, options = (*upstream[: spec.results], *ctx.saved_tensors), ctx.options
-        is_eager = _is_eager(tensors)
+        is_eager = not _is_intercepted() and _are_plain(tensors)
         if stage.overwrites and (_graph_is_kept() or not is_eager):
             options = (*options[:-1], False)
         if torch.is_grad_enabled():  # create_graph
@@ -184,15 +201,18 @@ def _decline(op: str, backward: bool, token: str, reason: str) -> None:
         raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
 
 
-def _is_eager(tensors: Tensors) -> bool:
-    if (
+def _is_intercepted() -> bool:
+    """Whether a tracer, a mode or a transform must see the call."""
+    return bool(
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    ):
-        return False
+    )
+
+
+def _are_plain(tensors: Tensors) -> bool:
     return _PLAIN.issuperset(map(type, tensors)) and tensors[0] is not None
 
 

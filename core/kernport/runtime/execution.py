@@ -15,45 +15,54 @@ from kernport.runtime.observation import recorded
 from kernport.runtime.plan import Plan, kernel_call
 from kernport.runtime.scope import Scope
 from kernport.runtime.selection import EMPTY, select
+from kernport.runtime.shortcuts import add_shortcut
 
 _find_shortcuts = plan_cache.shortcuts.get
 
+Run = Callable[..., Any]
+
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
-    present, absent, is_plain = [], 0, True
+    key = stage, token, options
     try:
-        for tensor in tensors:
-            absent *= 2
-            if tensor is None:
-                absent += 1
-            else:
-                present.append(tensor)
-                address = tensor.data_ptr()
-                # The check would abort the process on a nested tensor.
-                if address & 15 or not address or tensor.is_nested:
-                    is_plain = False
-        call = stage, token, options, absent
-        shortcuts = _find_shortcuts(call, ()) if is_plain else ()
-    except (RuntimeError, TypeError):  # no storage, or an option that cannot be hashed
-        return _settle(spec, stage, token, tensors, options)[0](*tensors)
-    for applies, run in shortcuts:
-        if applies(*present):
+        shortcuts = _find_shortcuts(key, ())
+    except TypeError:  # an option that cannot be hashed
+        shortcuts = ()
+    for matches, run in shortcuts:
+        if matches(*tensors):
             return run(*tensors)
+    return find_run(spec, stage, token, tensors, options, shortcut=key)(*tensors)
 
+
+def find_run(
+    spec: OpSpec[..., Any],
+    stage: Stage,
+    token: str,
+    tensors: Tensors,
+    options: Options,
+    *,
+    shortcut: Hashable,
+    wrap: Callable[[Run], Run] | None = None,
+) -> Run:
+    """The function for such tensors, after `wrap`. It is left under `shortcut` too, for the next call."""
+    key: Hashable
     try:
-        key = call, *map(_layout_key, present)
+        key = stage, token, options, *map(_layout_key, tensors)
         found = plan_cache.plans.get(key)
-    except (RuntimeError, TypeError):  # no strides
-        return _settle(spec, stage, token, tensors, options)[0](*tensors)
+    except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
+        key = found = None
     run, is_final = (found, True) if found else _settle(spec, stage, token, tensors, options)
-    if is_final and not found:
-        plan_cache.keep(key, run)
-    if is_final and is_plain:
-        plan_cache.add_shortcut(call, present, run, is_new=not found)
-    return run(*tensors)
+    wrapped = wrap(run) if wrap else run
+    if key and is_final:
+        if not found:
+            plan_cache.keep(plan_cache.plans, key, run)
+        add_shortcut(shortcut, tensors, wrapped, is_new=not found)
+    return wrapped
 
 
-def _layout_key(tensor: torch.Tensor) -> Hashable:
+def _layout_key(tensor: torch.Tensor | None) -> Hashable:
+    if tensor is None:
+        return None
     address = tensor.data_ptr()
     alignment = address & 15 if address else None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
@@ -81,9 +90,10 @@ def no_kernel_error(plan: Plan) -> NoKernelError:
     return NoKernelError(f"{name} has no kernel under strict(): {plan.reason}{details}")
 
 
+@torch.no_grad()
 def _settle(
     spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options
-) -> tuple[Callable[..., Any], bool]:
+) -> tuple[Run, bool]:
     """The function that runs such calls, and whether it may be kept."""
     scope = Scope.decode(token)
     plan = plan_for(spec, stage, scope, tensors, options, may_time=True)

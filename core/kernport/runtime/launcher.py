@@ -10,6 +10,7 @@ from kernport.records import Runner
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
 from kernport.runtime.plumbing import Runtime
+from kernport.runtime.unrolling import listed, numbered, unrolled
 
 # The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
 DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
@@ -45,19 +46,36 @@ def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
     run, handles = runtime.launcher(binary)
-    current_device, current_stream = runtime.current_device, runtime.current_stream
-    x, y, z = binding.grid
-    scalars = tuple(binding.scalars.values())
-
-    def launch(*tensors: Any) -> None:
-        if current_device() == index:
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            run(x, y, z, current_stream(index), *handles, *addresses, *scalars)
-        else:
-            with runtime.device_guard(index):
-                launch(*tensors)
-
-    return launch
+    names = numbered("tensor", len(binding.tensors))
+    addresses = [
+        f"{name}.data_ptr()" if info else "None" for name, info in zip(names, binding.tensors, strict=True)
+    ]
+    sizes, before, after = (
+        dict(zip(numbered(prefix, len(values)), values, strict=True))
+        for prefix, values in (
+            ("size", binding.grid),
+            ("handle", handles),
+            ("scalar", binding.scalars.values()),
+        )
+    )
+    return unrolled(
+        f"""
+        def unrolled({listed(names)}):
+            if current_device() == index:
+                run({listed([*sizes, "current_stream(index)", *before, *addresses, *after])})
+            else:
+                with device_guard(index):
+                    unrolled({listed(names)})
+        """,
+        run=run,
+        index=index,
+        current_device=runtime.current_device,
+        current_stream=runtime.current_stream,
+        device_guard=runtime.device_guard,
+        **sizes,
+        **before,
+        **after,
+    )
 
 
 def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:

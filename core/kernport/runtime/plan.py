@@ -13,6 +13,7 @@ from kernport.errors import KernelError, summarize
 from kernport.records import Config, Grid, Launch, Problem, Runner, TensorInfo
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.plumbing import Runtime
+from kernport.runtime.unrolling import listed, numbered, unrolled
 from kernport.tuning.autotuner import Tuning
 
 
@@ -74,39 +75,46 @@ def kernel_call(plan: Plan, device: torch.device, *, poison: bool) -> Callable[.
     assert problem
     assert runner
     assert runtime
-    names = list(problem.tensors)
+    names = dict(zip(problem.tensors, numbered("tensor", len(problem.tensors)), strict=True))
     first_output = len(names) - len(problem.outputs)
-    copied = [names.index(name) for name in problem.copied]
-    reused = [(names.index(new) - first_output, names.index(old)) for new, old in problem.reused.items()]
-    allocators = [
-        (slot, (poisoning_allocator if poison else runtime.allocator)(output, device))
-        for slot, output in enumerate(problem.outputs)
-        if output and names[first_output + slot] not in problem.reused
-    ]
-    absent, verify = [None] * len(problem.outputs), problem.verify
-    is_single = len(absent) == 1
+    inputs, outputs = list(names.values())[:first_output], list(names.values())[first_output:]
+    steps = [f"{names[name]} = {names[name]}.contiguous()" for name in problem.copied]
+    allocators, allocator = {}, poisoning_allocator if poison else runtime.allocator
+    for name, layout in zip(list(names)[first_output:], problem.outputs, strict=True):
+        if name in problem.reused:
+            steps.append(f"{names[name]} = reuse({names[problem.reused[name]]})")
+        elif layout:
+            steps.append(f"{names[name]} = allocate_{names[name]}()")
+            allocators[f"allocate_{names[name]}"] = allocator(layout, device)
+        else:
+            steps.append(f"{names[name]} = None")
+    return unrolled(
+        f"""
+        def unrolled({listed(inputs)}):
+            {"; ".join(steps)}
+            try:
+                runner({listed(names.values())})
+            except memory_errors:
+                raise
+            except Exception as error:
+                raise explained(error) from error
+            if verify:
+                verify(({listed(inputs)}), ({listed(outputs)}))
+            return {", ".join(outputs)}
+        """,
+        runner=runner,
+        reuse=_reuse,
+        verify=problem.verify,
+        memory_errors=(torch.OutOfMemoryError, MemoryError),
+        explained=partial(kernel_error, plan.backend, launch, plan.config),
+        **allocators,
+    )
 
-    def call(*tensors: Any) -> Any:
-        if copied:
-            tensors = tuple(t.contiguous() if at in copied else t for at, t in enumerate(tensors))
-        outputs: Any = absent.copy()
-        for slot, allocate in allocators:
-            outputs[slot] = allocate()
-        for slot, position in reused:
-            outputs[slot] = tensors[position].detach()
-            # Whatever else saved this tensor for its backward then raises, rather than use the new values.
-            torch.autograd.graph.increment_version(tensors[position])
-        try:
-            runner(*tensors, *outputs)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            raise kernel_error(plan.backend, launch, plan.config, error) from error
-        if verify:
-            verify(tensors, outputs)
-        return outputs[0] if is_single else tuple(outputs)
 
-    return call
+def _reuse(tensor: torch.Tensor) -> torch.Tensor:
+    # Whatever else saved this tensor for its backward then raises, rather than use the new values.
+    torch.autograd.graph.increment_version(tensor)
+    return tensor.detach()
 
 
 def poisoning_allocator(layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -1,0 +1,51 @@
+"""Recognizes a repeated call by PyTorch's C++ tensor guards, far sooner than Python builds a plan's key."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+from kernport.records import Tensors
+from kernport.runtime import plan_cache
+from kernport.runtime.unrolling import listed, numbered, unrolled
+
+_MAX_SHORTCUTS = 4
+
+
+def add_shortcut(key: Hashable, tensors: Tensors, run: Callable[..., object], *, is_new: bool) -> None:
+    """Only a new plan displaces another, so that calls with many shapes do not keep rebuilding checks."""
+    others = plan_cache.shortcuts.get(key, ())
+    if (is_new or len(others) < _MAX_SHORTCUTS) and (matches := _matcher(tensors)):
+        plan_cache.keep(plan_cache.shortcuts, key, ((matches, run), *others[: _MAX_SHORTCUTS - 1]))
+
+
+def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
+    """Tells whether other tensors are like these in all but their values, `requires_grad` included."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    # The guards know no alignment, and refuse a tensor that is given twice.
+    if len(set(map(id, present))) < len(present) or not all(map(_is_aligned, present)):
+        return None
+    names, kinds = numbered("tensor", len(tensors)), numbered("kind", len(tensors))
+    given = [name for name, tensor in zip(names, tensors, strict=True) if tensor is not None]
+    # The guards come last, because they abort the process on a tensor that has no sizes or strides.
+    conditions = [
+        *(f"type({name}) is {kind}" for name, kind in zip(names, kinds, strict=True)),
+        *(f"(address := {name}.data_ptr()) and not (address & 15 or {name}.is_nested)" for name in given),
+        f"guards({listed(given)})",
+    ]
+    return unrolled(
+        f"""
+        def unrolled({listed(names)}):
+            try:
+                return {" and ".join(conditions)}
+            except RuntimeError:  # no storage
+                return False
+        """,
+        guards=TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+        **dict(zip(kinds, map(type, tensors), strict=True)),
+    )
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    address = tensor.data_ptr()
+    return address != 0 and address % 16 == 0
