@@ -61,6 +61,21 @@ def test_mlu_tensors_reach_the_plugins_kernels_with_autograd():
     }
 
 
+def test_training_ops_run_on_an_mlu_that_cannot_assert_and_a_stray_target_still_raises():
+    result = on_mlu("""
+        logits, weight, target = (t.to("mlu") for t in (torch.randn(9, 40), torch.randn(40), torch.arange(9)))
+        with kernport.strict():
+            problems = compare_with_pytorch("cross_entropy", (logits, target))
+            problems += compare_with_pytorch("rms_norm", (logits, (40,), weight))
+            try:
+                kernport.ops.cross_entropy(logits, target + 32)
+            except IndexError as error:
+                tried = "aten::_assert_async" in torch_mlu.device.aten_calls
+                print(json.dumps([problems, str(error), tried]))
+    """)
+    assert result == [[], "Target 40 is out of bounds.", False]
+
+
 def test_older_mlu_has_no_bfloat16_and_a_rejected_tile_gives_way_to_a_smaller_one():
     reason, problems, tiles = on_mlu(
         """

@@ -7,7 +7,7 @@ the target's capped logit. `totals` is the sum of the counted targets' weights, 
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -243,13 +243,19 @@ def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: b
 def verify_targets(
     position: int, n_classes: int, ignore_index: int, inputs: Tensors, outputs: Tensors
 ) -> None:
-    """Fails as PyTorch does: at once on the CPU, and elsewhere without waiting for the device."""
+    """Fails as PyTorch does: at once on the CPU, and without waiting on a device that can assert."""
     target, valid = inputs[position], outputs[3]
-    if not valid.is_cpu:
+    if not valid.is_cpu and _asserts_on_device(valid.device):
         torch._assert_async(valid, "cross entropy: a target is out of bounds")
     elif not valid:
         stray = target[((target < 0) | (target >= n_classes)) & (target != ignore_index)]
         raise IndexError(f"Target {int(stray[0])} is out of bounds.")
+
+
+@cache
+def _asserts_on_device(device: torch.device) -> bool:
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 def _describe(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Problem | str:

@@ -44,15 +44,15 @@ class Compiled:
 def run(function, *tensors, grid, warmup, **keywords):
     scalars = {name: keywords.pop(name) for name in function.arg_names[len(tensors) :]}
     assert torch.mlu.guards
-    assert {tensor.device.type for tensor in tensors} == {"mlu"}
+    assert {tensor.device.type for tensor in tensors if tensor is not None} == {"mlu"}
     assert keywords.keys() <= OPTIONS
     assert keywords["num_warps"] in (1, 4)
-    if (elements := scalars["BLOCK_ROWS"] * scalars["BLOCK_N"]) > MAX_TILE:
+    if (elements := scalars.get("BLOCK_ROWS", 1) * scalars.get("BLOCK_N", 1)) > MAX_TILE:
         raise OutOfResources(elements, MAX_TILE, "NRAM")
     if not warmup:
         launches.append({"function": function.__name__, "grid": grid, **scalars, **keywords})
         tensors = list(map(on_host, tensors))
-        infos = list(map(TensorInfo.of, tensors))
+        infos = [None if tensor is None else TensorInfo.of(tensor) for tensor in tensors]
         load_in_interpreter(
             Binding(function=function, grid=grid, tensors=infos, scalars=scalars, options={})
         )(*tensors)
