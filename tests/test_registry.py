@@ -1,5 +1,9 @@
 """Asking what there is, and what importing costs."""
 
+import compileall
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -63,15 +67,19 @@ def test_explain_reports_the_plans_that_run(plans, device):
     assert "kernel log_softmax_split of backend cuda" in str(explanation)
 
 
-def test_import_is_quick_and_listing_imports_no_triton():
-    seconds, *heavy = run_python("""
+def test_import_is_quick_and_listing_imports_no_triton(tmp_path):
+    # With bytecode, as pip installs it. A checkout may have none, and compiling takes as long as importing.
+    installed = shutil.copytree(Path(kernport.__file__).parent, tmp_path / "kernport")
+    assert compileall.compile_dir(installed, quiet=1)
+    seconds, *heavy = run_python(f"""
         import sys, time, torch
+        sys.path.insert(0, {str(tmp_path)!r})
         before, start = set(sys.modules), time.process_time()
         import kernport
         print(time.process_time() - start)
         assert "kernport_cuda" not in sys.modules
         kernport.list_ops(), kernport.list_backends()
-        print(*{"triton", "torch._dynamo", "typer", "rich", "matplotlib"} & (set(sys.modules) - before))
+        print(*{{"triton", "torch._dynamo", "typer", "rich", "matplotlib"}} & (set(sys.modules) - before))
     """).split()
     assert heavy == []
     assert float(seconds) < 0.2
