@@ -22,7 +22,7 @@ from kernport.kernels.rows import (
     tile_grid,
 )
 from kernport.kernels.tiles import block_columns, known_multiple, locate_rows
-from kernport.kernels.vectors import body_start, cut_row
+from kernport.kernels.vectors import body_start, cut_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
@@ -96,8 +96,9 @@ def common_vector(launch: Launch) -> int:
 def block_arguments(launch: Launch) -> dict[str, Any]:
     """`row_arguments`, the call's scalars, `VECTOR` and `PEEL`."""
     infos, vector = tensor_infos(launch), common_vector(launch)
-    phases = {(info.strides[0] % _VECTOR, info.strides[1] % _VECTOR) for info in infos}
-    can_peel = len(phases) == 1 and all(info.aligned and info.strides[2] == 1 for info in infos)
+    can_peel = len(row_phases(launch, _VECTOR)) == 1 and all(
+        info.aligned and info.strides[2] == 1 for info in infos
+    )
     peels = can_peel and vector < _VECTOR and launch.sizes["width"] >= _MIN_PEELED_WIDTH
     return {**row_arguments(launch), **launch.scalars, "VECTOR": _VECTOR if peels else vector, "PEEL": peels}
 

@@ -1,13 +1,15 @@
 """The second launch of a sum: it adds up the programs' parts, always in the same order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
-from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
 STRAY = tl.constexpr(float("-inf"))
@@ -91,6 +93,31 @@ def bind_finish_loss(
         MEAN=mean,
         BLOCK=clamp_to_power_of_two(2 * launch.tile_elements(config) // kinds, 1, 4096),
     )
+
+
+def bind_summed_loss(
+    launch: Launch, config: Config, bind: Bind, function: Any, grid: Grid, names: Sequence[str | None],
+    arguments: Mapping[str, Any], *, kinds: int, mean: bool = False,
+) -> Runner:  # fmt: skip
+    """A loss's runner, from a function that takes the named tensors and then leaves a part for each program.
+
+    A function that takes `loss` itself stores one for each row, and only the totals are summed.
+    """
+    layout, reduces = loss_parts(grid[0], kinds), "loss" not in names
+    forward = bind(function, grid, [*(launch.tensors.get(name or "") for name in names), layout], **arguments)
+    finish = bind_finish_loss(launch, config, bind, layout, reduces=reduces, mean=mean)
+    positions, allocate = {name: at for at, name in enumerate(launch.tensors)}, bind.allocator(layout)
+    for_forward, for_finish = (
+        itemgetter(*(positions.get(name or "", -1) for name in wanted))
+        for wanted in (names, ("loss" if reduces else None, "totals", "valid"))
+    )
+
+    def run(*tensors: Any) -> None:
+        parts, tensors = allocate(), (*tensors, None)
+        forward(*for_forward(tensors), parts)
+        finish(parts, *for_finish(tensors))
+
+    return run
 
 
 def bind_finish_columns(

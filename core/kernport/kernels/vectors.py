@@ -59,7 +59,7 @@ def cannot_vectorize(launch: Launch) -> str | None:
     infos = tensor_infos(launch)
     if any(info.strides[2] != 1 for info in infos):
         return "the rows are not contiguous"
-    if not all(info.aligned for info in infos) or len(_phases(launch, _alignment(launch))) > 1:
+    if not all(info.aligned for info in infos) or len(row_phases(launch, _alignment(launch))) > 1:
         return "the tensors' rows are not aligned alike"
     if launch.sizes["width"] >= _MAX_WIDTH or count_rows(launch) > launch.profile.max_flat_grid:
         return "the tensor is too large for 32-bit columns or the grid"
@@ -71,12 +71,13 @@ def vector_arguments(launch: Launch) -> dict[str, Any]:
     return {**row_arguments(launch), "VECTOR": vector, "ALIGN": _alignment(launch), "PEEL": _peels(launch)}
 
 
-def _phases(launch: Launch, elements: int) -> set[tuple[int, int]]:
+def row_phases(launch: Launch, elements: int) -> set[tuple[int, int]]:
+    """One entry, if all the tensors' rows start equally far past a multiple of `elements`."""
     return {(info.strides[0] % elements, info.strides[1] % elements) for info in tensor_infos(launch)}
 
 
 def _peels(launch: Launch) -> bool:
-    return launch.sizes["width"] % 8 != 0 or _phases(launch, 8) != {(0, 0)}
+    return launch.sizes["width"] % 8 != 0 or row_phases(launch, 8) != {(0, 0)}
 
 
 def _alignment(launch: Launch) -> int:

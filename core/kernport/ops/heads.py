@@ -6,7 +6,7 @@ backward then only scales them. Without them it computes the logits again.
 
 The weight's gradient is rounded to half precision at most one and a half times. Either it is kept in float32,
 or it covers only the first half of the tokens: the `tail` is then the logits' gradient for the rest, with
-rows padded to a multiple of 64, and the backward adds its product before it rounds.
+rows of `padded_width`, and the backward adds its product before it rounds.
 """
 
 import math
@@ -28,6 +28,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import flat
 from kernport.records import Kernel, Problem, TensorInfo, Tensors
+from kernport.tuning.sizes import padded_width
 
 EARLY_SCHEMA = "Tensor? early_input, Tensor? early_weight, Tensor? early_bias, Tensor? tail"
 LATE = (False, False, False)
@@ -79,7 +80,7 @@ def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[
         dense_like(input, early[0]),
         TensorInfo.dense(weight.shape, weight.dtype if tail_rows else torch.float32) if early[1] else None,
         TensorInfo.dense([classes], torch.float32) if early[2] else None,
-        TensorInfo.dense([tail_rows, classes + -classes % 64], input.dtype) if tail_rows else None,
+        TensorInfo.dense([tail_rows, padded_width(classes)], input.dtype) if tail_rows else None,
     )
     return dict(zip(_EARLY_NAMES, layouts, strict=True))
 
@@ -91,7 +92,9 @@ def early_reference(gradient: Tensor, input: Tensor, weight: Tensor, early: Sequ
     dw = tail = None
     if early[1] and (tail_rows := _tail_rows(input)):
         dw = rows[:-tail_rows].T @ x[:-tail_rows]
-        tail = torch.nn.functional.pad(rows[-tail_rows:], (0, -weight.shape[0] % 64))
+        tail = torch.nn.functional.pad(
+            rows[-tail_rows:], (0, padded_width(weight.shape[0]) - weight.shape[0])
+        )
     elif early[1]:
         with torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
             dw = widened(rows).T @ widened(x)

@@ -12,3 +12,8 @@ def next_power_of_two(value: int) -> int:
 def clamp_to_power_of_two(value: int, low: int, high: int) -> int:
     """The largest power of two up to `value`, kept between `low` and `high`."""
     return 1 << (max(low, min(value, high)).bit_length() - 1)
+
+
+def padded_width(width: int) -> int:
+    """The row stride of a buffer for matrix products, whose fastest kernels need aligned rows."""
+    return width + -width % 64

@@ -35,7 +35,7 @@ from kernport.kernels.class_losses.shapes import reshaped_for_gpu
 from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
 from kernport.kernels.running import choose_run, fold_logits, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
-from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, locate_rows, pick_tile
 from kernport.records import Bind, Config, Grid, Launch, Runner
 from kernport.tuning.sizes import ceil_div
@@ -184,18 +184,11 @@ def bind_forward(
     launch: Launch, config: Config, bind: Bind, function: Any, grid: Grid, arguments: Mapping[str, Any]
 ) -> Runner:
     """A forward's runner, from a function with the tensors of `streamed_forward`."""
-    x, target, weight, loss, stats, _, _ = all_tensors(launch)
-    flags, layout = loss_flags(launch), loss_parts(grid[0], PART_KINDS)
-    per_row, allocate = flags["PER_ROW"], bind.allocator(layout)
-    forward = bind(function, grid, [x, target, weight, loss if per_row else None, stats, layout], **arguments)
-    finish = bind_finish_loss(launch, config, bind, layout, reduces=not per_row, mean=flags["MEAN"])
-
-    def run(x: Any, target: Any, weight: Any, loss: Any, stats: Any, totals: Any, valid: Any) -> None:
-        parts = allocate()
-        forward(x, target, weight, loss if per_row else None, stats, parts)
-        finish(parts, None if per_row else loss, totals, valid)
-
-    return run
+    flags = loss_flags(launch)
+    names = "x", "target", "weight", "loss" if flags["PER_ROW"] else None, "stats"
+    return bind_summed_loss(
+        launch, config, bind, function, grid, names, arguments, kinds=PART_KINDS, mean=flags["MEAN"]
+    )
 
 
 class Streamed(Blockwise):

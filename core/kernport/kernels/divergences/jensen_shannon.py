@@ -17,7 +17,7 @@ from kernport.kernels.blocks import (
 )
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.softmaxes.formulas import exp_for_sum
-from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
@@ -156,13 +156,5 @@ class Jsd(Blockwise):
         arguments |= mixture_arguments(launch)
         if launch.kernel.backward:
             return bind(jsd_backward, grid, all_tensors(launch), **arguments)
-        layout = loss_parts(grid[0], 2)
-        forward = bind(jsd_forward, grid, [*all_tensors(launch)[:3], layout], **arguments)
-        finish, allocate = bind_finish_loss(launch, config, bind, layout, mean=True), bind.allocator(layout)
-
-        def run(x: Any, target: Any, labels: Any, loss: Any, totals: Any) -> None:
-            parts = allocate()
-            forward(x, target, labels, parts)
-            finish(parts, loss, totals, None)
-
-        return run
+        names = "x", "target", "labels"
+        return bind_summed_loss(launch, config, bind, jsd_forward, grid, names, arguments, kinds=2, mean=True)

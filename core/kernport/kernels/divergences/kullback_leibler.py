@@ -1,7 +1,5 @@
 """kl_div. Its special values are those of PyTorch's `xlogy(target, target) - target * input`."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -16,7 +14,7 @@ from kernport.kernels.blocks import (
     row_starts,
 )
 from kernport.kernels.rows import all_tensors
-from kernport.kernels.sums import bind_finish_loss, loss_parts
+from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
@@ -113,16 +111,8 @@ class KlDiv(Blockwise):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, arguments = block_grid(launch, config)
-        infos = all_tensors(launch)
         if not self.sums_parts(launch):
-            return bind(kl_backward if launch.kernel.backward else kl_forward, grid, infos, **arguments)
-        layout = loss_parts(grid[0], 1)
-        forward = bind(kl_forward, grid, [*infos[:2], layout], **arguments)
-        finish, allocate = bind_finish_loss(launch, config, bind, layout), bind.allocator(layout)
-
-        def run(x: Any, target: Any, loss: Any) -> None:
-            parts = allocate()
-            forward(x, target, parts)
-            finish(parts, loss, None, None)
-
-        return run
+            return bind(
+                kl_backward if launch.kernel.backward else kl_forward, grid, all_tensors(launch), **arguments
+            )
+        return bind_summed_loss(launch, config, bind, kl_forward, grid, ("x", "target"), arguments, kinds=1)

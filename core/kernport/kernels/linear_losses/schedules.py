@@ -19,13 +19,12 @@ from kernport.kernels.linear_losses.products import input_gradient, project, wei
 from kernport.kernels.rows import rows_per_core
 from kernport.kernels.sums import bind_finish_loss, loss_parts
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
-from kernport.tuning.sizes import ceil_div
+from kernport.tuning.sizes import ceil_div, padded_width
 
 Named = Mapping[str, Any]
 """The call's tensors by name. Those with a value for each token are flat, and cut to the tokens at hand."""
 PartRunner = Callable[..., None]
 
-_ALIGNMENT = 64
 _PER_TOKEN = ("target", "labels", "stats", "loss")
 
 
@@ -79,7 +78,7 @@ class HeadLoss(Blockwise):
 class ChunkedHead(HeadLoss):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
-        stride, chunks = _padded(n_classes), _token_chunks(launch, config)
+        stride, chunks = padded_width(n_classes), _token_chunks(launch, config)
         early = is_early(launch)
         apart = early and not self.fuses_gradient(launch, config)
 
@@ -142,7 +141,11 @@ class RecomputedHead(HeadLoss):
         slabs = [(first, min(first + most, n_classes)) for first in range(0, n_classes, most)]
         runners = [
             self.bind_gradient(
-                self.part_of(launch, n_tokens, end - first, _padded(most)), config, bind, first, n_classes
+                self.part_of(launch, n_tokens, end - first, padded_width(most)),
+                config,
+                bind,
+                first,
+                n_classes,
             )
             for first, end in slabs
         ]
@@ -150,7 +153,7 @@ class RecomputedHead(HeadLoss):
         def run(*tensors: Any) -> None:
             named = dict(zip(launch.tensors, tensors, strict=True))
             heads = _heads(named, self.models, n_tokens)
-            buffers = [x.new_empty(n_tokens, _padded(most)) for x, _, _ in heads]
+            buffers = [x.new_empty(n_tokens, padded_width(most)) for x, _, _ in heads]
             sums = {model: _float32_for(named[f"d{model}x"], n_tokens) for model in self.models}
             for (first, end), find_gradient in zip(slabs, runners, strict=True):
                 logits = [buffer[:, : end - first] for buffer in buffers]
@@ -175,10 +178,6 @@ def is_early(launch: Launch) -> bool:
     return any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
 
 
-def _padded(width: int) -> int:
-    return ceil_div(width, _ALIGNMENT) * _ALIGNMENT
-
-
 def _even_share(count: int, most: int) -> int:
     """The size of the fewest equal pieces up to about `most`: two or more, so that none is the whole."""
     share = ceil_div(count, max(2, ceil_div(count, most)))
@@ -188,7 +187,7 @@ def _even_share(count: int, most: int) -> int:
 
 
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
-    n_tokens, stride = launch.sizes["rows"], _padded(launch.sizes["width"])
+    n_tokens, stride = launch.sizes["rows"], padded_width(launch.sizes["width"])
     if tail := launch.tensors["tail"]:
         return [(0, n_tokens - tail.shape[0] // stride), (n_tokens - tail.shape[0] // stride, n_tokens)]
     # Fewer tokens would leave the products waiting for the weight, or for its float32 gradient.
