@@ -92,6 +92,17 @@ def test_ignored_row_gets_a_zero_gradient_whatever_it_holds(device):
     assert logits.grad.tolist() == [[-0.5, 0.5], [0, 0]]
 
 
+@pytest.mark.parametrize("pixels", [8, 9, 264])
+def test_ignored_pixel_does_not_reach_its_neighbours(device, pixels):
+    logits, target = torch.zeros(2, 2, pixels, device=device), torch.zeros(2, pixels, device=device).long()
+    logits[:, :, 1:], target[:, 1:] = math.nan, -100
+    loss = cross_entropy(logits.requires_grad_(), target, label_smoothing=0.5)
+    loss.backward()
+    assert loss.item() == pytest.approx(math.log(2))
+    assert logits.grad[:, :, 0].flatten().tolist() == pytest.approx([-0.125, 0.125] * 2)
+    assert logits.grad[:, :, 1:].count_nonzero() == 0
+
+
 def test_logits_can_be_used_again(device):
     leaf, target = logits_and_target(device)
     gradients = []

@@ -6,7 +6,7 @@ A run of one vector lies in one thread. So the loop has no barrier, and rescales
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import tensor_infos
+from kernport.kernels.rows import rows_interleave, tensor_infos
 from kernport.kernels.softmaxes.formulas import exp_for_sum
 from kernport.records import Config, Launch
 
@@ -25,9 +25,12 @@ def run_sums(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 def choose_run(launch: Launch, config: Config, vector: int) -> int:
-    """The whole block, where no barrier is at stake: in a scratchpad, or with only one block."""
+    """The whole block, where no barrier is at stake: in a scratchpad, with one block, or a row a thread."""
     block_n: int = config.meta["BLOCK_N"]
     if not launch.profile.register_bytes or launch.sizes["width"] <= block_n:
+        return block_n
+    threads = (config.num_warps or launch.profile.max_warps) * launch.profile.warp_size
+    if rows_interleave(launch) and config.meta["BLOCK_ROWS"] >= threads:
         return block_n
     x = tensor_infos(launch)[0]
     return min(block_n, vector, 16 // x.dtype.itemsize) if x.aligned else 1

@@ -5,15 +5,18 @@ get few threads each, and a thread gets few rows.
 """
 
 from kernport.kernels.blocks import block_arguments, rows_in_tile
-from kernport.kernels.rows import count_rows, rows_interleave
+from kernport.kernels.rows import count_rows, row_vector, rows_interleave
 from kernport.records import Config, Launch
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
 
 def reshaped_for_gpu(launch: Launch, usual: Config) -> Config:
-    if not launch.profile.register_bytes or rows_interleave(launch):
+    if not launch.profile.register_bytes:
         return usual
-    shape = _backward_tile(launch) if launch.kernel.backward else _forward_tile(launch)
+    if rows_interleave(launch):
+        shape = _interleaved_tile(launch)
+    else:
+        shape = _backward_tile(launch) if launch.kernel.backward else _forward_tile(launch)
     if shape is None:
         return usual
     block_rows, block_n, warps = shape
@@ -42,3 +45,18 @@ def _backward_tile(launch: Launch) -> tuple[int, int, int] | None:
     if block_arguments(launch)["VECTOR"] >= 4:
         return 2048 // width, width, 4
     return (1024 // width, width, 4) if width <= 64 else (max(1, 512 // width), width, 1)
+
+
+def _interleaved_tile(launch: Launch) -> tuple[int, int, int] | None:
+    """For logits like [N, C, H, W], where neighbouring threads take neighbouring rows."""
+    width, in_group = next_power_of_two(launch.sizes["width"]), launch.sizes["rows"]
+    per_core = count_rows(launch) // launch.profile.cores
+    if launch.kernel.backward:
+        return (256, min(width, 16), 4) if in_group > 128 else None
+    if per_core >= 768 and in_group >= 128:  # enough rows for each thread to reduce its own
+        threads = 128 // min(4, row_vector(launch))
+        return 128, min(width, 8), max(1, threads // launch.profile.warp_size)
+    if per_core < 128 and width >= 512 and in_group >= 16:  # so few that the usual tiles leave cores idle
+        is_light = launch.tensor("x").dtype.itemsize == 2 and not launch.scalars["smoothing"]
+        return 16, 512, 4 if is_light else 8
+    return None

@@ -1,6 +1,7 @@
 """The forward reads each counted row once. The backward reads it once more, and writes.
 
-Neither reads an ignored row. The backward has no reduction, so its programs each take one block.
+Neither reads an ignored row, unless one access moves several rows. The backward has no reduction, so its
+programs each take one block.
 """
 
 from collections.abc import Mapping
@@ -32,13 +33,18 @@ from kernport.kernels.class_losses.formulas import (
     store_part,
 )
 from kernport.kernels.class_losses.shapes import reshaped_for_gpu
-from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
+from kernport.kernels.rows import all_tensors, row_vector, rows_per_core, tile_grid
 from kernport.kernels.running import choose_run, fold_logits, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
 from kernport.kernels.sums import bind_summed_loss
-from kernport.kernels.tiles import count_turns, locate_rows, pick_tile
+from kernport.kernels.tiles import count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Grid, Launch, Runner
 from kernport.tuning.sizes import ceil_div
+
+
+@triton.jit
+def _rows_to_read(in_use: tl.tensor, counted: tl.tensor, ROW_VECTOR: tl.constexpr) -> tl.tensor:
+    return in_use if ROW_VECTOR > 1 else counted
 
 
 @triton.jit
@@ -50,11 +56,13 @@ def _write_block(
     first_class: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, LEAVES_CACHE: tl.constexpr,
+    ROW_VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if LEAVES_CACHE else ""
+    reads = _rows_to_read(in_use, counted, ROW_VECTOR)
     for piece in tl.static_range(1 + PEEL):
         cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
-        x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS, DROP)
+        x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, DROP)
         dx = logit_gradient(
             x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, picked,
             scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
@@ -71,11 +79,14 @@ def streamed_forward(
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     RUN: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr,
-    PERSISTENT: tl.constexpr,
-    OVERWRITES: tl.constexpr = False,
+    ROW_VECTOR: tl.constexpr, PERSISTENT: tl.constexpr, OVERWRITES: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """With `OVERWRITES`, it goes back over each row while that is in the cache, and leaves its gradient."""
     KEEP: tl.constexpr = "evict_last" if OVERWRITES else ""
+    if ROW_VECTOR > 1:
+        n_rows = known_multiple(n_rows, ROW_VECTOR)
+        x_group_stride = known_multiple(x_group_stride, ROW_VECTOR)
+        x_col_stride = known_multiple(x_col_stride, ROW_VECTOR)
     losses = tl.zeros([BLOCK_ROWS, 1], tl.float32)
     z_losses, weights, counts = losses, losses, losses
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -88,10 +99,10 @@ def streamed_forward(
 
         peaks = tl.full([BLOCK_ROWS, BLOCK_N // RUN], LOWEST, tl.float32)
         totals = tl.zeros([BLOCK_ROWS, BLOCK_N // RUN], tl.float32)
-        gaps, masses = totals, totals
+        gaps, masses, reads = totals, totals, _rows_to_read(rows < n_rows, counted, ROW_VECTOR)
         for block in range(n_blocks):
             cols, classes, mask = piece_columns(unpeeled, block, width, False, BLOCK_N, VECTOR, PEEL, INDEX)
-            x = load_logits(x_rows + cols * x_col_stride, mask & counted, softcap, CAPS, KEEP)
+            x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, KEEP)
             peaks, totals = fold_logits(x, peaks, totals)
             if SMOOTHS:
                 shares = class_weights(weight_ptr, classes, mask)
@@ -131,7 +142,7 @@ def streamed_forward(
                     x_rows, x_col_stride, x_rows, x_col_stride, weight_ptr, unpeeled, n_blocks - 1 - step,
                     width, rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
                     0, width, smoothing, softcap,
-                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True,
+                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True, ROW_VECTOR,
                 )  # fmt: skip
     store_part(parts_ptr, losses, z_losses, weights, counts)
 
@@ -146,10 +157,16 @@ def streamed_backward(
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The logits may be those of only `width` of the classes, and `dx` may be the same memory."""
+    if ROW_VECTOR > 1:
+        n_rows = known_multiple(n_rows, ROW_VECTOR)
+        x_group_stride = known_multiple(x_group_stride, ROW_VECTOR)
+        x_col_stride = known_multiple(x_col_stride, ROW_VECTOR)
+        dx_group_stride = known_multiple(dx_group_stride, ROW_VECTOR)
+        dx_col_stride = known_multiple(dx_col_stride, ROW_VECTOR)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
         index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
@@ -163,20 +180,21 @@ def streamed_backward(
             x_rows, x_col_stride, dx_rows, dx_col_stride, weight_ptr, unpeeled, block, width,
             rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
             first_class, n_classes, smoothing, softcap, CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, False,
+            ROW_VECTOR,
         )  # fmt: skip
 
 
 def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """The grid and the scalar arguments of `streamed_forward`."""
     grid, turns = tile_grid(launch, config, config.meta["BLOCK_ROWS"])
-    arguments = {**block_arguments(launch), **loss_flags(launch), **turns}
+    arguments = {**block_arguments(launch), **loss_flags(launch), **turns, "ROW_VECTOR": row_vector(launch)}
     n_blocks = ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
     return grid, {**arguments, "n_blocks": n_blocks, "RUN": choose_run(launch, config, arguments["VECTOR"])}
 
 
 def bind_backward(launch: Launch, config: Config, bind: Bind, first_class: int, n_classes: int) -> Runner:
     grid, arguments = block_grid(launch, config)
-    classes = {"first_class": first_class, "n_classes": n_classes}
+    classes = {"first_class": first_class, "n_classes": n_classes, "ROW_VECTOR": row_vector(launch)}
     return bind(streamed_backward, grid, all_tensors(launch), **arguments, **loss_flags(launch), **classes)
 
 

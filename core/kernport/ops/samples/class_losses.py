@@ -45,6 +45,8 @@ SAMPLES = (
     ),
     sample("everything", lambda make: _call(make, make(4, 9001), **_ALL)),
     sample("pixels", lambda make: _call(make, make(2, 21, 9, 11), reduction="none", **_ALL)),
+    sample("many pixels", lambda make: _call(make, make(2, 11, 36, 44), weighted=True)),
+    sample("classes before tokens", lambda make: _call(make, make(2, 600, 24), reduction="none", **_ALL)),
     sample("transposed", lambda make: _call(make, make(2, 4, 600)[:, :-1].transpose(1, 2))),
     sample("scattered strides", lambda make: _call(make, make(3, 4, 5, 6).permute(2, 1, 3, 0))),
     sample("storage offset", lambda make: _call(make, shifted(make, 3, 1280))),
