@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import kernport
 from fakes import VENDOR, seeded
 from kernport.records import FLOAT_DTYPES
+from kernport.runtime.binding import Binder
 from kernport.testing import compare_with_pytorch, observe
 
 
@@ -97,10 +98,12 @@ def test_any_strides_match_pytorch_on_cuda(device, op, call):
 def test_split_keeps_its_statistics_in_the_output_where_they_fit(
     plans, device, monkeypatch, shape, dtype, needs_scratch
 ):
-    allocated, empty = [], kernport.TensorInfo.empty
-    monkeypatch.setattr(
-        kernport.TensorInfo, "empty", lambda info, on: allocated.append(info.shape) or empty(info, on)
-    )
+    allocated, allocator = [], Binder.allocator
+
+    def watched(binder, layout):
+        return lambda: allocated.append(layout) or allocator(binder, layout)()
+
+    monkeypatch.setattr(Binder, "allocator", watched)
     assert compare_with_pytorch("log_softmax", (torch.randn(shape, dtype=dtype, device=device), -1)) == []
     assert plans[0].kernel == "log_softmax_split"
-    assert (set(allocated) != {shape}) == needs_scratch
+    assert bool(allocated) == needs_scratch
