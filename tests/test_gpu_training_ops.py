@@ -162,3 +162,13 @@ def test_linear_cross_entropy_at_llama_size_keeps_to_its_memory_and_precision(de
         for dtype in (BF16, F32)
     )
     assert (fused() - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+@huge
+@pytest.mark.usefixtures("_gigabytes")
+def test_last_row_of_a_head_of_more_than_two_billion_elements_is_right(device):
+    classes, x = 524289, torch.randn(520, 4096, dtype=BF16, device=device)
+    weight = x.new_zeros(classes, 4096).requires_grad_()
+    linear_cross_entropy(x, weight, torch.full([520], classes - 1, device=device)).backward()
+    expected = -x.double().mean(0)
+    assert (weight.grad[-1] - expected).norm() < 2**-7 * expected.norm()

@@ -82,13 +82,14 @@ def test_never_holds_all_the_logits(device, products, op, rows, low_memory):
         (("linear_weight",), {"reduction": "none"}, 2, 1),
     ],
 )
-def test_does_no_work_for_what_is_frozen(device, products, frozen, keywords, projections, gradients):
+def test_does_no_work_for_what_is_frozen(plans, device, products, frozen, keywords, projections, gradients):
     linear_cross_entropy(
         **example("linear_cross_entropy", device, 516, BF16, frozen), **keywords
     ).sum().backward()
+    in_kernel = 0.5 * plans[1].kernel.endswith("fused_tail")
     assert [sum(work for *_, work in calls) / (516 * 21 * 136) for calls in products.values()] == [
         projections,
-        gradients,
+        gradients - in_kernel,
     ]
 
 
@@ -102,8 +103,8 @@ def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, product
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "keywords"),
-    [(512, 64, {}), (1024, 256, {}), (32768, 16, {}), (32768, 16, {"low_memory": True})],
-    ids=["recomputed", "tail", "16 chunks", "low memory"],
+    [(512, 64, {}), (1024, 256, {}), (1024, 260, {}), (32768, 16, {}), (32768, 16, {"low_memory": True})],
+    ids=["recomputed", "fused tail", "tail in slabs", "16 chunks", "low memory"],
 )
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_weight_gradient_is_within_one_and_a_half_times_pytorchs_error(
@@ -142,6 +143,21 @@ def test_early_gradients_are_scaled_where_they_lie(plans, device, op):
     named = example(op, device, 516, BF16, TEACHER)
     torch.autograd.grad(getattr(kernport.ops, op)(**named), leaves_of(named))
     assert plans[1].problem.reused == {"dx": "early_dx", "dw": "early_dw"}
+
+
+@pytest.mark.parametrize(
+    ("hidden", "offset", "schedule"), [(264, 0, "fused_tail"), (264, 1, "scaled"), (260, 0, "scaled")]
+)
+def test_tail_is_added_over_ragged_tiles_by_whichever_kernel_takes_it(
+    plans, device, hidden, offset, schedule
+):
+    x = torch.randn(offset + 531 * hidden, dtype=BF16, device=device)[offset:].view(531, hidden)
+    weight, target = torch.randn(301, hidden).to(x) / 16, torch.randint(301, [531], device=device)
+    linear_cross_entropy(x.detach(), weight.requires_grad_(), target).backward(x.new_tensor(3))
+    assert plans[1].kernel == f"linear_cross_entropy_backward_{schedule}"
+    exact = weight.detach().double().requires_grad_()
+    (3 * F.cross_entropy(x.double() @ exact.T, target)).backward()
+    assert (weight.grad - exact.grad).norm(dim=1).max() < 2**-7 * exact.grad.norm(dim=1).max()
 
 
 @pytest.mark.parametrize(("low_memory", "mebibytes"), [(False, 64 + 1002 + 1002), (True, 0)])

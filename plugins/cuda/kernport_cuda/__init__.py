@@ -18,6 +18,12 @@ _OWN_KERNELS = kernport.kernel_family(
     Kernel(name=f"{op}_backward_resident", op=op, code="kernport_cuda.norms:Resident", backward=True)
     for op in ("add_rms_norm", "layer_norm", "rms_norm")
 ]
+_HOPPER_KERNELS = [
+    Kernel(
+        name=f"{op}_backward_fused_tail", op=op, code="kernport_cuda.linear_losses:FusedTail", backward=True
+    )
+    for op in ("linear_cross_entropy", "linear_jsd")
+]
 
 
 @kernport.hookimpl
@@ -42,7 +48,9 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    return [*_OWN_KERNELS, *kernport.portable_kernels()]
+    # Elsewhere it is not known how near Triton's product comes to cuBLAS.
+    for_arch = _HOPPER_KERNELS if profile.arch == "sm_90" else []
+    return [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]
 
 
 @kernport.hookimpl

@@ -10,12 +10,22 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.linear_losses.products import weight_gradient
+from kernport.kernels.linear_losses.schedules import Named, PartRunner
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, padded_width
 
 _BYTES_AN_ELEMENT = 16
+
+
+@triton.jit
+def gradient_scale(upstream_ptr: tl.tensor, totals_ptr: tl.tensor, MEAN: tl.constexpr) -> tl.tensor:
+    scale = tl.load(upstream_ptr).to(tl.float32)
+    if MEAN:  # where no label counts, the gradient is zero and must stay so
+        total = tl.load(totals_ptr)
+        scale /= tl.where(total == 0, 1.0, total)
+    return scale
 
 
 @triton.jit(do_not_specialize=["n_tiles"])
@@ -24,10 +34,7 @@ def scale_gradient(
     out_ptr: tl.tensor, n_tiles: tl.tensor, count: tl.tensor,
     MEAN: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    scale = tl.load(upstream_ptr).to(tl.float32)
-    if MEAN:  # where no label counts, the gradient is zero and must stay so
-        total = tl.load(totals_ptr)
-        scale /= tl.where(total == 0, 1.0, total)
+    scale = gradient_scale(upstream_ptr, totals_ptr, MEAN)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         at = pick_tile(turn, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         gradient = load_wide(early_ptr + at, at < count)
@@ -61,48 +68,66 @@ class Scaled(Schedule):
         half = config.meta["BLOCK_N"] * _BYTES_AN_ELEMENT // 2
         return Footprint(held=half, temporary=half, loaded=half)
 
-    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+    def adds_tail(self, launch: Launch) -> bool:
+        return bool(launch.tensors["tail"] and launch.tensors["dw"])
+
+    def bind_tail(self, launch: Launch, config: Config, bind: Bind) -> PartRunner:
+        """The runner that finishes the weight's gradient. It takes the named tensors."""
         n_classes, hidden = launch.sizes["width"], launch.sizes["hidden"]
         slab = max(1, config.meta["SLAB_ELEMENTS"] // (256 * hidden)) * 256
-        rest_layout = TensorInfo.dense([min(slab, n_classes), hidden], torch.float32)
+        layout = TensorInfo.dense([min(slab, n_classes), hidden], torch.float32)
+        bind_slab = cache(lambda classes: _bind_scale(launch, config, bind, "dw", classes * hidden, layout))
+        bounds = [(first, min(first + slab, n_classes)) for first in range(0, n_classes, slab)]
+        slabs = [(first, end, bind_slab(end - first)) for first, end in bounds]
+        allocate = bind.allocator(layout)
 
-        @cache
-        def bind_scale(name: str, count: int, adds: bool) -> Runner:
-            grid, turns = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
-            upstream, totals, early, out = map(launch.tensor, ("upstream", "totals", f"early_{name}", name))
-            return bind(
-                scale_gradient,
-                grid,
-                [upstream, totals, early, rest_layout if adds else None, out],
-                **turns,
-                count=count,
-                MEAN=launch.scalars["REDUCTION"] == "mean",
-                INDEX=tl.int64 if launch.needs_int64 else tl.int32,
-            )
+        def run(named: Named) -> None:
+            factors, tail, rest = (named["upstream"], named["totals"]), named["tail"], allocate()
+            x = named["x"].view(-1, hidden)[-len(tail) :]
+            for first, end, scale in slabs:
+                weight_gradient(rest[: end - first], tail[:, first:end], x)
+                scale(*factors, named["early_dw"][first:end], rest, named["dw"][first:end])
 
-        has_tail = bool(launch.tensors["tail"] and launch.tensors["dw"])
+        return run
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        add_tail = self.bind_tail(launch, config, bind) if self.adds_tail(launch) else None
         whole = {
-            name: bind_scale(name, launch.tensor(name).span, False)
+            name: _bind_scale(launch, config, bind, name, launch.tensor(name).span, None)
             for name in _wanted(launch)
-            if not (has_tail and name == "dw")
+            if not (add_tail and name == "dw")
         }
-        bounds = [(first, min(first + slab, n_classes)) for first in range(0, n_classes * has_tail, slab)]
-        slabs = [(first, end, bind_scale("dw", (end - first) * hidden, True)) for first, end in bounds]
-        allocate = bind.allocator(rest_layout)
 
         def run(*tensors: Any) -> None:
             named = dict(zip(launch.tensors, tensors, strict=True))
-            factors = named["upstream"], named["totals"]
             for name, scale in whole.items():
-                scale(*factors, named[f"early_{name}"], None, named[name])
-            if slabs:
-                tail, rest = named["tail"], allocate()
-                x = named["x"].view(-1, hidden)[-len(tail) :]
-                for first, end, scale in slabs:
-                    weight_gradient(rest[: end - first], tail[:, first:end], x)
-                    scale(*factors, named["early_dw"][first:end], rest, named["dw"][first:end])
+                scale(named["upstream"], named["totals"], named[f"early_{name}"], None, named[name])
+            if add_tail:
+                add_tail(named)
 
         return run
+
+
+def tail_shape(launch: Launch) -> tuple[int, int]:
+    """Its tokens, and its padded width."""
+    width = padded_width(launch.sizes["width"])
+    return launch.tensor("tail").span // width, width
+
+
+def _bind_scale(
+    launch: Launch, config: Config, bind: Bind, name: str, count: int, rest: TensorInfo | None
+) -> Runner:
+    grid, turns = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
+    upstream, totals, early, out = map(launch.tensor, ("upstream", "totals", f"early_{name}", name))
+    return bind(
+        scale_gradient,
+        grid,
+        [upstream, totals, early, rest, out],
+        **turns,
+        count=count,
+        MEAN=launch.scalars["REDUCTION"] == "mean",
+        INDEX=tl.int64 if launch.needs_int64 else tl.int32,
+    )
 
 
 def _wanted(launch: Launch) -> list[str]:
