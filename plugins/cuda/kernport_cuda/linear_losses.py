@@ -10,8 +10,8 @@ import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, ceil_div
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale, tail_shape
-from kernport.kernels.linear_losses.schedules import Named, PartRunner
+from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale
+from kernport.kernels.linear_losses.schedules import Named, PartRunner, tail_shape
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 

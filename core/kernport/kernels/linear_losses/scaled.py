@@ -14,7 +14,7 @@ from kernport.kernels.linear_losses.schedules import Named, PartRunner
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, padded_width
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
 _BYTES_AN_ELEMENT = 16
 
@@ -106,12 +106,6 @@ class Scaled(Schedule):
                 add_tail(named)
 
         return run
-
-
-def tail_shape(launch: Launch) -> tuple[int, int]:
-    """Its tokens, and its padded width."""
-    width = padded_width(launch.sizes["width"])
-    return launch.tensor("tail").span // width, width
 
 
 def _bind_scale(

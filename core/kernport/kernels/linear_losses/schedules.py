@@ -178,6 +178,12 @@ def is_early(launch: Launch) -> bool:
     return any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
 
 
+def tail_shape(launch: Launch) -> tuple[int, int]:
+    """Its tokens, and its padded width."""
+    width = padded_width(launch.sizes["width"])
+    return launch.tensor("tail").span // width, width
+
+
 def _even_share(count: int, most: int) -> int:
     """The size of the fewest equal pieces up to about `most`: two or more, so that none is the whole."""
     share = ceil_div(count, max(2, ceil_div(count, most)))
@@ -188,8 +194,9 @@ def _even_share(count: int, most: int) -> int:
 
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
     n_tokens, stride = launch.sizes["rows"], padded_width(launch.sizes["width"])
-    if tail := launch.tensors["tail"]:
-        return [(0, n_tokens - tail.shape[0] // stride), (n_tokens - tail.shape[0] // stride, n_tokens)]
+    if launch.tensors["tail"]:
+        tail_start = n_tokens - tail_shape(launch)[0]
+        return [(0, tail_start), (tail_start, n_tokens)]
     # Fewer tokens would leave the products waiting for the weight, or for its float32 gradient.
     fewest = max(2048, launch.sizes["hidden"]) if launch.tensors["early_dw"] else 1024
     most = _even_share(n_tokens, max(fewest, config.meta["HELD_LOGITS"] // stride))
