@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import kernport
+from fakes import meta
+from kernport.explanation import explain_on
 from kernport.ops import cross_entropy, linear_cross_entropy
+from kernport.runtime.binding import list_bindings, load_nothing
 from kernport.runtime.scope import scoped
 from kernport.testing import compare_with_pytorch
 
@@ -179,3 +182,18 @@ def test_each_shape_of_tile_matches_pytorch(plans, device, classes):
         assert compare_with_pytorch("cross_entropy", call) == []
     threads_a_row = 32 * plans[0].config.num_warps / plans[0].config.meta["BLOCK_ROWS"]
     assert threads_a_row <= 8 if classes < 2000 else threads_a_row == 1024
+
+
+@pytest.mark.parametrize(
+    ("shape", "forward_rows", "run", "vector"),
+    [((16, 21, 256, 256), 128, 8, 8), ((16, 21, 257, 257), 128, 8, 1), ((4, 32000, 1024), 16, 1, 8)],
+)
+def test_classes_before_pixels_get_their_own_tiles_and_vectors(shape, forward_rows, run, vector):
+    call = meta(shape).requires_grad_(), meta((shape[0], *shape[2:]), torch.long)
+    with kernport.simulate("h100"):
+        found = explain_on(torch.device("cpu"), "cross_entropy", *call, load=load_nothing)
+    forward, backward = (
+        list_bindings(p.launch, p.config)[0].scalars for p in (found.forward, found.backward)
+    )
+    assert (forward["BLOCK_ROWS"], forward["RUN"], forward["ROW_VECTOR"]) == (forward_rows, run, vector)
+    assert (backward["BLOCK_ROWS"], backward["ROW_VECTOR"]) == (256, vector)
