@@ -48,8 +48,8 @@ def run_on_chip(x=X):
         ("", {"api_version": "1"}, "integer"),
         ("def kernport_kernels(profile): return []", {}, "kernport_kernels lacks @kernport.hookimpl"),
         ("", {"backend": False}, "no kernport_backend hook"),
-        (hook("ops()", "[get_op_spec()]") + "from kernport.ops.catalog import _built_in\n"
-         "def get_op_spec(): return _built_in['softmax'].spec", {}, "op name 'softmax' is already taken"),
+        (hook("ops()", "[get_op_spec()]") + "from kernport.ops.catalog import built_in\n"
+         "def get_op_spec(): return built_in['softmax'].spec", {}, "op name 'softmax' is already taken"),
     ],
 )  # fmt: skip
 def test_broken_plugin_is_set_aside_with_one_warning_and_stops_nothing(install, source, fields, reason):
@@ -191,8 +191,8 @@ def test_other_kernel_errors_are_raised_not_hidden(install, fault, message):
 def test_plugin_can_add_an_op(install):
     source = """
         import dataclasses
-        from kernport.ops.catalog import _built_in
-        base = _built_in["softmax"].spec
+        from kernport.ops.catalog import built_in
+        base = built_in["softmax"].spec
         kernel = dataclasses.replace(faulty_kernel("Sound"), op="share")
         SPEC = dataclasses.replace(base, name="share", backward=None, kernels=[kernel])
     """

@@ -1,6 +1,7 @@
 """torch.compile, export, torch.func and the other ways in which PyTorch runs a function."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernport
 from kernport.ops import log_softmax, softmax
+from kernport.runtime.dispatch import Operator
 from kernport.runtime.scope import current_token
 from kernport.testing import observe
 from kernport.testing.accuracy import find_inaccuracy
@@ -100,6 +102,19 @@ def test_compiler_sees_plain_pytorch_where_no_backend_matches():
         torch.ones(3), 0
     )
     assert [node.target for node in graphs[0].graph.nodes if node.op == "call_function"] == [torch.softmax]
+
+
+def test_traced_call_differs_when_the_backwards_schema_does(device):
+    """torch.compile's cache on disk is keyed by the forward's graph, and holds the backward too."""
+    spec = kernport.get_op("softmax").spec
+    changed = replace(spec.backward, schema=spec.backward.schema.replace("int dim", "SymInt dim"))
+    scopes = []
+    for name, backward in ("unchanged", spec.backward), ("changed", changed):
+        function = Operator(replace(spec, name=name, backward=backward)).function
+        with kernport.strict(False):
+            graph = make_fx(function)(torch.ones(3, device=device), -1, None)
+        scopes += [node.args[-1] for node in graph.graph.nodes if name in str(node.target)]
+    assert len(set(scopes)) == 2
 
 
 def test_compile_under_autocast_gives_pytorchs_dtype(device):

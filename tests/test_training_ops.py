@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import kernport
 from fakes import planned_example
 from kernport.records import Sample
+from kernport.runtime.dispatch import as_tuple
 from kernport.runtime.scope import current_token
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
@@ -109,11 +110,30 @@ def test_inductor_takes_all_ops_in_one_graph_with_their_layouts_and_absent_outpu
 @every_route
 def test_registered_op_passes_opcheck(device, op, rows, frozen):
     tensors, options = kernport.get_op(op).spec.arguments(**example(op, device, rows, torch.bfloat16, frozen))
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    results = torch.library.opcheck(
-        getattr(torch.ops.kernport, op), (*tensors, *options, current_token()), test_utils=checks
-    )
-    assert results == dict.fromkeys(checks, "SUCCESS")
+    results = torch.library.opcheck(getattr(torch.ops.kernport, op), (*tensors, *options, current_token()))
+    assert list(results.values()) == ["SUCCESS"] * 4
+
+
+@pytest.mark.parametrize(
+    ("op", "rows"), [*((op, 6) for op in kernport.ops.__all__), *((op, 516) for op in LINEAR_OPS)]
+)
+def test_registered_backward_passes_opcheck(device, op, rows):
+    spec = kernport.get_op(op).spec
+    if op in TRAINING_OPS:
+        named = example(op, device, rows, torch.bfloat16, TEACHER)
+    else:
+        named = {"input": torch.randn(rows, 24, device=device, requires_grad=True), "dim": -1}
+    tensors, options = spec.arguments(**named)
+    needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
+    tensors = [tensor if tensor is None else tensor.detach() for tensor in tensors]
+    outputs = as_tuple(getattr(torch.ops.kernport, op)(*tensors, *options, current_token()))
+    saved, options = spec.backward.save(tuple(tensors), options, outputs, needs)
+    if spec.backward.overwrites:  # as under tracing
+        options = (*options[:-1], False)
+    upstream = [torch.randn_like(output) for output in outputs[: spec.results]]
+    backward = getattr(torch.ops.kernport, f"{op}_backward")
+    results = torch.library.opcheck(backward, (*upstream, *saved, *options, current_token()))
+    assert list(results.values()) == ["SUCCESS"] * 4
 
 
 @every_route

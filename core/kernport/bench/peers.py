@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -26,7 +27,7 @@ def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 @contextmanager
 def _eager(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
-    yield getattr(torch, op) if op in _BUILT_IN else find_operator(op).spec.reference
+    yield getattr(torch, op) if op in _BUILT_IN else inspect.unwrap(find_operator(op).spec.reference)
 
 
 @contextmanager

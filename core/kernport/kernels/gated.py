@@ -70,7 +70,7 @@ def gated_forward(
 @triton.jit(do_not_specialize=VARY_WITH_SIZE)
 def gated_backward(
     dy_ptr: tl.tensor, gate_ptr: tl.tensor, up_ptr: tl.tensor, dgate_ptr: tl.tensor, dup_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    y_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     dy_group_stride: tl.tensor, dy_row_stride: tl.tensor,
     gate_group_stride: tl.tensor, gate_row_stride: tl.tensor,
     up_group_stride: tl.tensor, up_row_stride: tl.tensor,
@@ -89,8 +89,11 @@ def gated_backward(
             at = dense_starts(index, width, VECTOR, PEEL) + cols
             dy, gate = load_wide(dy_rows + cols, mask), load_wide(gate_rows + cols, mask)
             share, slope = share_and_slope(gate, ACTIVATION)
+            up = load_wide(up_rows + cols, mask)  # the compiler drops it if only `dup` is wanted
             if dgate_ptr is not None:
-                tl.store(dgate_ptr + at, dy * load_wide(up_rows + cols, mask) * (share + gate * slope), mask)
+                tl.store(dgate_ptr + at, dy * up * (share + gate * slope), mask)
+            if y_ptr is not None:
+                tl.store(y_ptr + at, gate * share * up, mask)
             if dup_ptr is not None:
                 tl.store(dup_ptr + at, dy * gate * share, mask)
 

@@ -13,17 +13,17 @@ from kernport.runtime.dispatch import Operator
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_built_in: dict[str, Operator[..., Any]] = {}
+built_in: dict[str, Operator[..., Any]] = {}
 
 
 def define(spec: OpSpec[P, R]) -> Callable[P, R]:
     """Add one of the core's ops, and give its public function."""
-    operator = _built_in[spec.name] = Operator(spec)
+    operator = built_in[spec.name] = Operator(spec)
     return operator.function
 
 
 def operators() -> dict[str, Operator[..., Any]]:
-    found = dict(_built_in)
+    found = dict(built_in)
     with plan_cache.lock:
         for plugin in working_plugins():
             specs = plugin.ask("kernport_ops") or ()

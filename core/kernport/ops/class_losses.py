@@ -4,11 +4,14 @@ The forward hands its backward the inputs and two float32 tensors. `stats` is [r
 logit, the logarithm of the sum of exp(logit - largest), the total weight of the row's smoothed target, and
 the target's capped logit. `totals` is the sum of the counted targets' weights, and their count. Ignored rows'
 `stats` mean nothing.
+
+A backward may get the logits of only one shard of the classes. Its kernel's scalars `first_class` and
+`n_classes` then say which of how many, and `target`, `weight`, `stats` and `totals` are those of the whole.
 """
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +19,10 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.common import (
+    ATEN_REDUCTIONS,
     NOT_FLOATING,
     NOTHING_KEPT,
+    check_result_dtype,
     dense_in_order,
     is_floating,
     loss_dtype,
@@ -27,10 +32,17 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import class_losses as samples
-from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
 SETTINGS_SCHEMA = "str reduction, int ignore_index, float smoothing, float softcap, float z_loss"
 """The options that every stage begins with. A `softcap` of 0 is none."""
+
+
+class _Shard(NamedTuple):
+    first_class: int
+    n_classes: int
+    stats: Tensor
+    totals: Tensor
 
 
 def plain_cross_entropy(
@@ -45,19 +57,22 @@ def plain_cross_entropy(
     *,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
     overwrite_input: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Half-precision logits may have float32 class weights.
 
     `softcap` first turns the logits into `softcap * tanh(logits / softcap)`. `z_loss` adds that multiple of
-    each counted row's squared logsumexp, reduced without the class weights. With `overwrite_input`, the
-    backward may write the gradient over the logits.
+    each counted row's squared logsumexp, reduced without the class weights. `dtype` is the loss's, whatever
+    autocast says. With `overwrite_input`, the backward may write the gradient over the logits.
     """
     if softcap is not None and not softcap > 0:
         raise ValueError(f"softcap must be positive or None, but got {softcap}")
-    dtype = None
-    if is_floating(input) and (softcap or z_loss or getattr(weight, "dtype", None) == torch.float32):
-        dtype, input = loss_dtype(input, input), _capped(widened(input), softcap)
+    if dtype is not None:
+        check_result_dtype(dtype)
+        input = input.to(torch.promote_types(input.dtype, dtype))
+    if is_floating(input) and (dtype or softcap or z_loss or getattr(weight, "dtype", None) == torch.float32):
+        dtype, input = dtype or loss_dtype(input, input), _capped(widened(input), softcap)
         if weight is not None and is_floating(weight):
             weight = weight.to(input.dtype)
         target = target.to(input.dtype) if is_floating(target) else target
@@ -67,7 +82,7 @@ def plain_cross_entropy(
         input, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
     )
     if z_loss:
-        squares = input.logsumexp(_class_dim(input)).square()
+        squares = input.logsumexp(class_dim(input)).square()
         counted = (
             torch.ones_like(squares, dtype=torch.bool) if is_floating(target) else target != ignore_index
         )
@@ -82,7 +97,7 @@ def _capped(logits: Tensor, softcap: float | None) -> Tensor:
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
-def _class_dim(input: Tensor) -> int:
+def class_dim(input: Tensor) -> int:
     return 1 if input.dim() > 1 else 0
 
 
@@ -123,6 +138,12 @@ def scalars_of(
     }
 
 
+def backward_scalars(settings: Sequence[Any], shard: Sequence[int], width: int) -> dict[str, Any]:
+    """`shard` is the first class and the count of all, or empty where the call has them all."""
+    first_class, n_classes = shard or (0, width)
+    return scalars_of(*settings) | {"first_class": first_class, "n_classes": n_classes}
+
+
 def _arguments(
     input: Tensor,
     target: Tensor,
@@ -135,6 +156,7 @@ def _arguments(
     *,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
     overwrite_input: bool = False,
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input):
@@ -146,17 +168,29 @@ def _arguments(
         return settings
     if input.dim() == 1 and target.shape == (1,):
         target = target[0]
-    options = (*settings, loss_dtype(input, input), wants_gradient(input), bool(overwrite_input))
-    return (input, target.long(), weight), options
+    dtype = loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
+    return (input, target.long(), weight), (*settings, dtype, wants_gradient(input), bool(overwrite_input))
+
+
+def _from_aten(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> dict[str, Any]:  # fmt: skip
+    named = {"input": input, "target": target, "weight": weight, "ignore_index": ignore_index}
+    return named | {"reduction": ATEN_REDUCTIONS.get(reduction), "label_smoothing": label_smoothing}
 
 
 def _smoothed_targets(
-    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
-) -> Tensor:
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float,
+    shard: _Shard | None = None,
+) -> Tensor:  # fmt: skip
     """For logits with the classes last: each class's weight in the row's loss, 0 in an ignored row."""
-    classes = torch.arange(logits.shape[-1], device=logits.device)
-    shares = (classes == target[..., None]).to(logits.dtype) * (1 - smoothing) + smoothing / logits.shape[-1]
-    return (shares if weight is None else shares * weight).where(target[..., None] != ignore_index, 0)
+    first, n_classes = shard[:2] if shard else (0, logits.shape[-1])
+    classes = first + torch.arange(logits.shape[-1], device=logits.device)
+    shares = (classes == target[..., None]).to(logits.dtype) * (1 - smoothing) + smoothing / n_classes
+    return (shares if weight is None else shares * weight[classes]).where(
+        target[..., None] != ignore_index, 0
+    )
 
 
 def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -166,7 +200,7 @@ def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index:
 
 
 def _shapes_agree(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
-    dim = _class_dim(input)
+    dim = class_dim(input)
     if input.dim() == 0 or target.shape != input.shape[:dim] + input.shape[dim + 1 :]:
         return False
     return weight is None or weight.shape == (input.shape[dim],)
@@ -176,17 +210,15 @@ def forward_reference(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int,
     smoothing: float, softcap: float, z_loss: float, dtype: torch.dtype, keeps: bool, overwrite: bool = False,
 ) -> Tensors:  # fmt: skip
-    if weight is not None and dtype != input.dtype:
-        weight = weight.to(dtype)
     if input.is_meta and _shapes_agree(input, target, weight):
         # Under tracing, PyTorch's decomposition of nll_loss fails inside another op's Meta kernel.
         loss = input.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
     else:
         loss = plain_cross_entropy(
-            input.to(dtype), target, weight, None, ignore_index, None, reduction, smoothing,
-            softcap=softcap or None, z_loss=z_loss,
+            input, target, weight, None, ignore_index, None, reduction, smoothing,
+            softcap=softcap or None, z_loss=z_loss, dtype=None if dtype == input.dtype else dtype,
         )  # fmt: skip
-    logits, stats = input.detach().movedim(_class_dim(input), -1), None
+    logits, stats = input.detach().movedim(class_dim(input), -1), None
     if keeps:
         logits = _capped(widened(logits), softcap)
         mass = _smoothed_targets(logits, target, weight, ignore_index, smoothing).sum(-1)
@@ -203,30 +235,39 @@ def forward_reference(
 def logit_gradient(
     upstream: Tensor, logits: Tensor, target: Tensor, weight: Tensor | None,
     reduction: str, ignore_index: int, smoothing: float, softcap: float, z_loss: float,
+    shard: _Shard | None = None,
 ) -> Tensor:  # fmt: skip
     """For logits with the classes last. It is float32 or wider."""
     logits = _capped(widened(logits), softcap)
     scale = z_scale = upstream.to(logits.dtype)[..., None]
     if reduction == "mean":
-        totals = _totals(logits, target, weight, ignore_index)
+        totals = shard.totals if shard else _totals(logits, target, weight, ignore_index)
         totals = totals.where(totals[1] > 0, 1)
         scale, z_scale = scale / totals[0], scale / totals[1]
-    shares = _smoothed_targets(logits, target, weight, ignore_index, smoothing)
-    factor = scale * shares.sum(-1, keepdim=True)
-    if z_loss:
-        factor = factor + z_scale * 2 * z_loss * logits.logsumexp(-1, keepdim=True)
-    gradient = logits.softmax(-1) * factor - scale * shares
+    shares = _smoothed_targets(logits, target, weight, ignore_index, smoothing, shard)
+    if shard:
+        peak, log_total, mass, _ = shard.stats.view(*target.shape, 4).split(1, -1)
+        probabilities, log_sum = (logits - peak - log_total).exp(), peak + log_total
+    else:
+        probabilities, mass = logits.softmax(-1), shares.sum(-1, keepdim=True)
+        log_sum = logits.logsumexp(-1, keepdim=True) if z_loss else mass
+    factor = scale * mass + z_scale * 2 * z_loss * log_sum if z_loss else scale * mass
+    gradient: Tensor = probabilities * factor - scale * shares
     if softcap:
         gradient = gradient * (1 - (logits / softcap).square())
     return gradient.where(target[..., None] != ignore_index, 0)
+
+
+def shard_of(shard: Sequence[int], stats: Tensor | None, totals: Tensor) -> _Shard | None:
+    return _Shard(shard[0], shard[1], stats, totals) if shard and stats is not None else None
 
 
 def _backward(
     upstream: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, stats: Tensor | None,
     totals: Tensor, *options: Any,
 ) -> Tensor:  # fmt: skip
-    *settings, classes_last, _ = options
-    dim = _class_dim(input)
+    *settings, shard, classes_last, _ = options
+    dim, settings = class_dim(input), [*settings, shard_of(shard, stats, totals)]
     gradient = logit_gradient(upstream, input.movedim(dim, -1), target, weight, *settings).to(input.dtype)
     return gradient.contiguous().movedim(-1, dim) if classes_last else gradient.movedim(-1, dim).contiguous()
 
@@ -260,7 +301,7 @@ def _asserts_on_device(device: torch.device) -> bool:
 
 def _describe(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Problem | str:
     *settings, dtype, keeps, _ = options
-    dim = _class_dim(input)
+    dim = class_dim(input)
     takes_dtype = weight is None or weight.dtype in (input.dtype, torch.float32) or dtype != input.dtype
     if not (takes_dtype and _shapes_agree(input, target, weight)):
         forward_reference(input, target, weight, *options)  # raises PyTorch's own error
@@ -281,8 +322,8 @@ def _describe_backward(
 ) -> Problem | str:  # fmt: skip
     if stats is None:
         return NOTHING_KEPT
-    *settings, classes_last, overwrite = options
-    dim, order = _class_dim(input), list(range(input.dim()))
+    *settings, shard, classes_last, overwrite = options
+    dim, order = class_dim(input), list(range(input.dim()))
     if classes_last:
         order.append(order.pop(dim))
     describe = partial(
@@ -297,7 +338,7 @@ def _describe_backward(
         },
         by_rows=("x", "dx"),
         dim=dim,
-        scalars=scalars_of(*settings),
+        scalars=backward_scalars(settings, shard, input.shape[dim]),
     )
     problem = describe({"dx": dense_in_order(input.shape, input.dtype, order)})
     if overwrite and "x" not in problem.copied and _has_no_shared_elements(input):
@@ -320,7 +361,7 @@ def _save(
     input = tensors[0]
     # The gradient of transposed logits is transposed too, so that their producer gets a contiguous one.
     classes_last = bool(input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous())
-    return (*tensors, *outputs[1:3]), (*options[:5], classes_last, options[-1])
+    return (*tensors, *outputs[1:3]), (*options[:5], (), classes_last, options[-1])
 
 
 def _example(logits: Tensor, dim: int) -> Tensors:
@@ -342,7 +383,7 @@ cross_entropy = define(
         ),
         backward=Backward(
             schema="(Tensor upstream, Tensor input, Tensor target, Tensor? weight, Tensor? stats, "
-            f"Tensor totals, {SETTINGS_SCHEMA}, bool classes_last, bool overwrite) -> Tensor",
+            f"Tensor totals, {SETTINGS_SCHEMA}, SymInt[] shard, bool classes_last, bool overwrite) -> Tensor",
             reference=_backward,
             describe=_describe_backward,
             save=_save,
@@ -351,6 +392,7 @@ cross_entropy = define(
         results=1,
         constants=("weight",),
         kernels=portable_family("cross_entropy", streamed="kernport.kernels.class_losses.streamed:Streamed"),
+        aten=[AtenOp(name="cross_entropy_loss", arguments=_from_aten)],
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(8192, 32000)), Benchmark(shape=(4096, 128256))],

@@ -11,6 +11,7 @@ from kernport.records import FLOAT_DTYPES, Kernel, TensorInfo, kernel_family
 
 NOT_FLOATING = "an input is no floating-point tensor"
 NOTHING_KEPT = "the forward kept nothing for it, because no input required a gradient then"
+ATEN_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
 def portable_family(op: str, /, **schedules: str) -> list[Kernel]:
@@ -84,6 +85,12 @@ def check_floating(op: str, **tensors: Any) -> None:
         if not is_floating(value):
             found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
             raise TypeError(f"{op} expects {name} to be a floating-point tensor, but got {found}")
+
+
+def check_result_dtype(dtype: Any) -> torch.dtype:
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype or None, but got {dtype!r}")
+    return dtype
 
 
 def another_like(tensor: torch.Tensor, *shape: int, scale: float = 1.0) -> torch.Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.common import (
+    ATEN_REDUCTIONS,
     NOT_FLOATING,
     another_like,
     as_gradient_of,
@@ -26,7 +27,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import elementwise_problem, ordered_problem
 from kernport.ops.samples import divergences as samples
-from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
 # A log-probability of -inf counts as this, where 0 * inf would give NaN.
 _IMPOSSIBLE = -1e30
@@ -67,6 +68,17 @@ def _kl_arguments(
             return "the input is broadcast"
         target = target.expand_as(input)
     return (input, target), (reduction, log_target, loss_dtype(input, target))
+
+
+def _kl_from_aten(
+    input: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False
+) -> dict[str, Any]:
+    return {
+        "input": input,
+        "target": target,
+        "reduction": ATEN_REDUCTIONS.get(reduction),
+        "log_target": log_target,
+    }
 
 
 def _kl_forward(
@@ -290,6 +302,7 @@ kl_div = define(
         name="kl_div",
         reference=_kl_div,
         arguments=_kl_arguments,
+        aten=[AtenOp(name="kl_div", arguments=_kl_from_aten)],
         forward=Stage(
             schema="(Tensor input, Tensor target, str reduction, bool log_target, ScalarType dtype) "
             "-> Tensor",

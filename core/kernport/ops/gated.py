@@ -1,4 +1,7 @@
-"""swiglu and geglu: an activation of `gate`, times `up`. The forward hands its backward both inputs."""
+"""swiglu and geglu: an activation of `gate`, times `up`. The forward hands its backward both inputs.
+
+A backward may also be asked for the result `y` again, so that the layer after it need not keep that.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -63,7 +66,13 @@ def _forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def _backward(
-    upstream: Tensor, gate: Tensor, up: Tensor, activation: str, needs_gate: bool, needs_up: bool
+    upstream: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    needs_gate: bool,
+    needs_up: bool,
+    needs_y: bool,
 ) -> Tensors:
     dy, x = widened(upstream), widened(gate)
     if activation == "silu":
@@ -78,26 +87,41 @@ def _backward(
     return (
         as_gradient_of(gate, dy * up * (share + x * slope)) if needs_gate else None,
         as_gradient_of(up, dy * x * share) if needs_up else None,
+        _forward(gate, up, activation) if needs_y else None,
     )
+
+
+def _result_layout(gate: Tensor, up: Tensor) -> TensorInfo:
+    return TensorInfo.dense(gate.shape, torch.promote_types(gate.dtype, up.dtype))
 
 
 def _describe(gate: Tensor, up: Tensor, activation: str) -> Problem:
     _check("swiglu" if activation == "silu" else "geglu", gate, up)
     return elementwise_problem(
         {"gate": gate, "up": up},
-        {"y": TensorInfo.dense(gate.shape, torch.promote_types(gate.dtype, up.dtype))},
+        {"y": _result_layout(gate, up)},
         by_rows=("gate", "up", "y"),
         scalars={"ACTIVATION": activation},
     )
 
 
 def _describe_backward(
-    upstream: Tensor, gate: Tensor, up: Tensor, activation: str, needs_gate: bool, needs_up: bool
+    upstream: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    needs_gate: bool,
+    needs_up: bool,
+    needs_y: bool,
 ) -> Problem:
     return elementwise_problem(
         {"dy": upstream, "gate": gate, "up": up},
-        {"dgate": dense_like(gate, needs_gate), "dup": dense_like(up, needs_up)},
-        by_rows=("dy", "gate", "up", "dgate", "dup"),
+        {
+            "dgate": dense_like(gate, needs_gate),
+            "dup": dense_like(up, needs_up),
+            "y": _result_layout(gate, up) if needs_y else None,
+        },
+        by_rows=("dy", "gate", "up", "dgate", "dup", "y"),
         scalars={"ACTIVATION": activation},
     )
 
@@ -105,7 +129,7 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return tensors, (*options, *needs[:2])
+    return tensors, (*options, *needs[:2], False)
 
 
 def _spec(name: str, reference: Callable[P, Tensor], arguments: Callable[..., Any]) -> OpSpec[P, Tensor]:
@@ -120,7 +144,7 @@ def _spec(name: str, reference: Callable[P, Tensor], arguments: Callable[..., An
         ),
         backward=Backward(
             schema="(Tensor upstream, Tensor gate, Tensor up, str activation, "
-            "bool needs_gate, bool needs_up) -> (Tensor?, Tensor?)",
+            "bool needs_gate, bool needs_up, bool needs_y) -> (Tensor?, Tensor?, Tensor?)",
             reference=_backward,
             describe=_describe_backward,
             save=_save,

@@ -15,6 +15,7 @@ from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
     as_matrix,
+    check_result_dtype,
     dense_like,
     is_floating,
     loss_dtype,
@@ -40,6 +41,7 @@ def _linear_cross_entropy(
     options: object = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
     low_memory: bool = False,
 ) -> Tensor:
     """`cross_entropy` of `linear(input, linear_weight, linear_bias)`, without holding all the logits.
@@ -58,6 +60,7 @@ def _linear_cross_entropy(
     loss = partial(
         class_losses.plain_cross_entropy, weight=weight, reduction=reduction, label_smoothing=label_smoothing,
         ignore_index=-100 if ignore_index is None else ignore_index, softcap=softcap, z_loss=z_loss,
+        dtype=dtype,
     )  # fmt: skip
     if input.dim() <= 2 or linear_weight.dim() > 2:
         return loss(logits, target)
@@ -89,6 +92,7 @@ def _arguments(
     options: object = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
     low_memory: bool = False,
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input, linear_weight):
@@ -107,7 +111,8 @@ def _arguments(
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
     early = heads.choose_early(*head) if has_one_scale and not low_memory and options is None else heads.LATE
-    return (*head, target.long(), weight), (*settings, loss_dtype(input, input), wants_gradient(*head), early)
+    dtype = loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
+    return (*head, target.long(), weight), (*settings, dtype, wants_gradient(*head), early)
 
 
 def _check(
@@ -147,10 +152,11 @@ def _backward(
     upstream: Tensor, input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor,
     weight: Tensor | None, stats: Tensor | None, totals: Tensor, *rest: Any,
 ) -> Tensors:  # fmt: skip
-    early, (*settings, needs, _), head = rest[:4], rest[4:], (input, linear_weight, bias)
+    early, (*settings, shard, needs, _), head = rest[:4], rest[4:], (input, linear_weight, bias)
     if heads.can_finish(early, needs) and not torch.is_grad_enabled():
         divisor = totals[0].where(totals[0] != 0, 1) if settings[0] == "mean" else 1
         return heads.finished_reference(upstream / divisor, early, head, needs)
+    settings.append(class_losses.shard_of(shard, stats, totals))
     gradient = class_losses.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
     return heads.head_gradients(gradient, head, needs)
 
@@ -175,14 +181,14 @@ def _describe(
 
 
 def _describe_backward(upstream: Tensor, *rest: Any) -> Problem | str:
-    saved, early, (*settings, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
+    saved, early, (*settings, shard, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
     inputs = dict(zip(("x", "w", "bias", "target", "weight", "stats", "totals"), saved, strict=True))
     if inputs["stats"] is None:
         return NOTHING_KEPT
     outputs = {
         f"d{name}": dense_like(inputs[name], needed) for name, needed in zip(inputs, needs, strict=False)
     }
-    scalars = class_losses.scalars_of(*settings)
+    scalars = class_losses.backward_scalars(settings, shard, inputs["w"].shape[0])
     return heads.head_backward_problem({"upstream": upstream, **inputs}, early, outputs, overwrite, scalars)
 
 
@@ -190,7 +196,7 @@ def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     early = outputs[4:] if heads.can_finish(outputs[4:7], needs) else (None,) * 4
-    return (*tensors, *outputs[1:3], *early), (*options[:5], tuple(needs[:3]), True)
+    return (*tensors, *outputs[1:3], *early), (*options[:5], (), tuple(needs[:3]), True)
 
 
 def _example(hidden: Tensor, dim: int, classes: int = 32000, **keywords: Any) -> Tensors:
@@ -211,7 +217,7 @@ linear_cross_entropy = define(
         ),
         backward=Backward(
             schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? stats, Tensor totals, "
-            f"{heads.EARLY_SCHEMA}, {SETTINGS_SCHEMA}, bool[] needs, bool overwrite) "
+            f"{heads.EARLY_SCHEMA}, {SETTINGS_SCHEMA}, SymInt[] shard, bool[] needs, bool overwrite) "
             "-> (Tensor?, Tensor?, Tensor?)",
             reference=_backward,
             describe=_describe_backward,

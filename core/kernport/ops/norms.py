@@ -22,6 +22,7 @@ from kernport.ops.common import (
     as_gradient_of,
     as_matrix,
     check_floating,
+    check_result_dtype,
     check_same_shape,
     dense_like,
     is_autocast,
@@ -32,7 +33,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import norms as samples
-from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,9 +66,16 @@ def _rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.rms_norm`, scaled by `weight_offset + weight` in float32. Gemma's is 1."""
+    """As `torch.nn.functional.rms_norm`, scaled by `weight_offset + weight` in float32. Gemma's is 1.
+
+    `dtype` is the result's, whatever autocast says.
+    """
     shape: Any = normalized_shape
+    if dtype is not None and is_floating(input):
+        wide = widened(input.to(torch.promote_types(input.dtype, check_result_dtype(dtype))))
+        return _rms_norm(wide, shape, weight, eps, weight_offset=weight_offset).to(dtype)
     if (
         weight is None
         or not is_floating(input, weight)
@@ -132,13 +140,17 @@ def _rms_norm_arguments(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
     residual: Tensor | None = None,
 ) -> Staged:
     if not is_floating(input):
         return NOT_FLOATING
     if eps is None:
         eps = _FLOAT64_EPS if input.dtype == torch.float64 else _DEFAULT_EPS
-    dtype = _autocast_dtype(input, _RMS_NORM_AUTOCASTS) if _is_any_autocast_enabled() else None
+    if dtype is not None:
+        check_result_dtype(dtype)
+    elif _is_any_autocast_enabled():
+        dtype = _autocast_dtype(input, _RMS_NORM_AUTOCASTS)
     keeps = wants_gradient(input, residual, weight)
     return (input, residual, weight, None), (tuple(normalized_shape), eps, weight_offset, dtype, keeps)
 
@@ -155,6 +167,11 @@ def _add_rms_norm_arguments(
         return NOT_FLOATING
     shape = weight.shape if isinstance(weight, Tensor) else input.shape[-1:]
     return _rms_norm_arguments(input, shape, weight, eps, weight_offset=weight_offset, residual=residual)
+
+
+def _from_aten(names: Sequence[str], *args: Any) -> dict[str, Any]:
+    """That drops layer_norm's last argument, `cudnn_enable`."""
+    return dict(zip(("input", "normalized_shape", *names), args, strict=False))
 
 
 def _standardized(x: Tensor, n_dims: int, eps: float, centers: bool) -> tuple[Tensor, list[Tensor]]:
@@ -174,12 +191,12 @@ def _forward(
     if residual is not None:
         check_same_shape("add_rms_norm", input=input, residual=residual)
         input = total = (input + residual).contiguous()
-    if dtype:
-        input, weight, bias = widened(input), _float(weight), _float(bias)
-    if centers:
-        output = _layer_norm(input, shape, weight, bias, eps)
+    if not centers:
+        output = _rms_norm(input, shape, weight, eps, weight_offset=offset, dtype=dtype)
+    elif dtype:
+        output = _layer_norm(widened(input), shape, _float(weight), _float(bias), eps)
     else:
-        output = _rms_norm(input, shape, weight, eps, weight_offset=offset)
+        output = _layer_norm(input, shape, weight, bias, eps)
     if keeps:
         stats = torch.cat(_standardized(input.detach(), len(shape), eps, centers)[1], -1)
         stats = stats.float().view(-1, 1 + centers)
@@ -313,6 +330,7 @@ layer_norm = define(
         "layer_norm",
         _layer_norm,
         _layer_norm_arguments,
+        aten=[AtenOp(name="layer_norm", arguments=partial(_from_aten, ("weight", "bias", "eps")))],
         example=lambda x, dim: (x, (x.shape[-1],), _parameter(x), _parameter(x), 1e-5),
         benchmarks=[
             Benchmark(shape=(4096, 1024), dtype=torch.float32, wall_time=True),
@@ -327,6 +345,7 @@ rms_norm = define(
         "rms_norm",
         _rms_norm,
         _rms_norm_arguments,
+        aten=[AtenOp(name="rms_norm", arguments=partial(_from_aten, ("weight", "eps")))],
         example=lambda x, dim: (x, (x.shape[-1],), _parameter(x), 1e-6),
         benchmarks=[Benchmark(shape=(16384, 4096)), Benchmark(shape=(262144, 128))],
     )

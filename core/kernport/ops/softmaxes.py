@@ -14,6 +14,7 @@ from kernport.ops.common import is_autocast, portable_family
 from kernport.ops.rows import row_problem
 from kernport.ops.samples.softmaxes import ERROR_SAMPLES, SAMPLES
 from kernport.records import (
+    AtenOp,
     Backward,
     Benchmark,
     OpSpec,
@@ -64,6 +65,10 @@ def _canonical(input: torch.Tensor, dim: Any, dtype: Any) -> tuple[int, torch.dt
         dim = 0 if input.dim() in (0, 1, 3) else 1
     probe = torch.softmax(torch.zeros((1,) * input.dim(), device="cpu"), dim, dtype=dtype)
     return operator.index(dim), None if dtype is None else probe.dtype
+
+
+def _from_aten(input: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    return {"input": input, "dim": dim, "dtype": dtype}
 
 
 def _describe(
@@ -117,6 +122,7 @@ def _spec(
             save=_save,
         ),
         kernels=portable_family(name, **_SCHEDULES),
+        aten=[AtenOp(name=f"{name}.int", arguments=_from_aten)],
         samples=SAMPLES,
         error_samples=ERROR_SAMPLES,
         benchmarks=benchmarks,

@@ -4,13 +4,14 @@ from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
-from kernport.records.op import Backward, OpSpec, Options, Problem, Stage, Tensors
+from kernport.records.op import AtenOp, Backward, OpSpec, Options, Problem, Stage, Tensors
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
 from kernport.records.tensor import TensorInfo, dtype_name
 
 __all__ = [
     "API_VERSION",
     "FLOAT_DTYPES",
+    "AtenOp",
     "Backend",
     "Backward",
     "Benchmark",

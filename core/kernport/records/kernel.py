@@ -35,8 +35,8 @@ class Kernel:
     backward: bool = False
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     portable: bool = False
-    library_is_faster: Callable[[Launch], str | None] | None = None
-    """Gives a reason to leave a call to PyTorch. `strict()` runs the kernel all the same."""
+    library_is_faster: Callable[[Launch], str | None] | str | None = None
+    """Gives a reason to leave a call to PyTorch, or is one for all calls. `strict()` overrules it."""
     uses_dot: bool = False
     """Whether it has a `tl.dot`, for the launch options that tune only matrix units."""
 

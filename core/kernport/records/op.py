@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from kernport.records.bypass import bypassing
 from kernport.records.kernel import Kernel
 from kernport.records.samples import Benchmark, ErrorSample, Sample, Tolerance, split_keywords
 from kernport.records.tensor import TensorInfo
@@ -49,6 +50,10 @@ class Stage:
     describe: Callable[..., Problem | str]
     """The problem, or why no kernel could take it. It raises PyTorch's error for bad arguments."""
 
+    def __post_init__(self) -> None:
+        for name in "reference", "describe":
+            object.__setattr__(self, name, bypassing(getattr(self, name)))
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backward(Stage):
@@ -60,6 +65,18 @@ class Backward(Stage):
     """Its outputs to the gradients of the forward's first tensors, where they are not in that order."""
     overwrites: bool = False
     """Its last option lets it write over what was saved. It is off in a graph that is kept or traced."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtenOp:
+    """One of ATen's ops whose calls `enable()` sends to this op. It has the same results."""
+
+    name: str
+    """With its overload, such as "softmax.int"."""
+    arguments: Callable[..., dict[str, Any] | None]
+    """From its arguments, without trailing defaults, to the op's by name. None declines the call."""
+    elements_per_core: int = 100_000
+    """With fewer in the first argument, the override costs the host more than the kernel saves."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -79,6 +96,7 @@ class OpSpec(Generic[P, R]):
     """The floating-point arguments for which no kernel computes a gradient."""
     kernels: Sequence[Kernel] = ()
     """The portable kernels, best first."""
+    aten: Sequence[AtenOp] = ()
     samples: Sequence[Sample] = ()
     error_samples: Sequence[ErrorSample] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -89,6 +107,9 @@ class OpSpec(Generic[P, R]):
     """The fewest bytes that forward and backward must each move."""
     example: Callable[..., tuple[Any, ...]] = lambda tensor, dim: (tensor,)
     """Builds the arguments around one tensor, for benchmarks and the command line."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reference", bypassing(self.reference))
 
     def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """A sample's or an example's arguments, under the names of the op's parameters."""

@@ -6,6 +6,7 @@ An eager call never enters the registered `torch.ops.kernport` op, which would d
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, Generic, ParamSpec, TypeVar, cast
@@ -18,7 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from kernport.records import OpSpec, Options, Stage, Tensors
+from kernport.records import API_VERSION, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import Run, execute, find_run, no_kernel_error
@@ -33,6 +34,9 @@ _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 _TRACEABLE = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _library = torch.library.Library("kernport", "FRAGMENT")
 
+subclass_handlers: list[Callable[[Operator[..., Any], str, Tensors, Options], Any]] = []
+"""Each may run a call on tensor subclasses before the reference gets it, or return `NotImplemented`."""
+
 
 class Operator(Generic[P, R]):
     """An op made callable. `function` has the signature of the spec's reference."""
@@ -41,6 +45,9 @@ class Operator(Generic[P, R]):
         self.spec = spec
         self._visible = 0 if spec.results == 1 else spec.results and slice(spec.results)
         """Picks what the caller gets from the forward's outputs; None is all of them."""
+        stages = API_VERSION, spec.forward.schema, spec.backward and spec.backward.schema
+        self._stamp = f"\n{zlib.crc32(repr(stages).encode()):x}"
+        """Follows a traced call's scope, or torch.compile's cache would serve another release's backward."""
         self._forward_op = self._register(spec.name, spec.forward)
         if spec.backward:
             self._apply = self._autograd_apply()
@@ -51,8 +58,7 @@ class Operator(Generic[P, R]):
         self.function = self._public_function()
 
     def _public_function(self) -> Callable[P, R]:
-        spec, arguments, visible = self.spec, self.spec.arguments, self._visible
-        eager_run, traced = self._eager_run, self._traced
+        spec, arguments, call_staged = self.spec, self.spec.arguments, self.call_staged
         find_shortcuts, is_grad_enabled = plan_cache.shortcuts.get, torch.is_grad_enabled
 
         def function(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -71,16 +77,24 @@ class Operator(Generic[P, R]):
                 for matches, run in shortcuts:
                     if matches(*tensors):
                         return run(*tensors)
-                if _are_plain(tensors):
-                    return eager_run(token, tensors, options)(*tensors)
-            outputs = traced(spec.forward, token, tensors, options)
-            return outputs if visible is None else outputs[visible]
+            return call_staged(token, tensors, options)
 
         # torch.compile counts recompiles per code object, so ops must not share one.
         function.__code__ = function.__code__.replace(co_name=spec.name)
         functools.update_wrapper(function, spec.reference)
         function.__module__, function.__name__, function.__qualname__ = "kernport.ops", spec.name, spec.name
         return cast(Callable[P, R], function)
+
+    def call_staged(self, token: str, tensors: Tensors, options: Options) -> Any:
+        """The op, on the tensors and options that the spec's `arguments` gives."""
+        if is_eager(tensors):
+            return self._eager_run(token, tensors, options)(*tensors)
+        if _has_subclass(tensors):
+            for handler in subclass_handlers:
+                if (results := handler(self, token, tensors, options)) is not NotImplemented:
+                    return results
+        outputs = self._traced(self.spec.forward, token, tensors, options)
+        return outputs if self._visible is None else outputs[self._visible]
 
     def _eager_run(self, token: str, tensors: Tensors, options: Options) -> Run:
         spec, visible, records = self.spec, self._visible, torch.is_grad_enabled()
@@ -126,18 +140,20 @@ class Operator(Generic[P, R]):
         spec, stage = self.spec, self.spec.backward
         assert stage is not None
         tensors, options = (*upstream[: spec.results], *ctx.saved_tensors), ctx.options
-        is_eager = not _is_intercepted() and _are_plain(tensors)
-        if stage.overwrites and (_graph_is_kept() or not is_eager):
+        if stage.overwrites and (_graph_is_kept() or not is_eager(tensors)):
             options = (*options[:-1], False)
-        if torch.is_grad_enabled():  # create_graph
-            outputs = stage.reference(*tensors, *options)
-        elif is_eager:
-            outputs = execute(spec, stage, ctx.token, tensors, options)
-        else:
-            outputs = self._traced(stage, ctx.token, tensors, options)
+        outputs = self.run_stage(stage, ctx.token, tensors, options)
         gradients = stage.spread(*as_tuple(outputs)) if stage.spread else as_tuple(outputs)
         pairs = zip_longest(gradients, ctx.needs_input_grad)
         return tuple([gradient if needed else None for gradient, needed in pairs])
+
+    def run_stage(self, stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
+        """For the body of an `autograd.Function`, where only `create_graph` has gradients enabled."""
+        if torch.is_grad_enabled():
+            return stage.reference(*tensors, *options)
+        if is_eager(tensors):
+            return execute(self.spec, stage, token, tensors, options)
+        return self._traced(stage, token, tensors, options)
 
     def _register(self, name: str, stage: Stage) -> Any:
         _library.define(
@@ -148,7 +164,7 @@ class Operator(Generic[P, R]):
 
         def run(*arguments: Any) -> Any:
             options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[count:-1])
-            return execute(self.spec, stage, arguments[-1], arguments[:count], options)
+            return execute(self.spec, stage, _unstamped(arguments[-1]), arguments[:count], options)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
         # A Meta kernel serves fake tensors too, and `register_fake` would read source files at import.
@@ -165,11 +181,13 @@ class Operator(Generic[P, R]):
         if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         op = self._forward_op if stage is self.spec.forward else self._backward_op
-        return op(*tensors, *options, token)
+        return op(*tensors, *options, token + self._stamp)
 
     def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         count = _tensor_count(self._forward_op)
-        self._save(ctx, inputs[-1], inputs[:count], inputs[count:-1], output)
+        self._save(ctx, _unstamped(inputs[-1]), inputs[:count], inputs[count:-1], output)
+        if self.spec.backward and self.spec.backward.overwrites:  # this op's caller holds all its outputs
+            ctx.options = (*ctx.options[:-1], False)
         if self.spec.results:
             ctx.mark_non_differentiable(*(kept for kept in output[self.spec.results :] if kept is not None))
 
@@ -186,14 +204,28 @@ def needs_reference(tensors: Tensors) -> str | None:
         return "it runs under torch.jit.trace"
     if tensors[0] is None:
         return "the input is None"
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in _TRACEABLE:
-            return "an input is not a plain tensor"
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-            return "it runs under forward-mode AD"
+    if _has_subclass(tensors):
+        return "an input is not a plain tensor"
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        return "it runs under forward-mode AD"
     return None
+
+
+def _has_subclass(tensors: Tensors) -> bool:
+    """A collective's pending result does not count: it waits, and hands the registered op a plain tensor."""
+    return any(
+        tensor is not None
+        and type(tensor) not in _TRACEABLE
+        and type(tensor).__name__ != "AsyncCollectiveTensor"
+        for tensor in tensors
+    )
+
+
+def is_eager(tensors: Tensors) -> bool:
+    """Whether these are plain tensors, and nothing traces or transforms the call."""
+    return not _is_intercepted() and _are_plain(tensors)
 
 
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:
@@ -214,6 +246,10 @@ def _is_intercepted() -> bool:
 
 def _are_plain(tensors: Tensors) -> bool:
     return _PLAIN.issuperset(map(type, tensors)) and tensors[0] is not None
+
+
+def _unstamped(scope: str) -> str:
+    return scope.partition("\n")[0]
 
 
 def _tensor_count(op: Any) -> int:

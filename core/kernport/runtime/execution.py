@@ -60,6 +60,19 @@ def find_run(
     return wrapped
 
 
+def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> bool:
+    """Whether a kernel would run this forward."""
+    try:
+        key = spec, token, options, *map(_layout_key, tensors)
+        found: bool | None = plan_cache.answers.get(key)
+    except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
+        return False
+    if found is None:
+        found = plan_for(spec, spec.forward, Scope.decode(token), tensors, options).launch is not None
+        plan_cache.keep(plan_cache.answers, key, found)
+    return found
+
+
 def _layout_key(tensor: torch.Tensor | None) -> Hashable:
     if tensor is None:
         return None

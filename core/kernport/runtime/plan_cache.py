@@ -11,6 +11,8 @@ lock = threading.RLock()
 plans: dict[Hashable, Callable[..., Any]] = {}
 shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., Any]], ...]] = {}
 """For a call's options, a few of those plans, each behind a check of the tensors."""
+answers: dict[Hashable, Any] = {}
+"""What else follows from selection, such as whether a call would get a kernel."""
 
 # A child must not inherit the lock from a thread that it does not have.
 if hasattr(os, "register_at_fork"):
@@ -29,3 +31,4 @@ def clear() -> None:
     with lock:
         plans.clear()
         shortcuts.clear()
+        answers.clear()

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -62,6 +62,8 @@ class _ThreadScope(threading.local):
 
 _thread = _ThreadScope()
 _process_token = _from_environment().encode()
+watchers: list[Callable[[], None]] = []
+"""Each runs whenever a thread's settings have changed."""
 
 
 def current_token() -> str:
@@ -77,9 +79,16 @@ def scoped(**changes: Any) -> Iterator[None]:
     outer = _thread.token
     _thread.token = dataclasses.replace(current_scope(), **changes).encode()
     try:
+        _tell_watchers()
         yield
     finally:
         _thread.token = outer
+        _tell_watchers()
+
+
+def _tell_watchers() -> None:
+    for watcher in watchers:
+        watcher()
 
 
 @contextmanager
@@ -133,6 +142,7 @@ def configure(
     given: dict[str, Any] = {"backend": backend, "strict": strict, "simulate": simulate, "autotune": autotune}
     changes = {name: value for name, value in given.items() if value is not ...}
     _process_token = dataclasses.replace(Scope.decode(_process_token), **changes).encode()
+    _tell_watchers()
 
 
 def _check_backend(name: str) -> None:

@@ -131,7 +131,8 @@ class _Search:
         if reason := _unsupported_dtype(launch) or kernel.schedule.cannot(launch):
             self._refuse(backend, launch, reason)
             return None
-        if not self._strict and kernel.library_is_faster and (reason := kernel.library_is_faster(launch)):
+        faster = None if self._strict else kernel.library_is_faster
+        if reason := faster(launch) if callable(faster) else faster:
             return self._settled(reason=f"the vendor's library is faster: {reason}")
         configs = self._ownership.configs(launch)
         if not configs:

@@ -1,5 +1,6 @@
 """Recognizes a repeated call by PyTorch's C++ tensor guards, far sooner than Python builds a plan's key."""
 
+import itertools
 from collections.abc import Callable, Hashable
 
 import torch
@@ -10,12 +11,17 @@ from kernport.runtime import plan_cache
 from kernport.runtime.unrolling import listed, numbered, unrolled
 
 _MAX_SHORTCUTS = 4
+_turns = itertools.cycle([False] * 60 + [True])  # a prime, so as not to fall in step with a model's layers
 
 
 def add_shortcut(key: Hashable, tensors: Tensors, run: Callable[..., object], *, is_new: bool) -> None:
-    """Only a new plan displaces another, so that calls with many shapes do not keep rebuilding checks."""
+    """An old plan displaces another only now and then.
+
+    Calls with many shapes then do not keep rebuilding checks, and a decoding step's plan comes back after
+    the prompts' plans have pushed it out.
+    """
     others = plan_cache.shortcuts.get(key, ())
-    if (is_new or len(others) < _MAX_SHORTCUTS) and (matches := _matcher(tensors)):
+    if (is_new or len(others) < _MAX_SHORTCUTS or next(_turns)) and (matches := _matcher(tensors)):
         plan_cache.keep(plan_cache.shortcuts, key, ((matches, run), *others[: _MAX_SHORTCUTS - 1]))
 
 

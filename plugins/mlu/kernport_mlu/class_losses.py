@@ -64,11 +64,12 @@ def column_loop_forward(
     store_part(parts_ptr, losses, z_losses, weights, counts)
 
 
-@triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index"])
+@triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index", "first_class"])
 def column_loop_backward(
     upstream_ptr: tl.tensor, x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
     stats_ptr: tl.tensor, totals_ptr: tl.tensor, dx_ptr: tl.tensor,
     n_tiles: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    first_class: tl.tensor, n_classes: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
@@ -79,7 +80,7 @@ def column_loop_backward(
         group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
         dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
-        target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, width)
+        target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, n_classes)
         peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, in_use, z_loss, MEAN, PER_ROW
         )
@@ -87,8 +88,8 @@ def column_loop_backward(
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
             x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
             dx = logit_gradient(
-                x, cols, cols < width, weight_ptr, target, counted, peak, log_total, picked,
-                scale, factor, width, smoothing, softcap, CAPS, SMOOTHS,
+                x, first_class + cols, cols < width, weight_ptr, target, counted, peak, log_total, picked,
+                scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
             )  # fmt: skip
             tl.store(dx_rows + cols * dx_col_stride, dx, in_use & (cols < width))
 

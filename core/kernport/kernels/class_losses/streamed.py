@@ -192,10 +192,10 @@ def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]
     return grid, {**arguments, "n_blocks": n_blocks, "RUN": choose_run(launch, config, arguments["VECTOR"])}
 
 
-def bind_backward(launch: Launch, config: Config, bind: Bind, first_class: int, n_classes: int) -> Runner:
+def bind_backward(launch: Launch, config: Config, bind: Bind) -> Runner:
     grid, arguments = block_grid(launch, config)
-    classes = {"first_class": first_class, "n_classes": n_classes, "ROW_VECTOR": row_vector(launch)}
-    return bind(streamed_backward, grid, all_tensors(launch), **arguments, **loss_flags(launch), **classes)
+    flags = {**loss_flags(launch), "ROW_VECTOR": row_vector(launch)}
+    return bind(streamed_backward, grid, all_tensors(launch), **arguments, **flags)
 
 
 def bind_forward(
@@ -224,5 +224,5 @@ class Streamed(Blockwise):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         if launch.kernel.backward:
-            return bind_backward(launch, config, bind, 0, launch.sizes["width"])
+            return bind_backward(launch, config, bind)
         return bind_forward(launch, config, bind, streamed_forward, *forward_launch(launch, config))

@@ -55,9 +55,8 @@ class _ClassRows(HeadLoss):
         self, part: Launch, config: Config, bind: Bind, first_class: int, n_classes: int
     ) -> PartRunner:
         tensors = {name: part.tensors.get(name) for name in _GRADIENT_INPUTS} | {"dx": part.tensor("x")}
-        backward = streamed.bind_backward(
-            replace(part, tensors=tensors), config, bind, first_class, n_classes
-        )
+        scalars = {**part.scalars, "first_class": first_class, "n_classes": n_classes}
+        backward = streamed.bind_backward(replace(part, tensors=tensors, scalars=scalars), config, bind)
 
         def run(named: Named, logits: Any) -> None:
             backward(named.get("upstream"), logits, *(named[name] for name in _GRADIENT_INPUTS[2:]), logits)

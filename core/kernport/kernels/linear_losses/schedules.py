@@ -144,8 +144,8 @@ class RecomputedHead(HeadLoss):
                 self.part_of(launch, n_tokens, end - first, padded_width(most)),
                 config,
                 bind,
-                first,
-                n_classes,
+                launch.scalars.get("first_class", 0) + first,
+                launch.scalars.get("n_classes", n_classes),
             )
             for first, end in slabs
         ]

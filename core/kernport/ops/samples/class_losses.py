@@ -39,6 +39,7 @@ SAMPLES = (
     sample("odd rows", lambda make: _call(make, make(5, 10007), reduction="none"), upstream="broadcast"),
     sample("class weights", lambda make: _call(make, make(9, 40), weighted=True, ignore_index=3)),
     sample("smoothing far from zero", lambda make: _call(make, make(5, 1027) + 500, label_smoothing=0.3)),
+    sample("float32 loss", lambda make: _call(make, make(9, 40), weighted=True, dtype=torch.float32)),
     sample("gentle softcap", lambda make: _call(make, make(9, 40), softcap=30.0)),
     sample(
         "z-loss", lambda make: _call(make, make(9, 40), z_loss=0.05, reduction="none"), upstream="strided"
@@ -63,5 +64,6 @@ ERROR_SAMPLES = (
     error("short weight", lambda make: (make(4, 8), labels(make, 8, 4), make(7))),
     error("unknown reduction", lambda make: _call(make, make(4, 8), reduction="max")),
     error("too much smoothing", lambda make: _call(make, make(4, 8), label_smoothing=1.5)),
+    error("integer dtype", lambda make: _call(make, make(4, 8), dtype=torch.int64)),
     error("softcap of zero", lambda make: _call(make, make(4, 8), softcap=0.0)),
 )

@@ -41,6 +41,7 @@ CROSS_ENTROPY_SAMPLES = (
     sample("no tokens", lambda make: _call(make, 0, 16, reduction="sum")),
     sample("few tokens", lambda make: _call(make, 5, 16, classes=1027, z_loss=0.01, **_OPTIONS)),
     sample("unreduced", lambda make: _call(make, 3, 7, 16, reduction="none"), upstream="transposed"),
+    sample("float32 loss", lambda make: _call(make, 5, 16, dtype=torch.float32)),
     sample("strided", _strided),
     sample("a tail", lambda make: _call(make, 515, 136, **_OPTIONS)),
     sample("many tokens", lambda make: _call(make, 2, 300, 16, reduction="sum", z_loss=0.01)),

@@ -61,6 +61,7 @@ SAMPLES = {
         sample("one column", lambda make: (make(5, 1), [1], make(1), 0.5)),
         sample("two dims", lambda make: (make(3, 6, 16), (6, 16), make(16, 6).t())),
         sample("float32 weight", lambda make: (make(5, 96), [96], make(96).float())),
+        sample("float32 result", lambda make: (make(5, 96), [96], make(96), {"dtype": torch.float32})),
         sample("offset", lambda make: (make(5, 96), [96], make(96) / 50, {"weight_offset": 1.0})),
         sample("frozen weight", lambda make: (make(5, 96), [96], make(96)), frozen=("weight",)),
     ],
@@ -83,7 +84,10 @@ _SHAPE_ERRORS = [
 ]
 ERROR_SAMPLES = {
     "layer_norm": [*_SHAPE_ERRORS, error("long bias", lambda make: (make(2, 8), [8], None, make(9)))],
-    "rms_norm": _SHAPE_ERRORS,
+    "rms_norm": [
+        *_SHAPE_ERRORS,
+        error("integer dtype", lambda make: (make(2, 8), [8], {"dtype": torch.int32})),
+    ],
     "add_rms_norm": [
         error("broadcast residual", lambda make: (make(2, 8), make(1, 8), make(8))),
         error("short weight", lambda make: (make(2, 8), make(2, 8), make(7))),
