@@ -118,3 +118,19 @@ def test_mlu_without_cambricons_triton_gets_the_reference_and_a_reason():
         print(json.dumps([y.cpu().tolist(), reason]))
     """)
     assert (values, "needs Cambricon's build of Triton" in reason) == ([0.25] * 4, True)
+
+
+def test_enable_overrides_aten_on_the_vendors_own_dispatch_key():
+    result = on_mlu("""
+        x, weight = torch.randn(6, 40), torch.randn(40)
+        on_device, expected = x.to("mlu").requires_grad_(), torch.rms_norm(x.requires_grad_(), [40], weight)
+        with kernport.strict(), observe() as plans:
+            with kernport.enable():
+                y = torch.rms_norm(on_device, [40], weight.to("mlu"))
+            y.backward(x.detach().to("mlu"))
+        expected.backward(x.detach())
+        torch.testing.assert_close((y.cpu(), on_device.grad.cpu()), (expected, x.grad))
+        left = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "PrivateUse1")
+        print(json.dumps([[plan.backend for plan in plans], left]))
+    """)
+    assert result == [["mlu", "mlu"], False]

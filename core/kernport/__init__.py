@@ -1,6 +1,6 @@
 """Fast Triton kernels under PyTorch ops, with each hardware vendor in a plugin of its own."""
 
-from kernport import ops, tuning
+from kernport import nn, ops, tuning
 from kernport.errors import (
     BrokenBackendError,
     KernelError,
@@ -13,8 +13,11 @@ from kernport.errors import (
 )
 from kernport.explanation import Explanation, explain
 from kernport.hookspecs import hookimpl
+from kernport.integrations.aten import disable, enable
+from kernport.integrations.transformers import PatchEntry, PatchReport, patch, unpatch
 from kernport.records import (
     API_VERSION,
+    AtenOp,
     Backend,
     Backward,
     Benchmark,
@@ -55,6 +58,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "API_VERSION",
+    "AtenOp",
     "Backend",
     "BackendInfo",
     "Backward",
@@ -76,6 +80,8 @@ __all__ = [
     "NoKernelError",
     "OpInfo",
     "OpSpec",
+    "PatchEntry",
+    "PatchReport",
     "Plan",
     "PluginWarning",
     "Problem",
@@ -92,6 +98,8 @@ __all__ = [
     "ceil_div",
     "clamp_to_power_of_two",
     "configure",
+    "disable",
+    "enable",
     "explain",
     "get_op",
     "hookimpl",
@@ -99,10 +107,13 @@ __all__ = [
     "list_backends",
     "list_ops",
     "next_power_of_two",
+    "nn",
     "ops",
+    "patch",
     "portable_kernels",
     "simulate",
     "strict",
     "tuning",
+    "unpatch",
     "use_backend",
 ]

@@ -1,0 +1,125 @@
+"""`enable` and `disable`: which of ATen's ops are overridden, on which dispatch keys."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from kernport.errors import KernportError
+from kernport.integrations.overrides import find_server, register
+from kernport.ops.catalog import find_operator, operators
+from kernport.runtime import scope as scopes
+from kernport.runtime.discovery import present_devices
+from kernport.runtime.ownership import Ownership
+
+_lock = threading.RLock()
+_stack: list[Enabled] = []
+_libraries: dict[tuple[str, str], Any] = {}
+"""By op and dispatch key."""
+_served: set[str] = set()
+"""The scopes that have all the overrides which they need."""
+
+
+class Enabled:
+    """One call of `enable`. As a context manager, it takes that call back at the end."""
+
+    def __init__(self, ops: frozenset[str], excluded: frozenset[str]) -> None:
+        self._ops, self._excluded = ops, excluded
+
+    def __enter__(self) -> None:
+        with _lock:
+            if self not in _stack:
+                _restack([*_stack, self])
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _restack([other for other in _stack if other is not self])
+
+
+def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str | None = None) -> Enabled:
+    """Send unchanged torch code to the kernels, in every thread, from now until `disable()`.
+
+    As a context manager, it lasts until the block ends. An inner call adds its `ops` to the outer ones, and
+    takes away those in `exclude`.
+    """
+    if not hasattr(torch.library, "get_kernel"):
+        raise KernportError(f"enable() needs torch 2.9 or newer, and this is {torch.__version__}")
+    in_aten = frozenset(name for name, operator in operators().items() if operator.spec.aten)
+    chosen = in_aten if ops is None else _op_names(ops)
+    if others := sorted(chosen - in_aten):
+        raise ValueError(
+            f"ATen has no op that {others[0]} stands for; call kernport.ops.{others[0]}, "
+            f"or choose from {', '.join(sorted(in_aten))}"
+        )
+    enabled = Enabled(chosen, _op_names(exclude or ()))
+    enabled.__enter__()
+    return enabled
+
+
+def disable() -> None:
+    """Take back every `enable()`."""
+    with _lock:
+        _restack([])
+
+
+def _op_names(names: Iterable[str] | str) -> frozenset[str]:
+    return frozenset(find_operator(name).spec.name for name in ([names] if isinstance(names, str) else names))
+
+
+def _enabled_ops() -> frozenset[str]:
+    ops: frozenset[str] = frozenset()
+    for enabled in _stack:
+        ops = (ops | enabled._ops) - enabled._excluded
+    return ops
+
+
+def _restack(stack: list[Enabled]) -> None:
+    before = _stack.copy()
+    try:
+        _set_stack(stack)
+        _serve_scope()
+    except BaseException:
+        _set_stack([enabled for enabled in before if enabled in stack])
+        raise
+
+
+def _set_stack(stack: list[Enabled]) -> None:
+    _stack[:] = stack
+    _served.clear()
+    ops = _enabled_ops()
+    for entry in [entry for entry in _libraries if entry[0] not in ops]:
+        _libraries.pop(entry)._destroy()
+
+
+def _serve_scope() -> None:
+    """Also runs for later scopes: `simulate` and `strict` need overrides that others should not pay for."""
+    if not _stack:
+        return
+    with _lock:
+        if (token := scopes.current_token()) in _served:
+            return
+        for op in _enabled_ops():
+            for key in _dispatch_keys(op, scopes.Scope.decode(token)):
+                if (op, key) not in _libraries:
+                    _libraries[op, key] = register(find_operator(op), key)
+        _served.add(token)
+
+
+def _dispatch_keys(op: str, scope: scopes.Scope) -> Iterator[str]:
+    for device in present_devices():
+        ownership = find_server(op, device, scope)
+        if ownership and _may_run(ownership, op, scope.strict):
+            yield "CPU" if ownership.simulated else ownership.runtime().dispatch_key
+
+
+def _may_run(ownership: Ownership, op: str, strict: bool) -> bool:
+    return any(
+        kernel.op == op and not kernel.backward and (strict or not isinstance(kernel.library_is_faster, str))
+        for _, kernel in ownership.kernels()
+    )
+
+
+scopes.watchers.append(_serve_scope)

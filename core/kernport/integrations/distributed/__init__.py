@@ -1,0 +1,20 @@
+"""Runs ops on DTensors, each rank on its own shard."""
+
+import sys
+from typing import Any
+
+from kernport.records import Options, Tensors
+from kernport.runtime.dispatch import Operator
+
+
+def call_on_shards(operator: Operator[..., Any], token: str, tensors: Tensors, options: Options) -> Any:
+    """`NotImplemented` leaves the call to the reference, which DTensor shards by its own rules."""
+    if "torch.distributed.tensor" not in sys.modules:  # slow to import, and then there is no DTensor
+        return NotImplemented
+    from kernport.integrations.distributed import classes, rows
+
+    if operator.spec.name in rows.WHOLE_DIMS:
+        return rows.call(operator, token, tensors, options)
+    if operator.spec.name in classes.OPS:
+        return classes.call(operator, token, tensors, options)
+    return NotImplemented

@@ -1,0 +1,40 @@
+"""Between DTensors and a rank's own tensors, with gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+
+
+def share_a_mesh(tensors: Sequence[Any]) -> bool:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return all(
+        isinstance(tensor, DTensor) and tensor.device_mesh == present[0].device_mesh for tensor in present
+    )
+
+
+def local(
+    tensor: DTensor | None, placements: Sequence[Placement], split_by: Sequence[Placement] = ()
+) -> Tensor | None:
+    """This rank's part. Where `split_by` shards the work but not the tensor, its gradient is partial."""
+    if tensor is None:
+        return None
+    if tuple(tensor.placements) != tuple(placements):
+        tensor = tensor.redistribute(placements=placements)
+    gradient = [
+        Partial() if own.is_replicate() and not work.is_replicate() else own
+        for own, work in zip(placements, split_by or placements, strict=True)
+    ]
+    return tensor.to_local(grad_placements=gradient)
+
+
+def joined(shard: Tensor, mesh: Any, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """The whole's shape is given, because shards may be uneven."""
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def replicated(mesh: Any) -> list[Placement]:
+    return [Replicate() for _ in range(mesh.ndim)]

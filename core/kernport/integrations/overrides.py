@@ -1,0 +1,94 @@
+"""The function that stands in for one of ATen's kernels, and which calls it leaves to that kernel."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernport.records import AtenOp, bypass
+from kernport.runtime import plan_cache
+from kernport.runtime.discovery import REFERENCE
+from kernport.runtime.dispatch import Operator, is_eager
+from kernport.runtime.execution import has_kernel
+from kernport.runtime.ownership import Ownership, find_ownership
+from kernport.runtime.scope import Scope, current_token
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
+    """Destroying the library restores the original kernels."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for aten in operator.spec.aten:
+            # Autograd sees only a composite's parts, so the op must bring its own. A leaf keeps PyTorch's.
+            is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+                f"aten::{aten.name}", "CompositeImplicitAutograd"
+            )
+            keys = [f"Autograd{key}", key] if is_composite else [key]
+            # All before the first override, which changes what the other key resolves to.
+            originals = [torch.library.get_kernel(f"aten::{aten.name}", name) for name in keys]
+            for name, original in zip(keys, originals, strict=True):
+                override = _override(operator, aten, original.call_boxed, records=name != key)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                    library.impl(aten.name, override, name, with_keyset=True, allow_override=True)
+    except BaseException:
+        library._destroy()
+        raise
+    return library
+
+
+def find_server(op: str, device: torch.device, scope: Scope) -> Ownership | None:
+    backend = scope.backend_for(op)
+    return None if backend == REFERENCE else find_ownership(device, scope, backend)
+
+
+def _override(
+    operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any], *, records: bool
+) -> Callable[..., Any]:
+    spec, thread, find_answer = operator.spec, bypass.thread, plan_cache.answers.get
+
+    def override(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        first = args[0]
+        if type(first) in _PLAIN and not thread.bypasses:
+            token = current_token()
+            question = override, token, first.device
+            if (answer := find_answer(question)) is None:
+                answer = _policy(spec.name, aten, token, first.device)
+                plan_cache.keep(plan_cache.answers, question, answer)
+            fewest, strict = answer
+            if first.numel() >= fewest:
+                with torch.set_grad_enabled(records and torch.is_grad_enabled()):
+                    named = aten.arguments(*args, **kwargs)
+                    if named is not None and _takes(operator, token, named, strict):
+                        return operator.function(**named)
+        return original(keyset, *args, **kwargs)
+
+    return override
+
+
+def _policy(op: str, aten: AtenOp, token: str, device: torch.device) -> tuple[float, bool]:
+    """The fewest elements that go to the op, and whether it is strict."""
+    scope = Scope.decode(token)
+    if not (ownership := find_server(op, device, scope)):
+        return math.inf, False
+    return (1, True) if scope.strict else (aten.elements_per_core * ownership.profile.cores, False)
+
+
+def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], strict: bool) -> bool:
+    given = tuple(value for value in named.values() if isinstance(value, Tensor))
+    if not is_eager(given) or _may_be_replayed():
+        return False
+    if strict:  # the op raises if it has no kernel
+        return True
+    staged = operator.spec.arguments(**named)
+    return not isinstance(staged, str) and has_kernel(operator.spec, token, *staged)
+
+
+def _may_be_replayed() -> bool:
+    """A checkpoint must save the same tensors when it runs again, maybe outside `enable()` or a scope."""
+    return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
