@@ -128,16 +128,18 @@ def test_other_threads_and_scopes_that_begin_later_are_served():
 
 
 def test_small_and_declined_calls_stay_with_the_original_kernel():
-    large = torch.randn(25, 4096, requires_grad=True)
+    large = torch.randn(32, 16384, requires_grad=True)
     with kernport.simulate("h100", cores=1), observe() as plans, kernport.enable():
         assert "Kernport" in large.softmax(-1).grad_fn.name()
-        assert large[:2].softmax(-1).grad_fn.name() == "SoftmaxBackward0"
+        assert large[:8].softmax(-1).grad_fn.name() == "SoftmaxBackward0"
+        large[:8].detach().softmax(-1)  # without a backward, this size gains
+        large[:7].detach().softmax(-1)
         assert large.double().softmax(-1).grad_fn.name() == "SoftmaxBackward0"
         assert F.cross_entropy(large, large.detach().exp()).requires_grad  # no kernel takes probabilities
         with kernport.use_backend("reference"):
             assert large.softmax(-1).grad_fn.name() == "SoftmaxBackward0"
     assert all(plan.kernel for plan in plans)
-    assert [plan.op for plan in plans] == ["softmax", "log_softmax"]
+    assert [plan.op for plan in plans] == ["softmax", "softmax", "log_softmax"]
 
 
 def test_strict_raises_for_a_call_that_no_kernel_takes(device):

@@ -149,7 +149,7 @@ def test_thirty_steps_in_bfloat16_follow_the_unpatched_loss_curve(plans, device)
     original = transformers.LlamaForCausalLM(config).to(device, torch.bfloat16)
     kernport.patch(patched := copy.deepcopy(original))
     # Counting upwards from a random start, which a model learns in a few steps.
-    batches = (torch.randint(1024, (30, 8, 1), device=device) + torch.arange(256, device=device)) % 1024
+    batches = (torch.randint(512, (30, 8, 1), device=device) + torch.arange(256, device=device)) % 512
 
     def curve(model):
         optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), []

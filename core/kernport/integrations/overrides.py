@@ -17,6 +17,8 @@ from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.scope import Scope, current_token
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# A backward in Python costs the host several times a forward, so it takes a larger call to repay it.
+_RECORDED_FACTOR = 4
 
 
 def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
@@ -64,7 +66,8 @@ def _override(
             if first.numel() >= fewest:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):
                     named = aten.arguments(*args, **kwargs)
-                    if named is not None and _takes(operator, token, named, strict):
+                    repays = strict or first.numel() >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
+                    if repays and named is not None and _takes(operator, token, named, strict):
                         return operator.function(**named)
         return original(keyset, *args, **kwargs)
 
@@ -87,6 +90,10 @@ def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], stri
         return True
     staged = operator.spec.arguments(**named)
     return not isinstance(staged, str) and has_kernel(operator.spec, token, *staged)
+
+
+def _is_recorded(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args)
 
 
 def _may_be_replayed() -> bool:

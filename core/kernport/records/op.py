@@ -75,8 +75,9 @@ class AtenOp:
     """With its overload, such as "softmax.int"."""
     arguments: Callable[..., dict[str, Any] | None]
     """From its arguments, without trailing defaults, to the op's by name. None declines the call."""
-    elements_per_core: int = 100_000
-    """With fewer in the first argument, the override costs the host more than the kernel saves."""
+    elements_per_core: int = 125_000
+    """With fewer in the first argument, the override costs the host more than the kernel saves. A call that
+    autograd records needs four times as many."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
