@@ -133,6 +133,17 @@ def test_plan_cache_is_bounded(monkeypatch):
     assert len(plan_cache.plans) == 8
 
 
+def test_repeated_call_regains_its_shortcut_after_other_shapes_took_it(monkeypatch):
+    """As a decoding step's does, after prompts of many lengths."""
+    plan_cache.clear()
+    for width in range(1, 10):
+        softmax(torch.zeros(width), 0)
+    for _ in range(100):
+        softmax(torch.zeros(1), 0)
+    monkeypatch.delattr(plan_cache, "plans")
+    assert softmax(torch.zeros(1), 0).item() == 1
+
+
 def test_threads_simulate_different_devices_at_once():
     def run(name):
         x = torch.randn(3, 700)

@@ -115,6 +115,7 @@ def test_traced_call_differs_when_the_backwards_schema_does(device):
             graph = make_fx(function)(torch.ones(3, device=device), -1, None)
         scopes += [node.args[-1] for node in graph.graph.nodes if name in str(node.target)]
     assert len(set(scopes)) == 2
+    assert all(scope.isprintable() for scope in scopes)  # Inductor copies them into a comment, unescaped
 
 
 def test_compile_under_autocast_gives_pytorchs_dtype(device):

@@ -46,7 +46,7 @@ class Operator(Generic[P, R]):
         self._visible = 0 if spec.results == 1 else spec.results and slice(spec.results)
         """Picks what the caller gets from the forward's outputs; None is all of them."""
         stages = API_VERSION, spec.forward.schema, spec.backward and spec.backward.schema
-        self._stamp = f"\n{zlib.crc32(repr(stages).encode()):x}"
+        self._stamp = f" {zlib.crc32(repr(stages).encode()):x}"
         """Follows a traced call's scope, or torch.compile's cache would serve another release's backward."""
         self._forward_op = self._register(spec.name, spec.forward)
         if spec.backward:
@@ -249,7 +249,8 @@ def _are_plain(tensors: Tensors) -> bool:
 
 
 def _unstamped(scope: str) -> str:
-    return scope.partition("\n")[0]
+    """The scope is a JSON object. No line break may part the two: Inductor copies them into a comment."""
+    return scope[: scope.rindex("}") + 1]
 
 
 def _tensor_count(op: Any) -> int:
