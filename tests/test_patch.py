@@ -1,6 +1,7 @@
 """`patch` and `unpatch` on tiny models: results, the report, and what stays as it was."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -129,6 +130,17 @@ def test_loss_takes_the_keywords_that_transformers_takes(device, training):
     assert_close(patched(ids, None, None, None, None, ids).loss, original(ids, labels=ids).loss)
 
 
+def test_loss_keeps_other_positions_in_each_row(device):
+    if not hasattr(transformers.models.llama.modeling_llama, "slice_logits_to_keep"):
+        pytest.skip("this release of transformers keeps the same positions in all rows")
+    patched, original = with_patched_copy("llama", device)
+    ids = batch(device)["input_ids"]
+    positions, mask = torch.tensor([[1, 4], [0, 2]], device=device), ids > 40
+    for kept, labels in (positions, ids[:, :2]), (mask, ids[mask]):
+        keywords = {"labels": labels, "logits_to_keep": kept}
+        assert_close(patched(ids, **keywords).loss, original(ids, **keywords).loss)
+
+
 def test_training_returns_logits_only_on_request_and_tuples_keep_their_places(device):
     patched, original = with_patched_copy("llama", device)
     inputs = batch(device) | {"output_hidden_states": True}
@@ -232,6 +244,29 @@ def test_what_other_code_has_replaced_is_left_to_it(device, monkeypatch):
         "model.layers.0.mlp": "other code has replaced its class's forward",
     }
     assert_close(model(**batch(device)).loss, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_attention_keeps_its_decorators_or_is_left(plans, device, monkeypatch):
+    model, calls = tiny("llama", device), []
+    attention = type(model.model.layers[0].self_attn)
+    forward, expected = attention.forward, model(**batch(device)).loss
+
+    def in_closure(self, *args, **kwargs):
+        calls.append(self)
+        return forward(self, *args, **kwargs)
+
+    def as_default(self, *args, inner=forward, **kwargs):
+        return inner(self, *args, **kwargs)
+
+    for wrapper, left in (
+        (in_closure, []),
+        (as_default, ["its forward has a decorator that cannot be copied"]),
+    ):
+        monkeypatch.setattr(attention, "forward", functools.wraps(forward)(wrapper))
+        assert list(reasons(kernport.patch(model)).values()) == left
+        assert_close(model(**batch(device)).loss, expected)
+        kernport.unpatch(model)
+    assert (len(calls), ops_run(plans)["rope"]) == (1, 1)
 
 
 def test_hooks_and_losses_that_are_added_later_still_run(plans, device):

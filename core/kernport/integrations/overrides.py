@@ -93,7 +93,9 @@ def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], stri
 
 
 def _is_recorded(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args)
+    return torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in args
+    )
 
 
 def _may_be_replayed() -> bool:

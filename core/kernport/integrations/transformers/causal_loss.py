@@ -20,7 +20,9 @@ from kernport.ops import cross_entropy, linear_cross_entropy
 def causal_forward(family: Family, original: Forward) -> Forward:
     names = list(inspect.signature(original).parameters)[1:]
     labels_at = names.index("labels")
-    output_class = getattr(sys.modules[family.module], family.output)
+    modeling = sys.modules[family.module]
+    output_class = getattr(modeling, family.output)
+    kept_positions = getattr(modeling, "slice_logits_to_keep", _kept_positions)
     passed_on = [
         field.name for field in dataclasses.fields(output_class) if field.name not in ("loss", "logits")
     ]
@@ -46,7 +48,7 @@ def causal_forward(family: Family, original: Forward) -> Forward:
             outputs, logits = self.base_model(**named, return_dict=True), None
             hidden = outputs.last_hidden_state
             if not isinstance(kept, int) or kept:
-                hidden = hidden[:, slice(-kept, None) if isinstance(kept, int) else kept]
+                hidden = kept_positions(hidden, kept)
             softcap = getattr(self.config, family.softcap) if family.softcap else None
             loss = _through_head(self.lm_head, hidden, partial(_fused_loss, targets, softcap, settings))
 
@@ -73,6 +75,11 @@ def why_logits_are_needed(head: Any) -> str | None:
     if not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks):
         return "the head has hooks"
     return None if hooks or has_plain_weight(head) else "the head's weight is no plain tensor"
+
+
+def _kept_positions(hidden: Tensor, kept: int | Tensor) -> Tensor:
+    """For the releases of transformers that have no function for it."""
+    return hidden[:, slice(-kept, None) if isinstance(kept, int) else kept]
 
 
 def _targets(labels: Tensor, named: dict[str, Any]) -> Tensor:

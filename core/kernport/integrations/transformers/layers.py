@@ -1,6 +1,5 @@
-"""The forwards that replace those of norms, MLPs and attention. Each reads its module anew on every call."""
+"""The forwards that replace those of norms and MLPs. Each reads its module anew on every call."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from kernport.integrations.transformers.families import Family
 from kernport.nn.gated import project_gated
-from kernport.ops import layer_norm, rms_norm, rope
+from kernport.ops import layer_norm, rms_norm
 
 Forward = Callable[..., Any]
 
-ROTATE = "apply_rotary_pos_emb"
 _ACTIVATIONS = {
     ("torch.nn.modules.activation", "SiLU"): "silu",
     ("transformers.activations", "SiLUActivation"): "silu",
@@ -59,20 +57,3 @@ def mlp_forward(family: Family, original: Forward) -> Forward:
         return project_gated(gate, up, activation, self.down_proj)
 
     return forward
-
-
-def attention_forward(family: Family, original: Forward) -> Forward:
-    """The class's own code, in a copy of its module's names in which only the rotation differs."""
-    names = {**original.__globals__, ROTATE: _rotate}
-    del names["__name__"]  # or torch.compile would look the names up in the real module
-    forward = types.FunctionType(original.__code__, names, None, original.__defaults__, original.__closure__)
-    forward.__kwdefaults__ = original.__kwdefaults__
-    return forward
-
-
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    size = cos.shape[-1]
-    if size >= q.shape[-1]:
-        return rope(q, k, cos, sin)
-    q_front, k_front = rope(q[..., :size], k[..., :size], cos, sin)  # Phi-3 may rotate only part of a head
-    return torch.cat([q_front, q[..., size:]], -1), torch.cat([k_front, k[..., size:]], -1)

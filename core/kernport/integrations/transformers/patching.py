@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernport.integrations.transformers import causal_loss, layers, swapping
+from kernport.integrations.transformers import attention, causal_loss, layers, swapping
 from kernport.integrations.transformers.families import Family, Part, family_of
 from kernport.integrations.transformers.report import PatchEntry, PatchReport
 from kernport.nn.gated import OPS
@@ -19,7 +19,7 @@ _TORCH_NORMS: dict[type, tuple[str, swapping.MakeForward]] = {
 _FORWARDS = {
     "norms": layers.norm_forward,
     "mlp": layers.mlp_forward,
-    "rope": layers.attention_forward,
+    "rope": attention.attention_forward,
     "loss": causal_loss.causal_forward,
 }
 # Other classes with such names are worth a line in the report.
@@ -132,9 +132,8 @@ def _with_op(entry: PatchEntry, module: Any, base: Any, family: Family) -> Patch
             return replace(entry, op=OPS[name])
         return replace(entry, reason=f"no kernel has the activation {type(activation).__name__}")
     if entry.part == "rope":
-        if layers.ROTATE in base.forward.__code__.co_names:
-            return replace(entry, op="rope")
-        return replace(entry, reason=f"in this release of transformers, it does not call {layers.ROTATE}")
+        reason = attention.why_rotation_stays(base.forward)
+        return replace(entry, reason=reason) if reason else replace(entry, op="rope")
     if causal_loss.has_own_loss(module):
         return replace(entry, reason="it has a loss function of its own")
     if reason := causal_loss.why_logits_are_needed(module.lm_head):
