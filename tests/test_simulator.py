@@ -47,10 +47,11 @@ def test_tensor_unlike_the_one_that_was_bound_is_refused(install):
 
 def test_failed_launch_leaves_tritons_language_as_it_was(install):
     install_kernel(install, "WritesTooFar")
-    before = (tl.load, tl.core.tensor.__add__, triton.JITFunction.__call__)
+    patched = tl, tl.tensor, tl.block_type, triton.JITFunction
+    before = [dict(vars(namespace)) for namespace in patched]
     with kernport.simulate("chip"), pytest.raises(kernport.KernelError, match="writes outside"):
         softmax(torch.randn(5, 8), -1)
-    assert (tl.load, tl.core.tensor.__add__, triton.JITFunction.__call__) == before
+    assert [dict(vars(namespace)) for namespace in patched] == before
 
 
 def interpret(function, *tensors, **scalars):

@@ -1,6 +1,6 @@
 """Runs `@triton.jit` functions on CPU tensors, in a process that can still compile them.
 
-This is the only module that uses the private parts of Triton's interpreter. It patches Triton's language
+Only this module and `type_cache` use the private parts of Triton's interpreter. It patches Triton's language
 for the length of one launch, under the lock that compiles take too.
 """
 
@@ -27,6 +27,7 @@ from kernport.records import Runner, TensorInfo
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
 from kernport.runtime.patches import restored
+from kernport.runtime.type_cache import reuse_types
 
 
 def load_in_interpreter(binding: Binding) -> Runner:
@@ -80,9 +81,11 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         # This imports more of Triton on first use, which would keep the patched language for good.
         interpreter._implicit_cvt(2)
         builder = interpreter.interpreter_builder
-        with restored(builder, JITFunction, interpreter.InterpretedFunction), _interpreted_language():
+        patched = builder, interpreter, JITFunction, interpreter.InterpretedFunction
+        with restored(*patched), _interpreted_language():
             # Outside debug mode these checks are computed and then dropped, which is slow.
             builder.options = replace(builder.options, sanitize_overflow=False)
+            reuse_types()
             _route_helper_calls()
             _mend_arithmetic(builder)
             _guard_memory(builder, tensors)
@@ -91,7 +94,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _interpreted_language() -> Iterator[None]:
-    with restored(tl, tl.core, tl.math, tl.tensor, tl.dtype):
+    with restored(tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type):
         patches = interpreter._patch_lang(_interpreting.__wrapped__)  # type: ignore[attr-defined]
         try:
             yield
