@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import kernport
+from kernport.testing import observe
 from tiny_models import (
     FAMILIES,
     assert_alike,
@@ -223,6 +224,24 @@ def test_plain_torch_module_is_patched_but_a_subclass_with_its_own_formula_is_le
     assert_close(model(x), expected)
     assert ops_run(plans) == {"rms_norm": 2, "layer_norm": 1}
     assert "nothing was replaced" in str(kernport.patch(torch.nn.Linear(2, 2)))
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_torchs_norm_keeps_small_calls_without_gradients_unless_a_scope_asks_for_kernels(norm):
+    kernport.patch(module := norm(512))
+    small, large = torch.randn(1, 512), torch.randn(512, 512)
+    for x, mode, scope, reaches_op in (
+        (small, torch.no_grad, kernport.strict(False), False),
+        (small, torch.no_grad, kernport.simulate("h100"), True),
+        (small, torch.no_grad, kernport.use_backend("reference"), True),
+        (small, torch.enable_grad, kernport.strict(False), True),
+        (large, torch.no_grad, kernport.strict(False), True),
+    ):
+        with mode(), scope, observe() as plans:
+            assert_close(module(x), norm(512)(x))
+        assert len(plans) == reaches_op
+    with torch.no_grad(), kernport.strict(), pytest.raises(kernport.NoKernelError):
+        module(small)
 
 
 def test_other_heads_get_the_layers_and_keep_their_loss(plans, device):

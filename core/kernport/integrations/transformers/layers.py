@@ -1,17 +1,21 @@
 """The forwards that replace those of norms and MLPs. Each reads its module anew on every call."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from kernport.integrations.transformers.families import Family
 from kernport.nn.gated import project_gated
 from kernport.ops import layer_norm, rms_norm
+from kernport.runtime.scope import Scope, current_token
 
 Forward = Callable[..., Any]
 
+_LAUNCH_BOUND_ELEMENTS = 2**18
 _ACTIVATIONS = {
     ("torch.nn.modules.activation", "SiLU"): "silu",
     ("transformers.activations", "SiLUActivation"): "silu",
@@ -22,11 +26,36 @@ _ACTIVATIONS = {
 
 
 def torch_layer_norm_forward(original: Forward) -> Forward:
-    return lambda self, input: layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+    def forward(self: Any, input: Tensor) -> Any:
+        if _is_decoding_step(input):
+            return original(self, input)
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    return forward
 
 
 def torch_rms_norm_forward(original: Forward) -> Forward:
-    return lambda self, x: rms_norm(x, self.normalized_shape, self.weight, self.eps)
+    def forward(self: Any, x: Tensor) -> Any:
+        if _is_decoding_step(x):
+            return original(self, x)
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+    return forward
+
+
+def _is_decoding_step(x: Tensor) -> bool:
+    """torch.nn's norms are one launch already, and where only the host counts, theirs is the cheaper."""
+    return (
+        not (is_dynamo_compiling() or torch.is_grad_enabled())
+        and x.numel() < _LAUNCH_BOUND_ELEMENTS
+        and not _asks_for_kernels(current_token())
+    )
+
+
+@lru_cache
+def _asks_for_kernels(token: str) -> bool:
+    scope = Scope.decode(token)
+    return bool(scope.strict or scope.simulate or scope.backend or scope.op_backends)
 
 
 def norm_forward(family: Family, original: Forward) -> Forward:
