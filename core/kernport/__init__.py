@@ -1,6 +1,9 @@
 """Fast Triton kernels under PyTorch ops, with each hardware vendor in a plugin of its own."""
 
-from kernport import nn, ops, tuning
+import importlib
+from typing import TYPE_CHECKING
+
+from kernport import ops, tuning
 from kernport.errors import (
     BrokenBackendError,
     KernelError,
@@ -14,7 +17,6 @@ from kernport.errors import (
 from kernport.explanation import Explanation, explain
 from kernport.hookspecs import hookimpl
 from kernport.integrations.aten import disable, enable
-from kernport.integrations.transformers import PatchEntry, PatchReport, patch, unpatch
 from kernport.records import (
     API_VERSION,
     AtenOp,
@@ -53,6 +55,23 @@ from kernport.runtime.plan import Plan
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.scope import autotune, configure, simulate, strict
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+
+if TYPE_CHECKING:
+    from kernport import nn
+    from kernport.integrations.transformers import PatchEntry, PatchReport, patch, unpatch
+else:
+
+    def __getattr__(name: str) -> object:
+        """What only models need is loaded on first use, to keep the import quick."""
+        if name == "nn":
+            return importlib.import_module("kernport.nn")
+        if name in ("PatchEntry", "PatchReport", "patch", "unpatch"):
+            return getattr(importlib.import_module("kernport.integrations.transformers"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

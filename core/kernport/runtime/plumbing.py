@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -85,7 +84,9 @@ class Runtime:
         for _ in range(repeats):
             flush.zero_()
             times.append(time_once(call))
-        return statistics.median(times)
+        from statistics import median  # slow to import, and only timing needs it
+
+        return median(times)
 
     def stall(self) -> None:
         """Keep the device busy while the host queues a timed call, so that its events see no host time."""
