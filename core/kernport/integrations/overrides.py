@@ -65,9 +65,9 @@ def _override(
             fewest, strict = answer
             if first.numel() >= fewest:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):
-                    named = aten.arguments(*args, **kwargs)
                     repays = strict or first.numel() >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
-                    if repays and named is not None and _takes(operator, token, named, strict):
+                    named = aten.arguments(*args, **kwargs) if repays else None
+                    if named is not None and _takes(operator, token, named, strict):
                         return operator.function(**named)
         return original(keyset, *args, **kwargs)
 

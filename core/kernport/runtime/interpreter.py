@@ -1,6 +1,6 @@
 """Runs `@triton.jit` functions on CPU tensors, in a process that can still compile them.
 
-Only this module and `type_cache` use the private parts of Triton's interpreter. It patches Triton's language
+Only this module and `type_cache` use the private parts of Triton's interpreter. The language is patched
 for the length of one launch, under the lock that compiles take too.
 """
 
