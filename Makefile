@@ -15,7 +15,9 @@ PLUGINS := $(wildcard plugins/*)
 
 TRITON32 := .venv/triton32
 
-.PHONY: demo test test-triton32 lint
+ASCEND := .venv/ascend
+
+.PHONY: demo test test-outside test-triton32 check-ascend lint
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -23,13 +25,29 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup
 
-# Cambricon's Triton is a fork of 3.2, so the portable and MLU kernels must keep to that language.
+# The template, the tutorial and the example plugins, in an environment of their own.
+test-outside: $(READY)
+	$(RUN) -m pytest tests/outside
+
+# Cambricon's and Ascend's Tritons are forks of 3.2, so their kernels and the portable ones must keep to that language.
 test-triton32: $(READY) $(TRITON32)
 	PYTHONPATH=$(TRITON32) $(RUN) -c "import triton; assert triton.__version__ == '3.2.0'"
 	PYTHONPATH=$(TRITON32) $(RUN) -m pytest -n auto --maxprocesses 12 -m triton32
 
 $(TRITON32): | $(READY)
 	$(RUN) -m pip install --quiet --no-deps --target $@ triton==3.2.0
+
+# Optional. Ascend's Triton takes the place of the stock one, so it gets its own environment.
+check-ascend: $(ASCEND)/.ready
+	$(ASCEND)/bin/kernport check --compile --backend ascend $(if $(OP),--op $(OP))
+
+$(ASCEND)/.ready: setup.cfg plugins/ascend/setup.cfg
+	$(PYTHON) -m venv $(ASCEND)
+	$(ASCEND)/bin/pip install --quiet "$(TORCH)"
+	$(ASCEND)/bin/pip uninstall --quiet --yes triton
+	$(ASCEND)/bin/pip install --quiet triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
+	$(ASCEND)/bin/pip install --quiet --editable . --editable plugins/ascend
+	touch $@
 
 lint: $(READY)
 	$(RUN) -m ruff check .

@@ -1,4 +1,5 @@
 import itertools
+import shlex
 import sys
 import textwrap
 
@@ -39,7 +40,7 @@ def run(capsys):
 
     def run(command):
         with pytest.raises(SystemExit) as ended:
-            main(command.split())
+            main(shlex.split(command))
         return ended.value.code, *capsys.readouterr()
 
     return run

@@ -1,9 +1,11 @@
 """Parts for the tests' plugins. `from fakes import *` brings no hook, only what hooks return."""
 
+import json
 import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
 from hypothesis import HealthCheck, settings
@@ -62,6 +64,14 @@ def faulty_kernel(fault, name="own", **fields):
     return Kernel(name=name, op="softmax", code=f"faulty_kernels:{fault}", **fields)
 
 
+def hook(signature, answer):
+    return f"\n@hookimpl\ndef kernport_{signature}:\n    return {answer}\n"
+
+
+def kernels(answer):
+    return hook("kernels(profile)", answer)
+
+
 def meta(shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -90,3 +100,10 @@ def run_python(source, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def on_host_device(source, vendor="mlu", **environment):
+    """What the source prints as JSON. `vendor` is the folder with a stand-in for one vendor's package."""
+    devices = Path(__file__).parent / "host_devices"
+    path = os.pathsep.join(filter(None, [str(devices / vendor), str(devices), os.environ.get("PYTHONPATH")]))
+    return json.loads(run_python(source, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="", **environment))

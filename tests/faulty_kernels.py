@@ -1,4 +1,4 @@
-"""One small softmax forward, with faults to switch on."""
+"""One small softmax, with faults to switch on."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from kernport import Config, Footprint, Schedule, TensorInfo, next_power_of_two
 @triton.jit
 def _softmax(x_ptr, y_ptr, width, row_stride, BLOCK_N: tl.constexpr, FAULT: tl.constexpr):
     cols = tl.arange(0, BLOCK_N)
-    at = tl.program_id(0) * row_stride + cols
+    at = tl.program_id(0) * (width if FAULT == "IgnoresTheStride" else row_stride) + cols
     x = tl.load(x_ptr + at, cols < width + (FAULT == "ReadsTooFar"), float("-inf")).to(tl.float32)
     if FAULT == "OverwritesInput":
         tl.store(x_ptr + at, x - 1, cols < width)
@@ -18,8 +18,26 @@ def _softmax(x_ptr, y_ptr, width, row_stride, BLOCK_N: tl.constexpr, FAULT: tl.c
     total = tl.sum(terms, 0)
     if FAULT == "RoundsTheSum":
         total = total.to(tl.float16).to(tl.float32)
-    written = width + (FAULT == "WritesTooFar") - (FAULT == "SkipsAColumn")
+    if FAULT == "SumsInHalf":
+        total = tl.zeros([], x_ptr.dtype.element_ty)
+        for first in range(0, width, 64):
+            total += tl.sum(tl.where((cols >= first) & (cols < first + 64), terms, 0.0), 0).to(total.dtype)
+    if FAULT == "WritesBetweenRows":
+        tl.store(x_ptr + at, 0.0, (cols == width) & (row_stride > width) & (tl.program_id(0) == 0))
+    written = (
+        width + (FAULT == "WritesTooFar") - (FAULT == "SkipsAColumn") + BLOCK_N * (FAULT == "LacksAMask")
+    )
     tl.store(y_ptr + tl.program_id(0) * width + cols, terms / total, cols < written)
+
+
+@triton.jit
+def _gradient(dy_ptr, y_ptr, dx_ptr, width, BLOCK_N: tl.constexpr, FAULT: tl.constexpr):
+    cols = tl.arange(0, BLOCK_N)
+    at = tl.program_id(0) * width + cols
+    dy = tl.load(dy_ptr + at, cols < width, 0.0).to(tl.float32)
+    y = tl.load(y_ptr + at, cols < width, 0.0).to(tl.float32)
+    along = 0.0 if FAULT == "WrongGradient" else tl.sum(dy * y, 0)
+    tl.store(dx_ptr + at, y * (dy - along), cols < width)
 
 
 class Sound(Schedule):
@@ -76,6 +94,45 @@ class RoundsTheSum(Sound):
     pass
 
 
+class LacksAMask(Sound):
+    pass
+
+
+class SumsInHalf(Sound):
+    pass
+
+
+class IgnoresTheStride(Sound):
+    pass
+
+
+class WritesBetweenRows(Sound):
+    pass
+
+
+class WritesPastTheOutputOnTheHost(Sound):
+    """As a kernel on hardware would, where nothing guards memory."""
+
+    def prepare(self, launch, config, bind):
+        run = super().prepare(launch, config, bind)
+        return lambda x, y: (run(x, y), y.as_strided((1,), (1,), y.storage_offset() + y.numel()).zero_())
+
+
+class SoundGradient(Sound):
+    def cannot(self, launch):
+        _, rows, width = launch.tensor("dy").shape
+        is_dense = all(info.strides == (0, width, 1) for info in launch.tensors.values())
+        return None if is_dense and rows <= 64 and width <= 4096 else "only a few contiguous rows"
+
+    def prepare(self, launch, config, bind):
+        sizes = {"width": launch.sizes["width"], "BLOCK_N": self.tile(launch, config)[0]}
+        return bind(_gradient, self.grid(launch), self.tensors(launch), **sizes, FAULT=type(self).__name__)
+
+
+class WrongGradient(SoundGradient):
+    pass
+
+
 class BindsAnAlignedInput(Sound):
     def tensors(self, launch):
         return [TensorInfo.dense(info.shape, info.dtype) for info in launch.tensors.values()]
@@ -91,3 +148,13 @@ class RejectedByTheCompiler(Sound):
 class FailsToCompile(Sound):
     def prepare(self, launch, config, bind):
         raise ValueError("bad IR")
+
+
+class NeverAccepts(Sound):
+    def cannot(self, launch):
+        return "never"
+
+
+class AnyRows(Sound):
+    def cannot(self, launch):
+        return None if launch.sizes["width"] <= 4096 else "too wide"

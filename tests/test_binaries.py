@@ -9,12 +9,16 @@ import torch
 import kernport
 from fakes import meta
 from kernport.testing import Target
-from kernport.testing.compilation import Call, compile_builds, plan_builds, spec_calls
+from kernport.testing.calls import Call
+from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
 from training_calls import TRAINING_OPS
 
 BF16, F32 = torch.bfloat16, torch.float32
 GPUS = {
-    name: info.name for info in kernport.list_backends() for name in info.known_devices if info.name != "mlu"
+    name: info.name
+    for info in kernport.list_backends()
+    for name in info.known_devices
+    if info.name in ("cuda", "rocm")
 }
 WIDE_LOAD = r"ld\.global\S*\.v4\.b32|cp\.async\.cg|_load_dwordx4|_load_b128"
 

@@ -6,17 +6,12 @@ import pytest
 import torch
 
 import kernport
-from fakes import KNOWS_A_CHIP, chip
+from fakes import chip
 from kernport.bench import measurement, peers
 from kernport.bench.plot import save_plot
 from kernport.bench.results import Report, Row, Timing
 from kernport.cli.bench import print_report
 from kernport.cli.workload import choose_work
-
-
-def only(fault):
-    kernels = f"[faulty_kernel({fault!r}), *(k for k in portable_kernels('softmax') if k.backward)]"
-    return f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return {kernels}"
 
 
 def test_module_prints_ops_as_json():
@@ -37,7 +32,7 @@ def test_tables_name_kernels_and_evidence(run):
 def test_broken_plugin_is_listed_with_its_reason_and_fails_a_check(install, run):
     install("acme", "raise OSError('libacme.so [missing]')")
     code, out, _ = run("backends --json")
-    acme, cuda, *_ = json.loads(out)
+    acme, _, cuda, *_ = json.loads(out)
     assert (code, acme["status"], acme["devices"], cuda["name"]) == (0, "broken", [], "cuda")
     assert "libacme.so [missing]" in run("backends")[1]
     code, _, err = run("check --backend acme")
@@ -65,6 +60,9 @@ def test_explain_plans_a_huge_call_without_allocating_it(run):
         ("explain softmax --shape 4 --simulate h10", "did you mean 'h100'"),
         ("ops --backend cdua", "did you mean 'cuda'"),
         ("check --op sofmax", "did you mean 'softmax'"),
+        ("check --op softmax --case 'od rows'", "did you mean 'odd rows'"),
+        ("check --dtype half16", "dtype 'half16'"),
+        ("check --compile --case 0-d", "neither --case nor --jobs"),
         ("bench --peer ligr", "did you mean 'liger'"),
         ("bench --shape 4,4 --dim 2", "has no dim 2"),
         ("bench --dim 0", "--dim needs --shape"),
@@ -80,23 +78,6 @@ def test_mistake_gets_one_line_and_a_failing_exit(run, command, message):
     code, out, err = run(command)
     assert (code, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
-
-
-@pytest.mark.parametrize(("fault", "expected_code"), [("Sound", 0), ("SkipsAColumn", 1)])
-def test_check_exits_by_its_verdict_and_counts_what_it_skipped(install, run, fault, expected_code):
-    install("acme", only(fault))
-    code, out, _ = run("check --backend acme --json")
-    target, _ = json.loads(out)["targets"]
-    assert (code, bool(target["failed"])) == (expected_code, bool(expected_code))
-    assert target["target"] == "acme on chip (simulated)"
-    assert "own" in target["kernels"]
-    assert target["skipped"] > 0
-
-
-def test_check_in_which_no_kernel_ran_fails(install, run):
-    install("acme", KNOWS_A_CHIP)
-    code, out, _ = run("check --backend acme")
-    assert (code, out.splitlines()[-1]) == (1, "FAILED; no kernel ran")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -1,13 +1,13 @@
-"""The shipped backends pass the generated checks, and those checks catch faulty kernels."""
+"""The shipped backends pass the generated checks."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
 import kernport
-from fakes import KNOWS_A_CHIP
-from kernport.testing import Target, cases, find_targets, run_case, unreached_kernels
+from kernport.testing import cases, find_targets, run_case, unreached_kernels
 from kernport.testing.accuracy import find_inaccuracy
 from training_calls import TRAINING_OPS
 
@@ -30,7 +30,9 @@ def test_samples_reach_and_pass_every_kernel_on_a_small_chip(op, dtype):
     assert unreached_kernels(outcomes) == never_in_half
 
 
-@pytest.mark.parametrize("backend", ["rocm", pytest.param("mlu", marks=pytest.mark.triton32)])
+@pytest.mark.parametrize(
+    "backend", ["rocm", *(pytest.param(name, marks=pytest.mark.triton32) for name in ("mlu", "ascend"))]
+)
 @pytest.mark.parametrize(
     ("op", "dtype"), [("softmax", torch.float32), ("log_softmax", torch.bfloat16)], ids=str
 )
@@ -39,30 +41,6 @@ def test_samples_reach_and_pass_every_kernel_of_an_absent_vendor(backend, op, dt
     outcomes = [run_case(case) for case in cases(small_chip, op) if case.dtype == dtype]
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     assert unreached_kernels(outcomes) == []
-
-
-@pytest.mark.parametrize(
-    ("fault", "complaint"),
-    [
-        ("Sound", None),
-        ("ReadsTooFar", "reads outside its tensors"),
-        ("WritesTooFar", "writes outside its tensors"),
-        ("SkipsAColumn", "is nan at"),
-        ("OverwritesInput", "was overwritten"),
-        ("RoundsTheSum", "error of"),
-    ],
-)
-def test_checks_name_a_kernels_fault(install, fault, complaint):
-    kernels = f"[faulty_kernel({fault!r}), *portable_kernels()]"
-    install("acme", f"{KNOWS_A_CHIP}\n@hookimpl\ndef kernport_kernels(profile): return {kernels}")
-    target = Target(backend="acme", simulated="chip")
-    case = next(case for case in cases(target, "softmax") if case.sample.name == "odd rows")
-    outcome = run_case(dataclasses.replace(case, dtype=torch.float32))
-    if complaint:
-        assert outcome.status == "failed"
-        assert complaint in "; ".join(outcome.problems)
-    else:
-        assert (outcome.status, "own" in outcome.kernels) == ("passed", True)
 
 
 def test_an_error_sample_that_raises_nothing_fails():
@@ -83,10 +61,22 @@ def test_accuracy_allows_another_order_of_summing_but_no_lost_digit():
     assert "torch.float16" in judge(pytorch.half())
 
 
+@pytest.mark.parametrize(
+    ("actual", "is_right"), [(700, True), (math.inf, True), (702, False), (math.nan, False)]
+)
+def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_right):
+    values = torch.tensor(actual).half(), torch.tensor(math.inf).half(), torch.tensor(700.1).double()
+    assert (find_inaccuracy(*values, kernport.Tolerance(), torch.float16) is None) == is_right
+
+
 @pytest.mark.parametrize("op", TRAINING_OPS)
 @pytest.mark.parametrize(
     ("backend", "dtype"),
-    [("rocm", torch.float16), pytest.param("mlu", torch.bfloat16, marks=pytest.mark.triton32)],
+    [
+        ("rocm", torch.float16),
+        pytest.param("mlu", torch.bfloat16, marks=pytest.mark.triton32),
+        pytest.param("ascend", torch.float32, marks=pytest.mark.triton32),
+    ],
     ids=str,
 )
 def test_samples_reach_and_pass_every_training_kernel_of_an_absent_vendor(backend, dtype, op):

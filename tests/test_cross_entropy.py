@@ -53,7 +53,7 @@ def test_no_label_counts(device, loss, rows):
 
 
 @either
-@pytest.mark.parametrize("chip", ["h100", "mlu590"])
+@pytest.mark.parametrize("chip", ["h100", "mlu590", "ascend910b"])
 @pytest.mark.parametrize("stray", [4, -1, 2**32 + 1])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_label_out_of_range_raises_pytorchs_error_and_is_never_read(loss, chip, stray, reduction):

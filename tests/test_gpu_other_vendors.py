@@ -1,4 +1,4 @@
-"""The ROCm and MLU kernels, compiled for an NVIDIA GPU and run there.
+"""The ROCm, MLU and Ascend kernels, compiled for an NVIDIA GPU and run there.
 
 That shows nothing of their own hardware, but it does show them as real parallel code, at sizes that the
 interpreter cannot reach.
@@ -25,6 +25,7 @@ def kernport_match_device(device):
 """
 # One warp stands for an MLU's core, so its tiles must be small.
 LIMITS = {"rocm": {}, "mlu": {"on_chip_bytes": 32768, "register_bytes": 0, "cores": 4}}
+LIMITS["ascend"] = {**LIMITS["mlu"], "any_masks": False}
 
 
 @pytest.mark.parametrize("vendor", LIMITS)
@@ -37,9 +38,15 @@ def test_samples_pass_on_the_vendors_own_kernels(install, op, vendor):
     assert len(own & {kernel for outcome in outcomes for kernel in outcome.kernels}) >= 2
 
 
-@pytest.mark.parametrize("op", ["layer_norm", "add_rms_norm", "cross_entropy"])
-def test_samples_pass_on_the_mlus_training_kernels(install, op):
-    install("borrower", BORROWER.format(vendor="mlu", limits=LIMITS["mlu"]), priority=1)
+@pytest.mark.parametrize(
+    ("vendor", "op"),
+    [
+        *(("mlu", op) for op in ("layer_norm", "add_rms_norm", "cross_entropy")),
+        *(("ascend", op) for op in ("cross_entropy", "jsd", "linear_jsd")),
+    ],
+)
+def test_samples_pass_on_the_vendors_training_kernels(install, vendor, op):
+    install("borrower", BORROWER.format(vendor=vendor, limits=LIMITS[vendor]), priority=1)
     target = Target(backend="borrower", device=torch.device("cuda"))
     outcomes = [run_case(case) for case in cases(target, op) if case.dtype == torch.bfloat16]
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
@@ -60,6 +67,7 @@ def test_every_mlu_tile_mode_matches_pytorch(install, op, mode, shape):
     ("vendor", "schedule", "shape"),
     [
         ("rocm", "waves", (524289, 4096)),
+        ("ascend", "core_share", (524289, 4096)),
         ("mlu", "inner_row_loop", (2**22 + 1, 512)),
         ("mlu", "inner_column_loop", (524289, 4096)),
         ("mlu", "non_inner_column_loop", (4097, 512, 1024)),

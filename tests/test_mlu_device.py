@@ -1,31 +1,24 @@
 """Real `device="mlu"` dispatch, in subprocesses, on the host-backed stand-in for Cambricon's stack."""
 
-import json
-import os
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
-from fakes import run_python
+from fakes import on_host_device
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python devices")
 
 PRELUDE = """
 import json, torch, kernport, torch_mlu
 from kernport.testing import compare_with_pytorch, observe
-from torch_mlu.triton_fork import BangUtils, launches
+from host_memory import aten_calls, launches
+from torch_mlu import BangUtils
 """
 
 
-def with_torch_mlu(source, folder=Path(__file__).parent / "host_mlu", **environment):
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    return json.loads(run_python(source, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="", **environment))
-
-
 def on_mlu(source, **environment):
-    return with_torch_mlu(PRELUDE + textwrap.dedent(source), **environment)
+    return on_host_device(PRELUDE + textwrap.dedent(source), **environment)
 
 
 def test_mlu_tensors_reach_the_plugins_kernels_with_autograd():
@@ -44,7 +37,7 @@ def test_mlu_tensors_reach_the_plugins_kernels_with_autograd():
             "launches": [[l["function"], l["grid"][0], l["num_stages"], l["bottleneck"]] for l in launches],
             "plan": [plans[0].backend, plans[0].simulated, plans[0].runtime.dispatch_key],
             "profile": [profile.arch, profile.cores, profile.on_chip_bytes],
-            "fell back": [name for name in torch_mlu.device.aten_calls if "softmax" in name],
+            "fell back": [name for name in aten_calls if "softmax" in name],
         }
         with kernport.strict():
             for shape in (3, 20001), (9, 300, 70):
@@ -70,7 +63,7 @@ def test_training_ops_run_on_an_mlu_that_cannot_assert_and_a_stray_target_still_
             try:
                 kernport.ops.cross_entropy(logits, target + 32)
             except IndexError as error:
-                tried = "aten::_assert_async" in torch_mlu.device.aten_calls
+                tried = "aten::_assert_async" in aten_calls
                 print(json.dumps([problems, str(error), tried]))
     """)
     assert result == [[], "Target 40 is out of bounds.", False]
@@ -98,14 +91,24 @@ kernport.cli.main(["backends", "--json"])
 """
 
 
+def test_kit_runs_on_the_device_with_its_fences():
+    result = on_mlu("""
+        from kernport.testing import cases, find_targets, run_case
+        target = find_targets("mlu")[0]
+        (outcome,) = map(run_case, cases(target, "softmax", torch.float16, "odd rows"))
+        print(json.dumps([str(target), outcome.status, outcome.problems]))
+    """)
+    assert result == ["mlu on mlu:0", "passed", []]
+
+
 def test_command_imports_torch_mlu_to_find_the_device_but_listing_does_not():
-    (mlu,) = (backend for backend in with_torch_mlu(LIST_BACKENDS) if backend["name"] == "mlu")
+    (mlu,) = (backend for backend in on_host_device(LIST_BACKENDS) if backend["name"] == "mlu")
     assert (mlu["status"], mlu["devices"]) == ("active", ["mlu:0"])
 
 
 def test_torch_mlu_that_fails_to_import_breaks_only_its_backend(tmp_path):
     (tmp_path / "torch_mlu.py").write_text("raise OSError('libcnrt.so is missing')")
-    broken = [backend for backend in with_torch_mlu(LIST_BACKENDS, tmp_path) if backend["status"] == "broken"]
+    broken = [backend for backend in on_host_device(LIST_BACKENDS, tmp_path) if backend["status"] == "broken"]
     assert [(backend["name"], "libcnrt.so" in backend["reason"]) for backend in broken] == [("mlu", True)]
 
 

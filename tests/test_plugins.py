@@ -1,27 +1,24 @@
 """Discovery and selection, with plugins behind real entry points."""
 
-import importlib
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import kernport
-from fakes import KNOWS_A_CHIP, MATCHES_THE_CPU, PORTABLE, VENDOR
+from fakes import KNOWS_A_CHIP, MATCHES_THE_CPU, PORTABLE, VENDOR, hook, kernels
 from kernport.ops import softmax
 
 X = torch.randn(3, 20)
 
 
-def hook(signature, answer):
-    return f"\n@hookimpl\ndef kernport_{signature}:\n    return {answer}\n"
-
-
-def kernels(answer):
-    return hook("kernels(profile)", answer)
+def adds_an_op(name):
+    kernel = f"replace(faulty_kernel('Sound'), op={name!r})"
+    spec = f"replace(built_in['softmax'].spec, name={name!r}, backward=None, aten=(), kernels=[{kernel}])"
+    return "from dataclasses import replace\nfrom kernport.ops.catalog import built_in" + hook(
+        "ops()", f"[{spec}]"
+    )
 
 
 def backend(name):
@@ -66,11 +63,28 @@ def test_broken_plugin_is_set_aside_with_one_warning_and_stops_nothing(install, 
         pass
 
 
-def test_second_backend_of_a_name_is_set_aside(install):
-    install("cuda", priority=-1)
-    with pytest.warns(kernport.PluginWarning, match="'cuda' is already taken"):
+def test_two_backends_of_one_name_are_an_error_that_names_both_packages(install, run):
+    package = install("cuda", priority=-1)
+    message = f"kernport-cuda and {package} both define the backend 'cuda'"
+    with pytest.warns(kernport.PluginWarning, match=message):
         broken = [info.status == "broken" for info in kernport.list_backends() if info.name == "cuda"]
     assert broken == [False, True]
+    with pytest.raises(kernport.NameClashError, match=message), kernport.use_backend("cuda"):
+        pass
+    assert run("check --backend cuda") == (2, "", f"kernport: {message}; uninstall or rename one\n")
+    with kernport.simulate("h100"), kernport.strict():
+        assert_close(softmax(X, -1), torch.softmax(X, -1))
+
+
+def test_two_ops_of_one_name_are_an_error_that_names_both_packages(install):
+    first, second = (install(name, adds_an_op("contested")) for name in ("one", "other"))
+    message = f"{first} and {second} both define the op 'contested'"
+    with pytest.warns(kernport.PluginWarning, match=message):
+        kernport.list_ops()
+    for ask in lambda: kernport.ops.contested, lambda: kernport.get_op("contested"):
+        with pytest.raises(kernport.NameClashError, match=message):
+            ask()
+    assert kernport.get_op("softmax").kernels
 
 
 def test_extension_that_raises_while_planning_leaves_the_call_to_its_owner(install):
@@ -93,7 +107,7 @@ def test_owner_that_raises_while_planning_leaves_the_call_to_the_reference(insta
 def test_first_match_by_priority_then_name_owns_the_device(install):
     for name, priority in ("low", -1), ("beta", 5), ("alpha", 5):
         install(name, MATCHES_THE_CPU, priority=priority)
-    infos = [info for info in kernport.list_backends() if info.name not in ("cuda", "mlu", "rocm")]
+    infos = [info for info in kernport.list_backends() if info.name not in ("ascend", "cuda", "mlu", "rocm")]
     assert [(info.name, info.status) for info in infos] == [
         ("alpha", "active"),
         ("beta", "no-device"),
@@ -188,24 +202,13 @@ def test_other_kernel_errors_are_raised_not_hidden(install, fault, message):
         run_on_chip()
 
 
-def test_plugin_can_add_an_op(install):
-    source = """
-        import dataclasses
-        from kernport.ops.catalog import built_in
-        base = built_in["softmax"].spec
-        kernel = dataclasses.replace(faulty_kernel("Sound"), op="share")
-        SPEC = dataclasses.replace(base, name="share", backward=None, kernels=[kernel])
-    """
-    module = install(
-        "acme", VENDOR + "\n".join(map(str.strip, source.splitlines())) + hook("ops()", "[SPEC]")
-    )
-    assert kernport.get_op("share").spec is importlib.import_module(module).SPEC
-    with kernport.simulate("chip"), kernport.strict():
+def test_added_op_runs_on_other_backends_even_if_its_hook_builds_the_spec_anew(install, run):
+    install("adder", adds_an_op("share"))
+    assert {kernel.own for kernel in kernport.get_op("share").kernels} == {False}
+    with kernport.simulate("h100"), kernport.strict():
         assert_close(kernport.ops.share(X, -1), torch.softmax(X, -1))
-
-
-def test_plugin_in_the_docs_works(install):
-    page = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
-    install("acme", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], backend=False)
-    with kernport.simulate("acme1"), kernport.strict():
-        assert_close(softmax(X, -1), torch.softmax(X, -1))
+    code, out, _ = run("check --backend adder --simulate mi300x --case 'odd rows'")
+    assert (code, out.splitlines()[0]) == (
+        0,
+        "adder on mi300x (simulated): 3 passed, 0 failed, 0 skipped; 1 kernels ran",
+    )

@@ -1,4 +1,4 @@
-"""The fine-tuning example and the training benchmark, run as their users run them."""
+"""The example scripts and the training benchmark, run as their users run them."""
 
 import json
 import os
@@ -52,3 +52,12 @@ def test_benchmark_gives_each_peers_speed_memory_and_loss():
     eager, ours = json.loads(output_of(*command.split(), "--rounds=1", "--no-generate", "--json"))["training"]
     assert ours["loss"] == pytest.approx(eager["loss"], rel=1e-3)
     assert ours["peak_gib"] < eager["peak_gib"]
+
+
+def test_own_kernel_runs_unchanged_on_each_vendor():
+    output = output_of("examples/own_kernel.py", "mi300x", "mlu590")
+    assert re.findall(r"(\S+).* backend (\w+), .*num_warps=(\d+).*: matches PyTorch", output) == [
+        *[("cuda:", "cuda", "4")] * HAS_GPU,
+        ("mi300x", "rocm", "2"),
+        ("mlu590", "mlu", "1"),
+    ]

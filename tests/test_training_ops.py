@@ -226,7 +226,8 @@ def test_rows_beyond_32_bit_offsets_are_right(device, op):
 @every_op
 @pytest.mark.parametrize("shape", [(64, 32768), (2**20, 2)], ids=["wide", "tall"])
 @pytest.mark.parametrize(
-    ("chip", "most_warps", "most_programs"), [("mi300x", 16, 2**22), ("mlu590", 4, 65535)]
+    ("chip", "most_warps", "most_programs"),
+    [("mi300x", 16, 2**22), ("mlu590", 4, 65535), ("ascend910b", 1, 48)],
 )
 def test_launches_keep_to_the_threads_and_the_grid(op, shape, chip, most_warps, most_programs):
     explanation = planned_example(chip, op, (1, shape[0], 1, shape[1]) if op == "rope" else shape)

@@ -9,6 +9,7 @@ from kernport.errors import (
     KernelError,
     KernportError,
     LaunchLimitError,
+    NameClashError,
     NoKernelError,
     PluginWarning,
     TableError,
@@ -58,15 +59,18 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 
 if TYPE_CHECKING:
     from kernport import nn
+    from kernport.decorator import PortableKernel, portable
     from kernport.integrations.transformers import PatchEntry, PatchReport, patch, unpatch
 else:
 
     def __getattr__(name: str) -> object:
-        """What only models need is loaded on first use, to keep the import quick."""
+        """What only models and kernel authors need is loaded on first use, to keep the import quick."""
         if name == "nn":
             return importlib.import_module("kernport.nn")
         if name in ("PatchEntry", "PatchReport", "patch", "unpatch"):
             return getattr(importlib.import_module("kernport.integrations.transformers"), name)
+        if name in ("PortableKernel", "portable"):
+            return getattr(importlib.import_module("kernport.decorator"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -96,6 +100,7 @@ __all__ = [
     "KernportError",
     "Launch",
     "LaunchLimitError",
+    "NameClashError",
     "NoKernelError",
     "OpInfo",
     "OpSpec",
@@ -103,6 +108,7 @@ __all__ = [
     "PatchReport",
     "Plan",
     "PluginWarning",
+    "PortableKernel",
     "Problem",
     "Runner",
     "Runtime",
@@ -129,6 +135,7 @@ __all__ = [
     "nn",
     "ops",
     "patch",
+    "portable",
     "portable_kernels",
     "simulate",
     "strict",

@@ -16,6 +16,10 @@ class BrokenBackendError(KernportError, RuntimeError):
     """A backend that was asked for by name has been set aside."""
 
 
+class NameClashError(KernportError, RuntimeError):
+    """Two plugins define the op or backend that was asked for by name."""
+
+
 class NoKernelError(KernportError, RuntimeError):
     """Under `strict()`, a call would have gone to the reference."""
 
@@ -38,7 +42,8 @@ class PluginWarning(UserWarning):
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
     names = sorted(known)
-    if nearest := get_close_matches(str(name).lower(), names, cutoff=0.5):
+    spelt = {known_name.lower(): known_name for known_name in names}
+    if nearest := [spelt[match] for match in get_close_matches(str(name).lower(), spelt, cutoff=0.5)]:
         hint = f"did you mean {' or '.join(map(repr, nearest))}?"
     else:
         hint = f"choose from {', '.join(names)}" if names else "none is installed"

@@ -9,6 +9,7 @@ from kernport.cli.check import check_command
 from kernport.cli.common import CommandError
 from kernport.cli.explain import explain_command
 from kernport.cli.listing import backends_command, ops_command
+from kernport.cli.new_backend import new_backend_command
 from kernport.cli.tune import tune_command
 from kernport.errors import KernportError
 
@@ -25,6 +26,7 @@ app.command("explain")(explain_command)
 app.command("check")(check_command)
 app.command("bench")(bench_command)
 app.command("tune")(tune_command)
+app.command("new-backend")(new_backend_command)
 
 
 def main(args: list[str] | None = None) -> None:

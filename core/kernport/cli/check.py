@@ -1,9 +1,10 @@
 """`kernport check`."""
 
-from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from kernport.cli.check_compile import check_binaries
@@ -16,16 +17,26 @@ from kernport.cli.common import (
     print_json,
     with_progress,
 )
-from kernport.registry import list_backends
-from kernport.testing import Outcome, Target, cases, find_targets, run_case, unreached_kernels
+from kernport.errors import unknown_name
+from kernport.registry import find_dtype, list_backends, list_ops
+from kernport.testing import Case, Outcome, Target, cases, find_targets, unreached_kernels
+from kernport.testing.summary import NO_KERNEL_RAN, as_record, summarize_target, summary_lines
+from kernport.testing.workers import run_cases
 
-_STATUSES = ("passed", "failed", "skipped")
+_NOTES = {
+    "unclaimed": "No kernel was offered for",
+    "unreached": "No sample reached",
+    "unknown_in_table": "A table names kernels that do not exist:",
+}
 
 
 def check_command(
     backend: BackendFilter = None,
     simulated: Simulated = None,
     op: OpFilter = None,
+    dtype: Annotated[str | None, typer.Option(help="Only this dtype.")] = None,
+    case: Annotated[str | None, typer.Option(metavar="NAME", help="Only the samples of this name.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes to simulate in; one a core.")] = None,
     compiled: Annotated[
         bool,
         typer.Option("--compile", help="Instead, build binaries for the known devices, with no hardware."),
@@ -33,6 +44,9 @@ def check_command(
     as_json: AsJson = False,
 ) -> None:
     """Compare backends' kernels with PyTorch. With no hardware, it simulates their known devices."""
+    if compiled and (case or jobs):
+        raise CommandError("--compile takes neither --case nor --jobs")
+    element = find_dtype(dtype) if dtype else None
     targets = find_targets(backend, simulated, hardware=not compiled)
     broken = [info for info in list_backends() if info.status == "broken" and backend in (None, info.name)]
     if not targets and not broken:
@@ -40,47 +54,65 @@ def check_command(
             raise CommandError(f"the backend {backend!r} does not know the device {simulated!r}")
         raise CommandError("there is nothing to check: no backend has a device here, or knows one by name")
 
-    report = (check_binaries if compiled else _check_results)(targets, op, quiet=as_json)
+    if compiled:
+        report = check_binaries(targets, op, element, quiet=as_json)
+    else:
+        report = _check_results(targets, _choose_cases(targets, op, element, case), jobs, quiet=as_json)
+        if case:
+            report["unreached"] = []
+        if op or dtype or case:
+            report["unclaimed"] = []
     report["faults"][:0] = [f"{info.name} is broken: {info.reason}" for info in broken]
     passed = not report["faults"] and not any(summary["failed"] for summary in report["targets"])
     if as_json:
         print_json({"ok": passed, **report})
     else:
-        if report["unreached"]:
-            print(f"No sample reached {', '.join(report['unreached'])}")
+        for key, note in _NOTES.items():
+            if report.get(key):
+                print(note, ", ".join(report[key]))
         print("ok" if passed else "; ".join(["FAILED", *report["faults"]]))
     if not passed:
         raise typer.Exit(1)
 
 
-def _check_results(targets: Sequence[Target], op: str | None, quiet: bool) -> dict[str, Any]:
-    outcomes, summaries = [], []
-    for target in targets:
-        results = [run_case(case) for case in with_progress(cases(target, op), str(target))]
+def _choose_cases(
+    targets: Sequence[Target], op: str | None, dtype: torch.dtype | None, name: str | None
+) -> list[list[Case]]:
+    listed = [cases(target, op, dtype) for target in targets]
+    names = {case.sample.name for found in listed for case in found}
+    if name and names and name not in names:
+        raise unknown_name("case", name, names)
+    return [[case for case in found if name in (None, case.sample.name)] for found in listed]
+
+
+def _check_results(
+    targets: Sequence[Target], listed: Sequence[Sequence[Case]], jobs: int | None, quiet: bool
+) -> dict[str, Any]:
+    unknown_in_table = sorted({name for target in targets for name in _unknown_in_table(target)})
+    outcomes: list[Outcome] = []
+    summaries, lost = [], set()
+    for target, own in zip(targets, listed, strict=True):
+        if target.backend in lost:
+            continue
+        try:
+            results = list(with_progress(run_cases(own, jobs), str(target), len(own)))
+        except BrokenProcessPool:
+            raise CommandError(f"a process died while checking {target}; --jobs 1 shows where") from None
         outcomes += results
-        summaries.append(_summary(target, results))
+        lost |= {target.backend for outcome in results if outcome.is_fatal}
+        summaries.append(summarize_target(str(target), list(map(as_record, results))))
         if not quiet:
-            _print_summary(summaries[-1])
-    faults = [] if any(outcome.kernels for outcome in outcomes) else ["no kernel ran"]
-    return {"targets": summaries, "faults": faults, "unreached": unreached_kernels(outcomes)}
-
-
-def _summary(target: Target, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    counts = Counter(outcome.status for outcome in outcomes)
+            print(*summary_lines(summaries[-1]), sep="\n", flush=True)
+    claimed = {case.op for own in listed for case in own}
     return {
-        "target": str(target),
-        **{status: counts[status] for status in _STATUSES},  # type: ignore[index]
-        "kernels": sorted({kernel for outcome in outcomes for kernel in outcome.kernels}),
-        "problems": [
-            {"case": str(outcome.case), "status": outcome.status, "problem": problem}
-            for outcome in outcomes
-            for problem in outcome.problems
-        ],
+        "targets": summaries,
+        "faults": [] if any(outcome.kernels for outcome in outcomes) else [NO_KERNEL_RAN],
+        "unclaimed": [info.name for info in list_ops() if info.name not in claimed],
+        "unreached": unreached_kernels(o for o in outcomes if o.case.target.backend not in lost),
+        "unknown_in_table": unknown_in_table,
     }
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
-    counts = ", ".join(f"{summary[status]} {status}" for status in _STATUSES)
-    print(f"{summary['target']}: {counts}; {len(summary['kernels'])} kernels ran", flush=True)
-    for problem in summary["problems"]:
-        print(f"  {problem['status']}: {problem['case']}: {problem['problem']}")
+def _unknown_in_table(target: Target) -> set[str]:
+    """Selection ignores them, so a misspelt name would go unnoticed."""
+    return target.table().keys() - {kernel.name for info in list_ops() for kernel in info.kernels}

@@ -3,15 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from kernport.cli.common import CommandError, print_table, with_progress
 from kernport.testing import Target
 from kernport.testing.compilation import Build, can_compile, compile_builds, plan_builds, spec_calls
 from kernport.testing.conformance import claimed_kernels
 
-_RESOURCES = ("threads", "registers", "spilled_bytes", "shared_bytes")
+_RESOURCES = {
+    "threads": "threads",
+    "registers": "registers",
+    "spilled_bytes": "spilled bytes",
+    "shared_bytes": "shared bytes",
+    "on_chip_bytes": "on-chip bytes",
+}
 
 
-def check_binaries(targets: Sequence[Target], op: str | None, quiet: bool) -> dict[str, Any]:
+def check_binaries(
+    targets: Sequence[Target], op: str | None, dtype: torch.dtype | None, quiet: bool
+) -> dict[str, Any]:
     """Compile for each target that has a compiler here, and give the report's fields."""
     able = [target for target in targets if can_compile(target)]
     unable = sorted({target.backend for target in targets if target not in able})
@@ -21,7 +31,7 @@ def check_binaries(targets: Sequence[Target], op: str | None, quiet: bool) -> di
         print(f"Skipping {' and '.join(unable)}, which cannot compile without the device")
     summaries, claimed, built = [], set(), set()
     for target in able:
-        planned = plan_builds(target, spec_calls(target, op))
+        planned = plan_builds(target, spec_calls(target, op, dtype))
         builds = list(with_progress(compile_builds(target, planned), str(target), len(planned)))
         claimed |= claimed_kernels(target, op)
         built |= {f"{target.backend}/{build.kernel}" for build in builds if build.resources}
@@ -61,10 +71,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
     for binary in summary["binaries"]:
         by_kernel.setdefault(binary["kernel"], []).append(binary)
     print(f"{summary['target']}: {summary['passed']} binaries passed, {summary['failed']} failed")
+    reported = [name for name in _RESOURCES if any(name in binary for binary in summary["binaries"])]
     print_table(
-        ["kernel", "binaries", "most threads", "registers", "spilled bytes", "shared bytes"],
+        ["kernel", "binaries", *(f"most {_RESOURCES[name]}" for name in reported)],
         (
-            [kernel, str(len(binaries)), *(_most(binaries, resource) for resource in _RESOURCES)]
+            [kernel, str(len(binaries)), *(_most(binaries, resource) for resource in reported)]
             for kernel, binaries in sorted(by_kernel.items())
         ),
     )

@@ -1,6 +1,5 @@
 """`kernport explain`."""
 
-import dataclasses
 from contextlib import nullcontext
 from typing import Annotated, Any
 
@@ -26,6 +25,7 @@ from kernport.runtime.plan import Plan
 from kernport.runtime.scope import current_scope, simulate
 
 _CONFIG_KEYS = ("meta", "num_warps", "num_stages", "options")
+_REFUSAL_KEYS = ("backend", "kernel", "reason")
 
 
 def explain_command(
@@ -64,5 +64,5 @@ def _plan_json(plan: Plan) -> dict[str, Any]:
         "config": plan.config and {key: getattr(plan.config, key) for key in _CONFIG_KEYS},
         "grids": plan.grids,
         "reason": plan.reason,
-        "skipped": [dataclasses.asdict(refusal) for refusal in plan.refusals],
+        "skipped": [{key: getattr(refusal, key) for key in _REFUSAL_KEYS} for refusal in plan.refusals],
     }

@@ -85,6 +85,18 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 
 
+@triton.jit
+def load_counted(
+    pointers: tl.tensor, mask: tl.tensor, in_use: tl.tensor, counted: tl.tensor, other: tl.constexpr,
+    SKIPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In float32, with `other` in the rows that do not count. With `SKIPS`, those are not read."""
+    if SKIPS:
+        return tl.load(pointers, mask & counted, other).to(tl.float32)
+    else:
+        return tl.where(counted, tl.load(pointers, mask & in_use, other).to(tl.float32), other)
+
+
 def common_vector(launch: Launch) -> int:
     """The most elements, up to 8, that divide the width and every row's start."""
     strides = [info.strides for info in tensor_infos(launch)]
@@ -94,13 +106,14 @@ def common_vector(launch: Launch) -> int:
 
 
 def block_arguments(launch: Launch) -> dict[str, Any]:
-    """`row_arguments`, the call's scalars, `VECTOR` and `PEEL`."""
-    infos, vector = tensor_infos(launch), common_vector(launch)
+    """`row_arguments`, the call's scalars, `VECTOR`, `PEEL` and `SKIPS`."""
+    infos, vector, any_masks = tensor_infos(launch), common_vector(launch), launch.profile.any_masks
     can_peel = len(row_phases(launch, _VECTOR)) == 1 and all(
         info.aligned and info.strides[2] == 1 for info in infos
     )
-    peels = can_peel and vector < _VECTOR and launch.sizes["width"] >= _MIN_PEELED_WIDTH
-    return {**row_arguments(launch), **launch.scalars, "VECTOR": _VECTOR if peels else vector, "PEEL": peels}
+    peels = any_masks and can_peel and vector < _VECTOR and launch.sizes["width"] >= _MIN_PEELED_WIDTH
+    flags = {"VECTOR": _VECTOR if peels else vector, "PEEL": peels, "SKIPS": any_masks}
+    return {**row_arguments(launch), **launch.scalars, **flags}
 
 
 def block_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:

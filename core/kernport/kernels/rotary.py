@@ -81,7 +81,8 @@ def rotary(
             mask = in_use & (heads < Q_HEADS)
             _rotate(q_ptr + at + cols, q_out_ptr + to + cols, mask, cos, sin, in_use, HALF, TRANSPOSED)
         else:
-            heads -= Q_BLOCKS * BLOCK_HEADS
+            # Not from the heads above: some compilers cannot bound an axis by a difference of tiles.
+            heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
             at = _starts(sample, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
             to = _starts(
                 sample, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR

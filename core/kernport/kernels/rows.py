@@ -48,8 +48,7 @@ def row_vector(launch: Launch) -> int:
 
 def rows_for_bytes(launch: Launch, run_bytes: int) -> int:
     """How many interleaved rows a tile needs, for its contiguous runs to be this long."""
-    itemsize = min(dtype.itemsize for dtype in launch.dtypes)
-    return min(run_bytes // itemsize, next_power_of_two(launch.sizes["rows"]))
+    return min(launch.elements_in(run_bytes), next_power_of_two(launch.sizes["rows"]))
 
 
 def count_rows(launch: Launch) -> int:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 STRAY = tl.constexpr(float("-inf"))
 """As a row's count, it marks a label that is out of range."""
@@ -40,7 +40,9 @@ def finish_loss(
             loss += _pick(sums, term) / (_pick(sums, TERMS + term) if MEAN else divisor)
         tl.store(loss_ptr, loss)
     if totals_ptr is not None:
-        tl.store(totals_ptr + kinds - TERMS, sums, kinds >= TERMS)
+        # One by one: some compilers refuse a tile whose masked lanes lie before the tensor.
+        for total in tl.static_range(KINDS - TERMS):
+            tl.store(totals_ptr + total, _pick(sums, TERMS + total))
     if valid_ptr is not None:
         tl.store(valid_ptr, tl.where(_pick(sums, KINDS - 1) == STRAY, 0, 1))
 
@@ -83,6 +85,8 @@ def bind_finish_loss(
     """The runner takes the parts, the loss if it `reduces`, `totals` and `valid`, or None for each."""
     n_parts, kinds = parts.shape
     outputs = [launch.tensors.get(name) for name in ("loss" if reduces else "", "totals", "valid")]
+    # Blind to `n_parts`, so that a new size compiles nothing.
+    most_parts = next_power_of_two(config.meta.get("PROGRAMS_PER_CORE", 0) * launch.profile.cores or 4096)
     return bind(
         finish_loss,
         (1,),
@@ -91,7 +95,7 @@ def bind_finish_loss(
         divisor=launch.scalars.get("divisor", 1.0),
         KINDS=kinds,
         MEAN=mean,
-        BLOCK=clamp_to_power_of_two(2 * launch.tile_elements(config) // kinds, 1, 4096),
+        BLOCK=clamp_to_power_of_two(2 * launch.tile_elements(config) // kinds, 1, min(most_parts, 4096)),
     )
 
 

@@ -1,14 +1,15 @@
 """Every op by name: the core's, then those that plugins add."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 from kernport.errors import summarize, unknown_name
 from kernport.records import OpSpec
 from kernport.runtime import plan_cache
-from kernport.runtime.discovery import working_plugins
+from kernport.runtime.discovery import plugins, working_plugins
 from kernport.runtime.dispatch import Operator
+from kernport.runtime.plugin import Plugin
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,25 +24,36 @@ def define(spec: OpSpec[P, R]) -> Callable[P, R]:
 
 
 def operators() -> dict[str, Operator[..., Any]]:
-    found = dict(built_in)
+    found, holders = dict(built_in), dict[str, Plugin]()
     with plan_cache.lock:
         for plugin in working_plugins():
-            specs = plugin.ask("kernport_ops") or ()
-            if taken := [spec.name for spec in specs if spec.name in found]:
-                plugin.set_aside(f"the op name {taken[0]!r} is already taken")
-                continue
-            try:
-                found |= {spec.name: _operator_for(spec) for spec in specs}
-            except Exception as error:
-                plugin.set_aside(f"PyTorch refused one of its ops: {summarize(error)}")
+            added = _operators_of(plugin, holders)
+            found |= added
+            holders |= dict.fromkeys(added, plugin)
     return dict(sorted(found.items()))
 
 
 def find_operator(name: str) -> Operator[..., Any]:
     found = operators()
+    for plugin in plugins():
+        plugin.check_uncontested("op", name)
     if name not in found:
         raise unknown_name("op", name, found)
     return found[name]
+
+
+def _operators_of(plugin: Plugin, holders: Mapping[str, Plugin]) -> dict[str, Operator[..., Any]]:
+    """All of the plugin's ops, or none if it has to be set aside."""
+    for name in (spec.name for spec in plugin.specs):
+        if name in built_in:
+            plugin.set_aside(f"the op name {name!r} is already taken by Kernport itself")
+        elif name in holders and not plugin.fault:
+            plugin.lose_name("op", name, holders[name])
+    try:
+        return {} if plugin.fault else {spec.name: _operator_for(spec) for spec in plugin.specs}
+    except Exception as error:
+        plugin.set_aside(f"PyTorch refused one of its ops: {summarize(error)}")
+        return {}
 
 
 @cache

@@ -26,13 +26,23 @@ from kernport.ops.common import (
     dense_in_order,
     is_floating,
     loss_dtype,
-    portable_family,
     wants_gradient,
     widened,
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import class_losses as samples
-from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    AtenOp,
+    Backward,
+    Benchmark,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    kernel_family,
+)
 
 SETTINGS_SCHEMA = "str reduction, int ignore_index, float smoothing, float softcap, float z_loss"
 """The options that every stage begins with. A `softcap` of 0 is none."""
@@ -391,7 +401,7 @@ cross_entropy = define(
         ),
         results=1,
         constants=("weight",),
-        kernels=portable_family("cross_entropy", streamed="kernport.kernels.class_losses.streamed:Streamed"),
+        kernels=kernel_family(["cross_entropy"], streamed="kernport.kernels.class_losses.streamed:Streamed"),
         aten=[AtenOp(name="cross_entropy_loss", arguments=_from_aten)],
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,

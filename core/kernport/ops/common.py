@@ -1,21 +1,16 @@
 """What the specs share."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
 
-from kernport.records import FLOAT_DTYPES, Kernel, TensorInfo, kernel_family
+from kernport.records import FLOAT_DTYPES, TensorInfo
 
 NOT_FLOATING = "an input is no floating-point tensor"
 NOTHING_KEPT = "the forward kept nothing for it, because no input required a gradient then"
 ATEN_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
-
-
-def portable_family(op: str, /, **schedules: str) -> list[Kernel]:
-    return [replace(kernel, portable=True) for kernel in kernel_family([op], **schedules)]
 
 
 def is_floating(*values: Any) -> bool:

@@ -22,12 +22,22 @@ from kernport.ops.common import (
     dense_like,
     is_floating,
     loss_dtype,
-    portable_family,
     widened,
 )
 from kernport.ops.rows import elementwise_problem, ordered_problem
 from kernport.ops.samples import divergences as samples
-from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    AtenOp,
+    Backward,
+    Benchmark,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    kernel_family,
+)
 
 # A log-probability of -inf counts as this, where 0 * inf would give NaN.
 _IMPOSSIBLE = -1e30
@@ -316,7 +326,7 @@ kl_div = define(
             describe=_describe_kl_backward,
             save=_save_kl,
         ),
-        kernels=portable_family("kl_div", blocks="kernport.kernels.divergences.kullback_leibler:KlDiv"),
+        kernels=kernel_family(["kl_div"], blocks="kernport.kernels.divergences.kullback_leibler:KlDiv"),
         samples=samples.KL_SAMPLES,
         error_samples=samples.KL_ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(4096, 32000), dtype=torch.float32)],
@@ -343,7 +353,7 @@ jsd = define(
             save=_save_jsd,
         ),
         results=1,
-        kernels=portable_family("jsd", blocks="kernport.kernels.divergences.jensen_shannon:Jsd"),
+        kernels=kernel_family(["jsd"], blocks="kernport.kernels.divergences.jensen_shannon:Jsd"),
         samples=samples.JSD_SAMPLES,
         error_samples=samples.JSD_ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(4096, 32000), dtype=torch.float32)],

@@ -20,12 +20,21 @@ from kernport.ops.common import (
     check_same_shape,
     dense_like,
     is_floating,
-    portable_family,
     widened,
 )
 from kernport.ops.rows import elementwise_problem
 from kernport.ops.samples import gated as samples
-from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    Backward,
+    Benchmark,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    kernel_family,
+)
 
 P = ParamSpec("P")
 
@@ -149,7 +158,7 @@ def _spec(name: str, reference: Callable[P, Tensor], arguments: Callable[..., An
             describe=_describe_backward,
             save=_save,
         ),
-        kernels=portable_family(name, blocks="kernport.kernels.gated:Gated"),
+        kernels=kernel_family([name], blocks="kernport.kernels.gated:Gated"),
         samples=samples.SAMPLES[name],
         error_samples=samples.ERROR_SAMPLES[name],
         benchmarks=[Benchmark(shape=(8192, 14336))],

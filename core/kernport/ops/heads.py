@@ -26,7 +26,7 @@ from kernport.ops.common import (
     wants_gradient,
     widened,
 )
-from kernport.ops.rows import flat
+from kernport.ops.rows import STATISTICS, flat
 from kernport.records import Kernel, Problem, TensorInfo, Tensors
 from kernport.tuning.sizes import padded_width
 
@@ -149,6 +149,7 @@ def head_problem(
         tensors={name: weights.get(name) or flat(infos.get(name)) for name in (*inputs, *outputs)},
         outputs=tuple(outputs.values()),
         copied=tuple(copied),
+        accumulators=(*STATISTICS, "early_dw", "early_dbias"),
         **fields,
     )
 

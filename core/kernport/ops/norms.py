@@ -27,13 +27,23 @@ from kernport.ops.common import (
     dense_like,
     is_autocast,
     is_floating,
-    portable_family,
     wants_gradient,
     widened,
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import norms as samples
-from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    AtenOp,
+    Backward,
+    Benchmark,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    kernel_family,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -311,8 +321,8 @@ def _spec(
             spread=lambda dx, dweight, dbias: (dx, dx, dweight, dbias),
         ),
         results=1 + adds,
-        kernels=portable_family(
-            name, tiled="kernport.kernels.norms.tiled:Tiled", looped="kernport.kernels.norms.looped:Looped"
+        kernels=kernel_family(
+            [name], tiled="kernport.kernels.norms.tiled:Tiled", looped="kernport.kernels.norms.looped:Looped"
         ),
         samples=samples.SAMPLES[name],
         error_samples=samples.ERROR_SAMPLES[name],

@@ -15,11 +15,20 @@ from kernport.ops.common import (
     check_same_shape,
     dense_in_order,
     is_floating,
-    portable_family,
     wants_gradient,
 )
 from kernport.ops.samples import rotary as samples
-from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    Backward,
+    Benchmark,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    kernel_family,
+)
 
 _SCHEMA = "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool q_by_token, bool k_by_token) -> (Tensor, Tensor)"
 
@@ -143,7 +152,7 @@ rope = define(
         forward=Stage(schema=_SCHEMA, reference=partial(_stage, False), describe=_describe),
         backward=Backward(schema=_SCHEMA, reference=partial(_stage, True), describe=_describe, save=_save),
         constants=("cos", "sin"),
-        kernels=portable_family("rope", blocks="kernport.kernels.rotary:Rotary"),
+        kernels=kernel_family(["rope"], blocks="kernport.kernels.rotary:Rotary"),
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(4, 4096, 32, 128))],

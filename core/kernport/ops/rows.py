@@ -12,6 +12,8 @@ import torch
 
 from kernport.records import Problem, TensorInfo
 
+STATISTICS = ("stats", "totals")
+
 
 class _Axis(NamedTuple):
     size: int
@@ -78,6 +80,7 @@ def ordered_problem(
         tensors={name: views.get(name) or flat(others.get(name)) for name in (*inputs, *outputs)},
         outputs=tuple(outputs.values()),
         copied=tuple(copied),
+        accumulators=STATISTICS,
         **fields,
     )
 

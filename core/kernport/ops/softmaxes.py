@@ -10,7 +10,7 @@ import torch
 from torch._C import _is_any_autocast_enabled
 
 from kernport.ops.catalog import define
-from kernport.ops.common import is_autocast, portable_family
+from kernport.ops.common import is_autocast
 from kernport.ops.rows import row_problem
 from kernport.ops.samples.softmaxes import ERROR_SAMPLES, SAMPLES
 from kernport.records import (
@@ -22,6 +22,7 @@ from kernport.records import (
     Problem,
     Stage,
     Tensors,
+    kernel_family,
 )
 
 P = ParamSpec("P")
@@ -121,7 +122,7 @@ def _spec(
             describe=_describe_backward,
             save=_save,
         ),
-        kernels=portable_family(name, **_SCHEDULES),
+        kernels=kernel_family([name], **_SCHEDULES),
         aten=[AtenOp(name=f"{name}.int", arguments=_from_aten)],
         samples=SAMPLES,
         error_samples=ERROR_SAMPLES,

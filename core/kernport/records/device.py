@@ -35,6 +35,9 @@ class DeviceProfile:
     """The keys that `Config.options` may have."""
     headroom: float = 0.0
     """The share of `on_chip_bytes` that tiles leave free, for what the kernels' estimates miss."""
+    any_masks: bool = True
+    """Whether a load or store honours any mask. If not, a mask may only bound the axes of a tile, and the
+    portable kernels neither skip ignored rows nor peel unaligned ends."""
 
     def __post_init__(self) -> None:
         for field in ("cores", "warp_size", "max_threads", "on_chip_bytes"):

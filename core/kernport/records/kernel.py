@@ -95,6 +95,10 @@ class Launch:
         infos = [info for info in self.tensors.values() if info]
         return any(max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
 
+    def elements_in(self, run_bytes: int) -> int:
+        """The fewest elements that make a run of so many bytes in each of the tensors."""
+        return max(1, run_bytes // min(dtype.itemsize for dtype in self.dtypes))
+
     @property
     def tile_axes(self) -> Mapping[str, int]:
         return self.kernel.schedule.tile_axes(self)

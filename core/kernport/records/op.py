@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from kernport.records.bypass import bypassing
@@ -35,6 +35,8 @@ class Problem:
     """The inputs that a kernel gets as contiguous copies, because none could address their strides."""
     reused: Mapping[str, str] = field(default_factory=dict)
     """The outputs that are written over an input, and that input."""
+    accumulators: Collection[str] = ()
+    """The tensors that are float32 whatever the op's dtype, so that a kernel need not list that for them."""
     verify: Callable[[Tensors, Tensors], None] | None = None
     """Gets the inputs and outputs after each launch, and fails for bad values, such as a stray label."""
 
@@ -111,6 +113,8 @@ class OpSpec(Generic[P, R]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reference", bypassing(self.reference))
+        portable = [kernel if kernel.portable else replace(kernel, portable=True) for kernel in self.kernels]
+        object.__setattr__(self, "kernels", portable)
 
     def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """A sample's or an example's arguments, under the names of the op's parameters."""

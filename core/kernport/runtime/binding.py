@@ -57,7 +57,7 @@ class Binder:
         check_grid(self._profile, grid)
         self.grids.append(grid)
         given = {**self._config.meta, **scalars}
-        wanted = _parameters(function.fn)[len(tensors) :]
+        wanted = parameters_of(function.fn)[len(tensors) :]
         values = {parameter.name: given.get(parameter.name, parameter.default) for parameter in wanted}
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise TypeError(f"{function.fn.__name__} got no value for {', '.join(missing)}")
@@ -99,7 +99,7 @@ def load_nothing(binding: Binding) -> Runner:
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())
 
 

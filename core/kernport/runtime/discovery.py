@@ -48,6 +48,8 @@ def working_plugins() -> list[Plugin]:
 
 
 def find_plugin(name: str) -> Plugin:
+    for plugin in plugins():
+        plugin.check_uncontested("backend", name)
     for plugin in working_plugins():
         if plugin.name == name:
             return plugin
@@ -101,12 +103,14 @@ def _load() -> list[Plugin]:
     import importlib_metadata
 
     entries = sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda entry: entry.value)
-    loaded = [Plugin(entry.name, entry.load) for entry in entries]
+    loaded = [
+        Plugin(entry.name, entry.load, entry.dist.name if entry.dist else entry.value) for entry in entries
+    ]
     loaded.sort(key=lambda plugin: (-plugin.backend.priority, plugin.name))
-    taken = {REFERENCE}
+    holders: dict[str, Plugin] = {}
     for plugin in loaded:
-        if plugin.name in taken:
-            plugin.set_aside(f"the backend name {plugin.name!r} is already taken")
-        elif not plugin.fault:
-            taken.add(plugin.name)
+        if plugin.name == REFERENCE:
+            plugin.set_aside(f"the backend name {REFERENCE!r} stands for plain PyTorch")
+        elif not plugin.fault and holders.setdefault(plugin.name, plugin) is not plugin:
+            plugin.lose_name("backend", plugin.name, holders[plugin.name])
     return loaded

@@ -11,8 +11,8 @@ import torch
 from kernport.errors import NoKernelError
 from kernport.records import OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
-from kernport.runtime.observation import recorded
-from kernport.runtime.plan import Plan, kernel_call
+from kernport.runtime.observation import observation_of, recorded
+from kernport.runtime.plan import Plan, kernel_call, poisoning_allocator
 from kernport.runtime.scope import Scope
 from kernport.runtime.selection import EMPTY, select
 from kernport.runtime.shortcuts import add_shortcut
@@ -91,8 +91,8 @@ def plan_for(
     may_time: bool = False,
 ) -> Plan:
     present = [tensor for tensor in tensors if tensor is not None]
-    _check_one_device(spec.name, present)
-    if reason := _unaddressable(present):
+    check_one_device(spec.name, present)
+    if reason := unaddressable(present):
         return Plan(op=spec.name, backward=stage is spec.backward, reason=reason)
     return select(spec, stage, scope, present[0].device, tensors, options, may_time=may_time)
 
@@ -110,15 +110,17 @@ def _settle(
     """The function that runs such calls, and whether it may be kept."""
     scope = Scope.decode(token)
     plan = plan_for(spec, stage, scope, tensors, options, may_time=True)
+    observation = observation_of(scope)
     if plan.launch:
         device = next(tensor.device for tensor in tensors if tensor is not None)
-        run = kernel_call(plan, device, poison=plan.simulated or bool(scope.observer))
-    elif scope.strict and plan.reason != EMPTY:
+        poisons = plan.simulated or scope.observer
+        run = kernel_call(plan, device, observation.allocator or (poisoning_allocator if poisons else None))
+    elif scope.strict and plan.reason != EMPTY and not observation.falls_back:
         raise no_kernel_error(plan)
     else:
         run = partial(_reference_call, stage, options)
     if scope.observer:
-        run = recorded(scope.observer, plan, run)
+        run = recorded(scope, plan, run)
     return run, not plan.provisional
 
 
@@ -126,14 +128,14 @@ def _reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:
     return stage.reference(*tensors, *options)
 
 
-def _check_one_device(op: str, tensors: list[torch.Tensor]) -> None:
+def check_one_device(op: str, tensors: list[torch.Tensor]) -> None:
     """PyTorch lets a 0-d CPU tensor go with any other."""
     devices = dict.fromkeys(str(tensor.device) for tensor in tensors if tensor.dim() or not tensor.is_cpu)
     if len(devices) > 1:
         raise RuntimeError(f"{op} expects all tensors on the same device, but got {' and '.join(devices)}")
 
 
-def _unaddressable(tensors: list[torch.Tensor]) -> str | None:
+def unaddressable(tensors: list[torch.Tensor]) -> str | None:
     """Why a pointer and strides would not lead a kernel to these tensors' values."""
     for tensor in tensors:
         if tensor.is_nested or tensor.layout != torch.strided:

@@ -6,7 +6,6 @@ for the length of one launch, under the lock that compiles take too.
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,29 +24,31 @@ from triton.runtime.jit import JITFunction
 from kernport.errors import KernelError
 from kernport.records import Runner, TensorInfo
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binding
+from kernport.runtime.binding import Binding, parameters_of
 from kernport.runtime.patches import restored
 from kernport.runtime.type_cache import reuse_types
 
 
 def load_in_interpreter(binding: Binding) -> Runner:
-    parameters = inspect.signature(binding.function.fn).parameters
-
     def launch(*tensors: torch.Tensor | None) -> None:
         _check_as_declared(binding.tensors, tensors)
-        given = dict(zip(parameters, tensors, strict=False)) | dict(binding.scalars)
-        with _interpreting([tensor for tensor in tensors if tensor is not None]):
-            arguments = {
-                name: value if "constexpr" in str(parameters[name].annotation) else _to_triton(value)
-                for name, value in given.items()
-            }
-            function = _rewritten(binding.function.fn)
-            interpreter.interpreter_builder.set_grid_dim(*binding.grid)
-            for program in itertools.product(*map(range, binding.grid)):
-                interpreter.interpreter_builder.set_grid_idx(*program)
-                function(**arguments)
+        interpret(binding.function, binding.grid, (*tensors, *binding.scalars.values()))
 
     return launch
+
+
+def interpret(function: Any, grid: Sequence[int], values: Sequence[Any]) -> None:
+    """`values` are for all of the function's parameters, in order."""
+    with _interpreting([value for value in values if isinstance(value, torch.Tensor)]):
+        arguments = [
+            value if "constexpr" in str(parameter.annotation) else _to_triton(value)
+            for parameter, value in zip(parameters_of(function.fn), values, strict=True)
+        ]
+        rewritten = _rewritten(function.fn)
+        interpreter.interpreter_builder.set_grid_dim(*grid)
+        for program in itertools.product(*map(range, grid)):
+            interpreter.interpreter_builder.set_grid_idx(*program)
+            rewritten(*arguments)
 
 
 def _check_as_declared(declared: Sequence[TensorInfo | None], tensors: Sequence[torch.Tensor | None]) -> None:
@@ -63,6 +64,8 @@ def _check_as_declared(declared: Sequence[TensorInfo | None], tensors: Sequence[
 def _to_triton(value: Any) -> Any:
     if isinstance(value, float):
         return tl.full((), value, tl.float32)
+    if isinstance(value, bool):
+        return tl.full((), value, tl.int1)
     # The interpreter would make these unsigned, where the compiler makes them int64.
     if type(value) is int and 2**31 <= value < 2**32:
         return tl.full((), value, tl.int64)

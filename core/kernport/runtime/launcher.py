@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kernport.records import Runner
+from kernport.records import Grid, Runner
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
 from kernport.runtime.plumbing import Runtime
@@ -16,18 +18,62 @@ from kernport.runtime.unrolling import listed, numbered, unrolled
 DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
 
 
+OpenRunner = Callable[..., None]
+"""Takes a grid of three axes, and then a value for each of the function's parameters."""
+
+
 def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
-    """Compile and load now, so that a config which does not fit is known before anything runs."""
-    direct = runtime.direct_launch and triton_release() in DIRECT_LAUNCH_TRITONS
-    with plan_cache.lock, runtime.device_guard(index):
-        # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
-        tensors = binding.stand_ins() if direct else _tiny_tensors(binding, runtime, index)
-        binary = binding.function.warmup(*tensors, grid=binding.grid, **binding.scalars, **binding.options)
-        if binary is not None:  # None under TRITON_INTERPRET
-            binary[binding.grid]  # loads it
+    binding = replace(binding, options=runtime.launch_options(binding.options))
+    direct = _is_direct(runtime)
+    # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
+    tensors = binding.stand_ins() if direct else _tiny_tensors(binding, runtime, index)
+    keywords = {**binding.scalars, **binding.options}
+    binary = _compiled(runtime, index, binding.function, binding.grid, tensors, keywords)
     if direct and binary is not None:
         return _direct(runtime, index, binding, binary)
     return _public(runtime, index, binding)
+
+
+def load_open(
+    runtime: Runtime, index: int, function: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> OpenRunner:
+    """For any grid, and any arguments that Triton specializes as it does these."""
+    keywords = runtime.launch_options(options)
+    binary = _compiled(runtime, index, function, (1, 1, 1), (), {**arguments, **keywords})
+    if _is_direct(runtime) and binary is not None:
+        names = numbered("value", len(arguments))
+        values = [
+            f"{name}.data_ptr()" if isinstance(value, torch.Tensor) else name
+            for name, value in zip(names, arguments.values(), strict=True)
+        ]
+        return _straight_launch(runtime, index, binary, ["grid", *names], ["*grid"], values)
+    parameters = list(arguments)
+
+    def launch(grid: Grid, *values: Any) -> None:
+        with runtime.device_guard(index):
+            function[grid](**{**dict(zip(parameters, values, strict=True)), **keywords})
+
+    return launch
+
+
+def _is_direct(runtime: Runtime) -> bool:
+    return runtime.direct_launch and triton_release() in DIRECT_LAUNCH_TRITONS
+
+
+def _compiled(
+    runtime: Runtime,
+    index: int,
+    function: Any,
+    grid: Grid,
+    tensors: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    """Compile and load now, so that a config which does not fit is known before anything runs."""
+    with plan_cache.lock, runtime.device_guard(index):
+        binary = function.warmup(*tensors, grid=grid, **keywords)
+        if binary is not None:  # None under TRITON_INTERPRET
+            binary[grid]  # loads it
+    return binary
 
 
 def triton_release() -> tuple[int, ...]:
@@ -45,37 +91,44 @@ def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
 
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
-    run, handles = runtime.launcher(binary)
     names = numbered("tensor", len(binding.tensors))
     addresses = [
         f"{name}.data_ptr()" if info else "None" for name, info in zip(names, binding.tensors, strict=True)
     ]
-    sizes, before, after = (
-        dict(zip(numbered(prefix, len(values)), values, strict=True))
-        for prefix, values in (
-            ("size", binding.grid),
-            ("handle", handles),
-            ("scalar", binding.scalars.values()),
-        )
+    sizes, scalars = _named("size", binding.grid), _named("scalar", list(binding.scalars.values()))
+    return _straight_launch(
+        runtime, index, binary, names, list(sizes), [*addresses, *scalars], **sizes, **scalars
     )
+
+
+def _straight_launch(
+    runtime: Runtime, index: int, binary: Any, parameters: list[str], grid: list[str], values: list[str],
+    **constants: Any,
+) -> Callable[..., None]:  # fmt: skip
+    """`grid` and `values` are expressions in the `parameters` and the `constants`."""
+    run, given = runtime.launcher(binary)
+    handles = _named("handle", given)
     return unrolled(
         f"""
-        def unrolled({listed(names)}):
+        def unrolled({listed(parameters)}):
             if current_device() == index:
-                run({listed([*sizes, "current_stream(index)", *before, *addresses, *after])})
+                run({listed([*grid, "current_stream(index)", *handles, *values])})
             else:
                 with device_guard(index):
-                    unrolled({listed(names)})
+                    unrolled({listed(parameters)})
         """,
         run=run,
         index=index,
         current_device=runtime.current_device,
         current_stream=runtime.current_stream,
         device_guard=runtime.device_guard,
-        **sizes,
-        **before,
-        **after,
+        **handles,
+        **constants,
     )
+
+
+def _named(prefix: str, values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(numbered(prefix, len(values)), values, strict=True))
 
 
 def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:

@@ -2,32 +2,52 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from kernport.runtime.plan import Plan
-from kernport.runtime.scope import scoped
+from kernport.runtime.plan import DeviceAllocator, Plan
+from kernport.runtime.scope import Scope, scoped
 
-_records: dict[int, list[Plan]] = {}
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    plans: list[Plan] = field(default_factory=list)
+    allocator: DeviceAllocator | None = None
+    """Makes the outputs and the scratch."""
+    falls_back: bool = False
+    """Whether a stage that no kernel takes gets the reference, even under `strict()`."""
+
+
+_observations: dict[int | None, Observation] = {}
 _numbers = itertools.count(1)
 
 
-@contextmanager
-def observe() -> Iterator[list[Plan]]:
+def observe() -> AbstractContextManager[list[Plan]]:
     """Collect the plan of each forward and backward that runs, and fill outputs with NaN before a launch."""
+    return observing(Observation())
+
+
+@contextmanager
+def observing(observation: Observation) -> Iterator[list[Plan]]:
     number = next(_numbers)
-    _records[number] = []
+    _observations[number] = observation
     try:
         with scoped(observer=number):
-            yield _records[number]
+            yield observation.plans
     finally:
-        del _records[number]
+        del _observations[number]
 
 
-def recorded(observer: int, plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
+def observation_of(scope: Scope) -> Observation:
+    """A blank one outside an observation, and for a backward that runs after its end."""
+    return _observations.get(scope.observer) or Observation()
+
+
+def recorded(scope: Scope, plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
     def run_and_record(*tensors: Any) -> Any:
         outputs = run(*tensors)
-        _records.get(observer, []).append(plan)
+        observation_of(scope).plans.append(plan)
         return outputs
 
     return run_and_record

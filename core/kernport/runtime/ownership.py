@@ -48,7 +48,7 @@ class Ownership:
         """The configs to try, best first, each with a warp count."""
         tables = (plugin.ask("kernport_tuning_table", profile=self.profile) or {} for plugin in self.plugins)
         pinned, general = candidate_configs(launch, layered(tables, launch.kernel.name))
-        configs = [*self._made_legal(launch, pinned), *self._pruned(launch, general)]
+        configs = [*self._made_legal(launch, pinned), *self.pruned(launch, general)]
         return list(dict.fromkeys(self._with_warps(launch, config) for config in configs))
 
     def alternatives(self, launch: Launch, config: Config) -> list[Config]:
@@ -59,11 +59,11 @@ class Ownership:
     def _made_legal(self, launch: Launch, configs: Sequence[Config]) -> Iterator[Config]:
         """Each as nearly as the pruners let it stand, even where they would prefer another."""
         for config in configs:
-            pruned = self._pruned(launch, [config])
+            pruned = self.pruned(launch, [config])
             same_tile = [other for other in pruned if other.meta == config.meta]
             yield from [config] if config in pruned else (same_tile or pruned)[:1]
 
-    def _pruned(self, launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
+    def pruned(self, launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
         # The owner knows the hardware's limits, so it has the last word.
         for plugin in sorted(self.plugins, key=lambda plugin: plugin is self.owner):
             if configs:

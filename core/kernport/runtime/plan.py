@@ -16,12 +16,16 @@ from kernport.runtime.plumbing import Runtime
 from kernport.runtime.unrolling import listed, numbered, unrolled
 from kernport.tuning.autotuner import Tuning
 
+DeviceAllocator = Callable[[TensorInfo, torch.device], Callable[[], torch.Tensor]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
     backend: str
     kernel: str
     reason: str
+    config: Config | None = None
+    """The one that did not fit, where the kernel accepted the call."""
 
     def __str__(self) -> str:
         return f"{self.backend}/{self.kernel}: {self.reason}"
@@ -68,8 +72,8 @@ def kernel_error(
     return kind(f"{kernel.op}: kernel {kernel.name} of backend {backend} failed{settings}: {cause}")
 
 
-def kernel_call(plan: Plan, device: torch.device, *, poison: bool) -> Callable[..., Any]:
-    """The warm path: allocate the outputs and launch. `poison` makes an unwritten element show as NaN."""
+def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | None) -> Callable[..., Any]:
+    """The warm path: allocate the outputs, with the vendor's allocator unless one is given, and launch."""
     launch, problem, runner, runtime = plan.launch, plan.problem, plan.runner, plan.runtime
     assert launch
     assert problem
@@ -79,7 +83,7 @@ def kernel_call(plan: Plan, device: torch.device, *, poison: bool) -> Callable[.
     first_output = len(names) - len(problem.outputs)
     inputs, outputs = list(names.values())[:first_output], list(names.values())[first_output:]
     steps = [f"{names[name]} = {names[name]}.contiguous()" for name in problem.copied]
-    allocators, allocator = {}, poisoning_allocator if poison else runtime.allocator
+    allocators, allocator = {}, allocator or runtime.allocator
     for name, layout in zip(list(names)[first_output:], problem.outputs, strict=True):
         if name in problem.reused:
             steps.append(f"{names[name]} = reuse({names[problem.reused[name]]})")
@@ -118,6 +122,7 @@ def _reuse(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def poisoning_allocator(layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes an unwritten element show as NaN."""
     if not layout.dtype.is_floating_point:
         return partial(layout.empty, device)
     return lambda: layout.empty(device).fill_(torch.nan)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import pluggy
 
 from kernport import hookspecs
-from kernport.errors import BrokenBackendError, PluginWarning, summarize
+from kernport.errors import BrokenBackendError, NameClashError, PluginWarning, summarize
 from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
 from kernport.runtime import plan_cache
 from kernport.runtime.plumbing import Runtime
@@ -49,9 +50,12 @@ _ANSWERS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 class Plugin:
     """Never raises for the plugin's sake: a faulty one is set aside, and from then on answers nothing."""
 
-    def __init__(self, entry_name: str, load: Callable[[], object]) -> None:
+    def __init__(self, entry_name: str, load: Callable[[], object], origin: str) -> None:
         self.backend = Backend(name=entry_name, api_version=API_VERSION)
+        self.origin = origin
+        """The distribution, as pip names it."""
         self.fault: str | None = None
+        self._lost_name: tuple[str, str] | None = None
         self._known_devices: Mapping[str, DeviceProfile] = {}
         self._manager = pluggy.PluginManager(hookspecs.PROJECT)
         self._manager.add_hookspecs(hookspecs)
@@ -81,10 +85,29 @@ class Plugin:
             return None
         return answer
 
+    def has(self, hook: str) -> bool:
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
     def known_devices(self) -> Mapping[str, DeviceProfile]:
         """Kept after a fault, to tell a broken backend's device from an unknown one."""
         self._known_devices = self.ask("kernport_known_devices") or self._known_devices
         return self._known_devices
+
+    @cached_property
+    def specs(self) -> Sequence[OpSpec[..., Any]]:
+        """Asked only once, because PyTorch takes each op's registration only once."""
+        return self.ask("kernport_ops") or ()
+
+    def lose_name(self, kind: str, name: str, holder: Plugin) -> None:
+        self._lost_name = kind, name
+        self.set_aside(
+            f"{holder.origin} and {self.origin} both define the {kind} {name!r}; uninstall or rename one"
+        )
+
+    def check_uncontested(self, kind: str, name: str) -> None:
+        """Whoever asks for such a name may mean either plugin's, so neither may answer."""
+        if self._lost_name == (kind, name):
+            raise NameClashError(self.fault)
 
     def broken_error(self) -> BrokenBackendError:
         return BrokenBackendError(f"the backend {self.name!r} is broken: {self.fault}")

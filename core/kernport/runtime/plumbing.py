@@ -47,6 +47,10 @@ class Runtime:
 
         return int(driver.active.get_current_stream(index))
 
+    def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the vendor's Triton gets for a config's `num_warps`, `num_stages` and `options`."""
+        return options
+
     def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """For a direct launch: the function, and its arguments between the stream and the kernel's own."""
         return binary.run, (binary.function, binary.packed_metadata, None, None, None)
@@ -69,6 +73,12 @@ class Runtime:
     def compile_target(self) -> Any:
         """Triton's `GPUTarget` for compiling without the device, or None where that cannot be done."""
         return None
+
+    def compile(self, source: Any, options: Mapping[str, Any]) -> Any:
+        """Build Triton's `ASTSource` for that target. The result is only handed to `resources`."""
+        import triton
+
+        return triton.compile(source, self.compile_target(), options)
 
     def resources(self, binary: Any) -> Mapping[str, int]:
         """What a compiled kernel uses."""

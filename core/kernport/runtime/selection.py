@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError
-from kernport.records import Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
+from kernport.records import Config, Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
 from kernport.runtime import plan_cache
 from kernport.runtime.autotuning import Autotuning
 from kernport.runtime.binding import Binding, Load, Prepare, prepare
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.launcher import load_on_device
+from kernport.runtime.observation import observation_of
 from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.plan import Plan, Refusal, kernel_error, poisoning_allocator
 from kernport.runtime.scope import Scope
@@ -47,7 +48,7 @@ def select(
         return replace(plan, reason="the reference was asked for")
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
-            preparer, autotuning = _preparer(ownership, device, load), None
+            preparer, autotuning = _preparer(ownership, scope, device, load), None
             if scope.autotune and not ownership.simulated:  # the interpreter's speed means nothing
                 autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, preparer)
             search = _Search(plan, problem, ownership, scope.strict, preparer, autotuning)
@@ -67,14 +68,15 @@ def _lost_a_plugin(ownership: Ownership) -> bool:
     return any(plugin.fault for plugin in ownership.plugins)
 
 
-def _preparer(ownership: Ownership, device: torch.device, load: Load | None) -> Prepare:
+def _preparer(ownership: Ownership, scope: Scope, device: torch.device, load: Load | None) -> Prepare:
+    allocator = observation_of(scope).allocator
     if ownership.simulated:
-        return partial(
-            prepare, load=load or _load_simulated, allocator=partial(poisoning_allocator, device=device)
-        )
-    runtime = ownership.runtime()
-    load = load or partial(load_on_device, runtime, device.index or 0)
-    return partial(prepare, load=load, allocator=partial(runtime.allocator, device=device))
+        load, allocator = load or _load_simulated, allocator or poisoning_allocator
+    else:
+        runtime = ownership.runtime()
+        load = load or partial(load_on_device, runtime, device.index or 0)
+        allocator = allocator or runtime.allocator
+    return partial(prepare, load=load, allocator=lambda layout: allocator(layout, device))
 
 
 def _load_simulated(binding: Binding) -> Runner:
@@ -128,7 +130,7 @@ class _Search:
 
     def _try_kernel(self, backend: str, launch: Launch) -> Plan | None:
         kernel = launch.kernel
-        if reason := _unsupported_dtype(launch) or kernel.schedule.cannot(launch):
+        if reason := _unsupported_dtype(launch, self._problem) or kernel.schedule.cannot(launch):
             self._refuse(backend, launch, reason)
             return None
         faster = None if self._strict else kernel.library_is_faster
@@ -145,7 +147,7 @@ class _Search:
             except Exception as error:
                 if not self._ownership.does_not_fit(error):
                     raise kernel_error(backend, launch, config, error) from error
-                self._refuse(backend, launch, f"{config} does not fit: {error}")
+                self._refuse(backend, launch, f"{config} does not fit: {error}", config)
                 self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
             else:
                 return self._settled(
@@ -160,8 +162,10 @@ class _Search:
                 )
         return None
 
-    def _refuse(self, backend: str, launch: Launch, reason: str) -> None:
-        self._refusals.append(Refusal(backend=backend, kernel=launch.kernel.name, reason=reason))
+    def _refuse(self, backend: str, launch: Launch, reason: str, config: Config | None = None) -> None:
+        self._refusals.append(
+            Refusal(backend=backend, kernel=launch.kernel.name, reason=reason, config=config)
+        )
 
     def _settled(self, **outcome: Any) -> Plan:
         return replace(
@@ -169,9 +173,11 @@ class _Search:
         )
 
 
-def _unsupported_dtype(launch: Launch) -> str | None:
-    """The first tensor's dtype is the op's. Of the others only the floating ones count: not the indices."""
-    first, *others = launch.dtypes
+def _unsupported_dtype(launch: Launch, problem: Problem) -> str | None:
+    """The first tensor's dtype is the op's. Of the others, neither indices nor accumulators count."""
+    first, *others = (
+        info.dtype for name, info in launch.tensors.items() if info and name not in problem.accumulators
+    )
     for dtype in (first, *(dtype for dtype in others if dtype.is_floating_point or dtype.is_complex)):
         if dtype not in launch.kernel.dtypes:
             return f"it does not take {dtype_name(dtype)}"

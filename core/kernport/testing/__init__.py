@@ -2,15 +2,8 @@
 
 from kernport.runtime.observation import observe
 from kernport.testing.comparison import compare_with_pytorch
-from kernport.testing.conformance import (
-    Case,
-    Outcome,
-    Target,
-    cases,
-    find_targets,
-    run_case,
-    unreached_kernels,
-)
+from kernport.testing.conformance import Case, Outcome, cases, run_case, unreached_kernels
+from kernport.testing.targets import Target, find_targets
 
 __all__ = [
     "Case",

@@ -19,7 +19,10 @@ def find_inaccuracy(
         return f"is {_describe(actual)}, and PyTorch's is {_describe(pytorch)}"
     if not actual.is_floating_point():
         return None if torch.equal(actual, pytorch) else "differs from PyTorch's"
-    actual, pytorch, exact = (tensor.detach().cpu().double() for tensor in (actual, pytorch, exact))
+    rounded = exact.detach().to(pytorch.dtype)
+    actual, pytorch, exact, rounded = (t.detach().cpu().double() for t in (actual, pytorch, exact, rounded))
+    # Where only a step of PyTorch's overflows, as its float16 sums can, the true value is right too.
+    pytorch = torch.where(actual.isfinite() & rounded.isfinite() & ~pytorch.isfinite(), rounded, pytorch)
     finite = actual.isfinite() & pytorch.isfinite()
     alike = finite | (actual == pytorch) | (actual.isnan() & pytorch.isnan())
     if not alike.all():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernport.ops.catalog import find_operator
-from kernport.records import OpSpec
+from kernport.records import OpSpec, TensorInfo
 from kernport.runtime.dispatch import as_tuple
 from kernport.testing.accuracy import find_inaccuracy
 
@@ -29,10 +29,14 @@ def compare_with_pytorch(
 
     given = [tensor for tensor in (*named.values(), *gradients) if isinstance(tensor, torch.Tensor)]
     before = [tensor.clone() for tensor in given]
+    stretches = [_with_gaps(tensor) for tensor in given if not tensor.is_contiguous()]
+    stretches_before = [stretch.clone() for stretch in stretches]
     actual, again = (_evaluate(operator.function, named, leaves, gradients) for _ in range(2))
     problems = []
     if not all(map(_same_values, given, before)):
         problems.append("an input or an upstream gradient was overwritten")
+    elif not all(map(_same_values, stretches, stretches_before)):
+        problems.append("memory between the elements of a strided input was overwritten")
     if not all(map(_same_values, actual.values(), again.values())):
         problems.append("a second call gave another result")
     dtypes = [tensor.dtype for tensor in layouts if tensor.is_floating_point()]
@@ -95,6 +99,10 @@ def with_layout(values: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "strided":
         return torch.stack([values, values], -1)[..., 0]
     return values[:1].expand_as(values) if layout == "broadcast" else values
+
+
+def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((TensorInfo.of(tensor).span,), (1,))
 
 
 def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:

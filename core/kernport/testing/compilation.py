@@ -12,25 +12,15 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, summarize
-from kernport.explanation import explain_on
 from kernport.ops.catalog import find_operator
 from kernport.records import Config, DeviceProfile, Sample
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import list_bindings, load_nothing
+from kernport.runtime.binding import list_bindings
 from kernport.runtime.plumbing import Runtime
-from kernport.testing.comparison import find_leaves, with_layout
-from kernport.testing.conformance import Target, cases
-from kernport.testing.offline import OfflineSource
-
-
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    name: str
-    op: str
-    args: Sequence[Any]
-    """With meta tensors."""
-    upstream: str = "dense"
-    is_benchmark: bool = False
+from kernport.testing.calls import Call, example_call, sample_call
+from kernport.testing.conformance import cases
+from kernport.testing.offline import OfflineSource, parsing_in_turn
+from kernport.testing.targets import Target
 
 
 @dataclass(kw_only=True)
@@ -50,45 +40,30 @@ def can_compile(target: Target) -> bool:
     return _runtime(target).compile_target() is not None
 
 
-def spec_calls(target: Target, op: str | None = None) -> list[Call]:
+def spec_calls(target: Target, op: str | None = None, dtype: torch.dtype | None = None) -> list[Call]:
     """Every sample in every dtype, and the benchmark shapes unless the target is a shrunken chip."""
-    claimed = cases(target, op)
-    calls = [
-        Call(
-            name=str(case),
-            op=case.op,
-            args=_sample_arguments(case.op, case.sample, case.dtype),
-            upstream=case.sample.upstream,
-        )
-        for case in claimed
-        if isinstance(case.sample, Sample)
-    ]
-    for name in () if target.limits else dict.fromkeys(case.op for case in claimed):
-        spec = find_operator(name).spec
-        for benchmark in spec.benchmarks:
-            label = f"{name}, benchmark {benchmark.label}"
-            tensor = _meta_tensor(benchmark.dtype, *benchmark.shape).requires_grad_()
-            args = spec.example(tensor, benchmark.dim, **benchmark.variant)
-            calls.append(Call(name=label, op=name, args=args, is_benchmark=True))
+    claimed = cases(target, op, dtype)
+    specs = {name: find_operator(name).spec for name in dict.fromkeys(case.op for case in claimed)}
+    calls = [sample_call(specs[c.op], c.sample, c.dtype) for c in claimed if isinstance(c.sample, Sample)]
+    for spec in () if target.limits else specs.values():
+        calls += [example_call(spec, shape) for shape in spec.benchmarks if dtype in (None, shape.dtype)]
     return calls
 
 
 def plan_builds(target: Target, calls: Sequence[Call]) -> list[Build]:
     """Each distinct binary of these calls' forwards and backwards, through the real selection."""
-    gpu = _runtime(target).compile_target()
+    runtime = _runtime(target)
     builds: dict[object, Build] = {}
     for call in calls:
         try:
-            with target.scope():
-                upstream = partial(with_layout, layout=call.upstream)
-                found = explain_on(target.device, call.op, *call.args, load=load_nothing, upstream=upstream)
+            plans = call.plans(target)
         except KernelError as error:
             builds.setdefault(str(error), Build(kernel=call.op, problems=[str(error)])).calls.append(call)
             continue
-        for plan in found.forward, found.backward:
-            if plan and plan.launch and plan.config:
+        for plan in plans:
+            if plan.launch and plan.config:
                 for binding in list_bindings(plan.launch, plan.config):
-                    source = OfflineSource(binding, gpu)
+                    source = OfflineSource(binding, runtime)
                     new = Build(kernel=plan.launch.kernel.name, config=plan.config, source=source)
                     builds.setdefault((new.kernel, source.key), new).calls.append(call)
     return list(builds.values())
@@ -97,7 +72,7 @@ def plan_builds(target: Target, calls: Sequence[Call]) -> list[Build]:
 def compile_builds(target: Target, builds: Sequence[Build]) -> Iterator[Build]:
     """Compile on all cores, and yield each build when it has its resources and problems."""
     pool = ThreadPoolExecutor(os.cpu_count())
-    with plan_cache.lock:
+    with plan_cache.lock, parsing_in_turn():
         try:
             yield from pool.map(partial(_compile, _runtime(target)), builds)
         finally:
@@ -119,10 +94,11 @@ def _compile(runtime: Runtime, build: Build) -> Build:
 def _broken_limits(profile: DeviceProfile, build: Build) -> Iterator[str]:
     """The compiler lets all of these pass."""
     resources = build.resources
-    threads = resources["threads"]
+    threads = resources.get("threads", 0)
     for what, used, limit in (
         ("threads", threads, profile.max_threads),
-        ("bytes of shared memory", resources["shared_bytes"], profile.shared_bytes),
+        ("bytes of shared memory", resources.get("shared_bytes", 0), profile.shared_bytes),
+        ("on-chip bytes", resources.get("on_chip_bytes", 0), profile.on_chip_bytes),
         ("bytes of registers", 4 * resources.get("registers", 0) * threads, profile.register_bytes),
     ):
         if limit and used > limit:
@@ -135,14 +111,3 @@ def _runtime(target: Target) -> Runtime:
     ownership = target.ownership()
     assert ownership, "a known device has an owner"
     return ownership.runtime()
-
-
-def _sample_arguments(op: str, sample: Sample, dtype: torch.dtype) -> tuple[dict[str, Any]]:
-    spec = find_operator(op).spec
-    named = spec.by_name(sample.arguments(partial(_meta_tensor, dtype)))
-    leaves = {name: named[name].detach().requires_grad_() for name in find_leaves(spec, named, sample.frozen)}
-    return (named | leaves,)
-
-
-def _meta_tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")

@@ -2,71 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 
-from kernport.errors import KernportError, NoKernelError, summarize
+from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
 from kernport.ops.catalog import find_operator
-from kernport.records import ErrorSample, Kernel, MakeTensor, Sample, dtype_name
-from kernport.registry import list_backends, use_backend
-from kernport.runtime import discovery
-from kernport.runtime.observation import observe
-from kernport.runtime.ownership import Ownership, find_ownership, kernels_of
-from kernport.runtime.scope import current_scope, scoped, simulate, strict
+from kernport.records import ErrorSample, MakeTensor, Sample, dtype_name
+from kernport.runtime.observation import Observation, observing
+from kernport.runtime.plan import Plan
+from kernport.runtime.selection import EMPTY
 from kernport.testing.comparison import compare_with_pytorch
-
-# On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
-_SMALL_CHIP = {"cores": 4, "cache_bytes": 0}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """Where a backend is checked: on `device`, or on the CPU as the known device `simulated`."""
-
-    backend: str
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    simulated: str | None = None
-    limits: Mapping[str, Any] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        where = f"{self.simulated} (simulated)" if self.simulated else self.device
-        limits = ", ".join(f"{name}={value}" for name, value in self.limits.items())
-        return f"{self.backend} on {where}" + (f", planned as if {limits}" if limits else "")
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        with simulate(self.simulated), scoped(limits=self.limits), use_backend(self.backend), strict():
-            yield
-
-    def ownership(self) -> Ownership | None:
-        with self.scope():
-            return find_ownership(self.device, current_scope(), self.backend)
-
-    def kernels(self) -> list[tuple[Kernel, list[torch.dtype]]]:
-        """The backend's kernels here, each with those of its dtypes that the device has."""
-        ownership = self.ownership()
-        if ownership is None:
-            return []
-        available = ownership.profile.dtypes
-        return [
-            (kernel, [dtype for dtype in kernel.dtypes if dtype in available])
-            for kernel in kernels_of(discovery.find_plugin(self.backend), ownership.profile)
-        ]
+from kernport.testing.fences import Fences
+from kernport.testing.rules import Rules, broken_rules
+from kernport.testing.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
     target: Target
     op: str
-    sample: Sample | ErrorSample
+    sample: Sample | ErrorSample | Rules
     dtype: torch.dtype
 
     def __str__(self) -> str:
         return f"{self.op}, {dtype_name(self.dtype)}, {self.sample.name}"
+
+    @property
+    def command(self) -> str:
+        """Repeats it. One that runs no kernel comes with its op's others, for alone it could not pass."""
+        words = ["kernport", "check", "--backend", self.target.backend]
+        words += ["--simulate", self.target.simulated] if self.target.simulated else []
+        words += ["--op", self.op, "--dtype", dtype_name(self.dtype)]
+        return shlex.join([*words, "--case", self.sample.name] if isinstance(self.sample, Sample) else words)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,64 +45,85 @@ class Outcome:
     case: Case
     status: Literal["passed", "failed", "skipped"]
     problems: Sequence[str] = ()
+    """Or why it was skipped."""
     kernels: frozenset[str] = frozenset()
-    """Those that ran."""
+    """Those of the target's that ran."""
+    is_fatal: bool = False
+    """The backend has been set aside, so no further case can run."""
 
 
-def find_targets(
-    backend: str | None = None, simulated: str | None = None, *, hardware: bool = True
-) -> list[Target]:
-    """Each backend on its first device here, or else on its known ones; then the first as a small chip."""
-    hardware = hardware and not simulated
-    if hardware:
-        discovery.import_torch_packages()
-    if backend:
-        discovery.find_plugin(backend)
-    if simulated:
-        discovery.find_known_device(simulated)
-    targets = []
-    for info in list_backends():
-        if backend not in (None, info.name):
-            continue
-        if info.devices and hardware:
-            own = [Target(backend=info.name, device=torch.device(info.devices[0]))]
-        else:
-            own = [
-                Target(backend=info.name, simulated=name)
-                for name in info.known_devices
-                if simulated in (None, name)
-            ]
-        targets += [*own, *(replace(first, limits=_SMALL_CHIP) for first in own[:1])]
-    return targets
-
-
-def cases(target: Target, op: str | None = None) -> list[Case]:
+def cases(
+    target: Target, op: str | None = None, dtype: torch.dtype | None = None, name: str | None = None
+) -> list[Case]:
     if op:
         find_operator(op)
-    claimed = {(kernel.op, dtype): None for kernel, dtypes in target.kernels() for dtype in dtypes}
+    ownership = target.ownership()
+    available = ownership.profile.dtypes if ownership else ()
+    claimed = {
+        (k.op, kind): None for k in target.kernels().values() for kind in k.dtypes if kind in available
+    }
     found = []
-    for name, dtype in claimed:
-        if op in (None, name):
-            spec = find_operator(name).spec
-            samples: list[Sample | ErrorSample] = [*spec.samples, *spec.error_samples]
-            found += [Case(target=target, op=name, sample=sample, dtype=dtype) for sample in samples]
+    for claimed_op, claimed_dtype in claimed:
+        if op in (None, claimed_op) and dtype in (None, claimed_dtype):
+            spec = find_operator(claimed_op).spec
+            samples: list[Sample | ErrorSample | Rules] = [*spec.samples, *spec.error_samples, Rules()]
+            found += [
+                Case(target=target, op=claimed_op, sample=sample, dtype=claimed_dtype)
+                for sample in samples
+                if name in (None, sample.name)
+            ]
     return found
 
 
 def run_case(case: Case) -> Outcome:
-    args = case.sample.arguments(tensor_maker(case.dtype, case.target.device))
-    with case.target.scope(), observe() as plans:
+    try:
+        claimed = case.target.kernels()
+        outcome = _run(case, claimed.keys())
+        case.target.ownership()  # raises if a hook has failed meanwhile, and left the case to the reference
+    except BrokenBackendError as error:
+        return Outcome(case=case, status="failed", problems=[str(error)], is_fatal=True)
+    return outcome
+
+
+def _run(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
+    fences = Fences()
+    # A backend may have a kernel for only one of an op's stages.
+    observation = Observation(allocator=fences.allocator, falls_back=True)
+    with case.target.scope(), observing(observation) as plans:
         try:
-            if isinstance(case.sample, ErrorSample):
-                problems = _compare_errors(case.op, args)
-            else:
-                problems = compare_with_pytorch(case.op, args, case.sample.upstream, case.sample.frozen)
+            problems = _problems(case, fences)
         except NoKernelError as error:
             return Outcome(case=case, status="skipped", problems=[str(error)])
-        except KernportError as error:
-            problems = [str(error)]
-    kernels = frozenset(plan.kernel for plan in plans if plan.kernel)
-    return Outcome(case=case, status="failed" if problems else "passed", problems=problems, kernels=kernels)
+        except Exception as error:
+            problems = [str(error) if isinstance(error, KernportError) else summarize(error)]
+    kernels = frozenset(
+        plan.kernel for plan in plans if plan.kernel and (plan.backend, plan.kernel) in claimed
+    )
+    outcome = Outcome(
+        case=case, status="failed" if problems else "passed", problems=problems, kernels=kernels
+    )
+    needed_one = [plan for plan in plans if plan.reason != EMPTY]
+    if problems or kernels or not needed_one or not isinstance(case.sample, Sample):
+        return outcome
+    return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])
+
+
+def _problems(case: Case, fences: Fences) -> list[str]:
+    if isinstance(case.sample, Rules):
+        return broken_rules(case.target, find_operator(case.op).spec, case.dtype)
+    make = tensor_maker(case.dtype, case.target.device)
+    args = case.sample.arguments(lambda *shape: fences.around(make(*shape)))
+    if isinstance(case.sample, ErrorSample):
+        return _compare_errors(case.op, args)
+    problems = compare_with_pytorch(case.op, args, case.sample.upstream, case.sample.frozen)
+    return problems if fences.are_intact() else [*problems, "a kernel wrote outside its tensors"]
+
+
+def _why_not_run(plans: Sequence[Plan], claimed: Collection[tuple[str, str]]) -> str:
+    refusals = [str(r) for plan in plans for r in plan.refusals if (r.backend, r.kernel) in claimed]
+    if refusals:
+        return refusals[0]
+    return plans[0].reason or f"it went to {plans[0].backend}/{plans[0].kernel}"
 
 
 def unreached_kernels(outcomes: Iterable[Outcome]) -> list[str]:
@@ -146,7 +138,7 @@ def unreached_kernels(outcomes: Iterable[Outcome]) -> list[str]:
 
 
 def claimed_kernels(target: Target, op: str | None) -> set[str]:
-    return {f"{target.backend}/{kernel.name}" for kernel, _ in target.kernels() if op in (None, kernel.op)}
+    return {f"{target.backend}/{k.name}" for k in target.kernels().values() if op in (None, k.op)}
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:

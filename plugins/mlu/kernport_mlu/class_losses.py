@@ -18,6 +18,7 @@ from kernport.kernels.class_losses.formulas import (
     row_factors,
     smoothing_origin,
     store_part,
+    target_weights,
 )
 from kernport.kernels.class_losses.streamed import bind_forward
 from kernport.kernels.rows import all_tensors, rows_per_core
@@ -54,7 +55,7 @@ def column_loop_forward(
                 shares = class_weights(weight_ptr, cols, cols < width)
                 gaps = tl.where(cols < width, shares * (smoothing_origin(picked) - x), 0.0)
                 gap, mass = gap + tl.sum(gaps, AXIS, keep_dims=True), mass + tl.sum(shares)
-        target_weight = class_weights(weight_ptr, target, counted)
+        target_weight = target_weights(weight_ptr, target, counted)
         loss, z = finish_rows(
             losses_ptr, stats_ptr, index, in_use, counted, picked, target_weight, peak, total, gap, mass,
             width, smoothing, z_loss, SMOOTHS,

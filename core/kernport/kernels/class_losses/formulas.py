@@ -53,6 +53,17 @@ def load_logits(
 
 
 @triton.jit
+def pick_logits(
+    x_ptr: tl.tensor, offsets: tl.tensor, counted: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr
+) -> tl.tensor:
+    """The targets' logits. Rows that do not count get a safe address, as not every device masks a gather."""
+    x = tl.load(x_ptr + tl.where(counted, offsets, 0)).to(tl.float32)
+    if CAPS:
+        x = softcap * tanh(x * (1.0 / softcap))
+    return tl.where(counted, x, PADDING)
+
+
+@triton.jit
 def load_targets(
     target_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor, n_classes: tl.tensor
 ) -> tuple[tl.tensor, ...]:
@@ -74,6 +85,15 @@ def class_weights(weight_ptr: tl.tensor, classes: tl.tensor, mask: tl.tensor) ->
         return load_wide(weight_ptr + tl.broadcast_to(classes, mask.shape), mask)
     else:
         return tl.where(mask, 1.0, 0.0)
+
+
+@triton.jit
+def target_weights(weight_ptr: tl.tensor, target: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    """It needs no mask, because `load_targets` gives class 0 for a row that does not count."""
+    if weight_ptr is not None:
+        return tl.where(counted, tl.load(weight_ptr + target).to(tl.float32), 0.0)
+    else:
+        return tl.where(counted, 1.0, 0.0)
 
 
 @triton.jit
@@ -146,7 +166,7 @@ def logit_gradient(
     factor: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr,
     SMOOTHS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    pull = scale * (1.0 - smoothing) * class_weights(weight_ptr, target, counted)
+    pull = scale * (1.0 - smoothing) * target_weights(weight_ptr, target, counted)
     # From the forward's own logit: one computed again may round otherwise, which p - 1 would magnify.
     at_target = tl.exp((picked - peak) - log_total) * factor - pull
     dx = tl.where(classes == target, at_target, tl.exp((x - peak) - log_total) * factor)

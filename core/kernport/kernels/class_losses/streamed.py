@@ -1,7 +1,7 @@
 """The forward reads each counted row once. The backward reads it once more, and writes.
 
-Neither reads an ignored row, unless one access moves several rows. The backward has no reduction, so its
-programs each take one block.
+Neither reads an ignored row, unless one access moves several rows or the device cannot skip one. The backward
+has no reduction, so its programs each take one block.
 """
 
 from collections.abc import Mapping
@@ -28,9 +28,11 @@ from kernport.kernels.class_losses.formulas import (
     load_targets,
     logit_gradient,
     loss_flags,
+    pick_logits,
     row_factors,
     smoothing_origin,
     store_part,
+    target_weights,
 )
 from kernport.kernels.class_losses.shapes import reshaped_for_gpu
 from kernport.kernels.rows import all_tensors, row_vector, rows_per_core, tile_grid
@@ -43,11 +45,6 @@ from kernport.tuning.sizes import ceil_div
 
 
 @triton.jit
-def _rows_to_read(in_use: tl.tensor, counted: tl.tensor, ROW_VECTOR: tl.constexpr) -> tl.tensor:
-    return in_use if ROW_VECTOR > 1 else counted
-
-
-@triton.jit
 def _write_block(
     x_rows: tl.tensor, x_col_stride: tl.tensor, dx_rows: tl.tensor, dx_col_stride: tl.tensor,
     weight_ptr: tl.tensor, unpeeled: tl.tensor, block: tl.tensor, width: tl.tensor,
@@ -56,10 +53,10 @@ def _write_block(
     first_class: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, LEAVES_CACHE: tl.constexpr,
-    ROW_VECTOR: tl.constexpr,
+    SKIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if LEAVES_CACHE else ""
-    reads = _rows_to_read(in_use, counted, ROW_VECTOR)
+    reads = counted if SKIPS else in_use
     for piece in tl.static_range(1 + PEEL):
         cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
         x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, DROP)
@@ -79,7 +76,7 @@ def streamed_forward(
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     RUN: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr,
-    ROW_VECTOR: tl.constexpr, PERSISTENT: tl.constexpr, OVERWRITES: tl.constexpr = False,
+    ROW_VECTOR: tl.constexpr, SKIPS: tl.constexpr, PERSISTENT: tl.constexpr, OVERWRITES: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """With `OVERWRITES`, it goes back over each row while that is in the cache, and leaves its gradient."""
     KEEP: tl.constexpr = "evict_last" if OVERWRITES else ""
@@ -94,12 +91,12 @@ def streamed_forward(
         index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         target, counted, count = load_targets(target_ptr, index, rows < n_rows, ignore_index, width)
-        picked = load_logits(x_ptr + unpeeled + target * x_col_stride, counted, softcap, CAPS, "")
-        target_weight = class_weights(weight_ptr, target, counted)
+        picked = pick_logits(x_ptr, unpeeled + target * x_col_stride, counted, softcap, CAPS)
+        target_weight = target_weights(weight_ptr, target, counted)
 
         peaks = tl.full([BLOCK_ROWS, BLOCK_N // RUN], LOWEST, tl.float32)
         totals = tl.zeros([BLOCK_ROWS, BLOCK_N // RUN], tl.float32)
-        gaps, masses, reads = totals, totals, _rows_to_read(rows < n_rows, counted, ROW_VECTOR)
+        gaps, masses, reads = totals, totals, counted if SKIPS else rows < n_rows
         for block in range(n_blocks):
             cols, classes, mask = piece_columns(unpeeled, block, width, False, BLOCK_N, VECTOR, PEEL, INDEX)
             x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, KEEP)
@@ -142,7 +139,7 @@ def streamed_forward(
                     x_rows, x_col_stride, x_rows, x_col_stride, weight_ptr, unpeeled, n_blocks - 1 - step,
                     width, rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
                     0, width, smoothing, softcap,
-                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True, ROW_VECTOR,
+                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True, SKIPS,
                 )  # fmt: skip
     store_part(parts_ptr, losses, z_losses, weights, counts)
 
@@ -157,7 +154,7 @@ def streamed_backward(
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr, SKIPS: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The logits may be those of only `width` of the classes, and `dx` may be the same memory."""
@@ -180,22 +177,26 @@ def streamed_backward(
             x_rows, x_col_stride, dx_rows, dx_col_stride, weight_ptr, unpeeled, block, width,
             rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
             first_class, n_classes, smoothing, softcap, CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, False,
-            ROW_VECTOR,
+            SKIPS,
         )  # fmt: skip
+
+
+def _flags(launch: Launch) -> dict[str, Any]:
+    vector = row_vector(launch)
+    return {**loss_flags(launch), "ROW_VECTOR": vector, "SKIPS": launch.profile.any_masks and vector == 1}
 
 
 def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """The grid and the scalar arguments of `streamed_forward`."""
     grid, turns = tile_grid(launch, config, config.meta["BLOCK_ROWS"])
-    arguments = {**block_arguments(launch), **loss_flags(launch), **turns, "ROW_VECTOR": row_vector(launch)}
+    arguments = {**block_arguments(launch), **_flags(launch), **turns}
     n_blocks = ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
     return grid, {**arguments, "n_blocks": n_blocks, "RUN": choose_run(launch, config, arguments["VECTOR"])}
 
 
 def bind_backward(launch: Launch, config: Config, bind: Bind) -> Runner:
     grid, arguments = block_grid(launch, config)
-    flags = {**loss_flags(launch), "ROW_VECTOR": row_vector(launch)}
-    return bind(streamed_backward, grid, all_tensors(launch), **arguments, **flags)
+    return bind(streamed_backward, grid, all_tensors(launch), **arguments | _flags(launch))
 
 
 def bind_forward(

@@ -1,4 +1,4 @@
-"""jsd. Ignored rows are not read."""
+"""jsd. Ignored rows are not read, where the device can skip them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from kernport.kernels.blocks import (
     Blockwise,
     block_grid,
     dense_starts,
-    load_wide,
+    load_counted,
     locate_block,
     piece_columns,
     row_starts,
@@ -78,7 +78,7 @@ def jsd_forward(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     target_group_stride: tl.tensor, target_row_stride: tl.tensor,
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
-    FORM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    FORM: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     sums, end_sums = (
@@ -99,8 +99,9 @@ def jsd_forward(
         counts += tl.where(counted & (block == 0), 1.0, 0.0)
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            log_q = load_counted(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_p = load_counted(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             mask &= counted
-            log_q, log_p = load_wide(x_rows + cols, mask), load_wide(target_rows + cols, mask)
             terms, _, _ = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
             if piece == 0:
                 sums += tl.where(mask, terms, 0.0)
@@ -118,7 +119,7 @@ def jsd_backward(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     target_group_stride: tl.tensor, target_row_stride: tl.tensor,
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
-    FORM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    FORM: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -132,10 +133,8 @@ def jsd_backward(
         scale = tl.where(counted, tl.load(upstream_ptr).to(tl.float32) / tl.load(totals_ptr), 0.0)
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
-            log_q, log_p = (
-                load_wide(x_rows + cols, mask & counted),
-                load_wide(target_rows + cols, mask & counted),
-            )
+            log_q = load_counted(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_p = load_counted(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
             at = dense_starts(index, width, VECTOR, PEEL) + cols
             if dx_ptr is not None:

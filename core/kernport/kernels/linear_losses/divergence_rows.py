@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_wide, locate_block
+from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_counted, load_wide, locate_block
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
 from kernport.kernels.linear_losses.schedules import ChunkedHead, HeadLoss, Named, PartRunner, RecomputedHead
 from kernport.kernels.rows import tile_grid
@@ -27,14 +27,12 @@ def _in_vectors(cols: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_tempered(
-    rows: tl.tensor,
-    cols: tl.tensor,
-    counted: tl.tensor,
-    width: tl.tensor,
-    temperature: tl.tensor,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
-    x = tl.load(rows + cols, counted & _in_vectors(cols, width), PADDING).to(tl.float32) * (1.0 / temperature)
+    rows: tl.tensor, cols: tl.tensor, in_use: tl.tensor, counted: tl.tensor, width: tl.tensor,
+    temperature: tl.tensor, EVEN: tl.constexpr, SKIPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    x = load_counted(rows + cols, _in_vectors(cols, width), in_use, counted, PADDING, SKIPS) * (
+        1.0 / temperature
+    )
     if not EVEN:
         x = tl.where(cols < width, x, PADDING)
     return x
@@ -55,24 +53,29 @@ def divergence_rows(
     parts_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
     width: tl.tensor, x_row_stride: tl.tensor,
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
-    FORM: tl.constexpr, EVEN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    RUN: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    FORM: tl.constexpr, EVEN: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     losses, counts = tl.zeros([BLOCK_ROWS, 1], tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         _, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         q_rows, p_rows = x_ptr + rows * x_row_stride, teacher_ptr + rows * x_row_stride
-        counted = counted_rows(labels_ptr, rows, rows < n_rows, ignore_index)
+        in_use = rows < n_rows
+        counted = counted_rows(labels_ptr, rows, in_use, ignore_index)
         q_peaks = tl.full([BLOCK_ROWS, BLOCK_N // RUN], LOWEST, tl.float32)
         zeros = tl.zeros([BLOCK_ROWS, BLOCK_N // RUN], tl.float32)
         p_peaks, q_totals, p_totals = q_peaks, zeros, zeros
         for block in range(n_blocks):
             cols = block_columns(block, BLOCK_N, INDEX)
             q_peaks, q_totals = fold_logits(
-                _load_tempered(q_rows, cols, counted, width, temperature, EVEN), q_peaks, q_totals
+                _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
+                q_peaks,
+                q_totals,
             )
             p_peaks, p_totals = fold_logits(
-                _load_tempered(p_rows, cols, counted, width, temperature, EVEN), p_peaks, p_totals
+                _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
+                p_peaks,
+                p_totals,
             )
         q_peak, q_total = merge_statistics(q_peaks, q_totals, 1)
         p_peak, p_total = merge_statistics(p_peaks, p_totals, 1)
@@ -84,15 +87,16 @@ def divergence_rows(
         sums, q_slopes, p_slopes = zeros, zeros, zeros
         for step in range(n_blocks):  # what came last is still in the cache
             cols = block_columns(n_blocks - 1 - step, BLOCK_N, INDEX)
-            log_q = (_load_tempered(q_rows, cols, counted, width, temperature, EVEN) - q_peak) - q_log_total
-            log_p = (_load_tempered(p_rows, cols, counted, width, temperature, EVEN) - p_peak) - p_log_total
+            q_logits = _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
+            p_logits = _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
+            log_q, log_p = (q_logits - q_peak) - q_log_total, (p_logits - p_peak) - p_log_total
             terms, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
             sums += run_sums(terms, RUN)
             q_slopes += run_sums(student, RUN)
             p_slopes += run_sums(teacher, RUN)
         if stats_ptr is not None:
-            _store_statistics(stats_ptr + 6 * rows, rows < n_rows, q_peak, q_log_total, q_slopes)
-            _store_statistics(stats_ptr + 6 * rows + 3, rows < n_rows, p_peak, p_log_total, p_slopes)
+            _store_statistics(stats_ptr + 6 * rows, in_use, q_peak, q_log_total, q_slopes)
+            _store_statistics(stats_ptr + 6 * rows + 3, in_use, p_peak, p_log_total, p_slopes)
         losses += tl.sum(sums, 1, keep_dims=True)
         counts += tl.where(counted, 1.0, 0.0)
     tl.store(parts_ptr + 2 * tl.program_id(0), tl.sum(losses))
@@ -105,7 +109,7 @@ def divergence_gradient(
     x_ptr: tl.tensor, teacher_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, x_row_stride: tl.tensor,
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
-    FORM: tl.constexpr, EVEN: tl.constexpr, TEACHER_LEARNS: tl.constexpr,
+    FORM: tl.constexpr, EVEN: tl.constexpr, SKIPS: tl.constexpr, TEACHER_LEARNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an upstream gradient, it is that of the sum of the rows."""
@@ -117,18 +121,20 @@ def divergence_gradient(
             stats_ptr + 6 * rows,
             stats_ptr + 6 * rows + 3,
         )
-        counted = counted_rows(labels_ptr, rows, rows < n_rows, ignore_index)
+        in_use = rows < n_rows
+        counted = counted_rows(labels_ptr, rows, in_use, ignore_index)
         scale = 1.0 / temperature
         if upstream_ptr is not None:
             scale *= tl.load(upstream_ptr).to(tl.float32) / tl.maximum(tl.load(totals_ptr), 1.0)
-        log_q = _load_tempered(q_rows, cols, counted, width, temperature, EVEN) - load_wide(q_stats, counted)
-        log_p = _load_tempered(p_rows, cols, counted, width, temperature, EVEN) - load_wide(p_stats, counted)
-        log_q, log_p = log_q - load_wide(q_stats + 1, counted), log_p - load_wide(p_stats + 1, counted)
+        q_logits = _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
+        p_logits = _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
+        log_q = (q_logits - load_wide(q_stats, in_use)) - load_wide(q_stats + 1, in_use)
+        log_p = (p_logits - load_wide(p_stats, in_use)) - load_wide(p_stats + 1, in_use)
         _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
-        mask = (rows < n_rows) & _in_vectors(cols, width)
-        tl.store(q_rows + cols, scale * (student - tl.exp(log_q) * load_wide(q_stats + 2, counted)), mask)
+        mask = in_use & _in_vectors(cols, width)
+        tl.store(q_rows + cols, scale * (student - tl.exp(log_q) * load_wide(q_stats + 2, in_use)), mask)
         if TEACHER_LEARNS:
-            tl.store(p_rows + cols, scale * (teacher - tl.exp(log_p) * load_wide(p_stats + 2, counted)), mask)
+            tl.store(p_rows + cols, scale * (teacher - tl.exp(log_p) * load_wide(p_stats + 2, in_use)), mask)
 
 
 class _DivergenceRows(HeadLoss):

@@ -144,7 +144,8 @@ class Split(Swept):
         n_tiles = count_tiles(launch, block_rows)
         n_blocks = ceil_div(sizes["width"], block_n)
         max_parts = min(block_n, _MAX_PARTS)  # so that the merge needs no more room than a sweep
-        programs = min(_PROGRAMS_PER_CORE * profile.cores, profile.max_flat_grid)
+        per_core = config.meta.get("PROGRAMS_PER_CORE") or _PROGRAMS_PER_CORE
+        programs = min(per_core * profile.cores, profile.max_flat_grid)
         blocks_per_part = ceil_div(n_blocks, min(max(1, programs // n_tiles), max_parts))
         n_parts = ceil_div(n_blocks, blocks_per_part)
         slots = n_parts * (1 if launch.kernel.backward else 2)

@@ -37,6 +37,8 @@ SAMPLES = (
     sample("few classes", lambda make: _call(make, make(531, 10))),
     sample("aligned rows", lambda make: _call(make, make(5, 9000), reduction="sum")),
     sample("odd rows", lambda make: _call(make, make(5, 10007), reduction="none"), upstream="broadcast"),
+    sample("equal logits", lambda make: _call(make, 0 * make(1, 65537))),
+    sample("sum beyond float16", lambda make: _call(make, make(64, 600), label_smoothing=0.2)),
     sample("class weights", lambda make: _call(make, make(9, 40), weighted=True, ignore_index=3)),
     sample("smoothing far from zero", lambda make: _call(make, make(5, 1027) + 500, label_smoothing=0.3)),
     sample("float32 loss", lambda make: _call(make, make(9, 40), weighted=True, dtype=torch.float32)),

@@ -32,6 +32,7 @@ _INPUTS: list[tuple[str, _Input, str]] = [
     ("transposed", lambda make: make(70, 33).t(), "transposed"),
     ("storage offset", lambda make: shifted(make, 3, 128), "dense"),
     ("scattered strides", lambda make: make(3, 4, 5, 16).permute(2, 1, 0, 3), "dense"),
+    ("squares beyond float16", lambda make: 200 * make(3, 96), "dense"),
     ("special values", lambda make: _special_values(make, 45), "dense"),
 ]
 

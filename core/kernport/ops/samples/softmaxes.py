@@ -25,6 +25,13 @@ def _rising(make: MakeTensor, rows: int, width: int) -> torch.Tensor:
     return values + torch.linspace(0, 12, width, device=values.device, dtype=values.dtype)
 
 
+def _plateaus(make: MakeTensor) -> torch.Tensor:
+    """One peak a row, then equal terms, whose roundings add up in a half-precision sum and never cancel."""
+    rows = 0 * make(4, 4000) - make().new_tensor([[0.3], [3], [7], [9]])
+    rows[:, 0] = 0
+    return rows
+
+
 SAMPLES = (
     Sample(name="0-d", arguments=lambda make: (make(), 0)),
     Sample(name="no rows", arguments=lambda make: (make(0, 8), -1)),
@@ -37,6 +44,7 @@ SAMPLES = (
     Sample(name="aligned rows", arguments=lambda make: (make(3, 1024), -1), upstream="broadcast"),
     Sample(name="odd rows", arguments=lambda make: (make(5, 1027), -1)),
     Sample(name="one tile", arguments=lambda make: (make(2, 4096), -1)),
+    Sample(name="plateaus", arguments=lambda make: (_plateaus(make), -1)),
     Sample(name="long rows", arguments=lambda make: (make(9, 9000), -1)),
     Sample(name="wide rows", arguments=lambda make: (_rising(make, 2, 50001), -1)),
     Sample(name="rows of 30000", arguments=lambda make: (_rising(make, 2, 30000), -1)),
@@ -46,6 +54,8 @@ SAMPLES = (
     Sample(name="column slice", arguments=lambda make: (make(3, 3001)[:, :3000], -1), upstream="strided"),
     Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 70000), -1)),
     Sample(name="very wide rows", arguments=lambda make: (make(3, 65552), -1)),
+    # Their total is beyond float16's range, and adding one more is beneath bfloat16's precision.
+    Sample(name="equal logits", arguments=lambda make: (0 * make(1, 65537), -1)),
     Sample(name="first dim", arguments=lambda make: (make(19, 70), 0)),
     Sample(name="middle dim", arguments=lambda make: (make(3, 130, 40), 1), upstream="transposed"),
     Sample(name="long middle dim", arguments=lambda make: (make(3, 2100, 9), -2)),

@@ -1,0 +1,106 @@
+"""Where a backend is checked, and which kernels it answers for there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from kernport.records import Kernel
+from kernport.registry import BackendInfo, list_backends, use_backend
+from kernport.runtime import discovery
+from kernport.runtime.ownership import Ownership, find_ownership
+from kernport.runtime.scope import current_scope, scoped, simulate, strict
+
+# On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
+_SMALL_CHIP = {"cores": 4, "cache_bytes": 0}
+_TUNING_HOOKS = ("kernport_prune_configs", "kernport_num_warps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """On `device`, or on the CPU as the known device `simulated`."""
+
+    backend: str
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    simulated: str | None = None
+    limits: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        where = f"{self.simulated} (simulated)" if self.simulated else self.device
+        limits = ", ".join(f"{name}={value}" for name, value in self.limits.items())
+        return f"{self.backend} on {where}" + (f", planned as if {limits}" if limits else "")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with simulate(self.simulated), scoped(limits=self.limits), use_backend(self.backend), strict():
+            yield
+
+    def ownership(self) -> Ownership | None:
+        with self.scope():
+            return find_ownership(self.device, current_scope(), self.backend)
+
+    def kernels(self) -> dict[tuple[str, str], Kernel]:
+        """Those that the backend brings, tunes or defines the op of, by their plan's backend and name."""
+        ownership, plugin = self.ownership(), discovery.find_plugin(self.backend)
+        if ownership is None:
+            return {}
+        added, tabled = {spec.name for spec in plugin.specs}, self.table()
+        tunes_all = plugin.backend.extends and any(map(plugin.has, _TUNING_HOOKS))
+        return {
+            (source.name, kernel.name): kernel
+            for source, kernel in ownership.kernels()
+            if source is plugin or tunes_all or kernel.name in tabled or kernel.op in added
+        }
+
+    def table(self) -> Mapping[str, Any]:
+        ownership, plugin = self.ownership(), discovery.find_plugin(self.backend)
+        return (ownership and plugin.ask("kernport_tuning_table", profile=ownership.profile)) or {}
+
+
+def find_targets(
+    backend: str | None = None, simulated: str | None = None, *, hardware: bool = True
+) -> list[Target]:
+    """Each backend on its first device here, or else on its known ones; then the first as a small chip.
+
+    A plugin that only adds ops is checked on one device of every other backend.
+    """
+    hardware = hardware and not simulated
+    if hardware:
+        discovery.import_torch_packages()
+    infos = list_backends()
+    if backend:
+        discovery.find_plugin(backend)
+    if simulated:
+        discovery.find_known_device(simulated)
+    targets = []
+    for info in infos:
+        if backend not in (None, info.name) or info.status == "broken":
+            continue
+        own = _places(info, simulated, hardware)
+        # Without a name, its ops are among those of the other backends anyway.
+        if backend and not (info.devices or info.known_devices) and discovery.find_plugin(backend).specs:
+            hosts = [place for other in infos for place in _places(other, simulated, hardware)[:1]]
+            own = [replace(host, backend=backend) for host in hosts]
+            own = [target for position, target in enumerate(own) if target not in own[:position]]
+        targets += [*own, *_as_small_chip(own)]
+    return targets
+
+
+def _places(info: BackendInfo, simulated: str | None, hardware: bool) -> list[Target]:
+    if info.devices and hardware:
+        return [Target(backend=info.name, device=torch.device(info.devices[0]))]
+    return [
+        Target(backend=info.name, simulated=name) for name in info.known_devices if simulated in (None, name)
+    ]
+
+
+def _as_small_chip(targets: Sequence[Target]) -> list[Target]:
+    """The first of them, unless it is that small already."""
+    ownership = targets[0].ownership() if targets else None
+    if ownership and any(getattr(ownership.profile, name) > most for name, most in _SMALL_CHIP.items()):
+        return [replace(targets[0], limits=_SMALL_CHIP)]
+    return []

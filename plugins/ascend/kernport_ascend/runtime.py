@@ -1,0 +1,30 @@
+"""Ascend's plumbing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kernport import Runtime
+from kernport_ascend import planner
+
+
+class AscendRuntime(Runtime):
+    def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Its JIT ignores `num_warps` and `num_stages`, and prints a warning for each."""
+        return {"multibuffer": options.get("num_stages", 1) > 1}
+
+    def does_not_fit(self, error: Exception) -> bool:
+        # An overflow comes as the `MLIRCompilationError` of any other fault, so only its text tells.
+        return planner.OVERFLOW in str(error) or super().does_not_fit(error)
+
+    def compile_target(self) -> Any:
+        if not planner.is_installed():
+            return None
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("npu", self.profile.arch, 0)
+
+    def compile(self, source: Any, options: Mapping[str, Any]) -> int:
+        return planner.plan_buffer(source, self.compile_target(), options)
+
+    def resources(self, binary: int) -> Mapping[str, int]:
+        return {"on_chip_bytes": binary}
