@@ -89,6 +89,44 @@ def test_scalar_comparison_serves_as_a_mask(value, expected):
     assert interpret(_fill_if_positive, torch.zeros(4), value=value).tolist() == [expected] * 4
 
 
+@triton.jit
+def _operators(a_ptr, b_ptr, out_ptr, scalar):
+    at = tl.arange(0, 8)[:, None] * 8 + tl.arange(0, 8)
+    a, b = tl.load(a_ptr + 7 + -tl.arange(0, 8))[:, None], tl.load(b_ptr + tl.arange(0, 8))
+    results = (
+        a + b,
+        3 - a + b,
+        a * b * 65537,
+        a * scalar - b,
+        a * 0.1 + b,
+        a / b,
+        7 / b + a,
+        (a < b) & (b > -2),
+        a == b,
+    )
+    if a.dtype.is_int() and b.dtype.is_int():
+        results = (*results, a // b, a % b, -7 // b + a % 3, a & b)
+    for position, result in enumerate(results):
+        tl.store(out_ptr + 64 * position + at, result)
+
+
+@pytest.mark.parametrize("other", [torch.int32, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32], ids=str)
+def test_operators_in_numpy_give_what_tritons_own_interpreter_gives(monkeypatch, dtype, other):
+    values = torch.tensor([-(2**30), -7.5, -2, -1, 1, 3.3, 7, 2**30])
+    if dtype == other == torch.float32:
+        values[2:5] = torch.tensor([torch.nan, torch.inf, 0])
+
+    def results():
+        out = torch.zeros(13, 64, dtype=torch.float64)
+        return interpret(_operators, values.to(dtype), values.to(other), out, scalar=5)
+
+    _, quick = results(), results()  # the first use of each operator is Triton's own
+    monkeypatch.setattr("kernport.runtime.interpreter.use_plain_operators", lambda: None)
+    torch.testing.assert_close(quick, results(), rtol=0, atol=0, equal_nan=True)
+    assert quick[:9].count_nonzero(1).all()
+
+
 def test_first_simulation_imports_no_triton_module_under_the_patches():
     imported = run_python("""
         import sys, torch, kernport, triton.language as tl

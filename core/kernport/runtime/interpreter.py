@@ -1,7 +1,7 @@
 """Runs `@triton.jit` functions on CPU tensors, in a process that can still compile them.
 
-Only this module and `type_cache` use the private parts of Triton's interpreter. The language is patched
-for the length of one launch, under the lock that compiles take too.
+Only this module, `plain_operators` and `type_cache` use the private parts of Triton's interpreter. The
+language is patched for the length of one launch, under the lock that compiles take too.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from kernport.records import Runner, TensorInfo
 from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding, parameters_of
 from kernport.runtime.patches import restored
+from kernport.runtime.plain_operators import use_plain_operators
 from kernport.runtime.type_cache import reuse_types
 
 
@@ -89,6 +90,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             # Outside debug mode these checks are computed and then dropped, which is slow.
             builder.options = replace(builder.options, sanitize_overflow=False)
             reuse_types()
+            use_plain_operators()
             _route_helper_calls()
             _mend_arithmetic(builder)
             _guard_memory(builder, tensors)
