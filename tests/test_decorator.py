@@ -1,6 +1,8 @@
 """`kernport.portable` on a user's own kernels."""
 
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -141,6 +143,15 @@ def test_whatever_triton_specializes_on_gets_a_plan_of_its_own(device):
     for keywords, expected in ({}, 2 * x), ({"bias_ptr": x}, 3 * x), ({"NEGATES": True}, -2 * x):
         fixed[(1,)](64, x, 2.0, y, **keywords)
         assert_close(y, expected)
+
+
+def test_cached_plan_keeps_no_tensor_alive(device):
+    kernel, x = kernport.portable(axes={"BLOCK": "count"})(_scale), torch.randn(100, device=device)
+    alive = weakref.ref(x)
+    plan = doubled(kernel, x, lambda meta, held=x: blocks(meta))
+    del x
+    gc.collect()
+    assert (alive(), plan.launch.tile(plan.config)) == (None, (128,))
 
 
 def test_empty_grid_launches_nothing_and_an_observer_sees_the_plan(device):

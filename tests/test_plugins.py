@@ -204,6 +204,7 @@ def test_other_kernel_errors_are_raised_not_hidden(install, fault, message):
 
 def test_added_op_runs_on_other_backends_even_if_its_hook_builds_the_spec_anew(install, run):
     install("adder", adds_an_op("share"))
+    assert "it adds ops" in backend("adder").reason
     assert {kernel.own for kernel in kernport.get_op("share").kernels} == {False}
     with kernport.simulate("h100"), kernport.strict():
         assert_close(kernport.ops.share(X, -1), torch.softmax(X, -1))

@@ -196,6 +196,8 @@ def _backend_info(plugin: Plugin, devices: tuple[str, ...], known_devices: tuple
         reason = f"it extends {base}, which is not installed or is broken"
     elif package and package not in sys.modules:
         reason = f"{package} is not installed, or not imported"
+    elif plugin.specs and not known_devices:
+        reason = "it adds ops, which run on the other backends"
     else:
         reason = "it owns no device of this machine"
     return BackendInfo(

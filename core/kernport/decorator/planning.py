@@ -48,6 +48,7 @@ def settle(
             plan, runner, fit = _without_backend(call, scope, device)
     assert plan.config
     run = _warm_path(call, plan, plan.config, runner, fit)
+    call.release()
     return recorded(scope, plan, run) if scope.observer else run
 
 

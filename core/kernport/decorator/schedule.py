@@ -38,6 +38,7 @@ class CallSchedule(Schedule):
             for axis, extent in declaration.axes.items()
             if axis not in self.given
         }
+        self._axes_by_cores: dict[int, Mapping[str, int]] = {}
 
     def launch_on(self, profile: DeviceProfile) -> Launch:
         declaration, given = self.declaration, self.given
@@ -76,6 +77,13 @@ class CallSchedule(Schedule):
     def grid(self, config: Config) -> Sequence[int]:
         return self._grid(self.arguments(config)) if callable(self._grid) else self._grid
 
+    def release(self) -> None:
+        """The plan outlives the call, and must not keep its tensors, or a grid function that holds them."""
+        self.given = {
+            name: value for name, value in self.given.items() if not isinstance(value, torch.Tensor)
+        }
+        self._grid = ()
+
     def configs(self, launch: Launch) -> list[Config]:
         profile, configs = launch.profile, self.default_configs()
         if self.declaration.loops:  # a GPU balances many programs itself, and a scratchpad's core runs one
@@ -88,8 +96,11 @@ class CallSchedule(Schedule):
         ]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        axes = [axis for axis in reversed(self.declaration.tile) if axis in self._extents]
-        return {axis: self._busy_extent(axis, launch.profile.cores) for axis in axes}
+        cores = launch.profile.cores
+        if cores not in self._axes_by_cores:
+            axes = [axis for axis in reversed(self.declaration.tile) if axis in self._extents]
+            self._axes_by_cores[cores] = {axis: self._busy_extent(axis, cores) for axis in axes}
+        return self._axes_by_cores[cores]
 
     def inner_axis(self, launch: Launch) -> str | None:
         return next((axis for axis in self.declaration.tile[-1:] if axis in self._extents), None)
