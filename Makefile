@@ -17,13 +17,16 @@ TRITON32 := .venv/triton32
 
 ASCEND := .venv/ascend
 
-.PHONY: demo test test-outside test-triton32 check-ascend lint
+.PHONY: demo test test-slow test-outside test-triton32 check-ascend lint
 
 demo: $(READY)
 	$(RUN) examples/demo.py
 
 test: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup
+	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup -m "not slow"
+
+test-slow: $(READY)
+	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup -m slow
 
 # The template, the tutorial and the example plugins, in an environment of their own.
 test-outside: $(READY)

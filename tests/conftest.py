@@ -1,4 +1,5 @@
 import itertools
+import os
 import shlex
 import sys
 import textwrap
@@ -16,6 +17,8 @@ _numbers = itertools.count()
 
 # Several workers share few cores.
 torch.set_num_threads(1)
+# Inductor would spend most of a minute on probing the CPU's vector units, which no test is about.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 def pytest_runtest_setup(item):

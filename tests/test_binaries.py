@@ -13,6 +13,8 @@ from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
 from training_calls import TRAINING_OPS
 
+pytestmark = pytest.mark.slow
+
 BF16, F32 = torch.bfloat16, torch.float32
 GPUS = {
     name: info.name

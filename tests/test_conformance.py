@@ -30,6 +30,7 @@ def test_samples_reach_and_pass_every_kernel_on_a_small_chip(op, dtype):
     assert unreached_kernels(outcomes) == never_in_half
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend", ["rocm", *(pytest.param(name, marks=pytest.mark.triton32) for name in ("mlu", "ascend"))]
 )
@@ -69,6 +70,7 @@ def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_rig
     assert (find_inaccuracy(*values, kernport.Tolerance(), torch.float16) is None) == is_right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", TRAINING_OPS)
 @pytest.mark.parametrize(
     ("backend", "dtype"),

@@ -24,7 +24,7 @@ import kernport
 from kernport.runtime.dispatch import as_tuple
 from ranks import started
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 WHOLE = Replicate()
 EVERYTHING = {"weight": True, "label_smoothing": 0.2, "softcap": 4.0, "z_loss": 0.05, "ignore_index": 3}

@@ -175,7 +175,7 @@ def test_gpu_is_owned_by_cuda_and_can_still_simulate(plans, device):
     with kernport.simulate("a100"):
         assert_close(softmax(x, -1), softmax(x.to(device), -1).cpu())
     assert [(plan.backend, plan.simulated) for plan in plans] == [("cuda", True), ("cuda", False)]
-    assert kernport.list_backends()[0].status == "active"
+    assert [info.name for info in kernport.list_backends() if info.status == "active"] == ["cuda"]
 
 
 @pytest.mark.xdist_group("huge")

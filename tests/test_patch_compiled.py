@@ -13,6 +13,8 @@ from tiny_models import (
     with_patched_copy,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

@@ -117,6 +117,7 @@ def test_offloaded_model_runs_the_kernels_until_it_is_unpatched(plans, device, p
     assert len(plans) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.real_weights
 def test_smollm2_gives_the_same_greedy_tokens_in_simulation():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -32,6 +32,7 @@ def output_of(*arguments, **environment):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [[], [*TORCHRUN, f"--nproc-per-node={1 if HAS_GPU else 2}"]], ids=["alone", "torchrun"]
 )
