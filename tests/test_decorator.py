@@ -220,6 +220,7 @@ def test_wrong_declaration_is_refused_at_once(decorate, error, message):
 
 
 X = torch.ones(8)
+half_configured = kernport.portable(configs=[Config(meta={"BLOCK": 8}), Config()])(_scale)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +230,9 @@ X = torch.ones(8)
         (lambda: fixed[(1,)](8, X, 2.0, X, BLOK=8), TypeError, r"_scale\(\) got an unexpected keyword"),
         (lambda: fixed[(1,)](8, X, [2.0], X), TypeError, r"factor is \[2.0\]"),
         (lambda: chosen[(1,)](8.0, X, 2.0, X), TypeError, "needs an int as count"),
+        (lambda: fixed[(1,)](8, X, 2.0, X, BLOCK=None), ValueError, "positive int as BLOCK, not None"),
+        (lambda: fixed[(1,)](8, X, 2.0, X, num_warps="4"), ValueError, "positive int as num_warps"),
+        (lambda: half_configured[(1,)](8, X, 2.0, X), TypeError, "got no value for BLOCK"),
         (lambda: fixed[(1,)](8, X, 2.0, X.to("meta")), RuntimeError, "same device"),
         (
             lambda: fixed[(1,)](9, X, 2.0, X),

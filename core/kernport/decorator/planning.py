@@ -34,12 +34,13 @@ def settle(
     """The function that runs such calls. It takes the grid, and then every parameter."""
     scope, device = Scope.decode(token), _check_arguments(declaration, arguments)
     call = CallSchedule(declaration, grid, arguments)
-    call.arguments(replace(call.default_configs()[0], num_warps=1, num_stages=1))  # names a missing one
+    for config in call.default_configs():  # a value that is missing must raise here, not in a plugin's hook
+        call.arguments(replace(config, num_warps=1, num_stages=1))
     backend = None if scope.backend == REFERENCE else scope.backend
     with plan_cache.lock:
         while ownership := find_ownership(device, scope, backend):
             launch = call.launch_on(ownership.profile)
-            call.tile_axes(launch)  # a faulty grid must raise here, not in a plugin's hook
+            call.tile_axes(launch)  # and so must a faulty grid
             configs = ownership.configs(launch)
             if not any(plugin.fault for plugin in ownership.plugins):
                 plan, runner, fit = _first_that_fits(call, ownership, launch, configs, device)
@@ -63,6 +64,10 @@ def _check_arguments(declaration: Declaration, arguments: Mapping[str, Any]) -> 
     for axis, extent in declaration.axes.items():
         if type(arguments[extent]) is not int:
             raise TypeError(f"{name}() needs an int as {extent}, the extent of {axis}")
+    for size in (*declaration.tile, "num_warps", "num_stages"):
+        for value in (arguments[size], *(config.meta.get(size, 1) for config in declaration.configs)):
+            if value is not NOT_GIVEN and (type(value) is not int or value < int(size != "num_stages")):
+                raise ValueError(f"{name}() needs a positive int as {size}, not {value!r}")
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
     if not tensors:
         raise TypeError(f"{name}() got no tensor, so there is no device to run it on")
