@@ -23,6 +23,7 @@ from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
     as_logits,
+    fold_block,
     gradient_terms,
     input_gradient,
     is_log,
@@ -39,12 +40,6 @@ def _share(n_tiles: tl.tensor, INDEX: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     core, each, spare = tl.program_id(0), n_tiles // tl.num_programs(0), n_tiles % tl.num_programs(0)
     first = tl.cast(core, INDEX) * each + tl.minimum(core, spare)
     return first, first + each + tl.where(core < spare, 1, 0)
-
-
-@triton.jit
-def _fold(x: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    raised = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
-    return raised, total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), 1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=_VARY_WITH_SIZE)
@@ -65,10 +60,10 @@ def core_share_forward(
         if WIDE:
             for block in range(last_block):
                 x = tl.load(x_rows + block_columns(block, BLOCK_N, INDEX), rows < n_rows)
-                peak, total = _fold(as_logits(x, y_ptr), peak, total)
+                peak, total = fold_block(as_logits(x, y_ptr), peak, total, 1)
         in_tail = (rows < n_rows) & (tail < width)
         kept = as_logits(tl.load(x_rows + tail, in_tail, PADDING), y_ptr)
-        peak, total = _fold(kept, peak, total)
+        peak, total = fold_block(kept, peak, total, 1)
         tl.store(y_rows + tail, normalize(kept, peak, total, LOG), in_tail)
         if WIDE:
             for block in range(last_block):

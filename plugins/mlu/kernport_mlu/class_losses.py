@@ -22,7 +22,7 @@ from kernport.kernels.class_losses.formulas import (
 )
 from kernport.kernels.class_losses.streamed import bind_forward
 from kernport.kernels.rows import all_tensors, rows_per_core
-from kernport.kernels.softmaxes.formulas import LOWEST
+from kernport.kernels.softmaxes.formulas import LOWEST, fold_block
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
 
 
@@ -48,9 +48,7 @@ def column_loop_forward(
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
             # One copy for the whole tile, ignored rows and all.
             x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
-            raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
-            total = total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
-            peak = raised
+            peak, total = fold_block(x, peak, total, AXIS)
             if SMOOTHS:
                 shares = class_weights(weight_ptr, cols, cols < width)
                 gaps = tl.where(cols < width, shares * (smoothing_origin(picked) - x), 0.0)

@@ -63,6 +63,15 @@ def total_terms(x: tl.tensor, peak: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fold_block(
+    x: tl.tensor, peak: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's statistics after one more block, for a core that reduces a whole tile with no barrier."""
+    raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
+    return raised, total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
+
+
+@triton.jit
 def merge_statistics(peaks: tl.tensor, totals: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's statistics, from those of its parts, which lie along `AXIS`."""
     peak = tl.max(peaks, AXIS, keep_dims=True)

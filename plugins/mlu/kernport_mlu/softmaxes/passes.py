@@ -15,6 +15,7 @@ from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
     as_logits,
+    fold_block,
     gradient_terms,
     input_gradient,
     normalize,
@@ -33,9 +34,7 @@ def running_statistics(
     for start in range(first, end, BLOCK_N):
         cols = columns_from(start, BLOCK_N, AXIS, INDEX)
         x = as_logits(tl.load(x_rows + cols * x_col_stride, in_use & (cols < end), PADDING), y_ptr)
-        raised = tl.maximum(peak, tl.max(x, AXIS, keep_dims=True))
-        total = total * tl.exp(peak - raised) + tl.sum(tl.exp(x - raised), AXIS, keep_dims=True)
-        peak = raised
+        peak, total = fold_block(x, peak, total, AXIS)
     return peak, total
 
 
