@@ -88,7 +88,10 @@ def _choose_cases(
 def _check_results(
     targets: Sequence[Target], listed: Sequence[Sequence[Case]], jobs: int | None, quiet: bool
 ) -> dict[str, Any]:
-    unknown_in_table = sorted({name for target in targets for name in _unknown_in_table(target)})
+    ops = list_ops()
+    # Selection ignores entries for unknown kernels, so a misspelt name would go unnoticed.
+    tabled = {name for target in targets for name in target.table()}
+    unknown_in_table = sorted(tabled - {kernel.name for info in ops for kernel in info.kernels})
     outcomes: list[Outcome] = []
     summaries, lost = [], set()
     for target, own in zip(targets, listed, strict=True):
@@ -107,12 +110,7 @@ def _check_results(
     return {
         "targets": summaries,
         "faults": [] if any(outcome.kernels for outcome in outcomes) else [NO_KERNEL_RAN],
-        "unclaimed": [info.name for info in list_ops() if info.name not in claimed],
+        "unclaimed": [info.name for info in ops if info.name not in claimed],
         "unreached": unreached_kernels(o for o in outcomes if o.case.target.backend not in lost),
         "unknown_in_table": unknown_in_table,
     }
-
-
-def _unknown_in_table(target: Target) -> set[str]:
-    """Selection ignores them, so a misspelt name would go unnoticed."""
-    return target.table().keys() - {kernel.name for info in list_ops() for kernel in info.kernels}

@@ -53,13 +53,10 @@ def declare(
         raise ValueError(f"live_tiles must be a positive integer, not {live_tiles!r}")
     parameters, axes = inspect.signature(function.fn).parameters, dict(axes or {})
     constants = [name for name, parameter in parameters.items() if "constexpr" in str(parameter.annotation)]
-    tile = (
-        _default_tile(function, constants, axes)
-        if tile is None
-        else [tile]
-        if isinstance(tile, str)
-        else tile
-    )
+    if tile is None:
+        tile = _default_tile(function, constants, axes)
+    elif isinstance(tile, str):
+        tile = [tile]
     configured = {key for config in configs for key in config.meta}
     for kind, names, known in (
         ("constexpr parameter", [*axes, *tile, *configured], constants),
