@@ -1,5 +1,7 @@
 """One small softmax, with faults to switch on."""
 
+import itertools
+
 import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
@@ -116,6 +118,12 @@ class WritesPastTheOutputOnTheHost(Sound):
     def prepare(self, launch, config, bind):
         run = super().prepare(launch, config, bind)
         return lambda x, y: (run(x, y), y.as_strided((1,), (1,), y.storage_offset() + y.numel()).zero_())
+
+
+class DiffersTheSecondTime(Sound):
+    def prepare(self, launch, config, bind):
+        run, factors = super().prepare(launch, config, bind), itertools.cycle([1, 2])
+        return lambda x, y: (run(x, y), y.mul_(next(factors)))
 
 
 class SoundGradient(Sound):
