@@ -21,6 +21,7 @@ from kernport.integrations.aten import disable, enable
 from kernport.records import (
     API_VERSION,
     AtenOp,
+    Axis,
     Backend,
     Backward,
     Benchmark,
@@ -29,6 +30,7 @@ from kernport.records import (
     DeviceProfile,
     ErrorSample,
     Footprint,
+    Formula,
     Grid,
     Kernel,
     Launch,
@@ -40,6 +42,7 @@ from kernport.records import (
     Stage,
     TensorInfo,
     Tolerance,
+    Walk,
     kernel_family,
 )
 from kernport.registry import (
@@ -82,6 +85,7 @@ __version__ = "0.1.0"
 __all__ = [
     "API_VERSION",
     "AtenOp",
+    "Axis",
     "Backend",
     "BackendInfo",
     "Backward",
@@ -93,6 +97,7 @@ __all__ = [
     "ErrorSample",
     "Explanation",
     "Footprint",
+    "Formula",
     "Grid",
     "Kernel",
     "KernelError",
@@ -119,6 +124,7 @@ __all__ = [
     "TensorInfo",
     "Tolerance",
     "UnknownNameError",
+    "Walk",
     "autotune",
     "ceil_div",
     "clamp_to_power_of_two",

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from kernport.runtime.execution import has_kernel
 from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.scope import Scope, current_token
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_MEASURABLE = (Tensor, torch.nn.Parameter, list, int)
 # A backward in Python costs the host several times a forward, so it takes a larger call to repay it.
 _RECORDED_FACTOR = 4
 
@@ -54,18 +54,22 @@ def _override(
 ) -> Callable[..., Any]:
     spec, thread, find_answer = operator.spec, bypass.thread, plan_cache.answers.get
 
+    def find_work(first: Any, *args: Any, **kwargs: Any) -> tuple[torch.device, int] | None:
+        if type(first) not in _MEASURABLE or (type(first) is list and not first):
+            return None
+        return aten.work(first, *args, **kwargs) if aten.work else (first.device, first.numel())
+
     def override(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        first = args[0]
-        if type(first) in _PLAIN and not thread.bypasses:
-            token = current_token()
-            question = override, token, first.device
+        if not thread.bypasses and (work := find_work(*args, **kwargs)):
+            token, (device, elements) = current_token(), work
+            question = override, token, device
             if (answer := find_answer(question)) is None:
-                answer = _policy(spec.name, aten, token, first.device)
+                answer = _policy(spec.name, aten, token, device)
                 plan_cache.keep(plan_cache.answers, question, answer)
             fewest, strict = answer
-            if first.numel() >= fewest:
+            if elements >= fewest:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):
-                    repays = strict or first.numel() >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
+                    repays = strict or elements >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
                     named = aten.arguments(*args, **kwargs) if repays else None
                     if named is not None and _takes(operator, token, named, strict):
                         return operator.function(**named)
@@ -83,19 +87,22 @@ def _policy(op: str, aten: AtenOp, token: str, device: torch.device) -> tuple[fl
 
 
 def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], strict: bool) -> bool:
-    given = tuple(value for value in named.values() if isinstance(value, Tensor))
-    if not is_eager(given) or _may_be_replayed():
+    if not is_eager(_tensors_among(named.values())) or _may_be_replayed():
         return False
-    if strict:  # the op raises if it has no kernel
+    # Under strict(), the op raises if it has no kernel. Asking a random op first would draw twice.
+    if strict or operator.spec.is_random:
         return True
     staged = operator.spec.arguments(**named)
     return not isinstance(staged, str) and has_kernel(operator.spec, token, *staged)
 
 
 def _is_recorded(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(value, Tensor) and value.requires_grad for value in args
-    )
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_among(args))
+
+
+def _tensors_among(values: Iterable[Any]) -> tuple[Tensor, ...]:
+    items = (item for value in values for item in (value if type(value) is list else [value]))
+    return tuple(item for item in items if isinstance(item, Tensor))
 
 
 def _may_be_replayed() -> bool:

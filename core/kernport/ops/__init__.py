@@ -1,7 +1,7 @@
 """The ops, with PyTorch's names, signatures and results. Plugins' ops appear here too."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernport.errors import UnknownNameError
 from kernport.ops.catalog import find_operator
@@ -14,20 +14,84 @@ from kernport.ops.norms import add_rms_norm, layer_norm, rms_norm
 from kernport.ops.rotary import rope
 from kernport.ops.softmaxes import log_softmax, softmax
 
+if TYPE_CHECKING:
+    from kernport.ops.indexing import (
+        conj_physical,
+        gather,
+        index,
+        index_add,
+        index_put,
+        index_select,
+        kron,
+        masked_fill,
+        masked_select,
+        nonzero,
+        randperm,
+        scatter,
+        select_scatter,
+        triu,
+        vstack,
+    )
+    from kernport.ops.reductions import (
+        all,
+        amax,
+        any,
+        argmax,
+        argmin,
+        count_nonzero,
+        max,
+        mean,
+        min,
+        moe_sum,
+        prod,
+        sum,
+        var_mean,
+        vector_norm,
+    )
+
 __all__ = [
     "add_rms_norm",
+    "all",
+    "amax",
+    "any",
+    "argmax",
+    "argmin",
+    "conj_physical",
+    "count_nonzero",
     "cross_entropy",
+    "gather",
     "geglu",
+    "index",
+    "index_add",
+    "index_put",
+    "index_select",
     "jsd",
     "kl_div",
+    "kron",
     "layer_norm",
     "linear_cross_entropy",
     "linear_jsd",
     "log_softmax",
+    "masked_fill",
+    "masked_select",
+    "max",
+    "mean",
+    "min",
+    "moe_sum",
+    "nonzero",
+    "prod",
+    "randperm",
     "rms_norm",
     "rope",
+    "scatter",
+    "select_scatter",
     "softmax",
+    "sum",
     "swiglu",
+    "triu",
+    "var_mean",
+    "vector_norm",
+    "vstack",
 ]
 
 
@@ -40,3 +104,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
         raise AttributeError(str(error)) from None
     globals()[name] = function
     return function
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,6 @@
 """Every op by name: the core's, then those that plugins add."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
@@ -14,6 +15,9 @@ from kernport.runtime.plugin import Plugin
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Defining these would take longer than all the rest of `import kernport`.
+_LOADED_ON_USE = ("kernport.ops.reductions", "kernport.ops.indexing")
+
 built_in: dict[str, Operator[..., Any]] = {}
 
 
@@ -24,6 +28,8 @@ def define(spec: OpSpec[P, R]) -> Callable[P, R]:
 
 
 def operators() -> dict[str, Operator[..., Any]]:
+    for family in _LOADED_ON_USE:
+        importlib.import_module(family)
     found, holders = dict(built_in), dict[str, Plugin]()
     with plan_cache.lock:
         for plugin in working_plugins():

@@ -10,7 +10,7 @@ A backward may get the logits of only one shard of the classes. Its kernel's sca
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import class_losses as samples
+from kernport.ops.validity import VALID, is_invalid
 from kernport.records import (
     AtenOp,
     Backward,
@@ -287,7 +288,7 @@ def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: b
         "loss": TensorInfo.dense(target.shape if reduction == "none" else (), dtype),
         "stats": TensorInfo.dense([target.numel(), 4], torch.float32) if keeps else None,
         "totals": TensorInfo.dense([2], torch.float32),
-        "valid": TensorInfo.dense((), torch.int32),
+        "valid": VALID,
     }
 
 
@@ -296,17 +297,9 @@ def verify_targets(
 ) -> None:
     """Fails as PyTorch does: at once on the CPU, and without waiting on a device that can assert."""
     target, valid = inputs[position], outputs[3]
-    if not valid.is_cpu and _asserts_on_device(valid.device):
-        torch._assert_async(valid, "cross entropy: a target is out of bounds")
-    elif not valid:
+    if is_invalid(valid, "cross entropy: a target is out of bounds"):
         stray = target[((target < 0) | (target >= n_classes)) & (target != ignore_index)]
         raise IndexError(f"Target {int(stray[0])} is out of bounds.")
-
-
-@cache
-def _asserts_on_device(device: torch.device) -> bool:
-    key = torch._C._dispatch_key_for_device(device.type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 def _describe(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Problem | str:

@@ -4,14 +4,16 @@ from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
-from kernport.records.op import AtenOp, Backward, OpSpec, Options, Problem, Stage, Tensors
+from kernport.records.op import AtenOp, Backward, Formula, Needless, OpSpec, Options, Problem, Stage, Tensors
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
 from kernport.records.tensor import TensorInfo, dtype_name
+from kernport.records.walk import Axis, Walk, axes_of, merged
 
 __all__ = [
     "API_VERSION",
     "FLOAT_DTYPES",
     "AtenOp",
+    "Axis",
     "Backend",
     "Backward",
     "Benchmark",
@@ -20,10 +22,12 @@ __all__ = [
     "DeviceProfile",
     "ErrorSample",
     "Footprint",
+    "Formula",
     "Grid",
     "Kernel",
     "Launch",
     "MakeTensor",
+    "Needless",
     "OpSpec",
     "Options",
     "Problem",
@@ -34,7 +38,10 @@ __all__ = [
     "TensorInfo",
     "Tensors",
     "Tolerance",
+    "Walk",
+    "axes_of",
     "dtype_name",
     "kernel_family",
+    "merged",
     "split_keywords",
 ]

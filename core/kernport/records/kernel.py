@@ -17,7 +17,7 @@ from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.tensor import TensorInfo
 
 Grid = tuple[int, ...]
-Runner = Callable[..., None]
+Runner = Callable[..., Any]
 
 # Half the range, so that a tile which overhangs the end does not wrap either.
 _INT32_SPAN = 2**30

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch
+
 from kernport.records.bypass import bypassing
 from kernport.records.kernel import Kernel
 from kernport.records.samples import Benchmark, ErrorSample, Sample, Tolerance, split_keywords
@@ -19,6 +21,10 @@ Tensors = tuple[Any, ...]
 """A stage's tensor arguments; None stands for an absent one."""
 Options = tuple[Any, ...]
 """Its other arguments. They key the plan cache, so they are hashable and in one canonical form."""
+
+
+class Needless(str):
+    """As the reason for running no kernel: there is nothing to compute, so even `strict()` allows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,9 @@ class Problem:
     """The tensors that are float32 whatever the op's dtype, so that a kernel need not list that for them."""
     verify: Callable[[Tensors, Tensors], None] | None = None
     """Gets the inputs and outputs after each launch, and fails for bad values, such as a stray label."""
+    counted: Callable[[int], TensorInfo] | None = None
+    """For a lone output whose size depends on values: its layout, given a count. In that output's place the
+    runner gets a function that allocates it for a count, and the runner returns it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,11 +55,14 @@ class Stage:
     """An op's forward or backward. Its functions take `*tensors, *options`."""
 
     schema: str
-    """Those arguments and the result, in `torch.library`'s notation."""
+    """Those arguments and the result, in `torch.library`'s notation. A last `Tensor[]` stands for any
+    number of tensors, which the functions get one by one."""
     reference: Callable[..., Any]
     """Plain differentiable PyTorch: the meaning, the fake implementation and the fall back."""
     describe: Callable[..., Problem | str]
     """The problem, or why no kernel could take it. It raises PyTorch's error for bad arguments."""
+    traceable: bool = True
+    """Whether layouts settle the results' sizes. If not, a tracer gets the reference."""
 
     def __post_init__(self) -> None:
         for name in "reference", "describe":
@@ -70,6 +82,17 @@ class Backward(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Formula:
+    """A backward that is made of other ops and of views, and so needs no kernel of its own."""
+
+    save: Callable[[Tensors, Options, Tensors, Sequence[bool]], tuple[Tensors, Options]]
+    """As a `Backward`'s."""
+    gradients: Callable[..., Tensors]
+    """`(call, needs_grad, *upstream, *saved, *options)` to the gradients of the forward's first tensors.
+    `call(op, *args)` runs one of `kernport.ops` in the forward's scope."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class AtenOp:
     """One of ATen's ops whose calls `enable()` sends to this op. It has the same results."""
 
@@ -80,6 +103,8 @@ class AtenOp:
     elements_per_core: int = 125_000
     """With fewer in the first argument, the override costs the host more than the kernel saves. A call that
     autograd records needs four times as many."""
+    work: Callable[..., tuple[torch.device, int]] | None = None
+    """From its arguments to the device and that count, where the first argument does not tell them."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,8 +118,16 @@ class OpSpec(Generic[P, R]):
     """The public arguments to the forward stage's, with the autocast rule applied; or why it has none."""
     forward: Stage
     backward: Backward | None = None
+    formula: Formula | None = None
+    """Instead of a `backward`."""
     results: int | None = None
     """How many of the forward's outputs the caller gets, where further ones serve only the backward."""
+    present: Callable[[Any, Options], Any] | None = None
+    """From those outputs and the options, the results as the reference returns them, such as in a named tuple."""
+    is_random: bool = False
+    """Its `arguments` draw from torch's generator, so only the forward's reference gives the same values."""
+    sums_in_any_order: bool = False
+    """As PyTorch's op, it may round differently from call to call, unless algorithms are deterministic."""
     constants: tuple[str, ...] = ()
     """The floating-point arguments for which no kernel computes a gradient."""
     kernels: Sequence[Kernel] = ()
@@ -115,6 +148,10 @@ class OpSpec(Generic[P, R]):
         object.__setattr__(self, "reference", bypassing(self.reference))
         portable = [kernel if kernel.portable else replace(kernel, portable=True) for kernel in self.kernels]
         object.__setattr__(self, "kernels", portable)
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(self.backward or self.formula)
 
     def by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """A sample's or an example's arguments, under the names of the op's parameters."""

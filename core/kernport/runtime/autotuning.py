@@ -16,7 +16,7 @@ from kernport.records import Config, Launch, Problem, TensorInfo, Tensors
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.runtime.binding import Prepare, list_bindings
 from kernport.runtime.ownership import Ownership
-from kernport.runtime.plan import kernel_error
+from kernport.runtime.plan import counted_allocator, kernel_error
 from kernport.tuning.autotuner import Contest, Tuning
 
 _REPEATS = 9
@@ -101,6 +101,8 @@ class Autotuning:
             None if tensor is None else _exact_copy(tensor.contiguous() if name in problem.copied else tensor)
             for name, tensor in zip(problem.tensors, tensors, strict=False)
         ]
+        if problem.counted:
+            return (*inputs, counted_allocator(problem.counted, self._device, self._runtime.allocator))
         return (*inputs, *(output and output.empty(self._device) for output in problem.outputs))
 
 

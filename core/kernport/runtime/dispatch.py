@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -19,12 +19,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from kernport.records import API_VERSION, OpSpec, Options, Stage, Tensors
+from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import Run, execute, find_run, no_kernel_error
 from kernport.runtime.ownership import find_ownership
 from kernport.runtime.plan import Plan
+from kernport.runtime.schemas import TensorArguments
 from kernport.runtime.scope import Scope, current_token
 
 P = ParamSpec("P")
@@ -32,10 +33,12 @@ R = TypeVar("R")
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 _TRACEABLE = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_UNTRACEABLE = "it is traced, and the size of its result depends on values"
 _library = torch.library.Library("kernport", "FRAGMENT")
 
 subclass_handlers: list[Callable[[Operator[..., Any], str, Tensors, Options], Any]] = []
 """Each may run a call on tensor subclasses before the reference gets it, or return `NotImplemented`."""
+_operators: dict[Callable[..., Any], Operator[..., Any]] = {}
 
 
 class Operator(Generic[P, R]):
@@ -49,13 +52,16 @@ class Operator(Generic[P, R]):
         self._stamp = f" {zlib.crc32(repr(stages).encode()):x}"
         """Follows a traced call's scope, or torch.compile's cache would serve another release's backward."""
         self._forward_op = self._register(spec.name, spec.forward)
+        self._tensor_arguments = TensorArguments(self._forward_op)
         if spec.backward:
-            self._apply = self._autograd_apply()
             self._backward_op = self._register(f"{spec.name}_backward", spec.backward)
+        if spec.is_differentiable:
+            self._apply = self._autograd_apply()
             torch.library.register_autograd(
-                self._forward_op, self._backward, setup_context=self._traced_save, lib=_library
+                self._forward_op, self._traced_backward, setup_context=self._traced_save, lib=_library
             )
         self.function = self._public_function()
+        _operators[self.function] = self
 
     def _public_function(self) -> Callable[P, R]:
         spec, arguments, call_staged = self.spec, self.spec.arguments, self.call_staged
@@ -94,23 +100,29 @@ class Operator(Generic[P, R]):
                 if (results := handler(self, token, tensors, options)) is not NotImplemented:
                     return results
         outputs = self._traced(self.spec.forward, token, tensors, options)
-        return outputs if self._visible is None else outputs[self._visible]
+        results = outputs if self._visible is None else outputs[self._visible]
+        return self.spec.present(results, options) if self.spec.present else results
 
     def _eager_run(self, token: str, tensors: Tensors, options: Options) -> Run:
         spec, visible, records = self.spec, self._visible, torch.is_grad_enabled()
         wants_gradient = records and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
-        def wrap(run: Run) -> Run:
-            if spec.backward and wants_gradient:
+        def recorded(run: Run) -> Run:
+            if spec.is_differentiable and wants_gradient:
                 apply, call = self._apply, (run, options, token)
                 return lambda *tensors: apply(*tensors, call)
             return run if visible is None else lambda *tensors: run(*tensors)[visible]
+
+        def wrap(run: Run) -> Run:
+            results, present = recorded(run), spec.present
+            return (lambda *tensors: present(results(*tensors), options)) if present else results
 
         key = spec, token, options, records
         return find_run(spec, spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
 
     def _autograd_apply(self) -> Any:
-        spec, save, backward, visible = self.spec, self._save, self._backward, self._visible
+        spec, save, visible = self.spec, self._save, self._visible
+        backward = self._backward if spec.backward else self._by_formula
 
         # A plain `forward(ctx, ...)`: `setup_context` costs tens of microseconds a call.
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -122,21 +134,20 @@ class Operator(Generic[P, R]):
         # Compiled autograd traces only a plain function.
         methods = {
             "forward": staticmethod(forward),
-            "backward": staticmethod(lambda *given: backward(*given)),
+            "backward": staticmethod(lambda ctx, *upstream: backward(ctx, ctx.needs_input_grad, upstream)),
         }
         function = type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
         # `Function.apply` adds microseconds to look for torch.func, which `_is_intercepted` has ruled out.
         return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
-        assert self.spec.backward is not None
-        saved, ctx.options = self.spec.backward.save(
-            tensors, options, as_tuple(outputs), ctx.needs_input_grad
-        )
+        backward = self.spec.backward or self.spec.formula
+        assert backward is not None
+        saved, ctx.options = backward.save(tensors, options, as_tuple(outputs), ctx.needs_input_grad)
         ctx.save_for_backward(*saved)
         ctx.token = token  # backward runs on another thread, and after the scope has ended
 
-    def _backward(self, ctx: Any, *upstream: Any) -> Tensors:
+    def _backward(self, ctx: Any, needs_grad: Sequence[bool], upstream: Tensors) -> Tensors:
         spec, stage = self.spec, self.spec.backward
         assert stage is not None
         tensors, options = (*upstream[: spec.results], *ctx.saved_tensors), ctx.options
@@ -144,8 +155,13 @@ class Operator(Generic[P, R]):
             options = (*options[:-1], False)
         outputs = self.run_stage(stage, ctx.token, tensors, options)
         gradients = stage.spread(*as_tuple(outputs)) if stage.spread else as_tuple(outputs)
-        pairs = zip_longest(gradients, ctx.needs_input_grad)
-        return tuple([gradient if needed else None for gradient, needed in pairs])
+        return _where_needed(gradients, needs_grad)
+
+    def _by_formula(self, ctx: Any, needs_grad: Sequence[bool], upstream: Tensors) -> Tensors:
+        assert self.spec.formula is not None
+        call = functools.partial(_call_in_scope, ctx.token)
+        given = (*upstream[: self.spec.results], *ctx.saved_tensors, *ctx.options)
+        return _where_needed(self.spec.formula.gradients(call, needs_grad, *given), needs_grad)
 
     def run_stage(self, stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
         """For the body of an `autograd.Function`, where only `create_graph` has gradients enabled."""
@@ -160,36 +176,60 @@ class Operator(Generic[P, R]):
             name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag
         )
         op = getattr(torch.ops.kernport, name).default
-        count = _tensor_count(op)
+        split = TensorArguments(op).split
 
         def run(*arguments: Any) -> Any:
-            options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[count:-1])
-            return execute(self.spec, stage, _unstamped(arguments[-1]), arguments[:count], options)
+            tensors, others = split(arguments[:-1])
+            options = tuple(tuple(other) if isinstance(other, list) else other for other in others)
+            return execute(self.spec, stage, _unstamped(arguments[-1]), tensors, options)
+
+        def run_on_meta(*arguments: Any) -> Any:
+            tensors, options = split(arguments[:-1])
+            return stage.reference(*tensors, *options)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
         # A Meta kernel serves fake tensors too, and `register_fake` would read source files at import.
-        _library.impl(name, lambda *arguments: stage.reference(*arguments[:-1]), "Meta")
+        _library.impl(name, run_on_meta, "Meta")
         return op
 
     def _traced(self, stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
         """Everything but an eager call on plain tensors."""
-        if reason := needs_reference(tensors):
+        if reason := needs_reference(tensors) or (None if stage.traceable else _UNTRACEABLE):
             outputs = stage.reference(*tensors, *options)  # bad arguments raise PyTorch's error first
             _decline(self.spec.name, stage is not self.spec.forward, token, reason)
             return outputs
         # Where no backend could take the call, let the compiler see the op and fuse it.
-        if is_dynamo_compiling() and _only_reference(self.spec.name, tensors[0].device, token):
+        if is_dynamo_compiling() and has_only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
-        op = self._forward_op if stage is self.spec.forward else self._backward_op
-        return op(*tensors, *options, token + self._stamp)
+        if stage is self.spec.forward:
+            return self._forward_op(*self._tensor_arguments.grouped(tensors), *options, token + self._stamp)
+        return self._backward_op(*tensors, *options, token + self._stamp)
 
     def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        count = _tensor_count(self._forward_op)
-        self._save(ctx, _unstamped(inputs[-1]), inputs[:count], inputs[count:-1], output)
+        tensors, options = self._tensor_arguments.split(inputs[:-1])
+        self._save(ctx, _unstamped(inputs[-1]), tensors, options, output)
         if self.spec.backward and self.spec.backward.overwrites:  # this op's caller holds all its outputs
             ctx.options = (*ctx.options[:-1], False)
         if self.spec.results:
             ctx.mark_non_differentiable(*(kept for kept in output[self.spec.results :] if kept is not None))
+
+    def _traced_backward(self, ctx: Any, *upstream: Any) -> Tensors:
+        needs_grad, others = self._tensor_arguments.split(ctx.needs_input_grad)
+        backward = self._backward if self.spec.backward else self._by_formula
+        return (*self._tensor_arguments.grouped(backward(ctx, needs_grad, upstream)), *[None] * len(others))
+
+
+def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:
+    return tuple([gradient if needed else None for gradient, needed in zip_longest(gradients, needs_grad)])
+
+
+def _call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    operator = _operators[function]
+    staged = operator.spec.arguments(*args, **kwargs)
+    if isinstance(staged, str):
+        _decline(operator.spec.name, False, token, staged)
+        return operator.spec.reference(*args, **kwargs)
+    return operator.call_staged(token, *staged)
 
 
 def as_tuple(outputs: Any) -> Tensors:
@@ -229,7 +269,7 @@ def is_eager(tensors: Tensors) -> bool:
 
 
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:
-    if _is_strict(token):
+    if _is_strict(token) and not isinstance(reason, Needless):
         raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
 
 
@@ -245,16 +285,12 @@ def _is_intercepted() -> bool:
 
 
 def _are_plain(tensors: Tensors) -> bool:
-    return _PLAIN.issuperset(map(type, tensors)) and tensors[0] is not None
+    return _PLAIN.issuperset(map(type, tensors)) and not (tensors and tensors[0] is None)
 
 
 def _unstamped(scope: str) -> str:
     """The scope is a JSON object. No line break may part the two: Inductor copies them into a comment."""
     return scope[: scope.rindex("}") + 1]
-
-
-def _tensor_count(op: Any) -> int:
-    return sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
 
 
 def _constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
@@ -274,7 +310,7 @@ def _is_strict(token: str) -> bool:
 
 
 @_constant_while_tracing
-def _only_reference(op: str, device: torch.device, token: str) -> bool:
+def has_only_reference(op: str, device: torch.device, token: str) -> bool:
     scope = Scope.decode(token)
     backend = scope.backend_for(op)
     return not scope.strict and (backend == REFERENCE or find_ownership(device, scope, backend) is None)

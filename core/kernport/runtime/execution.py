@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from kernport.errors import NoKernelError
-from kernport.records import OpSpec, Options, Stage, Tensors
+from kernport.records import Needless, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
 from kernport.runtime.observation import observation_of, recorded
 from kernport.runtime.plan import Plan, kernel_call, poisoning_allocator
 from kernport.runtime.scope import Scope
-from kernport.runtime.selection import EMPTY, select
+from kernport.runtime.selection import select
 from kernport.runtime.shortcuts import add_shortcut
 
 _find_shortcuts = plan_cache.shortcuts.get
@@ -78,7 +78,8 @@ def _layout_key(tensor: torch.Tensor | None) -> Hashable:
         return None
     address = tensor.data_ptr()
     alignment = address & 15 if address else None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, is_lazy
 
 
 def plan_for(
@@ -115,7 +116,7 @@ def _settle(
         device = next(tensor.device for tensor in tensors if tensor is not None)
         poisons = plan.simulated or scope.observer
         run = kernel_call(plan, device, observation.allocator or (poisoning_allocator if poisons else None))
-    elif scope.strict and plan.reason != EMPTY and not observation.falls_back:
+    elif scope.strict and not isinstance(plan.reason, Needless) and not observation.falls_back:
         raise no_kernel_error(plan)
     else:
         run = partial(_reference_call, stage, options)
@@ -142,8 +143,8 @@ def unaddressable(tensors: list[torch.Tensor]) -> str | None:
             return "a tensor is sparse or nested"
         if tensor.device != tensors[0].device:
             return f"the tensors are on both {tensors[0].device} and {tensor.device}"
-        if tensor.is_neg():
-            return "a tensor is a lazily negated view"
+        if tensor.is_neg() or tensor.is_conj():
+            return "a tensor is a lazily negated or conjugated view"
         if tensor.numel() and (tensor.is_meta or not torch._C._has_storage(tensor) or not tensor.data_ptr()):
             return "a tensor has no memory behind it"
     return None

@@ -85,7 +85,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         # This imports more of Triton on first use, which would keep the patched language for good.
         interpreter._implicit_cvt(2)
         builder = interpreter.interpreter_builder
-        patched = builder, interpreter, JITFunction, interpreter.InterpretedFunction
+        patched = builder, interpreter, JITFunction, interpreter.InterpretedFunction, interpreter.ReduceOps
         with restored(*patched), _interpreted_language():
             # Outside debug mode these checks are computed and then dropped, which is slow.
             builder.options = replace(builder.options, sanitize_overflow=False)
@@ -93,6 +93,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             use_plain_operators()
             _route_helper_calls()
             _mend_arithmetic(builder)
+            _reduce_by_halves()
             _guard_memory(builder, tensors)
             yield
 
@@ -150,6 +151,24 @@ def _mend_arithmetic(builder: Any) -> None:
     builder.binary_op = mended_binary
     builder.create_dot = lambda a, b, *rest: dot(widen(a), widen(b), *rest)
     builder.get_bf16 = lambda value: narrow([value])
+
+
+def _reduce_by_halves() -> None:
+    """For a function that it does not know, the interpreter makes one call an element."""
+    one_by_one = interpreter.ReduceOps.generic_reduce
+
+    def reduce(self: Any, tiles: Sequence[Any]) -> Any:
+        while self.axis is not None and (length := tiles[0].handle.data.shape[self.axis]) > 1:
+            halves = [
+                self.to_tensor(np.take(tile.handle.data, range(first, length, 2), self.axis), tile.dtype)
+                for first in (0, 1)
+                for tile in tiles
+            ]
+            combined = _rewritten(self.combine_fn.fn)(*halves)
+            tiles = combined if isinstance(combined, tuple) else (combined,)
+        return one_by_one(self, tuple(tiles))
+
+    interpreter.ReduceOps.generic_reduce = reduce
 
 
 def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:

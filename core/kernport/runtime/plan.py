@@ -83,10 +83,14 @@ def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | N
     first_output = len(names) - len(problem.outputs)
     inputs, outputs = list(names.values())[:first_output], list(names.values())[first_output:]
     steps = [f"{names[name]} = {names[name]}.contiguous()" for name in problem.copied]
-    allocators, allocator = {}, allocator or runtime.allocator
+    allocators: dict[str, Callable[..., torch.Tensor]] = {}
+    allocator = allocator or runtime.allocator
     for name, layout in zip(list(names)[first_output:], problem.outputs, strict=True):
         if name in problem.reused:
             steps.append(f"{names[name]} = reuse({names[problem.reused[name]]})")
+        elif problem.counted:
+            steps.append(f"{names[name]} = allocate_counted")
+            allocators["allocate_counted"] = counted_allocator(problem.counted, device, allocator)
         elif layout:
             steps.append(f"{names[name]} = allocate_{names[name]}()")
             allocators[f"allocate_{names[name]}"] = allocator(layout, device)
@@ -97,7 +101,7 @@ def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | N
         def unrolled({listed(inputs)}):
             {"; ".join(steps)}
             try:
-                runner({listed(names.values())})
+                {f"{outputs[0]} = " if problem.counted else ""}runner({listed(names.values())})
             except memory_errors:
                 raise
             except Exception as error:
@@ -115,6 +119,12 @@ def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | N
     )
 
 
+def counted_allocator(
+    layout_for: Callable[[int], TensorInfo], device: torch.device, allocator: DeviceAllocator
+) -> Callable[[int], torch.Tensor]:
+    return lambda count: allocator(layout_for(count), device)()
+
+
 def _reuse(tensor: torch.Tensor) -> torch.Tensor:
     # Whatever else saved this tensor for its backward then raises, rather than use the new values.
     torch.autograd.graph.increment_version(tensor)
@@ -122,7 +132,6 @@ def _reuse(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def poisoning_allocator(layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
-    """Makes an unwritten element show as NaN."""
-    if not layout.dtype.is_floating_point:
-        return partial(layout.empty, device)
-    return lambda: layout.empty(device).fill_(torch.nan)
+    """Makes an unwritten element show as NaN, or as an integer that is seldom right."""
+    poison = torch.nan if layout.dtype.is_floating_point or layout.dtype.is_complex else 113
+    return lambda: layout.empty(device).fill_(poison)

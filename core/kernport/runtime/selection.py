@@ -10,7 +10,18 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError
-from kernport.records import Config, Launch, OpSpec, Options, Problem, Runner, Stage, Tensors, dtype_name
+from kernport.records import (
+    Config,
+    Launch,
+    Needless,
+    OpSpec,
+    Options,
+    Problem,
+    Runner,
+    Stage,
+    Tensors,
+    dtype_name,
+)
 from kernport.runtime import plan_cache
 from kernport.runtime.autotuning import Autotuning
 from kernport.runtime.binding import Binding, Load, Prepare, prepare
@@ -21,7 +32,7 @@ from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.plan import Plan, Refusal, kernel_error, poisoning_allocator
 from kernport.runtime.scope import Scope
 
-EMPTY = "an empty tensor needs no kernel"
+_EMPTY = Needless("an empty tensor needs no kernel")
 
 
 def select(
@@ -39,7 +50,7 @@ def select(
     problem = stage.describe(*tensors, *options)
     plan = Plan(op=spec.name, backward=stage is spec.backward)
     if any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
-        return replace(plan, reason=EMPTY)
+        return replace(plan, reason=_EMPTY)
     if isinstance(problem, str):
         return replace(plan, reason=problem)
     plan = replace(plan, problem=problem)

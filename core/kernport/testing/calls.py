@@ -12,7 +12,7 @@ from kernport.explanation import explain_on
 from kernport.records import Benchmark, OpSpec, Sample, dtype_name
 from kernport.runtime.binding import load_nothing
 from kernport.runtime.plan import Plan
-from kernport.testing.comparison import find_leaves, with_layout
+from kernport.testing.comparison import find_leaves, with_layout, with_leaves
 from kernport.testing.targets import Target
 
 
@@ -35,9 +35,9 @@ class Call:
 
 def sample_call(spec: OpSpec[..., Any], sample: Sample, dtype: torch.dtype) -> Call:
     named = spec.by_name(sample.arguments(partial(_meta_tensor, dtype)))
-    leaves = {name: named[name].detach().requires_grad_() for name in find_leaves(spec, named, sample.frozen)}
+    named, _ = with_leaves(named, find_leaves(spec, named, sample.frozen))
     name = f"{spec.name}, {dtype_name(dtype)}, {sample.name}"
-    return Call(name=name, op=spec.name, args=(named | leaves,), upstream=sample.upstream)
+    return Call(name=name, op=spec.name, args=(named,), upstream=sample.upstream)
 
 
 def example_call(spec: OpSpec[..., Any], example: Benchmark) -> Call:

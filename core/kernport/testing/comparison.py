@@ -1,9 +1,11 @@
 """Holds one call to an op against everything that the op promises."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from kernport.ops.catalog import find_operator
 from kernport.records import OpSpec, TensorInfo
@@ -22,27 +24,38 @@ def compare_with_pytorch(
     spec = operator.spec
     named = spec.by_name(args)
     leaves = find_leaves(spec, named, frozen)
-    layouts = as_tuple(spec.reference(**named))
+    reference, function = spec.reference, operator.function
+    if spec.is_random:
+        reference, function = _seeded(partial(_on_drawn_values, spec)), _seeded(function)
+    layouts = as_tuple(reference(**named))
     gradients = [_upstream_gradient(output, upstream) for output in layouts]
-    expected = _evaluate(spec.reference, named, leaves, gradients)
-    exact = _evaluate(spec.reference, _in_float64(named), leaves, [g.cpu().double() for g in gradients])
+    expected = _evaluate(reference, named, leaves, gradients)
+    exact = _evaluate(reference, tree_map(_in_float64, named), leaves, list(map(_in_float64, gradients)))
 
-    given = [tensor for tensor in (*named.values(), *gradients) if isinstance(tensor, torch.Tensor)]
+    given = [tensor for tensor in tree_leaves((named, gradients)) if isinstance(tensor, torch.Tensor)]
     before = [tensor.clone() for tensor in given]
     stretches = [_with_gaps(tensor) for tensor in given if not tensor.is_contiguous()]
     stretches_before = [stretch.clone() for stretch in stretches]
-    actual, again = (_evaluate(operator.function, named, leaves, gradients) for _ in range(2))
+    actual, again = (_evaluate(function, named, leaves, gradients) for _ in range(2))
     problems = []
     if not all(map(_same_values, given, before)):
         problems.append("an input or an upstream gradient was overwritten")
     elif not all(map(_same_values, stretches, stretches_before)):
         problems.append("memory between the elements of a strided input was overwritten")
-    if not all(map(_same_values, actual.values(), again.values())):
+    is_repeated = all(map(_same_values, actual.values(), again.values()))
+    if not (is_repeated or spec.sums_in_any_order):
         problems.append("a second call gave another result")
     dtypes = [tensor.dtype for tensor in layouts if tensor.is_floating_point()]
     # A gradient may lie in memory as a permuted input does, which saves autograd a copy.
-    permuted = {_gradient_name(name) for name in leaves if not named[name].is_contiguous()}
-    for name, tensor in actual.items():
+    permuted = {
+        _gradient_name(name)
+        for name, leaf in with_leaves(named, leaves)[1].items()
+        if not leaf.is_contiguous()
+    }
+    for name, tensor in (
+        *actual.items(),
+        *(again.items() if spec.sums_in_any_order and not is_repeated else ()),
+    ):
         coarsest = min([tensor.dtype, *dtypes], key=lambda dtype: dtype.itemsize)
         if problem := find_inaccuracy(tensor, expected[name], exact[name], spec.tolerance, coarsest):
             problems.append(f"{name} {problem}")
@@ -53,17 +66,48 @@ def compare_with_pytorch(
 
 def find_leaves(spec: OpSpec[..., Any], named: Mapping[str, Any], frozen: Collection[str]) -> list[str]:
     """The arguments whose gradients are checked."""
-    floats = [
-        name for name, arg in named.items() if isinstance(arg, torch.Tensor) and arg.is_floating_point()
-    ]
-    return [name for name in floats if spec.backward and name not in (*spec.constants, *frozen)]
+    floats = [name for name, arg in named.items() if any(map(_has_gradient, tree_leaves(arg)))]
+    return [name for name in floats if spec.is_differentiable and name not in (*spec.constants, *frozen)]
+
+
+def _has_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def with_leaves(named: Mapping[str, Any], wanted: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments with these made to require a gradient; and each such tensor, those in lists too."""
+    arguments, leaves = dict(named), {}
+    for name in wanted:
+        arguments[name] = made = tree_map(lambda x: x.detach().requires_grad_(_has_gradient(x)), named[name])
+        items = (
+            {name: made}
+            if isinstance(made, torch.Tensor)
+            else {f"{name}[{at}]": x for at, x in enumerate(made)}
+        )
+        leaves |= {label: tensor for label, tensor in items.items() if tensor.requires_grad}
+    return arguments, leaves
+
+
+def _seeded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(**named: Any) -> Any:
+        torch.manual_seed(0)
+        return function(**named)
+
+    return call
+
+
+def _on_drawn_values(spec: OpSpec[..., Any], /, **named: Any) -> Any:
+    staged = spec.arguments(**named)
+    return (
+        spec.reference(**named) if isinstance(staged, str) else spec.forward.reference(*staged[0], *staged[1])
+    )
 
 
 def _evaluate(
     function: Callable[..., Any], named: Mapping[str, Any], wanted: Sequence[str], upstream: Sequence[Any]
 ) -> dict[str, Any]:
-    leaves = {name: named[name].detach().requires_grad_() for name in wanted}
-    outputs = as_tuple(function(**{**named, **leaves}))
+    arguments, leaves = with_leaves(named, wanted)
+    outputs = as_tuple(function(**arguments))
     results = {f"output {position}": output.detach() for position, output in enumerate(outputs)}
     if leaves:
         roots, seeds = zip(
@@ -78,17 +122,18 @@ def _gradient_name(argument: str) -> str:
     return f"the gradient of {argument}"
 
 
-def _in_float64(named: Mapping[str, Any]) -> dict[str, Any]:
-    def widen(arg: Any) -> Any:
-        if isinstance(arg, torch.Tensor):
-            return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
-        return torch.float64 if isinstance(arg, torch.dtype) and arg.is_floating_point else arg
-
-    return {name: widen(arg) for name, arg in named.items()}
+def _in_float64(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
+    return torch.float64 if isinstance(arg, torch.dtype) and arg.is_floating_point else arg
 
 
 def _upstream_gradient(output: torch.Tensor, layout: str) -> torch.Tensor:
-    values = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    values = torch.randn(
+        output.shape,
+        dtype=output.dtype if output.is_complex() else None,
+        generator=torch.Generator().manual_seed(1),
+    ).to(output)
     return with_layout(values, layout)
 
 

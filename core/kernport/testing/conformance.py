@@ -11,10 +11,9 @@ import torch
 
 from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
 from kernport.ops.catalog import find_operator
-from kernport.records import ErrorSample, MakeTensor, Sample, dtype_name
+from kernport.records import ErrorSample, Kernel, MakeTensor, Needless, Sample, dtype_name
 from kernport.runtime.observation import Observation, observing
 from kernport.runtime.plan import Plan
-from kernport.runtime.selection import EMPTY
 from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.fences import Fences
 from kernport.testing.rules import Rules, broken_rules
@@ -60,7 +59,9 @@ def cases(
     ownership = target.ownership()
     available = ownership.profile.dtypes if ownership else ()
     claimed = {
-        (k.op, kind): None for k in target.kernels().values() for kind in k.dtypes if kind in available
+        (k.op, kind): None
+        for k in target.kernels().values()
+        for kind in ([kind for kind in k.dtypes if kind in available] if _takes_floats(k) else k.dtypes[:1])
     }
     found = []
     for claimed_op, claimed_dtype in claimed:
@@ -73,6 +74,11 @@ def cases(
                 if name in (None, sample.name)
             ]
     return found
+
+
+def _takes_floats(kernel: Kernel) -> bool:
+    """If so, it is checked in each, and its op's samples bring the integers."""
+    return any(dtype.is_floating_point for dtype in kernel.dtypes)
 
 
 def run_case(case: Case) -> Outcome:
@@ -102,7 +108,7 @@ def _run(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
     outcome = Outcome(
         case=case, status="failed" if problems else "passed", problems=problems, kernels=kernels
     )
-    needed_one = [plan for plan in plans if plan.reason != EMPTY]
+    needed_one = [plan for plan in plans if not isinstance(plan.reason, Needless)]
     if problems or kernels or not needed_one or not isinstance(case.sample, Sample):
         return outcome
     return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])

@@ -40,7 +40,7 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
 
 
 def _reduces_across_strides(launch: Launch) -> bool:
-    return any(
+    return "groups" in launch.sizes and any(
         info and len(info.shape) == 3 and info.strides[-1] > 1 and 1 in info.strides
         for info in launch.tensors.values()
     )
@@ -60,7 +60,8 @@ def _pipelined(launch: Launch, config: Config) -> Config | None:
     can_loop = config.meta.get("PROGRAMS_PER_CORE") == 0 and config.num_stages is None
     fills_sm = launch.footprint(config).held >= profile.register_bytes // 2
     # Asynchronous copies lose to plain loads where the tile's runs straddle sectors.
-    aligned = all(info.aligned and info.strides[-1] % 32 == 0 for info in launch.tensors.values() if info)
+    infos = [info for info in launch.tensors.values() if info and info.strides]
+    aligned = all(info.aligned and info.strides[-1] % 32 == 0 for info in infos)
     if not (profile.arch == "sm_90" and can_loop and fills_sm and aligned):
         return None
     pipelined = replace(

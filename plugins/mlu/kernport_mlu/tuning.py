@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from kernport import Config, Launch
 from kernport.tuning import fill_scratchpad, load_layers
 from kernport_mlu.devices import CORES_PER_CLUSTER
@@ -34,7 +32,9 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
 
 def _made_legal(launch: Launch, config: Config) -> Config:
     """Warps as the compiler would round them, and known options."""
-    wide = {"enable_soft_i64": True} if launch.needs_int64 or torch.int64 in launch.dtypes else {}
+    # A sort gives 64-bit positions even for 32-bit indices.
+    has_wide_values = any(dtype.itemsize == 8 for dtype in launch.dtypes) or "slices" in launch.scalars
+    wide = {"enable_soft_i64": True} if launch.needs_int64 or has_wide_values else {}
     known = launch.profile.launch_options
     options = {key: value for key, value in {**config.options, **wide}.items() if key in known}
     has_loop = launch.footprint(config).loaded > 0

@@ -28,3 +28,14 @@ def labels(make: MakeTensor, classes: int, *shape: int, ignore_index: int | None
     count = torch.arange(torch.Size(shape).numel(), device=make().device).view(shape)
     scattered = (count * 7919 - 1) % classes
     return scattered if ignore_index is None else scattered.where(count % 4 != 2, ignore_index)
+
+
+def with_values(tensor: torch.Tensor, *places: tuple[Any, float]) -> torch.Tensor:
+    for place, value in places:
+        tensor[place] = value
+    return tensor
+
+
+def integers(make: MakeTensor, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """Many ties and zeros. An unsigned type gets large values too."""
+    return (3 * make(*shape).float()).long().to(dtype)

@@ -1,0 +1,1 @@
+"""The indexing and shape ops, on the strided addressing of `kernport.kernels.walks`."""

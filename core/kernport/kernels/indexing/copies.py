@@ -1,0 +1,135 @@
+"""One strided copy, which may replace some elements on the way."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernport.kernels.rows import all_tensors
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.kernels.walks import (
+    VARY_WITH_SIZE,
+    Walking,
+    bind_walk,
+    deposit,
+    fetch,
+    loose_columns,
+    place,
+    strides_of,
+    tile_columns,
+    tile_rows,
+    walk_arguments,
+)
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk
+
+_SIGN_OF_IMAGINARY = tl.constexpr(-(2**63))
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "start", "diagonal"])
+def copy_tiles(
+    x_ptr: tl.tensor, mask_ptr: tl.tensor, value_ptr: tl.tensor, y_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    start: tl.tensor, diagonal: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
+    y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor, y_c0: tl.tensor, y_c1: tl.tensor, y_c2: tl.tensor,
+    mask_r0: tl.tensor, mask_r1: tl.tensor, mask_r2: tl.tensor,
+    mask_c0: tl.tensor, mask_c1: tl.tensor, mask_c2: tl.tensor,
+    CHANGE: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, LOOSE: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """For the triangle there is no mask in memory: its offset is an element's column less its row."""
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
+        for piece in tl.static_range(1 + LOOSE):
+            if piece == 0:
+                cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
+            else:
+                cols, col_mask = loose_columns(tile % n_blocks, width, VECTOR)
+            marks = place(
+                rows, cols, rows0, rows1, cols0, cols1, mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2,
+                1 if CHANGE == "triangle" else VECTOR,
+            )  # fmt: skip
+            at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
+            if SKIPS:  # whole vectors below the diagonal are not read
+                is_needed = marks - cols + (cols // VECTOR + 1) * VECTOR > diagonal
+                x = tl.load(x_ptr + at, row_mask & col_mask & is_needed, 0)
+            else:
+                x = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, "")
+            if CHANGE == "fill":
+                is_marked = fetch(mask_ptr + marks, row_mask, col_mask, mask_r0, mask_c0, "") != 0
+                x = tl.where(is_marked, tl.load(value_ptr), x)
+            elif CHANGE == "triangle":
+                x = tl.where(marks >= diagonal, x, tl.zeros([1, 1], x.dtype))
+            elif CHANGE == "conjugate":
+                x ^= tl.full([1, 1], _SIGN_OF_IMAGINARY, tl.int64)
+            at = place(rows, cols, rows0, rows1, cols0, cols1, y_r0, y_r1, y_r2, y_c0, y_c1, y_c2, VECTOR)
+            deposit(y_ptr + known_multiple(start, VECTOR) + at, x, row_mask, col_mask)
+
+
+def copy_arguments(launch: Launch, walk: Walk, change: str = "", start: int = 0) -> dict[str, Any]:
+    operands = ("x", "y", "mask") if change == "fill" else ("x", "y")
+    arguments = walk_arguments(launch, walk, *operands, also_added=[start], loose_end=True)
+    flags = {"start": start, "diagonal": 0, "CHANGE": change, "SKIPS": False}
+    return arguments | strides_of(walk, "mask") | flags
+
+
+def bind_copy(
+    launch: Launch, config: Config, bind: Bind, walk: Walk, x: TensorInfo, y: TensorInfo, start: int = 0
+) -> Runner:
+    """The runner takes x and y. It casts, and writes from y's element `start` on."""
+    arguments = copy_arguments(launch, walk, start=start)
+    copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
+    return lambda x, y: copy(x, None, None, y)
+
+
+class Fill(Walking):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        walk = self.walk(launch)
+        arguments = copy_arguments(launch, walk, "fill")
+        return bind_walk(launch, config, bind, copy_tiles, walk, all_tensors(launch), arguments)
+
+
+class Triangle(Walking):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        walk, (x, y) = self.walk(launch), all_tensors(launch)
+        arguments = copy_arguments(launch, walk, "triangle") | {"diagonal": launch.scalars["diagonal"]}
+        is_plain = (arguments["mask_c0"], arguments["mask_c1"]) == (1, None) and None not in (
+            arguments["x_r0"],
+            arguments["x_c0"],
+        )
+        arguments["SKIPS"] = is_plain and launch.profile.any_masks
+        copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
+        return lambda x, y: copy(x, None, None, y)
+
+
+class Conjugate(Walking):
+    """Triton has no complex type, so it flips one bit of an int64."""
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        walk = self.walk(launch)
+        x, y = (replace(launch.tensor(name), dtype=torch.int64) for name in "xy")
+        arguments = copy_arguments(launch, walk, "conjugate")
+        copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
+        return lambda x, y: copy(x.view(torch.int64), None, None, y.view(torch.int64))
+
+
+class Pieces(Walking):
+    """Each input goes to its own place in the output, the later over the earlier."""
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        *pieces, y = map(launch.tensor, launch.tensors)
+        places = zip(launch.scalars["pieces"], launch.scalars["starts"], strict=True)
+        copies = [
+            bind_copy(launch, config, bind, walk, piece, y, start)
+            for piece, (walk, start) in zip(pieces, places, strict=True)
+        ]
+
+        def run(*tensors: Any) -> None:
+            for copy, piece in zip(copies, tensors, strict=False):
+                copy(piece, tensors[-1])
+
+        return run

@@ -1,0 +1,167 @@
+"""Moves elements between a tensor that is walked, `values`, and one that is indexed, the `table`."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernport.kernels.indexing.copies import bind_copy
+from kernport.kernels.indexing.indices import bind_keys, checked, index_layouts, key_layout
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.kernels.walks import (
+    VARY_WITH_SIZE,
+    Walking,
+    bind_walk,
+    deposit,
+    fetch,
+    place,
+    shape_tile,
+    tile_columns,
+    tile_rows,
+    walk_arguments,
+)
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, axes_of
+
+# From here on, sorting the indices costs less than an atomic for each element.
+_SORTED_WIDTH = 32
+_SORTED_ELEMENTS = 2**23
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "bound"])
+def move_tiles(
+    table_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, valid_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    bound: tl.tensor, step: tl.tensor, alpha: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    table_r0: tl.tensor, table_r1: tl.tensor, table_r2: tl.tensor,
+    table_c0: tl.tensor, table_c1: tl.tensor, table_c2: tl.tensor,
+    index_r0: tl.tensor, index_r1: tl.tensor, index_r2: tl.tensor,
+    index_c0: tl.tensor, index_c1: tl.tensor, index_c2: tl.tensor,
+    values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
+    values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
+    MOVE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        if index_c0 is None:  # down the rows first, so that a repeated row is still in the cache
+            down, across = tile % (n_tiles // n_blocks), tile // (n_tiles // n_blocks)
+        else:
+            down, across = tile // n_blocks, tile % n_blocks
+        rows, row_mask = tile_rows(down, n_rows, BLOCK_ROWS)
+        cols, col_mask = tile_columns(across, width, BLOCK_N, VECTOR)
+        at = place(
+            rows, cols, rows0, rows1, cols0, cols1,
+            index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
+        )  # fmt: skip
+        index = fetch(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "evict_first")
+        jump = checked(index, bound, valid_ptr, WRAPS, INDEX) * step
+        if index_c0 is None and table_c0 is not None:
+            jump = known_multiple(jump, VECTOR)
+        jump += place(
+            rows, cols, rows0, rows1, cols0, cols1,
+            table_r0, table_r1, table_r2, table_c0, table_c1, table_c2, VECTOR,
+        )  # fmt: skip
+        at = place(
+            rows, cols, rows0, rows1, cols0, cols1,
+            values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
+        )  # fmt: skip
+        mask = row_mask & col_mask
+        targets = table_ptr + tl.broadcast_to(jump, mask.shape)
+        if MOVE == "take":
+            deposit(values_ptr + at, tl.load(targets, mask), row_mask, col_mask)
+        else:
+            values = fetch(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
+            values = tl.broadcast_to(values, mask.shape)
+            if MOVE == "put":
+                tl.store(targets, values, mask)
+            else:
+                tl.atomic_add(targets, values.to(tl.float32) * alpha, mask, sem="relaxed")
+
+
+class _Moving(Walking):
+    """`RUN` is the most bytes of a row in one tile, where an index picks whole rows."""
+
+    def element_bytes(self, launch: Launch) -> int:
+        return 64
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return [config.with_meta(RUN=2048) for config in super().configs(launch)]
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return shape_tile(launch, self.walk(launch), config.meta["BLOCK"], self._most_columns(launch, config))
+
+    def _most_columns(self, launch: Launch, config: Config) -> int | None:
+        picks_rows = not any(axis.strides["index"] for axis in self.walk(launch).cols)
+        return config.meta["RUN"] // launch.tensor("y").dtype.itemsize if picks_rows else None
+
+    def bind_move(
+        self, launch: Launch, config: Config, bind: Bind, move: str, table: TensorInfo, values: TensorInfo
+    ) -> Runner:
+        """The runner takes the table, the indices, the values and `valid`."""
+        walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
+        aligning = [] if self._most_columns(launch, config) is None else scalars["steps"]
+        arguments = walk_arguments(launch, walk, "table", "index", "values", also_added=aligning)
+        arguments |= {"MOVE": move, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
+        is_single = len(indices) == 1
+        arguments |= {"bound": scalars["bounds"][0], "step": scalars["steps"][0] if is_single else 1}
+        layouts = [table, indices[0], values, launch.tensors["valid"]]
+        if not is_single:
+            layouts = [table, key_layout(launch), values, None]
+        most_columns = self._most_columns(launch, config)
+        run = bind_walk(launch, config, bind, move_tiles, walk, layouts, arguments, most_columns)
+        if is_single:
+            return lambda table, indices, values, valid: run(table, indices[0], values, valid.fill_(1))
+        find_keys = bind_keys(launch, config, bind)
+        return lambda table, indices, values, valid: run(
+            table, find_keys(indices, valid.fill_(1)), values, None
+        )
+
+
+class Take(_Moving):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        take = self.bind_move(launch, config, bind, "take", launch.tensor("x"), launch.tensor("y"))
+        return lambda x, *others: take(x, others[:-2], *others[-2:])
+
+
+class Put(_Moving):
+    """A copy of x, and then a store or an atomic for each element. Half types add up in a float32 copy."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        scalars, y = launch.scalars, launch.tensor("y")
+        if scalars["ordered"]:
+            return "repeated indices must be taken in a fixed order"
+        if not scalars["accumulates"]:
+            return None
+        if not y.dtype.is_floating_point:
+            return "not every device has atomics for integers"
+        elements, width = math.prod(launch.sizes.values()), scalars["slices"].width
+        if width >= _SORTED_WIDTH and elements >= _SORTED_ELEMENTS:
+            return "an index moves a long slice, which repays sorting"
+        if y.dtype != torch.float32 and y.span >= max(16 * elements, _SORTED_ELEMENTS):
+            return "too few elements change to repay a float32 copy"
+        return None
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        x, source, y = map(launch.tensor, ("x", "source", "y"))
+        accumulates = launch.scalars["accumulates"]
+        table = replace(y, dtype=torch.float32) if accumulates else y
+        copy = bind_copy(launch, config, bind, launch.scalars["copy"], x, table)
+        put = self.bind_move(launch, config, bind, "add" if accumulates else "put", table, source)
+        allocate, narrow = None, None
+        if table != y:
+            whole = Walk.over(axes_of([y.span], x=[1], y=[1]))
+            allocate, narrow = bind.allocator(table), bind_copy(launch, config, bind, whole, table, y)
+
+        def run(x: Any, source: Any, *others: Any) -> None:
+            *indices, y, valid = others
+            table = allocate() if allocate else y
+            copy(x, table)
+            put(table, indices, source, valid)
+            if narrow:
+                narrow(table, y)
+
+        return run

@@ -1,0 +1,1 @@
+"""One reduction engine, and a small combiner for each op."""

@@ -1,0 +1,212 @@
+"""What tells one reduction from another: a term for each element, a fold of the terms, and a last step.
+
+A fold's state is up to three tiles. `best` folds keep a value and its position, and `moments` a mean, the sum
+of squared deviations and a count. The compiler drops the tiles that a fold leaves alone.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernport.records import Launch
+
+_TRITON_DTYPES = {torch.float32: tl.float32, torch.int32: tl.int32, torch.int64: tl.int64}
+
+
+@dataclass(frozen=True)
+class Combiner:
+    fold: str
+    term: str = "value"
+    last: str = "value"
+
+    @property
+    def has_position(self) -> bool:
+        return self.fold.startswith("first_")
+
+    def accumulator(self, launch: Launch) -> torch.dtype:
+        if self.term in ("nonzero", "zero", "tie", "tie_or_nan", "magnitude_tie"):
+            return torch.int64 if launch.needs_int64 and self.fold == "add" else torch.int32
+        dtype = launch.scalars["dtype"]
+        if dtype.is_floating_point:
+            return torch.float32
+        return torch.int64 if dtype == torch.int64 else torch.int32
+
+    def arguments(self, launch: Launch) -> dict[str, Any]:
+        dtype = self.accumulator(launch)
+        least, most = -math.inf, math.inf
+        if not dtype.is_floating_point:
+            least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        neutral = {"multiply": 1, "max": least, "first_max": least, "min": most, "first_min": most}
+        return {
+            "FOLD": self.fold,
+            "TERM": self.term,
+            "LAST": self.last,
+            "NEUTRAL": neutral.get(self.fold, 0),
+            "ACCUMULATOR": _TRITON_DTYPES[dtype],
+        }
+
+
+_COMBINERS = {
+    "sum": Combiner("add"),
+    "moe_sum": Combiner("add"),
+    "mean": Combiner("add", last="divide"),
+    "prod": Combiner("multiply"),
+    "amax": Combiner("max"),
+    "max": Combiner("max"),
+    "min": Combiner("min"),
+    "argmax": Combiner("first_max", last="position"),
+    "argmin": Combiner("first_min", last="position"),
+    "all": Combiner("min", "nonzero"),
+    "any": Combiner("max", "nonzero"),
+    "count_nonzero": Combiner("add", "nonzero"),
+    "var_mean": Combiner("moments", last="variance"),
+}
+_NORMS = {
+    0: Combiner("add", "nonzero"),
+    1: Combiner("add", "magnitude"),
+    2: Combiner("add", "square", "square_root"),
+    math.inf: Combiner("max", "magnitude"),
+    -math.inf: Combiner("min", "magnitude"),
+}
+
+
+def find_combiner(launch: Launch) -> Combiner:
+    op = launch.kernel.op
+    if op == "vector_norm":
+        return _NORMS.get(launch.scalars["order"], Combiner("add", "power", "root"))
+    if op in ("max", "min") and launch.tensors["second"]:
+        return Combiner(f"first_{op}")
+    if op in ("sum", "prod") and launch.scalars["dtype"] == torch.bool:
+        return _COMBINERS["any" if op == "sum" else "all"]
+    return _COMBINERS[op]
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    return tl.exp2(exponent * tl.log2(base))
+
+
+@triton.jit
+def _exact_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """The logarithm's whole part goes apart, or its rounding would cost a large result several bits."""
+    octaves = tl.floor(tl.log2(base))
+    whole = tl.floor(exponent * octaves)
+    rest = tl.fma(exponent, octaves, -whole) + exponent * tl.log2(base * tl.exp2(-octaves))
+    return tl.where(tl.abs(octaves) < 120, tl.exp2(rest) * tl.exp2(whole), power(base, exponent))
+
+
+@triton.jit
+def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
+    """`given` is the order of a norm, or the result that an element may tie with."""
+    if TERM == "nonzero":
+        term = x != 0
+    elif TERM == "zero":
+        term = x == 0
+    elif TERM == "magnitude":
+        term = tl.abs(x)
+    elif TERM == "square":
+        term = x * x
+    elif TERM == "power":
+        term = power(tl.abs(x), given)
+    elif TERM == "factor":
+        term = tl.where(x == 0, 1.0, x)
+    elif TERM == "tie":
+        term = x == given
+    elif TERM == "tie_or_nan":
+        term = (x == given) | (x != x)
+    elif TERM == "magnitude_tie":
+        term = (tl.abs(x) == given) | (x != x)
+    else:
+        term = x
+    return term
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def absorb(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, term: tl.tensor, mask: tl.tensor,
+    start: tl.tensor, turns: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Each lane takes one more term, its `turns`-th. A position is kept as that of the tile's `start`."""
+    term = tl.where(mask, term, first if FOLD == "moments" else tl.full([1, 1], NEUTRAL, first.dtype))
+    if FOLD == "add":
+        first += term
+    elif FOLD == "multiply":
+        first *= term
+    elif FOLD == "max":
+        first = _larger(first, term)
+    elif FOLD == "min":
+        first = _smaller(first, term)
+    elif FOLD == "moments":  # Welford's update
+        deviation = tl.where(mask, term - first, 0.0)
+        first += deviation * (1.0 / tl.cast(turns, tl.float32))
+        second += deviation * (term - first)
+        third += mask.to(tl.float32)
+    else:  # the first NaN wins, and else the first of the best
+        stays = ((term <= first) if FOLD == "first_max" else (term >= first)) | (first != first)
+        first, second = tl.where(stays, first, term), tl.where(stays, second, start)
+    return first, second, third
+
+
+@triton.jit
+def collapse(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, AXIS: tl.constexpr, FOLD: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The lanes' states as one, which keeps the axis."""
+    if FOLD == "add":
+        folded = tl.sum(first, AXIS, keep_dims=True)
+    elif FOLD == "multiply":
+        folded = tl.reduce(first, AXIS, _product, keep_dims=True)
+    elif FOLD == "max" or FOLD == "first_max":
+        folded = tl.reduce(first, AXIS, _larger, keep_dims=True)
+    elif FOLD == "min" or FOLD == "first_min":
+        folded = tl.reduce(first, AXIS, _smaller, keep_dims=True)
+    else:
+        count = tl.sum(third, AXIS, keep_dims=True)
+        folded = tl.div_rn(tl.sum(first * third, AXIS, keep_dims=True), tl.maximum(count, 1.0))
+        deviation = tl.where(third > 0, first - folded, 0.0)
+        second = tl.sum(second + third * deviation * deviation, AXIS, keep_dims=True)
+        third = count
+    if FOLD == "first_max" or FOLD == "first_min":
+        never = tl.full([1, 1], 2 ** (second.dtype.primitive_bitwidth - 1) - 1, second.dtype)
+        second = tl.min(tl.where((first == folded) | (first != first), second, never), AXIS, keep_dims=True)
+    return folded, second, third
+
+
+@triton.jit
+def write_results(
+    y_ptr: tl.tensor, second_ptr: tl.tensor, kept: tl.tensor, mask: tl.tensor,
+    first: tl.tensor, second: tl.tensor, scale: tl.tensor, LAST: tl.constexpr,
+) -> None:  # fmt: skip
+    """`scale` is a divisor, or the exponent of a root."""
+    if LAST == "divide":
+        first = tl.div_rn(first, tl.full(first.shape, scale, tl.float32))
+    elif LAST == "square_root":
+        first = tl.sqrt_rn(first)
+    elif LAST == "root":
+        first = _exact_power(first, tl.full(first.shape, scale, tl.float32))
+    elif LAST == "variance":
+        first, second = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first
+    elif LAST == "position":
+        first = second
+    tl.store(y_ptr + kept, first, mask)
+    if second_ptr is not None:
+        tl.store(second_ptr + kept, second, mask)

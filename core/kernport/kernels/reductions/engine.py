@@ -1,0 +1,143 @@
+"""The Triton functions of every reduction.
+
+A tile's columns run along memory, and it is folded along `AXIS`. Each lane folds its own terms, so the lanes
+meet only once, at the end.
+"""
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.reductions.combiners import absorb, collapse, term_of, write_results
+from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.vectors import body_start, cut_row
+from kernport.kernels.walks import fetch, place, tile_columns, tile_rows, widen
+
+
+@triton.jit
+def _start(
+    like: tl.tensor, start: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr, ACCUMULATOR: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    zeros = tl.zeros(like.shape, tl.float32)
+    second = zeros if FOLD == "moments" else tl.zeros(like.shape, start.dtype) + start
+    return tl.full(like.shape, NEUTRAL, ACCUMULATOR), second, zeros
+
+
+@triton.jit
+def _term(
+    x: tl.tensor, given: tl.tensor, ROUNDED: tl.constexpr, TERM: tl.constexpr, ACCUMULATOR: tl.constexpr
+) -> tl.tensor:
+    if ROUNDED is not None:
+        x = widen(x).to(ROUNDED)
+    return term_of(widen(x), given, TERM).to(ACCUMULATOR)
+
+
+@triton.jit
+def _pair(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.where(tl.arange(0, 2)[None, :] == 0, left, right)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_kept_tiles", "n_steps", "steps_per_part"])
+def fold_tiles(
+    x_ptr: tl.tensor, given_ptr: tl.tensor, y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_kept_tiles: tl.tensor, n_steps: tl.tensor, steps_per_part: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, order: tl.tensor, scale: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
+    FOLD: tl.constexpr, TERM: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr,
+    ACCUMULATOR: tl.constexpr, ROUNDED: tl.constexpr, AXIS: tl.constexpr, IN_PARTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr,
+    EVICT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """`IN_PARTS`, it leaves each part's state as a row of the three outputs. `PEEL` is a count of elements."""
+    STEP: tl.constexpr = BLOCK_N if AXIS == 1 else BLOCK_ROWS
+    HAS_POSITION: tl.constexpr = FOLD == "first_max" or FOLD == "first_min"
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        part = tl.cast(0, INDEX)
+        if IN_PARTS:
+            tile, part = tile % n_kept_tiles, tile // n_kept_tiles
+        if AXIS == 1:
+            kept, kept_mask = tile_rows(tile, n_rows, BLOCK_ROWS)
+            lanes = tl.arange(0, BLOCK_N)[None, :]
+        else:
+            kept, kept_mask = tile_columns(tile, width, BLOCK_N, VECTOR)
+            lanes = tl.arange(0, BLOCK_ROWS)[:, None]
+        given = order
+        if given_ptr is not None:
+            given = widen(tl.load(given_ptr + kept, kept_mask, 0))
+        if PEEL:
+            unpeeled = place(kept, kept, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1)
+            body, ends, end_mask = cut_row(unpeeled, width, PEEL)
+            row_ptr, head = x_ptr + body_start(unpeeled, PEEL), body_start(unpeeled, PEEL) - unpeeled
+
+        first_step = part * steps_per_part
+        first, second, third = _start(kept + lanes, first_step * STEP, FOLD, NEUTRAL, ACCUMULATOR)
+        for count in range(tl.minimum(steps_per_part, n_steps - first_step)):
+            step = first_step + count
+            if PEEL:
+                cols = step * BLOCK_N + lanes
+                mask = kept_mask & (cols < body)
+                x = tl.load(tl.broadcast_to(row_ptr + cols, mask.shape), mask, 0, eviction_policy=EVICT)
+            else:
+                if AXIS == 1:
+                    rows, row_mask = kept, kept_mask
+                    cols, col_mask = tile_columns(step, width, BLOCK_N, VECTOR)
+                else:
+                    rows, row_mask = tile_rows(step, n_rows, BLOCK_ROWS)
+                    cols, col_mask = kept, kept_mask
+                at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
+                x, mask = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, EVICT), row_mask & col_mask
+            term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
+            first, second, third = absorb(
+                first, second, third, term, mask, step * STEP, count + 1, FOLD, NEUTRAL
+            )
+        if HAS_POSITION:
+            second += lanes
+        first, second, third = collapse(first, second, third, AXIS, FOLD)
+
+        if PEEL:
+            end_mask &= kept_mask & (part == 0)
+            x = tl.load(tl.broadcast_to(row_ptr + ends, end_mask.shape), end_mask, 0)
+            term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
+            first_end, second_end, third_end = _start(end_mask, part * 0, FOLD, NEUTRAL, ACCUMULATOR)
+            first_end, second_end, third_end = absorb(
+                first_end, second_end, third_end, term, end_mask, part * 0, 1, FOLD, NEUTRAL
+            )
+            if HAS_POSITION:
+                second, second_end = second + head, second_end + ends + head
+            first_end, second_end, third_end = collapse(first_end, second_end, third_end, 1, FOLD)
+            if HAS_POSITION or FOLD == "moments":
+                second = _pair(second, second_end)
+            if FOLD == "moments":
+                third = _pair(third, third_end)
+            first, second, third = collapse(_pair(first, first_end), second, third, 1, FOLD)
+
+        if IN_PARTS:
+            at = part * (n_rows if AXIS == 1 else width) + kept
+            write_results(y_ptr, second_ptr, at, kept_mask, first, second, scale, "value")
+            if third_ptr is not None:
+                tl.store(third_ptr + at, third, kept_mask)
+        else:
+            write_results(y_ptr, second_ptr, kept, kept_mask, first, second, scale, LAST)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_parts"])
+def fold_parts(
+    firsts_ptr: tl.tensor, seconds_ptr: tl.tensor, thirds_ptr: tl.tensor, y_ptr: tl.tensor,
+    second_ptr: tl.tensor, n_tiles: tl.tensor, n_parts: tl.tensor, n_kept: tl.tensor, scale: tl.tensor,
+    FOLD: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """All the parts fit one tile, so they meet in the same order on every call."""
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        kept, kept_mask = tile_columns(pick_tile(turn, n_tiles, False, INDEX), n_kept, BLOCK_N, 1)
+        parts = tl.arange(0, BLOCK_ROWS)[:, None]
+        at, mask = parts * n_kept + kept, (parts < n_parts) & kept_mask
+        first = tl.load(firsts_ptr + at, mask, NEUTRAL)
+        second, third = first, first
+        if seconds_ptr is not None:
+            second = tl.load(seconds_ptr + at, mask, 0)
+        if thirds_ptr is not None:
+            third = tl.load(thirds_ptr + at, mask, 0)
+        first, second, third = collapse(first, second, third, 0, FOLD)
+        write_results(y_ptr, second_ptr, kept, kept_mask, first, second, scale, LAST)

@@ -1,0 +1,163 @@
+"""The backward of every reduction that has a kernel for it: one pass, after any folds that it needs."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.reductions.combiners import Combiner, power, term_of
+from kernport.kernels.reductions.schedules import Reducing, reduces_inner
+from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.walks import (
+    VARY_WITH_SIZE,
+    bind_walk,
+    deposit,
+    fetch,
+    loose_columns,
+    place,
+    tile_columns,
+    tile_rows,
+    walk_arguments,
+    widen,
+)
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+
+
+@triton.jit
+def _sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))
+
+
+@triton.jit
+def _gradient(
+    x: tl.tensor, position: tl.tensor, dy: tl.tensor, a: tl.tensor, b: tl.tensor,
+    order: tl.tensor, scale: tl.tensor, count: tl.tensor, RULE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`a` and `b` have one value for each result, as `_rule` says."""
+    if RULE == "mean":
+        dx = dy / count
+    elif RULE == "position":
+        dx = tl.where(position == a, dy, 0.0)
+    elif RULE == "product":
+        dx = dy * tl.where(b == 0, a / x, tl.where((b == 1) & (x == 0), a, 0.0))
+    elif RULE == "moments":
+        dx = 2.0 * dy / scale * (x - a) + b / count
+    elif RULE == "count":
+        dx = tl.zeros(dy.shape, tl.float32)
+    elif RULE == "sign":
+        dx = dy * _sign(x)
+    elif RULE == "length":
+        dx = tl.where(a == 0, 0.0, x / a) * dy
+    elif RULE == "power":
+        dx = tl.where((x == 0) | (a == 0), 0.0, _sign(x) * power(tl.abs(x) / a, order - 1.0) * dy)
+    else:  # the elements that tie share it
+        dx = dy / b.to(tl.float32) * term_of(x, a, RULE).to(tl.float32)
+        if RULE == "magnitude_tie":
+            dx *= _sign(x)
+    return dx
+
+
+@triton.jit(do_not_specialize=VARY_WITH_SIZE)
+def spread_gradient(
+    dy_ptr: tl.tensor, x_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, dx_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    order: tl.tensor, scale: tl.tensor, count: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
+    dx_r0: tl.tensor, dx_r1: tl.tensor, dx_r2: tl.tensor,
+    dx_c0: tl.tensor, dx_c1: tl.tensor, dx_c2: tl.tensor,
+    RULE: tl.constexpr, AXIS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, LOOSE: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, True, INDEX)
+        rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
+        for piece in tl.static_range(1 + LOOSE):
+            if piece == 0:
+                cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
+            else:
+                cols, col_mask = loose_columns(tile % n_blocks, width, VECTOR)
+            if AXIS == 1:
+                kept, kept_mask, position = rows, row_mask, cols
+            else:
+                kept, kept_mask, position = cols, col_mask, rows
+            dy = widen(tl.load(dy_ptr + kept, kept_mask, 0))
+            x, a, b = dy, dy, dy
+            if x_ptr is not None:
+                at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
+                x = widen(fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, ""))
+            if a_ptr is not None:
+                a = widen(tl.load(a_ptr + kept, kept_mask, 0))
+            if RULE == "position":
+                a = a.to(INDEX)
+            if b_ptr is not None:
+                b = widen(tl.load(b_ptr + kept, kept_mask, 0))
+            dx = _gradient(x, position, dy, a, b, order, scale, count, RULE)
+            at = place(
+                rows, cols, rows0, rows1, cols0, cols1, dx_r0, dx_r1, dx_r2, dx_c0, dx_c1, dx_c2, VECTOR
+            )
+            deposit(dx_ptr + at, dx, row_mask, col_mask)
+
+
+_Source = str | Combiner | None
+"""One of the call's tensors, or a fold of x."""
+
+
+def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
+    op, order = launch.kernel.op, launch.scalars["order"]
+    if op == "mean":
+        return "mean", None, None
+    if op == "prod":
+        return "product", Combiner("multiply", "factor"), Combiner("add", "zero")
+    if op == "var_mean":
+        return "moments", "y", "dsecond"
+    if op == "vector_norm" and not math.isinf(order):
+        return {0: "count", 1: "sign", 2: "length"}.get(order, "power"), "y", None
+    if not launch.tensors["x"]:
+        return "position", "y", None
+    tie = {"amax": "tie", "vector_norm": "magnitude_tie"}.get(op, "tie_or_nan")
+    return tie, "y", Combiner("add", tie)
+
+
+class Spread(Reducing):
+    def elements(self, launch: Launch) -> int:
+        return 2048
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        walk, scalars = self.walk(launch), launch.scalars
+        rule, *sources = _rule(launch)
+        infos, finders = zip(*(self._bind_source(launch, config, bind, s) for s in sources), strict=True)
+        arguments = walk_arguments(launch, walk, "x", "dx", loose_end=True) | {
+            "order": float(scalars["order"]) if rule == "power" else 0.0,
+            "scale": float(scalars["scale"]),
+            "count": float(launch.sizes["width"]),
+            "RULE": rule,
+            "AXIS": int(reduces_inner(launch)),
+        }
+        layouts = [launch.tensors["dy"], launch.tensors["x"], *infos, launch.tensors["dx"]]
+        spread = bind_walk(launch, config, bind, spread_gradient, walk, layouts, arguments)
+        names, (find_a, find_b) = list(launch.tensors), finders
+
+        def run(*tensors: Any) -> None:
+            named = dict(zip(names, tensors, strict=True))
+            spread(named["dy"], named["x"], find_a(named), find_b(named), named["dx"])
+
+        return run
+
+    def _bind_source(
+        self, launch: Launch, config: Config, bind: Bind, source: _Source
+    ) -> tuple[TensorInfo | None, Any]:
+        """Its layout, and the function that gives it from the call's tensors."""
+        if not isinstance(source, Combiner):
+            return launch.tensors.get(source or ""), lambda named: named.get(source)
+        layout = TensorInfo.dense([launch.sizes["rows"]], source.accumulator(launch))
+        fold = self.bind_fold(launch, config, bind, source, launch.tensors["y"], [layout, None])
+        allocate = bind.allocator(layout)
+
+        def find(named: Any) -> Any:
+            folded = allocate()
+            fold(named["x"], named["y"], folded, None, None)
+            return folded
+
+        return layout, find

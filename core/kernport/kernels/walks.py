@@ -1,0 +1,248 @@
+"""Strided addressing: a tile of a `Walk`, and where each operand has its elements.
+
+A kernel takes the sizes `rows0, rows1, cols0, cols1` and, for an operand `x`, the strides `x_r0, x_r1, x_r2,
+x_c0, x_c1, x_c2`, innermost first. What a call does not need is None, and compiles away: an operand that is
+broadcast along a side has no strides there, and one that takes even steps has one.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.rows import limited_grid
+from kernport.kernels.tiles import known_multiple
+from kernport.records import (
+    Axis,
+    Bind,
+    Config,
+    Footprint,
+    Grid,
+    Launch,
+    Runner,
+    Schedule,
+    TensorInfo,
+    Walk,
+    merged,
+)
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+
+VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
+# A tile's loose end is one vector of bytes.
+_END = tl.constexpr(16)
+_MAX_SCRATCHPAD_ROWS = 64
+
+
+@triton.jit
+def along(
+    index: tl.tensor, size0: tl.tensor, size1: tl.tensor,
+    stride0: tl.tensor, stride1: tl.tensor, stride2: tl.tensor, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The offsets of a side's elements."""
+    if stride1 is None:
+        offsets = index * stride0
+    else:
+        run = known_multiple(size0, VECTOR)
+        outer = index // run
+        offsets = index % run * stride0
+        if stride2 is None:
+            offsets += known_multiple(outer * stride1, VECTOR)
+        else:
+            offsets += known_multiple(outer % size1 * stride1 + outer // size1 * stride2, VECTOR)
+    return offsets
+
+
+@triton.jit
+def place(
+    rows: tl.tensor, cols: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    r0: tl.tensor, r1: tl.tensor, r2: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """An operand's offsets. They have a length of 1 along a side where it is broadcast."""
+    offsets = tl.zeros([1, 1], rows.dtype)
+    if r0 is not None:
+        offsets = along(rows, rows0, rows1, r0, r1, r2, 1)
+    if c0 is not None:
+        offsets = known_multiple(offsets, VECTOR) + along(cols, cols0, cols1, c0, c1, c2, VECTOR)
+    return offsets
+
+
+@triton.jit
+def fetch(
+    pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor, r0: tl.tensor, c0: tl.tensor,
+    EVICT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads an operand in the shape that `place` gives it, with zeros beyond the walk's ends."""
+    if r0 is None and c0 is None:
+        values = tl.load(pointers)
+    elif r0 is None:
+        values = tl.load(pointers, col_mask, 0, eviction_policy=EVICT)
+    elif c0 is None:
+        values = tl.load(pointers, row_mask, 0)
+    else:
+        values = tl.load(pointers, row_mask & col_mask, 0, eviction_policy=EVICT)
+    return values
+
+
+@triton.jit
+def deposit(pointers: tl.tensor, values: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> None:
+    mask = row_mask & col_mask
+    tl.store(tl.broadcast_to(pointers, mask.shape), tl.broadcast_to(values, mask.shape), mask)
+
+
+@triton.jit
+def tile_rows(tile: tl.tensor, n_rows: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    return rows, rows < n_rows
+
+
+@triton.jit
+def tile_columns(
+    block: tl.tensor, width: tl.tensor, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    cols = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    return cols, cols < known_multiple(width, VECTOR)
+
+
+@triton.jit
+def loose_columns(block: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Those past the last whole vector. They belong to block 0."""
+    cols = known_multiple(width, VECTOR) + tl.arange(0, _END)[None, :].to(block.dtype)
+    return cols, (cols < width) & (block == 0)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Without changing a value, into a type in which every device computes."""
+    if x.dtype.is_floating():
+        return x.to(tl.float32)
+    elif x.dtype == tl.int64:
+        return x
+    else:
+        return x.to(tl.int32)
+
+
+def walk_arguments(
+    launch: Launch, walk: Walk, *operands: str, also_added: Sequence[int] = (), loose_end: bool = False
+) -> dict[str, Any]:
+    """The sizes, these operands' strides, `INDEX`, and a `VECTOR` that divides `also_added` too.
+
+    A kernel that takes `loose_columns` where it is told `LOOSE` keeps its vectors at any width.
+    """
+    arguments: dict[str, Any] = {"n_rows": walk.n_rows, "width": walk.width}
+    steps = list(also_added)
+    for name in operands:
+        row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
+        arguments |= strides_of(walk, name)
+        if col_strides:
+            steps += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
+    for side, axes in ("rows", walk.rows), ("cols", walk.cols):
+        arguments |= _numbered(side, [axis.size for axis in axes[:0:-1]], 2)
+    vector = math.gcd(_END.value, *steps)
+    is_loose = loose_end and launch.profile.any_masks and walk.width % vector != 0
+    is_large = launch.needs_int64 or walk.n_rows * walk.width >= 2**30
+    return arguments | {
+        "VECTOR": vector if is_loose else math.gcd(vector, walk.width),
+        "LOOSE": is_loose,
+        "INDEX": tl.int64 if is_large else tl.int32,
+    }
+
+
+def strides_of(walk: Walk, name: str) -> dict[str, int | None]:
+    """For an operand that `place` gets with a `VECTOR` of 1, and which so does not limit the others'."""
+    row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
+    return _numbered(f"{name}_r", row_strides, 3) | _numbered(f"{name}_c", col_strides, 3)
+
+
+def _side_strides(axes: Sequence[Axis], name: str) -> list[int]:
+    own = [Axis(size=axis.size, strides={name: axis.strides.get(name, 0)}) for axis in axes]
+    strides = [axis.strides[name] for axis in reversed(own)]
+    if not any(strides):
+        return []
+    return strides[:1] if len(merged(own)) == 1 else strides
+
+
+def _numbered(prefix: str, values: Sequence[int], count: int) -> dict[str, int | None]:
+    return {f"{prefix}{at}": values[at] if at < len(values) else None for at in range(count)}
+
+
+def shape_tile(launch: Launch, walk: Walk, elements: int, most_columns: int | None = None) -> tuple[int, int]:
+    """Rows and columns for so many elements: as long along memory as wastes few of them."""
+    columns = min(elements, most_columns or elements)
+    if not walk.rows:  # blind to the width, so that a new length compiles nothing
+        return 1, elements
+    if _is_transposing(walk):
+        columns = min(columns, elements // min(next_power_of_two(walk.n_rows), math.isqrt(elements)))
+    columns = clamp_to_power_of_two(columns, 1, next_power_of_two(walk.width))
+    while columns > 128 and -walk.width % columns > walk.width // 4:
+        columns //= 2
+    most_rows = elements if launch.profile.register_bytes else _MAX_SCRATCHPAD_ROWS
+    rows = min(elements // columns, next_power_of_two(walk.n_rows), most_rows)
+    return rows, columns
+
+
+def _is_transposing(walk: Walk) -> bool:
+    row_strides, col_strides = (axes[-1].strides if axes else {} for axes in (walk.rows, walk.cols))
+    return any(0 < row_strides.get(name, 0) < stride for name, stride in col_strides.items())
+
+
+def walk_grid(
+    launch: Launch, config: Config, walk: Walk, tile: tuple[int, ...]
+) -> tuple[Grid, dict[str, Any]]:
+    """One program a tile, with the tile's shape and the arguments that number the tiles."""
+    block_rows, block_n = tile
+    n_blocks = ceil_div(walk.width, block_n)
+    grid, turns = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * n_blocks)
+    return grid, turns | {"n_blocks": n_blocks, "BLOCK_ROWS": block_rows, "BLOCK_N": block_n}
+
+
+def bind_walk(
+    launch: Launch, config: Config, bind: Bind, function: Any, walk: Walk,
+    tensors: Sequence[TensorInfo | None], arguments: Mapping[str, Any], most_columns: int | None = None,
+) -> Runner:  # fmt: skip
+    """For a function that takes the walk's tiles one by one."""
+    grid, tiles = walk_grid(
+        launch, config, walk, shape_tile(launch, walk, config.meta["BLOCK"], most_columns)
+    )
+    return bind(function, grid, tensors, **arguments, **tiles)
+
+
+class Walking(Schedule):
+    """For kernels whose launches each shape their own tile, of `BLOCK` elements."""
+
+    def elements(self, launch: Launch) -> int:
+        """The default `BLOCK`."""
+        return 2048
+
+    def element_bytes(self, launch: Launch) -> int:
+        """On chip for each element of a tile, where every step makes a new tile."""
+        return 32
+
+    def walk(self, launch: Launch) -> Walk:
+        """That of the main launch."""
+        walk: Walk = launch.scalars["walk"]
+        return walk
+
+    def configs(self, launch: Launch) -> list[Config]:
+        one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": 0})
+        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
+        return [one.with_meta(BLOCK=clamp_to_power_of_two(room, 1, self.elements(launch)))]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        largest = max(math.prod(info.shape) for info in launch.tensors.values() if info)
+        return {"BLOCK": max(ceil_div(largest, launch.profile.cores), min(largest, 1024))}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK"
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return shape_tile(launch, self.walk(launch), config.meta["BLOCK"])
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        # By `BLOCK`, for the other launches may fill a tile where the main one cannot.
+        elements = config.meta["BLOCK"]
+        moved = 2 * max(dtype.itemsize for dtype in launch.dtypes)
+        temporary = 4 if launch.profile.register_bytes else self.element_bytes(launch)
+        return Footprint(held=8 * elements, temporary=temporary * elements, loaded=moved * elements)
