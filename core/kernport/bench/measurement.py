@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
@@ -93,7 +94,7 @@ class Bench:
         return int(module.max_memory_allocated() - before)
 
     def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
-        detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        detached = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         calls = (lambda: function(*detached), lambda: function(*args), forward_and_backward(function, args))
         no_grad_us, forward_us, both_us = map(self._wall_us, calls)
         return Timing(no_grad_us=no_grad_us, forward_us=forward_us, both_us=both_us)
@@ -112,13 +113,20 @@ class Bench:
 
 
 def example_arguments(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> tuple[Any, ...]:
-    tensor = torch.randn(benchmark.shape, dtype=benchmark.dtype, device=device)
-    return spec.example(tensor.requires_grad_(spec.backward is not None), benchmark.dim, **benchmark.variant)
+    dtype = benchmark.dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        tensor = torch.randn(
+            benchmark.shape, dtype=dtype, device=device, requires_grad=spec.is_differentiable
+        )
+    else:
+        tensor = torch.randint(2, benchmark.shape, dtype=dtype, device=device)
+    return spec.example(tensor, benchmark.dim, **benchmark.variant)
 
 
 def forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[[], object]:
-    leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    leaves = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor) and arg.requires_grad]
     if not leaves:
         return lambda: function(*args)
-    upstream = [torch.randn_like(output) for output in as_tuple(function(*args))]
-    return lambda: torch.autograd.grad(function(*args), leaves, upstream)
+    upstream = [torch.randn_like(output) for output in as_tuple(function(*args)) if output.requires_grad]
+    # Any results without a gradient, such as indices, come last.
+    return lambda: torch.autograd.grad(as_tuple(function(*args))[: len(upstream)], leaves, upstream)

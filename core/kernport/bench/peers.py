@@ -17,6 +17,8 @@ OURS = "kernport"
 
 # These cost the host less than their wrappers in `torch.nn.functional`.
 _BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax")
+# FlagGems has a function for each of an op's overloads.
+_GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def _flag_gems(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     if op in fused:
         yield fused[op]
         return
-    with flag_gems.use_gems(include=[op, f"{op}_backward"]), _eager(op, args) as function:
+    with flag_gems.use_gems(include=[op + suffix for suffix in _GEMS_SUFFIXES]), _eager(op, args) as function:
         yield function if op in flag_gems.all_registered_ops() else None
 
 

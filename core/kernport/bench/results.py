@@ -49,6 +49,11 @@ class Row:
         peers = [timing.both_us for name, timing in self.timings.items() if name != OURS]
         return min(peers) / self.timings[OURS].both_us if peers else None
 
+    @property
+    def forward_speedup(self) -> float | None:
+        peers = [timing.forward_us for name, timing in self.timings.items() if name != OURS]
+        return min(peers) / self.timings[OURS].forward_us if peers else None
+
     def floor_share(self, name: str = OURS) -> float | None:
         return self.floor.both_us / self.timings[name].both_us if self.floor else None
 

@@ -121,7 +121,7 @@ def _check_plot(path: Path) -> None:
 def _report_json(report: Report) -> dict[str, Any]:
     data: dict[str, Any] = dataclasses.asdict(report) | {"mean_speedup": report.mean_speedup}
     for entry, row in zip(data["rows"], report.rows, strict=True):
-        entry.update(speedup=row.speedup, floor_share=row.floor_share())
+        entry.update(speedup=row.speedup, forward_speedup=row.forward_speedup, floor_share=row.floor_share())
     return data
 
 
@@ -131,7 +131,10 @@ def _cells(row: Row, rows: Sequence[Row], cell: Callable[[Timing | None], str]) 
 
 def _ratios(row: Row) -> list[str]:
     share, speedup = row.floor_share(), row.speedup
-    return [f"{share:.0%}" if share else "", f"{speedup:.2f}x" if speedup else ""]
+    return [
+        f"{share:.0%}" if share else "",
+        f"{row.forward_speedup:.2f}x / {speedup:.2f}x" if speedup else "",
+    ]
 
 
 def _times(timing: Timing | None) -> str:

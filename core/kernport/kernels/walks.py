@@ -61,7 +61,7 @@ def place(
     VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """An operand's offsets. They have a length of 1 along a side where it is broadcast."""
-    offsets = tl.zeros([1, 1], rows.dtype)
+    offsets = tl.zeros([1, 1], cols.dtype)
     if r0 is not None:
         offsets = along(rows, rows0, rows1, r0, r1, r2, 1)
     if c0 is not None:
@@ -114,6 +114,15 @@ def loose_columns(block: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr) -> t
 
 
 @triton.jit
+def plain(offsets: tl.tensor) -> tl.tensor:
+    """A loaded tile of one element as a scalar, from which every compiler can make a row's address."""
+    if offsets.numel == 1:
+        return tl.sum(tl.sum(offsets, 1), 0)
+    else:
+        return offsets
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Without changing a value, into a type in which every device computes."""
     if x.dtype.is_floating():
@@ -122,6 +131,11 @@ def widen(x: tl.tensor) -> tl.tensor:
         return x
     else:
         return x.to(tl.int32)
+
+
+def has_vectors(launch: Launch) -> bool:
+    """Whether threads move tiles, a few aligned bytes each. A scratchpad's compiler wants plain addresses."""
+    return launch.profile.register_bytes > 0 and launch.profile.any_masks
 
 
 def walk_arguments(
@@ -140,8 +154,8 @@ def walk_arguments(
             steps += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
     for side, axes in ("rows", walk.rows), ("cols", walk.cols):
         arguments |= _numbered(side, [axis.size for axis in axes[:0:-1]], 2)
-    vector = math.gcd(_END.value, *steps)
-    is_loose = loose_end and launch.profile.any_masks and walk.width % vector != 0
+    vector = math.gcd(_END.value, *steps) if has_vectors(launch) else 1
+    is_loose = loose_end and walk.width % vector != 0
     is_large = launch.needs_int64 or walk.n_rows * walk.width >= 2**30
     return arguments | {
         "VECTOR": vector if is_loose else math.gcd(vector, walk.width),

@@ -50,6 +50,10 @@ def _linear_cross_entropy(
     computes them twice. So does any value of PyTorch's `options`.
     """
     if is_floating(linear_weight) and linear_weight.dim() > 2:  # PyTorch's form with further dims of classes
+        if input.dim() == 1:
+            raise RuntimeError(
+                f"{_NAME} expects a batch of inputs for a linear weight of {linear_weight.dim()} dims"
+            )
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = F.linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
     else:

@@ -85,15 +85,15 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         # This imports more of Triton on first use, which would keep the patched language for good.
         interpreter._implicit_cvt(2)
         builder = interpreter.interpreter_builder
-        patched = builder, interpreter, JITFunction, interpreter.InterpretedFunction, interpreter.ReduceOps
-        with restored(*patched), _interpreted_language():
+        classes = JITFunction, interpreter.InterpretedFunction, interpreter.ReduceOps, interpreter.ScanOps
+        with restored(builder, interpreter, *classes), _interpreted_language():
             # Outside debug mode these checks are computed and then dropped, which is slow.
             builder.options = replace(builder.options, sanitize_overflow=False)
             reuse_types()
             use_plain_operators()
             _route_helper_calls()
             _mend_arithmetic(builder)
-            _reduce_by_halves()
+            _mend_reductions()
             _guard_memory(builder, tensors)
             yield
 
@@ -150,12 +150,18 @@ def _mend_arithmetic(builder: Any) -> None:
     builder.cast_impl = mended_cast
     builder.binary_op = mended_binary
     builder.create_dot = lambda a, b, *rest: dot(widen(a), widen(b), *rest)
+    builder.get_int1_ty = lambda: tl.int1
+    builder.get_int1 = lambda value: interpreter.TensorHandle(np.array([value], dtype=bool), tl.int1)
     builder.get_bf16 = lambda value: narrow([value])
 
 
-def _reduce_by_halves() -> None:
-    """For a function that it does not know, the interpreter makes one call an element."""
-    one_by_one = interpreter.ReduceOps.generic_reduce
+def _mend_reductions() -> None:
+    """For a function that it does not know, the interpreter makes one call an element. And Triton 3.2's
+    leaves a sum of int32 as NumPy's int64, which a store then writes whole."""
+    one_by_one, to_tensor = interpreter.ReduceOps.generic_reduce, interpreter.ReduceOps.to_tensor
+
+    def as_declared(self: Any, values: Any, dtype: Any) -> Any:
+        return to_tensor(self, np.asarray(values).astype(interpreter._get_np_dtype(dtype)), dtype)
 
     def reduce(self: Any, tiles: Sequence[Any]) -> Any:
         while self.axis is not None and (length := tiles[0].handle.data.shape[self.axis]) > 1:
@@ -169,6 +175,14 @@ def _reduce_by_halves() -> None:
         return one_by_one(self, tuple(tiles))
 
     interpreter.ReduceOps.generic_reduce = reduce
+    interpreter.ReduceOps.to_tensor = interpreter.ScanOps.to_tensor = as_declared
+
+
+def _writable(value: Any) -> Any:
+    """The interpreter's C++ refuses NumPy's broadcast views of one element."""
+    if isinstance(value, interpreter.TensorHandle) and not value.data.flags.writeable:
+        return interpreter.TensorHandle(value.data.copy(), value.dtype)
+    return value
 
 
 def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:
@@ -188,7 +202,7 @@ def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:
                 first, last = int(used.min()), int(used.max())
                 if not any(start <= first and last < end for start, end in extents):
                     raise KernelError(f"program {builder.grid_idx} {verb} outside its tensors")
-            return original(*args, **kwargs)
+            return original(*map(_writable, args), **kwargs)
 
         setattr(builder, method, guarded)
 

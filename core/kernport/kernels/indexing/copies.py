@@ -15,6 +15,7 @@ from kernport.kernels.walks import (
     bind_walk,
     deposit,
     fetch,
+    has_vectors,
     loose_columns,
     place,
     strides_of,
@@ -101,7 +102,7 @@ class Triangle(Walking):
             arguments["x_r0"],
             arguments["x_c0"],
         )
-        arguments["SKIPS"] = is_plain and launch.profile.any_masks
+        arguments["SKIPS"] = is_plain and has_vectors(launch)
         copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
         return lambda x, y: copy(x, None, None, y)
 

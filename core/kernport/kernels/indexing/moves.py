@@ -18,6 +18,7 @@ from kernport.kernels.walks import (
     deposit,
     fetch,
     place,
+    plain,
     shape_tile,
     tile_columns,
     tile_rows,
@@ -58,7 +59,7 @@ def move_tiles(
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
         index = fetch(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "evict_first")
-        jump = checked(index, bound, valid_ptr, WRAPS, INDEX) * step
+        jump = plain(checked(index, bound, valid_ptr, WRAPS, INDEX)) * step
         if index_c0 is None and table_c0 is not None:
             jump = known_multiple(jump, VECTOR)
         jump += place(

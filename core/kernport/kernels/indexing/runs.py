@@ -18,6 +18,7 @@ from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
     place,
+    plain,
     tile_columns,
     tile_rows,
     walk_arguments,
@@ -73,7 +74,7 @@ def sum_chunks(
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             lanes = tl.zeros([BLOCK_ROWS, BLOCK_N], sums_ptr.dtype.element_ty)
             for done in range(0, chunk, BLOCK_ROWS):
-                rows = tl.load(order_ptr + first + done + tl.arange(0, BLOCK_ROWS)[:, None]).to(INDEX)
+                rows = plain(tl.load(order_ptr + first + done + tl.arange(0, BLOCK_ROWS)[:, None]).to(INDEX))
                 at = place(
                     rows, cols, rows0, rows1, cols0, cols1,
                     values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
@@ -100,7 +101,7 @@ def settle_runs(
         length, key = tl.load(length_ptr + first, row_mask, 0), tl.load(key_ptr + first, row_mask, 0)
         if _most(length) > 0:
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-            targets = table_ptr + known_multiple(key, 1 if table_c0 is None else VECTOR)
+            targets = table_ptr + known_multiple(plain(key), 1 if table_c0 is None else VECTOR)
             targets += place(
                 first, cols, None, None, cols0, cols1, None, None, None, table_c0, table_c1, table_c2, VECTOR
             )
@@ -114,7 +115,9 @@ def settle_runs(
             total = widen(tl.zeros(result.shape, result.dtype))
             for count in range(_most(singles)):
                 skipped = tl.where(count < lead, 0, chunks * chunk) if ADDS else lead
-                rows = tl.load(order_ptr + tl.where(count < singles, first + skipped + count, 0)).to(INDEX)
+                rows = tl.load(order_ptr + plain(tl.where(count < singles, first + skipped + count, 0))).to(
+                    INDEX
+                )
                 at = place(
                     rows, cols, rows0, rows1, cols0, cols1,
                     values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
@@ -128,7 +131,9 @@ def settle_runs(
             if ADDS:
                 if sums_ptr is not None:
                     for count in range(_most(chunks)):
-                        sums = sums_ptr + ((first + lead) // chunk + count) * known_multiple(width, VECTOR)
+                        sums = sums_ptr + plain((first + lead) // chunk + count) * known_multiple(
+                            width, VECTOR
+                        )
                         total += _load_rows(sums + cols, count < chunks, col_mask, SKIPS)
                 total = widen(result) + total * alpha
                 tl.store(tl.broadcast_to(targets, mask.shape), (total != 0) if IS_BOOL else total, mask)

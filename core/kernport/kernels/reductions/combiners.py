@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernport.kernels.walks import plain
 from kernport.records import Launch
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.int32: tl.int32, torch.int64: tl.int64}
@@ -173,8 +174,11 @@ def collapse(
     """The lanes' states as one, which keeps the axis."""
     if FOLD == "add":
         folded = tl.sum(first, AXIS, keep_dims=True)
-    elif FOLD == "multiply":
+    elif FOLD == "multiply" and first.dtype.is_floating():
         folded = tl.reduce(first, AXIS, _product, keep_dims=True)
+    elif FOLD == "multiply":  # not every compiler has a product of integers as a reduction
+        last = tl.expand_dims(tl.arange(0, first.shape[AXIS]) == first.shape[AXIS] - 1, 1 - AXIS)
+        folded = tl.sum(tl.where(last, tl.cumprod(first, AXIS), 0), AXIS, keep_dims=True)
     elif FOLD == "max" or FOLD == "first_max":
         folded = tl.reduce(first, AXIS, _larger, keep_dims=True)
     elif FOLD == "min" or FOLD == "first_min":
@@ -186,7 +190,7 @@ def collapse(
         second = tl.sum(second + third * deviation * deviation, AXIS, keep_dims=True)
         third = count
     if FOLD == "first_max" or FOLD == "first_min":
-        never = tl.full([1, 1], 2 ** (second.dtype.primitive_bitwidth - 1) - 1, second.dtype)
+        never = tl.full([1, 1], 0x7FFFFFFF if second.dtype == tl.int32 else 0x7FFFFFFFFFFFFFFF, second.dtype)
         second = tl.min(tl.where((first == folded) | (first != first), second, never), AXIS, keep_dims=True)
     return folded, second, third
 
@@ -207,6 +211,11 @@ def write_results(
         first, second = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first
     elif LAST == "position":
         first = second
-    tl.store(y_ptr + kept, first, mask)
+    if first.dtype.is_floating():
+        tl.store(y_ptr + kept, first, mask)
+    elif kept.numel == 1:  # a scratchpad's compiler would pad every tile, to narrow this one
+        tl.store(y_ptr + kept, plain(first).to(y_ptr.dtype.element_ty), mask)
+    else:
+        tl.store(y_ptr + kept, first, mask)
     if second_ptr is not None:
         tl.store(second_ptr + kept, second, mask)

@@ -112,8 +112,12 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
         return "product", Combiner("multiply", "factor"), Combiner("add", "zero")
     if op == "var_mean":
         return "moments", "y", "dsecond"
+    if op == "vector_norm" and order in (0, 1, 2):
+        return ("count", "sign", "length")[int(order)], "y", None
     if op == "vector_norm" and not math.isinf(order):
-        return {0: "count", 1: "sign", 2: "length"}.get(order, "power"), "y", None
+        # The power would magnify the rounding of a half-precision norm.
+        is_rounded = launch.tensor("y").dtype.itemsize < 4
+        return "power", Combiner("add", "power", "root") if is_rounded else "y", None
     if not launch.tensors["x"]:
         return "position", "y", None
     tie = {"amax": "tie", "vector_norm": "magnitude_tie"}.get(op, "tie_or_nan")
@@ -152,12 +156,13 @@ class Spread(Reducing):
         if not isinstance(source, Combiner):
             return launch.tensors.get(source or ""), lambda named: named.get(source)
         layout = TensorInfo.dense([launch.sizes["rows"]], source.accumulator(launch))
-        fold = self.bind_fold(launch, config, bind, source, launch.tensors["y"], [layout, None])
+        given = "y" if "tie" in source.term else ""
+        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [layout, None])
         allocate = bind.allocator(layout)
 
         def find(named: Any) -> Any:
             folded = allocate()
-            fold(named["x"], named["y"], folded, None, None)
+            fold(named["x"], named.get(given), folded, None, None)
             return folded
 
         return layout, find

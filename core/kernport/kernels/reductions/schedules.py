@@ -9,7 +9,7 @@ import triton.language as tl
 from kernport.kernels.reductions.combiners import Combiner, find_combiner
 from kernport.kernels.reductions.engine import fold_parts, fold_tiles
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.walks import Walking, shape_tile, walk_arguments
+from kernport.kernels.walks import Walking, has_vectors, shape_tile, walk_arguments
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, dtype_name
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
@@ -124,7 +124,7 @@ class Reducing(Walking):
             "AXIS": int(inner),
             "BLOCK_ROWS": block_rows,
             "BLOCK_N": block_n,
-            "PEEL": vector if is_contiguous and is_ragged and launch.profile.any_masks else 0,
+            "PEEL": vector if is_contiguous and is_ragged and has_vectors(launch) else 0,
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
             "order": float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,
             "scale": float(scalars["scale"]),

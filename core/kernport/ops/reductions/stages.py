@@ -42,6 +42,7 @@ from kernport.records import (
 )
 
 Dims = int | Sequence[int] | None
+_MOST_DIMS = 64  # PyTorch's
 ALONG_ROWS = [Benchmark(shape=SQUARE)]
 
 
@@ -109,7 +110,8 @@ def _describe(
     reference: Callable[..., Any], settle: Settle, empty_is_all: bool, input: Tensor, *options: Any
 ) -> Problem | str:
     dims, keepdim, dtype, parameter = options
-    if len({wrap_dim(dim, input.dim()) for dim in dims or ()}) < len(dims or ()):
+    is_repeated = len({wrap_dim(dim, input.dim()) for dim in dims or ()}) < len(dims or ())
+    if is_repeated or input.dim() > _MOST_DIMS:
         return refused(reference, input, *options)
     reduced = reduced_dims(input.dim(), dims) if dims != () or empty_is_all else []
     found = settle(input, dims, math.prod(input.shape[dim] for dim in reduced), dtype, parameter)

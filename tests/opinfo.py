@@ -1,0 +1,161 @@
+"""Runs PyTorch's own OpInfo samples. As a script, it reports how many ran on a kernel, and why others did not."""
+
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from itertools import islice
+from multiprocessing import get_context
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import kernport
+from kernport.records import Needless, Tolerance
+from kernport.testing import observe
+from kernport.testing.accuracy import find_inaccuracy
+
+KERNEL, NEEDLESS, ERROR = "kernel", "nothing to compute", "the same error"
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool, torch.complex64
+
+_SAME_NAME = (
+    "all amax any argmax argmin conj_physical count_nonzero gather index_add index_put index_select kron "
+    "log_softmax masked_fill masked_select mean nonzero prod scatter select_scatter softmax sum triu var_mean vstack"
+)
+_FUNCTIONAL = "cross_entropy kl_div layer_norm linear_cross_entropy rms_norm"
+NAMES = {
+    **{op: op for op in _SAME_NAME.split()},
+    **{op: f"nn.functional.{op}" for op in _FUNCTIONAL.split()},
+    "max": "max",
+    "min": "min",
+    "vector_norm": "linalg.vector_norm",
+    "index": "__getitem__",
+}
+"""PyTorch has no samples for the other ops."""
+
+
+@cache
+def infos_of(op):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return [info for info in op_db if info.name == NAMES[op] and info.variant_test_name != "binary"]
+
+
+def _our_arguments(op, sample):
+    """None for a subscript that is more than indices and whole dims."""
+    if op != "index":
+        return (sample.input, *sample.args), sample.kwargs
+    subscript = sample.args[0]
+    if not isinstance(subscript, tuple | list) or not any(
+        isinstance(s, list | torch.Tensor) for s in subscript
+    ):
+        return None
+    if not all(isinstance(item, list | torch.Tensor) or item == slice(None) for item in subscript):
+        return None
+    return (sample.input, [None if isinstance(s, slice) else torch.as_tensor(s) for s in subscript]), {}
+
+
+def _results(function, args, kwargs):
+    """The outputs, then any gradients."""
+    outputs = tree_leaves(function(*args, **kwargs))
+    leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
+    roots = [output for output in outputs if output.requires_grad]
+    if not roots:
+        return outputs
+    upstream = [(torch.arange(y.numel()).view(y.shape) % 5 - 1.5).to(y) for y in roots]
+    gradients = torch.autograd.grad(roots, leaves, upstream, allow_unused=True, materialize_grads=True)
+    return [*(output.detach() for output in outputs), *gradients]
+
+
+def _in_float64(value):
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+def _check(op, info, sample, dtype):
+    """A result is PyTorch's within its default tolerance, or else as near to float64 as the kit asks."""
+    ours = _our_arguments(op, sample)
+    if ours is None:
+        return None
+    # Kernport reads no field of linear_cross_entropy's `options`, so it has the precision of a call without.
+    theirs = (
+        (sample.input, *sample.args),
+        {name: value for name, value in sample.kwargs.items() if name != "options"},
+    )
+    with kernport.use_backend("reference"):
+        expected = _results(info, *theirs)
+    with observe() as plans:
+        actual = _results(getattr(kernport.ops, op), *ours)
+    assert len(actual) == len(expected)
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        try:
+            torch.testing.assert_close(got, wanted, equal_nan=True)
+        except AssertionError:
+            exact = _results(info, *tree_map(_in_float64, theirs))[position]
+            problem = find_inaccuracy(
+                got, wanted, exact, Tolerance(), dtype if dtype.is_floating_point else got.dtype
+            )
+            assert problem is None, f"result {position} of {op} on {sample.summary()} {problem}"
+    if any(plan.op == op and not plan.backward and plan.kernel for plan in plans):
+        return KERNEL
+    plan = kernport.explain(op, *ours[0], **ours[1]).forward
+    return (
+        NEEDLESS if isinstance(plan.reason, Needless) else f"reference ({(*plan.refusals, plan)[0].reason})"
+    )
+
+
+def _check_error(op, error):
+    ours = _our_arguments(op, error.sample_input)
+    if ours is None or "out" in ours[1]:
+        return None
+    try:
+        getattr(kernport.ops, op)(*ours[0], **ours[1])
+    except error.error_type:
+        return ERROR
+    raise AssertionError(f"{op} takes {error.sample_input.summary()}")
+
+
+def run_samples(op, device, dtype, step=1):
+    """Counts how every `step`-th sample ran, as it is and with strides. A mismatch raises."""
+    outcomes = Counter()
+    with warnings.catch_warnings(), kernport.simulate("h100" if device == "cpu" else None):
+        warnings.simplefilter("ignore")
+        for info in infos_of(op):
+            if not info.supports_dtype(dtype, device) or (dtype.is_complex and op != "conj_physical"):
+                continue
+            has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+            for sample in islice(
+                info.sample_inputs(device, dtype, requires_grad=has_gradient), 0, None, step
+            ):
+                if sample.kwargs.get("reduce"):  # PyTorch has no gradient for it
+                    sample = sample.transform(lambda x: tree_map_only(torch.Tensor, torch.Tensor.detach, x))
+                outcomes[_check(op, info, sample, dtype)] += 1
+                if dtype == torch.float32 and step == 1:
+                    outcomes[_check(op, info, sample.noncontiguous(), dtype)] += 1
+            if dtype == torch.float32 and info.error_inputs_func:
+                outcomes.update(_check_error(op, error) for error in info.error_inputs(device))
+    del outcomes[None]
+    return outcomes
+
+
+def _run_job(job):
+    torch.set_num_threads(1)
+    try:
+        return run_samples(*job)
+    except Exception as error:
+        return Counter({f"MISMATCH in {job[2]}: {type(error).__name__}: {str(error)[:600]}": 1})
+
+
+if __name__ == "__main__":
+    device, totals = "cuda" if torch.cuda.is_available() else "cpu", Counter()
+    jobs = [(op, device, dtype) for op in sorted(sys.argv[1:] or NAMES) for dtype in DTYPES]
+    by_op = {op: Counter() for op, _, _ in jobs}
+    with ProcessPoolExecutor(min(14, torch.get_num_threads()), get_context("spawn")) as pool:
+        for job, outcomes in zip(jobs, pool.map(_run_job, jobs), strict=True):
+            by_op[job[0]] += outcomes
+            totals += outcomes
+    for name, outcomes in (*by_op.items(), ("all ops", totals)):
+        print(f"{name}: {', '.join(f'{count} {how}' for how, count in outcomes.most_common())}")
+    sys.exit(any(how.startswith("MISMATCH") for how in totals))

@@ -1,0 +1,229 @@
+"""What the indexing and shape ops promise beyond their samples."""
+
+from collections import Counter
+from contextlib import contextmanager
+from math import copysign
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import kernport
+from kernport import ops
+from kernport.runtime import plan_cache
+from kernport.testing import compare_with_pytorch
+from layouts import strided
+
+FUZZ = settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+def same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def as_index(values, bound):
+    return (values.long() + 4) % bound
+
+
+@FUZZ
+@given(st.data())
+def test_subscripts_of_any_layout_read_and_add_as_in_pytorch(device, data):
+    x = data.draw(strided(device))
+    dims = data.draw(st.sets(st.integers(0, x.dim() - 1), min_size=1))
+    shapes = st.sampled_from([(), (3,), (2, 1), (2, 3)])
+    indices = [
+        as_index(data.draw(strided(device, data.draw(shapes))), 2 * size) - size if dim in dims else None
+        for dim, size in enumerate(x.shape)
+    ]
+    selected = torch.ops.aten.index(x, indices)
+    same(ops.index(x, indices), selected)
+    values = data.draw(strided(device, selected.shape))
+    same(ops.index_put(x, indices, values, True), torch.ops.aten.index_put(x.clone(), indices, values, True))
+
+
+@FUZZ
+@given(st.data())
+def test_ops_along_a_dim_of_any_layout_match_pytorch(device, data):
+    x = data.draw(strided(device))
+    dim = data.draw(st.integers(-x.dim(), x.dim() - 1))
+    source = data.draw(strided(device, x.shape))
+    index = torch.randint(x.shape[dim], x.shape, device=device)[..., :1].expand(x.shape)
+    same(ops.gather(x, dim, index), x.gather(dim, index))
+    same(ops.scatter(x, dim, index, source, reduce="add"), x.scatter_add(dim, index, source))
+    rows = torch.randint(x.shape[dim], (2 * x.shape[dim],), device=device)[::2]
+    same(ops.index_select(x, dim, rows), x.index_select(dim, rows))
+    same(ops.index_add(x.long(), dim, rows, source.long()), x.index_add(dim, rows, source).long())
+
+
+@FUZZ
+@given(st.data())
+def test_masks_and_shapes_of_any_layout_match_pytorch(device, data):
+    x = data.draw(strided(device, max_dims=5))
+    other = data.draw(strided(device, x.shape[data.draw(st.integers(0, x.dim())) :]))
+    same(ops.masked_fill(x, other > 0, 9), x.masked_fill(other > 0, 9))
+    same(ops.masked_select(x, other > 0), x.masked_select(other > 0))
+    same(ops.nonzero(x), x.nonzero())
+    same(ops.vstack([x, -x]), torch.vstack([x, -x]))
+    same(ops.triu(x[None], diagonal := data.draw(st.integers(-9, 9))), x[None].triu(diagonal))
+
+
+def test_masks_index_as_their_positions(device):
+    x = torch.randn(4, 5, 6, device=device)
+    assert compare_with_pytorch("index", (x, [None, x[0] > 0])) == []
+    assert compare_with_pytorch("index_put", (x, [x[:, 0, 0] > 0], x[0])) == []
+
+
+BAD_INDEX_CALLS = {
+    "index_select": lambda x, index: (x, 0, index),
+    "gather": lambda x, index: (x, 0, index[:, None]),
+    "scatter": lambda x, index: (x, 0, index[:, None], 1.0),
+    "index_add": lambda x, index: (x, 0, index, x[:2]),
+    "index": lambda x, index: (x, [index, index * 0]),
+    "index_put": lambda x, index: (x, [index], x[0], True),
+}
+
+
+@pytest.mark.parametrize("op", BAD_INDEX_CALLS)
+@pytest.mark.parametrize("bad", [4, -5, 2**32 + 1, -(2**63)])
+def test_index_out_of_range_raises_pytorchs_error_and_touches_no_memory(op, bad):
+    """The simulator would raise a KernelError for any access outside the tensors."""
+    arguments = BAD_INDEX_CALLS[op](torch.randn(4, 3), torch.tensor([1, bad]))
+    with pytest.raises((IndexError, RuntimeError)) as theirs:
+        kernport.get_op(op).spec.reference(*arguments)
+    with kernport.simulate("h100"), kernport.strict(), pytest.raises(theirs.type) as ours:
+        getattr(ops, op)(*arguments)
+    assert str(ours.value) == str(theirs.value)
+
+
+@pytest.mark.parametrize("op", ["index_select", "gather", "scatter", "index_add"])
+def test_negative_index_is_out_of_range_where_pytorch_does_not_wrap(op):
+    with (
+        kernport.simulate("h100"),
+        kernport.strict(),
+        pytest.raises((IndexError, RuntimeError), match="out of"),
+    ):
+        getattr(ops, op)(*BAD_INDEX_CALLS[op](torch.randn(4, 3), torch.tensor([1, -1])))
+
+
+def test_last_of_repeated_writes_wins_under_deterministic_algorithms(plans, device):
+    x, values = torch.zeros(3, 2, device=device), torch.arange(400.0, device=device).view(200, 2)
+    index = torch.arange(200, device=device) % 2
+    with deterministic():
+        put, scattered = ops.index_put(x, [index], values), ops.scatter(x, 0, index.repeat(2, 1).t(), values)
+    assert put.tolist() == scattered.tolist() == [[396, 397], [398, 399], [0, 0]]
+    assert [plan.kernel for plan in plans] == ["index_put_sorted", "scatter_sorted"]
+
+
+def test_sums_have_no_atomics_under_deterministic_algorithms(plans, device):
+    x = torch.randn(5, 4, device=device, requires_grad=True)
+    index = torch.randint(5, (90,), device=device)
+    with deterministic():
+        ops.index_select(x, 0, index).sum().backward()
+    assert plans[-1].kernel == "index_add_sorted"
+    same(x.grad[:, 0], torch.bincount(index, minlength=5).float())
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_repeats_add_up_in_float32(device, ordered):
+    """In bfloat16, the sum would stop at 256."""
+    x, ones = (torch.ones(rows, 2, dtype=torch.bfloat16, device=device) for rows in (3, 1023))
+    index = torch.ones(1023, dtype=torch.int64, device=device)
+    added = ops.index_put(x, [index], ones, True) if ordered else ops.index_add(x, 0, index, ones)
+    assert added[:, 0].tolist() == [1, 1024, 1]
+
+
+def test_fill_values_share_a_plan_and_keep_their_bits(device):
+    x, mask = torch.ones(4, device=device), torch.ones(4, dtype=torch.bool, device=device)
+    assert ops.masked_fill(x, mask, 0.0)[0] == 0
+    count = len(plan_cache.plans)
+    assert copysign(1, ops.masked_fill(x, mask, -0.0)[0]) == -1
+    assert ops.masked_fill(x, mask, float("nan")).isnan().all()
+    assert len(plan_cache.plans) == count
+
+
+def test_triu_drops_a_nan_below_the_diagonal(device):
+    x = torch.full((32, 32), torch.nan, device=device)
+    same(ops.triu(x, 1), x.triu(1))
+
+
+def test_real_tensor_is_its_own_conjugate_even_under_strict(device):
+    x = torch.ones(3, device=device)
+    assert ops.conj_physical(x) is x
+
+
+def test_lazy_conjugate_is_not_read_as_its_memory():
+    x = torch.randn(8, dtype=torch.complex64)
+    with kernport.simulate("h100"):
+        same(ops.conj_physical(x), x.conj().resolve_conj())
+        same(ops.conj_physical(x.conj()).resolve_conj(), x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, index: ops.index_select(x, 1, index) ** 2,
+        lambda x, y, index: ops.index_add(x, 0, index, y, alpha=2) ** 2,
+        lambda x, y, index: ops.scatter(x, 1, index[:2, None], y) ** 2,
+        lambda x, y, index: ops.index_put(x, [None, index[:2]], y[0, :2]) ** 2,
+        lambda x, y, index: ops.masked_fill(x, index > 0, y[0, 0]) ** 2,
+        lambda x, y, index: ops.masked_select(x, index > 0) ** 2,
+        lambda x, y, index: ops.kron(x, y[0]),
+    ],
+)
+def test_second_derivatives_are_right(function):
+    x, y = (torch.randn(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    arguments = x, y, torch.tensor([2, 0, 2])
+    assert torch.autograd.gradcheck(function, arguments)
+    assert torch.autograd.gradgradcheck(function, arguments)
+
+
+def test_backward_runs_its_ops_in_the_forwards_scope():
+    x = torch.randn(4, 4, requires_grad=True)
+    with kernport.simulate("mlu590"), kernport.testing.observe() as plans:
+        y = ops.gather(x, 0, torch.zeros(2, 4, dtype=torch.int64))
+        with kernport.use_backend("reference"):
+            y.sum().backward()
+    assert [(plan.backend, plan.kernel) for plan in plans] == [("mlu", "gather_take"), ("mlu", "scatter_put")]
+
+
+@pytest.mark.parametrize("n", [2, 7, 1500])
+def test_randperm_is_a_permutation_that_a_seed_repeats(device, n):
+    def drawn(generator=None):
+        return ops.randperm(n, generator=generator, device=device).tolist()
+
+    torch.manual_seed(5)
+    first, second = drawn(), drawn()
+    torch.manual_seed(5)
+    assert drawn() == first == drawn(torch.Generator(device).manual_seed(5))
+    assert sorted(first) == sorted(second) == list(range(n))
+    assert n < 10 or first != second
+
+
+def test_randperm_gives_every_order_equally_often():
+    """On the forward's reference, which the kit holds every kernel to, with all the draws at once."""
+    spec, draws = kernport.get_op("randperm").spec, 24_000
+    with kernport.simulate("h100"):
+        (keys,), options = spec.arguments(5)
+    all_keys = torch.randint(5 << 31, (draws, len(keys)))
+    counts = Counter(
+        map(tuple, torch.vmap(lambda keys: spec.forward.reference(keys, *options))(all_keys).tolist())
+    )
+    chi_square = sum((count - draws / 120) ** 2 / (draws / 120) for count in counts.values())
+    assert len(counts) == 120
+    assert chi_square < 173  # exceeded once in a thousand times, with 119 degrees of freedom
+
+
+def test_randperm_without_a_backend_is_pytorchs_own():
+    generators = [torch.Generator().manual_seed(1) for _ in range(2)]
+    same(ops.randperm(9, generator=generators[0]), torch.randperm(9, generator=generators[1]))

@@ -1,0 +1,27 @@
+"""PyTorch's own samples: all of them on a GPU, and some in the simulator. `python tests/opinfo.py` has counts."""
+
+import pytest
+import torch
+
+import opinfo
+from conftest import HAS_GPU
+
+pytestmark = pytest.mark.xdist_group("opinfo") if not HAS_GPU else []
+# Where these go to the reference, docs/ops.md says so.
+DECLINED = (
+    "it does not take float64",
+    "the target holds no class indices",
+    "the linear weight has further dims",
+)
+
+
+@pytest.mark.parametrize("op", sorted(opinfo.NAMES))
+def test_op_matches_pytorchs_own_samples_on_a_kernel(op):
+    if not opinfo.infos_of(op):
+        pytest.skip(f"torch {torch.__version__} has no samples for it")
+    dtype = torch.complex64 if op == "conj_physical" else torch.float32
+    step = 1 if HAS_GPU else 7 if op in ("vector_norm", "linear_cross_entropy") else 2
+    outcomes = opinfo.run_samples(op, "cuda" if HAS_GPU else "cpu", dtype, step)
+    assert outcomes[opinfo.KERNEL] > 0
+    declined = [how for how in outcomes if how.startswith("reference")]
+    assert [how for how in declined if not any(reason in how for reason in DECLINED)] == []

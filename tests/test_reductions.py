@@ -1,0 +1,150 @@
+"""What the reductions promise beyond their samples."""
+
+from math import inf, nan
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import kernport
+from kernport import ops
+from kernport.testing import compare_with_pytorch
+from layouts import strided
+
+INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+FUZZ = settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+def same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@FUZZ
+@given(st.data())
+def test_any_layout_and_any_dims_give_pytorchs_result(device, data):
+    x = data.draw(strided(device, max_dims=5))
+    dims = data.draw(st.lists(st.integers(0, x.dim() - 1), min_size=1, unique=True))
+    keepdim = data.draw(st.booleans())
+    op = data.draw(st.sampled_from(["sum", "amax", "any", "max", "argmin"]))
+    assert compare_with_pytorch(op, (x, dims[0] if op in ("max", "argmin") else dims, keepdim)) == []
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_are_promoted_and_wrap_as_in_pytorch(device, dtype):
+    x = torch.randint(-100, 100, (3, 45), device=device).to(dtype)
+    for op in "sum", "prod", "amax", "min", "all", "count_nonzero":
+        same(getattr(ops, op)(x, 1), getattr(torch, op)(x, 1))
+    for result in torch.int8, torch.bool, torch.float32:
+        same(ops.sum(x, 1, dtype=result), torch.sum(x, 1, dtype=result))
+
+
+def test_dtype_casts_each_element_first(device):
+    x = torch.tensor([[0.9, 0.9, -2.5, 257.0]], device=device)
+    same(ops.sum(x, 1, dtype=torch.int32), torch.tensor([255], dtype=torch.int32, device=device))
+    same(ops.prod(x, 1, dtype=torch.bool), torch.tensor([True], device=device))
+    assert ops.sum(torch.tensor([257.0, -256.0], device=device), dtype=torch.bfloat16) == 0
+
+
+@pytest.mark.parametrize("width", [4, 1027, 40_001])
+def test_first_nan_wins_and_else_the_first_of_equals(device, width):
+    x = torch.zeros(4, width, device=device)
+    x[0, 1], x[0, -1], x[0, 2] = nan, nan, inf
+    x[1, -1] = x[1, -2] = 5
+    x[2] = -inf
+    x[3, 0] = -0.0
+    values, indices = ops.max(x, 1)
+    same(values.cpu(), torch.tensor([nan, 5, -inf, 0]))
+    assert indices.tolist() == ops.argmax(x, 1).tolist() == [1, width - 2, 0, 0]
+    assert ops.argmin(-x.t(), 0).tolist() == [1, width - 2, 0, 0]
+
+
+def test_max_along_a_dim_names_its_results(device):
+    x = torch.tensor([1.0, 3.0, 2.0], device=device, requires_grad=True)
+    result = ops.max(x, 0)
+    assert isinstance(result, torch.return_types.max)
+    assert (result.values.item(), result.indices.item(), result.indices.requires_grad) == (3, 1, False)
+
+
+def test_no_terms_give_pytorchs_values_and_errors(device):
+    x = torch.zeros(2, 0, device=device)
+    assert ops.mean(x, 1).isnan().tolist() == [True, True]
+    assert ops.prod(x, 1).tolist() == [1, 1]
+    with pytest.raises(IndexError):
+        ops.amax(x, 1)
+
+
+def test_half_types_add_up_in_float32(device):
+    ones = torch.ones(70_000, dtype=torch.float16, device=device)
+    assert ops.mean(ones) == 1
+    assert ops.vector_norm(200 * ones[:10_000]) == 20_000
+    assert ops.sum(ones.bfloat16()[:4096]) == 4096
+
+
+def test_variance_survives_a_large_mean(device):
+    x = torch.randn(3, 5000, device=device) + 1e4
+    variance, mean = ops.var_mean(x, 1)
+    assert_close(variance.double(), x.double().var(1), rtol=1e-3, atol=0)
+    assert_close(mean.double(), x.double().mean(1), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("order", [0, 0.5, -1, -2.1, -inf, 6])
+def test_norm_of_any_order_matches_with_zeros_among_the_terms(device, order):
+    x = 30 * torch.randn(6, 20, device=device)
+    x[0, 3], x[1] = 0, 0
+    assert compare_with_pytorch("vector_norm", (x, order, 1), frozen=["x"] * (order == 0)) == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.sum(x, 1) ** 2,
+        lambda x: ops.mean(x, 0) ** 2,
+        lambda x: ops.prod(x, 1),
+        lambda x: ops.prod(x),
+        lambda x: ops.amax(x, 1) ** 2,
+        lambda x: ops.min(x, 1).values ** 2,
+        lambda x: ops.max(x) ** 2,
+        lambda x: ops.var_mean(x, 1),
+        lambda x: ops.vector_norm(x, 2, 1),
+        lambda x: ops.vector_norm(x, 3, 0),
+    ],
+)
+def test_second_derivatives_are_right(function):
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(function, x)
+    assert torch.autograd.gradgradcheck(function, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "kernel"),
+    [
+        ((8192, 8192), 1, "inner"),
+        ((8192, 8192), 0, "split"),
+        ((8, 2**20), 1, "split"),
+        ((64, 1024, 4096), 1, "outer"),
+    ],
+)
+def test_schedule_follows_the_layout(shape, dims, kernel):
+    with kernport.simulate("h100"):
+        assert (
+            kernport.explain("sum", torch.zeros(1).expand(2**28).new_empty(shape), dims).kernel
+            == f"sum_{kernel}"
+        )
+
+
+def test_many_short_rows_stay_within_an_mlus_grid():
+    with kernport.simulate("mlu590"):
+        plan = kernport.explain("sum", torch.empty(2**23, 2), 1).forward
+    assert plan.kernel == "sum_inner"
+    assert plan.grids[0][0] <= 16383
+
+
+def test_declined_calls_say_why_and_still_give_pytorchs_result():
+    x = torch.randn(3, 1)
+    with kernport.simulate("h100"):
+        assert "second tensor" in kernport.explain("max", x, x).forward.reason
+        same(ops.max(x, -x), x.abs())
+        with pytest.warns(UserWarning, match="degrees of freedom"):
+            assert ops.var_mean(x, 1)[0].isnan().all()
