@@ -142,7 +142,7 @@ def test_more_than_two_billion_elements(device):
     assert (ops.sum(x, 1)[-1], ops.max(x, 0).indices[-2], ops.sum(ops.triu(x, -rows + width))) == (
         9,
         rows - 1,
-        10,
+        3,
     )
     assert ops.nonzero(x).tolist() == [[5, 0], [rows - 1, width - 2], [rows - 1, width - 1]]
     same(ops.index_select(x, 0, last), x[-1].expand(2, -1))

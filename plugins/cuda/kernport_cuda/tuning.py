@@ -26,6 +26,9 @@ def choose_warps(launch: Launch, config: Config) -> int:
     if _reduces_across_strides(launch):
         # A thread has a whole vector of rows to reduce, so it should hold much of each: 64 registers' worth.
         threads = launch.footprint(config).held // 256
+    elif "UNROLL" in config.meta and not launch.kernel.backward:
+        # A fold keeps a state for each element, and unrolls its loop: one vector a thread is enough.
+        threads = config.meta["BLOCK"] * 128 // launch.kernel.schedule.configs(launch)[0].meta["BLOCK"]
     else:
         elements = launch.tile_elements(config)
         threads = elements // (16 if elements <= 8192 else 32)

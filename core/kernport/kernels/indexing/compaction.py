@@ -111,6 +111,9 @@ def compact(
 
 
 class Compaction(Walking):
+    def elements(self, launch: Launch) -> int:
+        return 1024
+
     def element_bytes(self, launch: Launch) -> int:
         return 96
 

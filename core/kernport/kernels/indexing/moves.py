@@ -15,7 +15,6 @@ from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
     bind_walk,
-    deposit,
     fetch,
     place,
     plain,
@@ -43,12 +42,12 @@ def move_tiles(
     index_c0: tl.tensor, index_c1: tl.tensor, index_c2: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
-    MOVE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    MOVE: tl.constexpr, KEEP: tl.constexpr, STORE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
-        if index_c0 is None:  # down the rows first, so that a repeated row is still in the cache
+        if table_c0 is not None:  # down the rows first, so that a repeated row is still in the cache
             down, across = tile % (n_tiles // n_blocks), tile // (n_tiles // n_blocks)
         else:
             down, across = tile // n_blocks, tile % n_blocks
@@ -73,7 +72,8 @@ def move_tiles(
         mask = row_mask & col_mask
         targets = table_ptr + tl.broadcast_to(jump, mask.shape)
         if MOVE == "take":
-            deposit(values_ptr + at, tl.load(targets, mask), row_mask, col_mask)
+            values = tl.load(targets, mask, eviction_policy=KEEP)
+            tl.store(tl.broadcast_to(values_ptr + at, mask.shape), values, mask, cache_modifier=STORE)
         else:
             values = fetch(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
             values = tl.broadcast_to(values, mask.shape)
@@ -84,19 +84,22 @@ def move_tiles(
 
 
 class _Moving(Walking):
-    """`RUN` is the most bytes of a row in one tile, where an index picks whole rows."""
+    """`RUN` is the most bytes of a row in one tile, where the indices pick among rows."""
+
+    def elements(self, launch: Launch) -> int:
+        return 4096
 
     def element_bytes(self, launch: Launch) -> int:
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [config.with_meta(RUN=2048) for config in super().configs(launch)]
+        return [config.with_meta(RUN=1024, KEEP="", STORE="") for config in super().configs(launch)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return shape_tile(launch, self.walk(launch), config.meta["BLOCK"], self._most_columns(launch, config))
 
     def _most_columns(self, launch: Launch, config: Config) -> int | None:
-        picks_rows = not any(axis.strides["index"] for axis in self.walk(launch).cols)
+        picks_rows = any(axis.strides["table"] for axis in self.walk(launch).cols)
         return config.meta["RUN"] // launch.tensor("y").dtype.itemsize if picks_rows else None
 
     def bind_move(
@@ -104,7 +107,7 @@ class _Moving(Walking):
     ) -> Runner:
         """The runner takes the table, the indices, the values and `valid`."""
         walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
-        aligning = [] if self._most_columns(launch, config) is None else scalars["steps"]
+        aligning = [] if any(axis.strides["index"] for axis in walk.cols) else scalars["steps"]
         arguments = walk_arguments(launch, walk, "table", "index", "values", also_added=aligning)
         arguments |= {"MOVE": move, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
         is_single = len(indices) == 1

@@ -1,14 +1,18 @@
-"""kron: each of the result's dims is two axes, one of each factor."""
+"""kron. A program holds a tile of one factor, spread over the result's columns, and multiplies it by several
+rows of the other. So it gathers far fewer elements than it writes."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import all_tensors
-from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.rows import limited_grid
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
-    bind_walk,
+    along,
     deposit,
     fetch,
     place,
@@ -17,36 +21,52 @@ from kernport.kernels.walks import (
     tile_columns,
     tile_rows,
     walk_arguments,
+    walk_grid,
     widen,
 )
 from kernport.records import Bind, Config, Launch, Runner
+from kernport.tuning.sizes import ceil_div
 
 
-@triton.jit(do_not_specialize=VARY_WITH_SIZE)
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_held_tiles", "n_laps", "laps_per_tile"])
 def multiply_tiles(
-    a_ptr: tl.tensor, b_ptr: tl.tensor, y_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
-    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
-    a_r0: tl.tensor, a_r1: tl.tensor, a_r2: tl.tensor, a_c0: tl.tensor, a_c1: tl.tensor, a_c2: tl.tensor,
-    b_r0: tl.tensor, b_r1: tl.tensor, b_r2: tl.tensor, b_c0: tl.tensor, b_c1: tl.tensor, b_c2: tl.tensor,
+    held_ptr: tl.tensor, other_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor,
+    n_held_tiles: tl.tensor, n_laps: tl.tensor, laps_per_tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor, laps0: tl.tensor, laps1: tl.tensor,
+    held_r0: tl.tensor, held_r1: tl.tensor, held_r2: tl.tensor, held_c0: tl.tensor, held_c1: tl.tensor,
+    other_r0: tl.tensor, other_r1: tl.tensor, other_r2: tl.tensor, other_c0: tl.tensor, other_c1: tl.tensor,
+    y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor, lap_r0: tl.tensor, lap_r1: tl.tensor, lap_r2: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A lap is a row of the other factor, and `lap_r0` and so on are the result's strides along those."""
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
+        first_lap, tile = tile // n_held_tiles * laps_per_tile, tile % n_held_tiles
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-        at = place(rows, cols, rows0, rows1, cols0, cols1, a_r0, a_r1, a_r2, a_c0, a_c1, a_c2, 1)
-        a = fetch(a_ptr + at, row_mask, col_mask, a_r0, a_c0, "")
-        at = place(rows, cols, rows0, rows1, cols0, cols1, b_r0, b_r1, b_r2, b_c0, b_c1, b_c2, 1)
-        b = fetch(b_ptr + at, row_mask, col_mask, b_r0, b_c0, "")
-        at = place(rows, cols, None, None, None, None, width, None, None, 1, None, None, VECTOR)
-        deposit(y_ptr + at, widen(a) * widen(b), row_mask, col_mask)
+        at = place(
+            rows, cols, rows0, rows1, cols0, cols1, held_r0, held_r1, held_r2, held_c0, held_c1, None, 1
+        )
+        held = widen(fetch(held_ptr + at, row_mask, col_mask, held_r0, held_c0, ""))
+        others = other_ptr + place(
+            rows, cols, None, None, cols0, cols1, None, None, None, other_c0, other_c1, None, 1
+        )
+        targets = y_ptr + place(rows, cols, rows0, rows1, None, None, y_r0, y_r1, y_r2, 1, None, None, VECTOR)
+        for count in range(tl.minimum(laps_per_tile, n_laps - first_lap)):
+            source, target = others, targets
+            if other_r0 is not None:
+                source += along(first_lap + count, laps0, laps1, other_r0, other_r1, other_r2, 1)
+            if lap_r0 is not None:
+                target += known_multiple(
+                    along(first_lap + count, laps0, laps1, lap_r0, lap_r1, lap_r2, 1), VECTOR
+                )
+            deposit(
+                target, held * widen(fetch(source, None, col_mask, None, other_c0, "")), row_mask, col_mask
+            )
 
 
 class Product(Walking):
-    """`RUN` is the most columns of a tile. Its rows share the divisions that place them."""
-
     def elements(self, launch: Launch) -> int:
         return 4096
 
@@ -54,14 +74,31 @@ class Product(Walking):
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [config.with_meta(RUN=512) for config in super().configs(launch)]
+        return [config.with_meta(RUN=1024, LAPS=16) for config in super().configs(launch)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return shape_tile(launch, self.walk(launch), config.meta["BLOCK"], config.meta["RUN"])
+        columns = config.meta["RUN"] // launch.tensor("y").dtype.itemsize
+        walk, elements = self.walk(launch), config.meta["BLOCK"]
+        return shape_tile(launch, walk, elements, max(columns, elements // walk.n_rows))
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        walk = self.walk(launch)
-        arguments = walk_arguments(launch, walk) | strides_of(walk, "a") | strides_of(walk, "b")
-        return bind_walk(
-            launch, config, bind, multiply_tiles, walk, all_tensors(launch), arguments, config.meta["RUN"]
+        walk, laps, held = self.walk(launch), launch.scalars["laps"], launch.scalars["held"]
+        other = "b" if held == "a" else "a"
+        _, arguments = walk_grid(launch, config, walk, self.tile(launch, config))
+        n_held_tiles, n_laps = arguments["n_tiles"], laps.n_rows
+        groups = max(ceil_div(n_laps, config.meta["LAPS"]), min(n_laps, launch.profile.cores // n_held_tiles))
+        laps_per_tile = ceil_div(n_laps, groups)
+        grid, turns = limited_grid(launch, config, n_held_tiles * ceil_div(n_laps, laps_per_tile))
+        along_laps = walk_arguments(launch, laps, "y")
+        arguments |= walk_arguments(launch, walk, "y") | turns | _renamed(along_laps, "rows", "laps")
+        arguments |= _renamed(strides_of(walk, held), held, "held") | _renamed(along_laps, "y", "lap")
+        arguments |= _renamed(strides_of(laps, other), other, "other")
+        arguments |= {"n_held_tiles": n_held_tiles, "n_laps": n_laps, "laps_per_tile": laps_per_tile}
+        multiply = bind(
+            multiply_tiles, grid, [launch.tensors[name] for name in (held, other, "y")], **arguments
         )
+        return multiply if held == "a" else lambda a, b, y: multiply(b, a, y)
+
+
+def _renamed(arguments: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new + name.removeprefix(old): value for name, value in arguments.items() if name.startswith(old)}

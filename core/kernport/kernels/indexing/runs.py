@@ -147,6 +147,10 @@ def _most(column: tl.tensor) -> tl.tensor:
 
 
 class Sorted(Walking):
+    def elements(self, launch: Launch) -> int:
+        # A tile waits for its longest run, so one of short rows should have few.
+        return 2048 if self.walk(launch).width >= 1024 else 512
+
     def element_bytes(self, launch: Launch) -> int:
         return 64
 

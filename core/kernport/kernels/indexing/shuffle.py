@@ -29,7 +29,7 @@ def shuffle(
 
 class Shuffle(Walking):
     def elements(self, launch: Launch) -> int:
-        return 1024
+        return 512
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         first, second = launch.scalars["factors"]

@@ -4,6 +4,8 @@ A fold's state is up to three tiles. `best` folds keep a value and its position,
 of squared deviations and a count. The compiler drops the tiles that a fold leaves alone.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -28,8 +30,13 @@ class Combiner:
     def has_position(self) -> bool:
         return self.fold.startswith("first_")
 
+    def by_words(self) -> Combiner:
+        """The same fold of nonzero bytes, four at a time."""
+        last = {"max": "any_of_four", "min": "all_of_four"}.get(self.fold, self.last)
+        return Combiner(self.fold, "nonzero_bytes", last)
+
     def accumulator(self, launch: Launch) -> torch.dtype:
-        if self.term in ("nonzero", "zero", "tie", "tie_or_nan", "magnitude_tie"):
+        if self.term in ("nonzero", "nonzero_bytes", "zero", "tie", "tie_or_nan", "magnitude_tie"):
             return torch.int64 if launch.needs_int64 and self.fold == "add" else torch.int32
         dtype = launch.scalars["dtype"]
         if dtype.is_floating_point:
@@ -83,6 +90,8 @@ def find_combiner(launch: Launch) -> Combiner:
         return Combiner(f"first_{op}")
     if op in ("sum", "prod") and launch.scalars["dtype"] == torch.bool:
         return _COMBINERS["any" if op == "sum" else "all"]
+    if op == "sum" and launch.tensor("x").dtype == torch.bool:
+        return _COMBINERS["count_nonzero"]
     return _COMBINERS[op]
 
 
@@ -105,6 +114,8 @@ def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
     """`given` is the order of a norm, or the result that an element may tie with."""
     if TERM == "nonzero":
         term = x != 0
+    elif TERM == "nonzero_bytes":  # how many of a word's four
+        term = ((((x & 0x7F7F7F7F) + 0x7F7F7F7F) | x) >> 7 & 0x01010101) * 0x01010101 >> 24
     elif TERM == "zero":
         term = x == 0
     elif TERM == "magnitude":
@@ -160,7 +171,8 @@ def absorb(
         deviation = tl.where(mask, term - first, 0.0)
         first += deviation * (1.0 / tl.cast(turns, tl.float32))
         second += deviation * (term - first)
-        third += mask.to(tl.float32)
+        # Always true, but it gives the counts the terms' layout, which saves moving them between threads.
+        third += (mask & ((term == term) | (term != term))).to(tl.float32)
     else:  # the first NaN wins, and else the first of the best
         stays = ((term <= first) if FOLD == "first_max" else (term >= first)) | (first != first)
         first, second = tl.where(stays, first, term), tl.where(stays, second, start)
@@ -209,6 +221,10 @@ def write_results(
         first = _exact_power(first, tl.full(first.shape, scale, tl.float32))
     elif LAST == "variance":
         first, second = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first
+    elif LAST == "any_of_four":
+        first = (first > 0).to(tl.int32)
+    elif LAST == "all_of_four":
+        first = (first == 4).to(tl.int32)
     elif LAST == "position":
         first = second
     if first.dtype.is_floating():

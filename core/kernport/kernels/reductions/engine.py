@@ -36,19 +36,24 @@ def _pair(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.where(tl.arange(0, 2)[None, :] == 0, left, right)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "n_kept_tiles", "n_steps", "steps_per_part"])
+@triton.jit(do_not_specialize=["n_tiles", "n_kept_tiles", "n_laps", "n_parts"])
 def fold_tiles(
     x_ptr: tl.tensor, given_ptr: tl.tensor, y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_kept_tiles: tl.tensor, n_steps: tl.tensor, steps_per_part: tl.tensor,
+    n_tiles: tl.tensor, n_kept_tiles: tl.tensor, n_laps: tl.tensor, n_parts: tl.tensor,
     n_rows: tl.tensor, width: tl.tensor, order: tl.tensor, scale: tl.tensor,
     rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
     FOLD: tl.constexpr, TERM: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr,
     ACCUMULATOR: tl.constexpr, ROUNDED: tl.constexpr, AXIS: tl.constexpr, IN_PARTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr,
-    EVICT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    UNROLL: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`IN_PARTS`, it leaves each part's state as a row of the three outputs. `PEEL` is a count of elements."""
+    """A lap is `UNROLL` tiles, whose loads are in flight together. `PEEL` is a count of elements.
+
+    `IN_PARTS`, it leaves each part's state as a row of the three outputs.
+    """
+    if TERM == "nonzero_bytes":
+        x_ptr = x_ptr.to(tl.pointer_type(tl.int32))
     STEP: tl.constexpr = BLOCK_N if AXIS == 1 else BLOCK_ROWS
     HAS_POSITION: tl.constexpr = FOLD == "first_max" or FOLD == "first_min"
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -70,27 +75,32 @@ def fold_tiles(
             body, ends, end_mask = cut_row(unpeeled, width, PEEL)
             row_ptr, head = x_ptr + body_start(unpeeled, PEEL), body_start(unpeeled, PEEL) - unpeeled
 
-        first_step = part * steps_per_part
-        first, second, third = _start(kept + lanes, first_step * STEP, FOLD, NEUTRAL, ACCUMULATOR)
-        for count in range(tl.minimum(steps_per_part, n_steps - first_step)):
-            step = first_step + count
-            if PEEL:
-                cols = step * BLOCK_N + lanes
-                mask = kept_mask & (cols < body)
-                x = tl.load(tl.broadcast_to(row_ptr + cols, mask.shape), mask, 0, eviction_policy=EVICT)
-            else:
-                if AXIS == 1:
-                    rows, row_mask = kept, kept_mask
-                    cols, col_mask = tile_columns(step, width, BLOCK_N, VECTOR)
+        # The parts take their steps in turn, so that together they read memory from front to back.
+        first, second, third = _start(kept + lanes, part * UNROLL * STEP, FOLD, NEUTRAL, ACCUMULATOR)
+        for count in range((n_laps - 1 - part) // n_parts + 1 if IN_PARTS else n_laps):
+            for more in tl.static_range(UNROLL):
+                step = (count * n_parts + part if IN_PARTS else count + part) * UNROLL + more
+                if PEEL:
+                    cols = step * BLOCK_N + lanes
+                    mask = kept_mask & (cols < body)
+                    x = tl.load(tl.broadcast_to(row_ptr + cols, mask.shape), mask, 0, eviction_policy=EVICT)
                 else:
-                    rows, row_mask = tile_rows(step, n_rows, BLOCK_ROWS)
-                    cols, col_mask = kept, kept_mask
-                at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
-                x, mask = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, EVICT), row_mask & col_mask
-            term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
-            first, second, third = absorb(
-                first, second, third, term, mask, step * STEP, count + 1, FOLD, NEUTRAL
-            )
+                    if AXIS == 1:
+                        rows, row_mask = kept, kept_mask
+                        cols, col_mask = tile_columns(step, width, BLOCK_N, VECTOR)
+                    else:
+                        rows, row_mask = tile_rows(step, n_rows, BLOCK_ROWS)
+                        cols, col_mask = kept, kept_mask
+                    at = place(
+                        rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
+                    )
+                    x, mask = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, EVICT), row_mask & col_mask
+                    if EVEN:  # what lies past the last result is not stored
+                        mask = tl.full(mask.shape, 1, tl.int1)
+                term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
+                first, second, third = absorb(
+                    first, second, third, term, mask, step * STEP, count * UNROLL + more + 1, FOLD, NEUTRAL
+                )
         if HAS_POSITION:
             second += lanes
         first, second, third = collapse(first, second, third, AXIS, FOLD)

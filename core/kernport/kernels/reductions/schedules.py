@@ -1,6 +1,6 @@
 """Where the engine's tiles go: along the reduced axes, across them, or in parts when there are few results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,16 @@ from kernport.kernels.reductions.combiners import Combiner, find_combiner
 from kernport.kernels.reductions.engine import fold_parts, fold_tiles
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.walks import Walking, has_vectors, shape_tile, walk_arguments
-from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, dtype_name
+from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk, dtype_name
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-_MIN_PEELED_WIDTH = 512
+_MIN_PEELED_WIDTH = 256
 # With so few terms, a lane takes them all, and the lanes never meet.
 _FEW_TERMS = 32
-_MIN_SPLIT_STEPS = 8
+_MIN_SPLIT_LAPS = 6
+_MOST_PARTS = 4096
+_TILES_PER_CORE = 16
+_LINE_BYTES = 128
 
 
 def reduces_inner(launch: Launch) -> bool:
@@ -27,32 +30,58 @@ def reduces_inner(launch: Launch) -> bool:
     return not 0 < walk.rows[-1].strides["x"] < (walk.cols[-1].strides["x"] or 2)
 
 
-class Reducing(Walking):
-    """`RUN` is the bytes along memory of a tile that is folded across its rows."""
+def _is_contiguous(launch: Launch, arguments: Mapping[str, Any]) -> bool:
+    steps = arguments["x_c0"], arguments["x_c1"]
+    return has_vectors(launch) and reduces_inner(launch) and launch.tensor("x").aligned and steps == (1, None)
 
+
+def _reads_words(launch: Launch) -> bool:
+    """Unpacking each byte would take longer than loading it."""
+    if launch.kernel.backward or launch.scalars["itemsize"] > 1 or find_combiner(launch).term != "nonzero":
+        return False
+    arguments = walk_arguments(launch, launch.scalars["walk"], "x")
+    return _is_contiguous(launch, arguments) and arguments["VECTOR"] == 16
+
+
+def _in_words(walk: Walk) -> Walk:
+    rows = tuple(Axis(size=axis.size, strides={"x": axis.strides["x"] // 4}) for axis in walk.rows)
+    return Walk(rows=rows, cols=(Axis(size=walk.width // 4, strides={"x": 1}),))
+
+
+class Reducing(Walking):
     def elements(self, launch: Launch) -> int:
-        return 4096
+        # Threads keep a state for each element, so they get their loads in flight by `UNROLL`.
+        return 2048 // min(self._itemsize(launch), 4) if has_vectors(launch) else 4096
 
     def element_bytes(self, launch: Launch) -> int:
         return 40
 
     def configs(self, launch: Launch) -> list[Config]:
-        per_core = 8 if launch.profile.register_bytes else 1
-        return [
-            config.with_meta(RUN=512, PARTS_PER_CORE=per_core, EVICT="") for config in super().configs(launch)
-        ]
+        meta = {"RUN": 2048, "STEPS": 1, "UNROLL": 1, "PARTS_PER_CORE": 1, "CACHE_HINTS": False}
+        if has_vectors(launch):
+            meta |= {"STEPS": 8, "UNROLL": 4, "PARTS_PER_CORE": 8, "CACHE_HINTS": True}
+        return [config.with_meta(**meta) for config in super().configs(launch)]
 
     def walk(self, launch: Launch) -> Walk:
         walk = super().walk(launch)
-        return walk if reduces_inner(launch) else Walk(rows=walk.cols, cols=walk.rows)
+        if not reduces_inner(launch):
+            return Walk(rows=walk.cols, cols=walk.rows)
+        return _in_words(walk) if _reads_words(launch) else walk
+
+    def _itemsize(self, launch: Launch) -> int:
+        return 4 if _reads_words(launch) else int(launch.scalars["itemsize"])
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        walk, elements = self.walk(launch), config.meta["BLOCK"]
+        walk, elements, cores = self.walk(launch), config.meta["BLOCK"], launch.profile.cores
         if reduces_inner(launch):
-            return shape_tile(launch, walk, elements)
-        if walk.n_rows <= _FEW_TERMS and walk.width >= elements * launch.profile.cores:
+            # The fewer lanes share a row, the less they exchange; but the rows must still fill the device.
+            most_rows = clamp_to_power_of_two(walk.n_rows // (_TILES_PER_CORE * cores), 1, elements)
+            columns = next_power_of_two(walk.width) // config.meta["STEPS"]
+            columns = max(columns, _LINE_BYTES // self._itemsize(launch), elements // most_rows)
+            return shape_tile(launch, walk, elements, columns)
+        if walk.n_rows <= _FEW_TERMS and walk.width >= elements * cores:
             return 1, elements
-        columns = config.meta["RUN"] // launch.scalars["itemsize"]
+        columns = config.meta["RUN"] // self._itemsize(launch)
         return shape_tile(launch, walk, elements, max(columns, elements // next_power_of_two(walk.n_rows)))
 
     def counts(self, launch: Launch, config: Config) -> tuple[int, int]:
@@ -62,13 +91,15 @@ class Reducing(Walking):
         return (down, across) if reduces_inner(launch) else (across, down)
 
     def wants_parts(self, launch: Launch) -> bool:
-        kept_tiles, steps = self.counts(launch, self.configs(launch)[0])
-        busy = launch.profile.cores * (3 if launch.profile.register_bytes else 1)
-        return kept_tiles < busy and steps >= _MIN_SPLIT_STEPS
+        config = self.configs(launch)[0]
+        kept_tiles, steps = self.counts(launch, config)
+        has_room = 2 * kept_tiles <= config.meta["PARTS_PER_CORE"] * launch.profile.cores
+        return has_room and steps >= _MIN_SPLIT_LAPS * config.meta["UNROLL"]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        outputs = [launch.tensors["y"], launch.tensors.get("second")]
-        fold = self.bind_fold(launch, config, bind, find_combiner(launch), None, outputs)
+        outputs, combiner = [launch.tensors["y"], launch.tensors.get("second")], find_combiner(launch)
+        combiner = combiner.by_words() if _reads_words(launch) else combiner
+        fold = self.bind_fold(launch, config, bind, combiner, None, outputs)
         return lambda x, y, second=None: fold(x, None, y, second, None)
 
     def bind_fold(
@@ -78,13 +109,16 @@ class Reducing(Walking):
         """The runner takes x, what its terms are `given`, the two outputs, and None."""
         kept_tiles, steps = self.counts(launch, config)
         n_kept, elements = launch.sizes["rows"], config.meta["BLOCK"]
-        wanted = config.meta["PARTS_PER_CORE"] * launch.profile.cores // kept_tiles
-        most = elements if launch.profile.register_bytes else min(elements, 64)
-        steps_per_part = ceil_div(steps, max(1, min(wanted, most)) if self.wants_parts(launch) else 1)
-        n_parts = ceil_div(steps, steps_per_part)
+        unroll = _unroll(steps, config.meta["UNROLL"])
+        n_laps, n_parts = ceil_div(steps, unroll), 1
+        if self.wants_parts(launch):
+            wanted = config.meta["PARTS_PER_CORE"] * launch.profile.cores // kept_tiles
+            n_parts = max(1, min(wanted, n_laps, _MOST_PARTS if has_vectors(launch) else min(elements, 64)))
         grid, turns = limited_grid(launch, config, kept_tiles * n_parts)
         arguments = self._arguments(launch, config) | combiner.arguments(launch) | turns
-        arguments |= {"n_kept_tiles": kept_tiles, "n_steps": steps, "steps_per_part": steps_per_part}
+        arguments |= {"n_kept_tiles": kept_tiles, "n_laps": n_laps, "n_parts": n_parts, "UNROLL": unroll}
+        length, step = ("width", "BLOCK_N") if arguments["AXIS"] else ("n_rows", "BLOCK_ROWS")
+        arguments["EVEN"] = arguments[length] % (unroll * arguments[step]) == 0
         x = launch.tensor("x")
         if n_parts == 1:
             return bind(fold_tiles, grid, [x, given, *outputs, None], **arguments, IN_PARTS=False)
@@ -102,9 +136,7 @@ class Reducing(Walking):
         )
         grid, turns = limited_grid(launch, config, ceil_div(n_kept, block_n))
         arguments |= turns | {"BLOCK_ROWS": block_rows, "BLOCK_N": block_n}
-        merge = bind(
-            fold_parts, grid, [*states, *absent, *outputs], **arguments, n_parts=n_parts, n_kept=n_kept
-        )
+        merge = bind(fold_parts, grid, [*states, *absent, *outputs], **arguments, n_kept=n_kept)
 
         def run(x: Any, given: Any, y: Any, second: Any, _: None) -> None:
             parts = [allocate() for allocate in allocators] + absent
@@ -116,19 +148,26 @@ class Reducing(Walking):
     def _arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
         walk, x, scalars = self.walk(launch), launch.tensor("x"), launch.scalars
         arguments = walk_arguments(launch, walk, "x")
-        inner, vector = reduces_inner(launch), 16 // x.dtype.itemsize
-        is_contiguous = inner and x.aligned and (arguments["x_c0"], arguments["x_c1"]) == (1, None)
+        vector = 16 // self._itemsize(launch)
         is_ragged = arguments["VECTOR"] < vector and walk.width >= _MIN_PEELED_WIDTH
+        # What the cache could not keep anyway need not push other data out.
+        streams = config.meta["CACHE_HINTS"] and 2 * x.span * x.dtype.itemsize > launch.profile.cache_bytes
         block_rows, block_n = self.tile(launch, config)
         return arguments | {
-            "AXIS": int(inner),
+            "AXIS": int(reduces_inner(launch)),
             "BLOCK_ROWS": block_rows,
             "BLOCK_N": block_n,
-            "PEEL": vector if is_contiguous and is_ragged and has_vectors(launch) else 0,
+            "PEEL": vector if is_ragged and _is_contiguous(launch, arguments) else 0,
+            "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
             "order": float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,
             "scale": float(scalars["scale"]),
         }
+
+
+def _unroll(steps: int, most: int) -> int:
+    """As many as waste at most an eighth of the steps."""
+    return max(count for count in range(1, most + 1) if -steps % count <= steps // 8)
 
 
 def _rounded(given: torch.dtype, computed: torch.dtype) -> Any:

@@ -156,10 +156,13 @@ def _describe_kron(input: Tensor, other: Tensor) -> Problem | str:
     def scalars(layouts: Layouts) -> dict[str, Any]:
         a = _interleaved(strides_in(layouts, "a"), [0] * other.dim(), 0)
         b = _interleaved([0] * input.dim(), strides_in(layouts, "b"), 0)
-        walk = Walk.over(axes_of(pairs, a=a, b=b))
-        if walk.width < _LONG_RUN and len(walk.cols) == 1:
-            walk = Walk(rows=walk.rows[:-1], cols=merged([*walk.rows[-1:], *walk.cols]))
-        return {"walk": walk}
+        axes = axes_of(pairs, a=a, b=b, y=TensorInfo.dense(pairs, input.dtype).strides)
+        cut = max(len(axes) - (1 if pairs and pairs[-1] >= _LONG_RUN else 2), 0)
+        of_a, of_b = (Walk(rows=merged(axes[first:cut:2]), cols=merged(axes[cut:])) for first in (0, 1))
+        # A tile spans rows of one factor, and meets several rows of the other in turn.
+        if of_a.n_rows > of_b.n_rows:
+            return {"walk": of_a, "laps": of_b, "held": "a"}
+        return {"walk": of_b, "laps": of_a, "held": "b"}
 
     shape = [math.prod(pairs[at : at + 2]) for at in range(0, len(pairs), 2)]
     return walking_problem({"a": input, "b": other}, {"y": TensorInfo.dense(shape, input.dtype)}, scalars)

@@ -56,17 +56,18 @@ PROD = [
     sample("int32", lambda make: (integers(make, torch.int32, 4, 30) | 1, 1)),
 ]
 TRUTH = [
-    sample("bool rows", lambda make: (with_values(make(6, 40) > 0, (0, False), (1, True)), 1)),
+    sample("bool rows", lambda make: (with_values(make(6, 48) > 0, (0, False), (1, True)), 1)),
     sample(
         "columns, kept",
         lambda make: (with_values(make(3, 40).relu(), ((0, 0), nan), ((1, 0), -0.0)), 0, True),
     ),
     sample("all but the last", lambda make: (with_values(make(_LONG) < inf, (-1, False)),)),
-    sample("only the last", lambda make: (with_values(make(_LONG) > inf, (-1, True)),)),
+    sample("only the last", lambda make: (with_values(make(_LONG) * 0, (-1, 1)),)),
     sample("uint8, two dims", lambda make: (integers(make, torch.uint8, 2, 9, 2), (0, 2))),
 ]
 COUNT = [
     sample("special values", lambda make: (_special(make), 1)),
+    sample("int8 rows", lambda make: (integers(make, torch.int8, 3, 32) * 64, 1)),
     sample("int64 columns", lambda make: (integers(make, torch.int64, 30, 8) << 32, 0)),
     sample("whole, long", lambda make: (make(_LONG).relu(),)),
 ]
