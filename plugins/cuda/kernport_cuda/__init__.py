@@ -6,7 +6,7 @@ import torch
 
 import kernport
 from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
-from kernport_cuda import devices, tuning
+from kernport_cuda import devices, library, tuning
 from kernport_cuda.runtime import CudaRuntime
 
 _OWN_KERNELS = kernport.kernel_family(
@@ -50,7 +50,7 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
     # Elsewhere it is not known how near Triton's product comes to cuBLAS.
     for_arch = _HOPPER_KERNELS if profile.arch == "sm_90" else []
-    return [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]
+    return [*_OWN_KERNELS, *for_arch, *map(library.with_verdict, kernport.portable_kernels())]
 
 
 @kernport.hookimpl

@@ -11,6 +11,7 @@ from kernport.tuning import keep_or_shrink, legal_warps, load_layers
 MAX_REGISTERS_PER_THREAD = 255
 # The rest of a thread's registers go to addresses, masks and temporaries.
 HELD_SHARE = 0.75
+FOLD_REGISTERS = 64
 BYTES_IN_FLIGHT = 64 * 1024
 
 _legal_warps = partial(legal_warps, held_registers=int(HELD_SHARE * MAX_REGISTERS_PER_THREAD))
@@ -26,9 +27,9 @@ def choose_warps(launch: Launch, config: Config) -> int:
     if _reduces_across_strides(launch):
         # A thread has a whole vector of rows to reduce, so it should hold much of each: 64 registers' worth.
         threads = launch.footprint(config).held // 256
-    elif "UNROLL" in config.meta and not launch.kernel.backward:
-        # A fold keeps a state for each element, and unrolls its loop: one vector a thread is enough.
-        threads = config.meta["BLOCK"] * 128 // launch.kernel.schedule.configs(launch)[0].meta["BLOCK"]
+    elif _is_fold(launch, config):
+        # It keeps a state for each element, and unrolls its loop: one vector a thread is enough.
+        threads = launch.footprint(config).loaded // config.meta["UNROLL"] // 16
     else:
         elements = launch.tile_elements(config)
         threads = elements // (16 if elements <= 8192 else 32)
@@ -37,7 +38,10 @@ def choose_warps(launch: Launch, config: Config) -> int:
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit registers and shared memory. If none does, shrink them until they do."""
-    fitting = [_uncrowded(launch, config) for config in keep_or_shrink(launch, configs, _fits)]
+    fitting = [
+        _with_loads_ahead(launch, _uncrowded(launch, config))
+        for config in keep_or_shrink(launch, configs, _fits)
+    ]
     fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
     return list(dict.fromkeys(_with_legal_warps(launch, config) for config in fitting))
 
@@ -47,6 +51,18 @@ def _reduces_across_strides(launch: Launch) -> bool:
         info and len(info.shape) == 3 and info.strides[-1] > 1 and 1 in info.strides
         for info in launch.tensors.values()
     )
+
+
+def _is_fold(launch: Launch, config: Config) -> bool:
+    return "UNROLL" in config.meta and not launch.kernel.backward
+
+
+def _with_loads_ahead(launch: Launch, config: Config) -> Config:
+    """Left to itself, ptxas saves registers by waiting for each of a fold's loads before it issues the next."""
+    # Sixteen bytes a vector would not fit, once each has a state.
+    if not _is_fold(launch, config) or launch.scalars["itemsize"] == 1:
+        return config
+    return replace(config, options={"maxnreg": FOLD_REGISTERS, **config.options})
 
 
 def _uncrowded(launch: Launch, config: Config) -> Config:

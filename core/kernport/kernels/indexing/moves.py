@@ -15,7 +15,9 @@ from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
     bind_walk,
+    deposit,
     fetch,
+    has_vectors,
     place,
     plain,
     shape_tile,
@@ -42,7 +44,7 @@ def move_tiles(
     index_c0: tl.tensor, index_c1: tl.tensor, index_c2: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
-    MOVE: tl.constexpr, KEEP: tl.constexpr, STORE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    MOVE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -72,8 +74,7 @@ def move_tiles(
         mask = row_mask & col_mask
         targets = table_ptr + tl.broadcast_to(jump, mask.shape)
         if MOVE == "take":
-            values = tl.load(targets, mask, eviction_policy=KEEP)
-            tl.store(tl.broadcast_to(values_ptr + at, mask.shape), values, mask, cache_modifier=STORE)
+            deposit(values_ptr + at, tl.load(targets, mask), row_mask, col_mask)
         else:
             values = fetch(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
             values = tl.broadcast_to(values, mask.shape)
@@ -83,17 +84,24 @@ def move_tiles(
                 tl.atomic_add(targets, values.to(tl.float32) * alpha, mask, sem="relaxed")
 
 
+def _moves_rows(launch: Launch) -> bool:
+    """Whether one index serves all of the walk's columns."""
+    return not any(axis.strides["index"] for axis in launch.scalars["walk"].cols)
+
+
 class _Moving(Walking):
     """`RUN` is the most bytes of a row in one tile, where the indices pick among rows."""
 
     def elements(self, launch: Launch) -> int:
-        return 4096
+        return 2048 if _moves_rows(launch) else 4096
 
     def element_bytes(self, launch: Launch) -> int:
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [config.with_meta(RUN=1024, KEEP="", STORE="") for config in super().configs(launch)]
+        # What such a strip of the table holds should stay in the cache, until every index has had its turn.
+        run = (512 if _moves_rows(launch) else 64) if has_vectors(launch) else 8192
+        return [config.with_meta(RUN=run) for config in super().configs(launch)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return shape_tile(launch, self.walk(launch), config.meta["BLOCK"], self._most_columns(launch, config))
@@ -107,7 +115,7 @@ class _Moving(Walking):
     ) -> Runner:
         """The runner takes the table, the indices, the values and `valid`."""
         walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
-        aligning = [] if any(axis.strides["index"] for axis in walk.cols) else scalars["steps"]
+        aligning = scalars["steps"] if _moves_rows(launch) else []
         arguments = walk_arguments(launch, walk, "table", "index", "values", also_added=aligning)
         arguments |= {"MOVE": move, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
         is_single = len(indices) == 1

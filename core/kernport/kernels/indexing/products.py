@@ -74,7 +74,7 @@ class Product(Walking):
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [config.with_meta(RUN=1024, LAPS=16) for config in super().configs(launch)]
+        return [config.with_meta(RUN=2048, LAPS=8) for config in super().configs(launch)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         columns = config.meta["RUN"] // launch.tensor("y").dtype.itemsize

@@ -1,6 +1,7 @@
 """Where the engine's tiles go: along the reduced axes, across them, or in parts when there are few results."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from kernport.kernels.reductions.combiners import Combiner, find_combiner
 from kernport.kernels.reductions.engine import fold_parts, fold_tiles
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.walks import Walking, has_vectors, shape_tile, walk_arguments
-from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk, dtype_name
+from kernport.records import Axis, Bind, Config, Footprint, Launch, Runner, TensorInfo, Walk, dtype_name
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _MIN_PEELED_WIDTH = 256
 # With so few terms, a lane takes them all, and the lanes never meet.
 _FEW_TERMS = 32
-_MIN_SPLIT_LAPS = 6
+_MIN_SPLIT_STEPS = 16
 _MOST_PARTS = 4096
 _TILES_PER_CORE = 16
 _LINE_BYTES = 128
@@ -43,6 +44,10 @@ def _reads_words(launch: Launch) -> bool:
     return _is_contiguous(launch, arguments) and arguments["VECTOR"] == 16
 
 
+def _itemsize(launch: Launch) -> int:
+    return 4 if _reads_words(launch) else int(launch.scalars["itemsize"])
+
+
 def _in_words(walk: Walk) -> Walk:
     rows = tuple(Axis(size=axis.size, strides={"x": axis.strides["x"] // 4}) for axis in walk.rows)
     return Walk(rows=rows, cols=(Axis(size=walk.width // 4, strides={"x": 1}),))
@@ -50,8 +55,14 @@ def _in_words(walk: Walk) -> Walk:
 
 class Reducing(Walking):
     def elements(self, launch: Launch) -> int:
+        if not has_vectors(launch):
+            return 4096
         # Threads keep a state for each element, so they get their loads in flight by `UNROLL`.
-        return 2048 // min(self._itemsize(launch), 4) if has_vectors(launch) else 4096
+        has_many_rows = (
+            reduces_inner(launch) and launch.sizes["rows"] >= _TILES_PER_CORE * launch.profile.cores
+        )
+        is_thin = not reduces_inner(launch) and launch.sizes["width"] <= _FEW_TERMS
+        return (2048 if has_many_rows or is_thin else 4096) // min(_itemsize(launch), 4)
 
     def element_bytes(self, launch: Launch) -> int:
         return 40
@@ -59,8 +70,18 @@ class Reducing(Walking):
     def configs(self, launch: Launch) -> list[Config]:
         meta = {"RUN": 2048, "STEPS": 1, "UNROLL": 1, "PARTS_PER_CORE": 1, "CACHE_HINTS": False}
         if has_vectors(launch):
-            meta |= {"STEPS": 8, "UNROLL": 4, "PARTS_PER_CORE": 8, "CACHE_HINTS": True}
+            meta |= {"RUN": _LINE_BYTES, "STEPS": 4, "UNROLL": 4, "PARTS_PER_CORE": 4, "CACHE_HINTS": True}
+            if not launch.kernel.backward and find_combiner(launch).fold in ("add", "max", "min", "multiply"):
+                meta["UNROLL"] = 8  # its state is one tile
         return [config.with_meta(**meta) for config in super().configs(launch)]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        footprint = super().footprint(launch, config)
+        if launch.kernel.backward:
+            return footprint
+        return replace(
+            footprint, loaded=config.meta["BLOCK"] * config.meta.get("UNROLL", 1) * _itemsize(launch)
+        )
 
     def walk(self, launch: Launch) -> Walk:
         walk = super().walk(launch)
@@ -68,20 +89,17 @@ class Reducing(Walking):
             return Walk(rows=walk.cols, cols=walk.rows)
         return _in_words(walk) if _reads_words(launch) else walk
 
-    def _itemsize(self, launch: Launch) -> int:
-        return 4 if _reads_words(launch) else int(launch.scalars["itemsize"])
-
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         walk, elements, cores = self.walk(launch), config.meta["BLOCK"], launch.profile.cores
         if reduces_inner(launch):
             # The fewer lanes share a row, the less they exchange; but the rows must still fill the device.
             most_rows = clamp_to_power_of_two(walk.n_rows // (_TILES_PER_CORE * cores), 1, elements)
             columns = next_power_of_two(walk.width) // config.meta["STEPS"]
-            columns = max(columns, _LINE_BYTES // self._itemsize(launch), elements // most_rows)
+            columns = max(columns, _LINE_BYTES // _itemsize(launch), elements // most_rows)
             return shape_tile(launch, walk, elements, columns)
         if walk.n_rows <= _FEW_TERMS and walk.width >= elements * cores:
             return 1, elements
-        columns = config.meta["RUN"] // self._itemsize(launch)
+        columns = config.meta["RUN"] // _itemsize(launch)
         return shape_tile(launch, walk, elements, max(columns, elements // next_power_of_two(walk.n_rows)))
 
     def counts(self, launch: Launch, config: Config) -> tuple[int, int]:
@@ -94,7 +112,7 @@ class Reducing(Walking):
         config = self.configs(launch)[0]
         kept_tiles, steps = self.counts(launch, config)
         has_room = 2 * kept_tiles <= config.meta["PARTS_PER_CORE"] * launch.profile.cores
-        return has_room and steps >= _MIN_SPLIT_LAPS * config.meta["UNROLL"]
+        return has_room and steps >= _MIN_SPLIT_STEPS
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         outputs, combiner = [launch.tensors["y"], launch.tensors.get("second")], find_combiner(launch)
@@ -148,7 +166,7 @@ class Reducing(Walking):
     def _arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
         walk, x, scalars = self.walk(launch), launch.tensor("x"), launch.scalars
         arguments = walk_arguments(launch, walk, "x")
-        vector = 16 // self._itemsize(launch)
+        vector = 16 // _itemsize(launch)
         is_ragged = arguments["VECTOR"] < vector and walk.width >= _MIN_PEELED_WIDTH
         # What the cache could not keep anyway need not push other data out.
         streams = config.meta["CACHE_HINTS"] and 2 * x.span * x.dtype.itemsize > launch.profile.cache_bytes
@@ -157,7 +175,9 @@ class Reducing(Walking):
             "AXIS": int(reduces_inner(launch)),
             "BLOCK_ROWS": block_rows,
             "BLOCK_N": block_n,
-            "PEEL": vector if is_ragged and _is_contiguous(launch, arguments) else 0,
+            "PEEL": vector * config.meta.get("LINE", 1)
+            if is_ragged and _is_contiguous(launch, arguments)
+            else 0,
             "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
             "order": float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,

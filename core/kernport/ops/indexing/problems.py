@@ -35,10 +35,10 @@ class Indexing:
 
 
 def checked_stage(schema: str, reference: Callable[..., Tensor], describe: Callable[..., Any]) -> Stage:
-    """Its second output is `valid`. `describe` gets the function that verifies it, then the arguments."""
+    """Its second output is `valid`, which only a kernel fills. `describe` gets the function that verifies it, then the arguments."""
 
     def with_validity(input: Tensor, *others: Any) -> Tensors:
-        return reference(input, *others).contiguous(), input.new_ones((), dtype=VALID.dtype)
+        return reference(input, *others).contiguous(), input.new_empty((), dtype=VALID.dtype)
 
     def describe_checked(*arguments: Any) -> Any:
         options = [argument for argument in arguments if not isinstance(argument, Tensor)]
