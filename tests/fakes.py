@@ -85,7 +85,7 @@ def planned(device, shape, dim=-1, dtype=torch.bfloat16, op="log_softmax", **lim
 def planned_example(device, op, shape, dtype=torch.bfloat16, **keywords):
     """The same for the op's example around a tensor of this shape."""
     spec = kernport.get_op(op).spec
-    named = spec.by_name(spec.example(meta(shape, dtype).requires_grad_(), -1))
+    named = spec.by_name(spec.example(meta(shape, dtype).requires_grad_(dtype.is_floating_point), -1))
     with kernport.simulate(device):
         return explain_on(torch.device("cpu"), op, named | keywords, load=load_nothing)
 

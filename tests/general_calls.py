@@ -42,6 +42,7 @@ CALLS = {
     "vector_norm": lambda ops, x, index: ops.vector_norm(x, 2, 1),
     "vstack": lambda ops, x, index: ops.vstack([x, 2 * x[0]]),
 }
+GENERAL_OPS = sorted([*CALLS, "randperm"])
 SIZED_BY_VALUES = "masked_select", "nonzero"
 
 

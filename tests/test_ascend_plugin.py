@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import kernport
 from fakes import on_host_device, planned, planned_example, seeded
+from general_calls import GENERAL_OPS
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
@@ -17,6 +18,10 @@ from kernport.testing import compare_with_pytorch, observe
 from kernport_ascend import tuning
 
 BF16, F32 = torch.bfloat16, torch.float32
+OF_ANY_MATRIX = sorted(
+    {op for op in kernport.ops.__all__ if not op.startswith("linear")}
+    - {"moe_sum", "randperm", "rope", "var_mean"}
+)
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(2**power // 2 + 1, 2**power))
 
 
@@ -28,7 +33,8 @@ def test_it_has_every_op_that_the_other_backends_have_and_its_own_row_kernel():
 
 @settings(seeded, max_examples=100)
 @given(
-    op=st.sampled_from([op for op in kernport.ops.__all__ if op != "rope" and not op.startswith("linear")]),
+    op=st.sampled_from([op for op in OF_ANY_MATRIX if op not in GENERAL_OPS])
+    | st.sampled_from(OF_ANY_MATRIX),
     shape=st.tuples(sizes, sizes),
     dtype=st.sampled_from(FLOAT_DTYPES),
     offered=st.builds(
@@ -43,13 +49,13 @@ def test_it_has_every_op_that_the_other_backends_have_and_its_own_row_kernel():
 )
 def test_any_table_entry_becomes_aligned_tiles_within_the_buffer_and_the_grid(op, shape, dtype, offered):
     explanation = planned_example("ascend910b", op, shape, dtype)
-    for launch in explanation.forward.launch, explanation.backward.launch:
+    for launch in [plan.launch for plan in (explanation.forward, explanation.backward) if plan]:
         configs = tuning.prune(launch, [offered])
         assert configs
         for config in configs:
             assert launch.on_chip_bytes(config) <= tuning.buffer_bytes(launch, config) <= 192 * 1024
             assert (config.num_warps, config.num_stages in (1, 2), config.options) == (1, True, {})
-            assert not launch.inner_axis or config.meta[launch.inner_axis] * dtype.itemsize % 32 == 0
+            assert not launch.inner_axis or config.meta[launch.inner_axis] % launch.elements_in(32) == 0
             assert all(math.prod(binding.grid) <= 65535 for binding in list_bindings(launch, config))
 
 
@@ -57,7 +63,7 @@ def test_any_table_entry_becomes_aligned_tiles_within_the_buffer_and_the_grid(op
 def test_benchmark_shapes_get_one_program_a_vector_core_and_double_buffering(op):
     for benchmark in kernport.get_op(op).spec.benchmarks:
         plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
-        for plan in plans.forward, plans.backward:
+        for plan in filter(None, (plans.forward, plans.backward)):
             assert 24 < max(programs for (programs,) in plan.grids) <= 48
             doubled = dataclasses.replace(plan.config, num_stages=2)
             holds_whole_rows = plan.kernel.endswith("tiled")

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -18,9 +19,8 @@ def test_module_prints_ops_as_json():
     ops = json.loads(subprocess.check_output([sys.executable, "-m", "kernport", "ops", "--json"]))
     assert [op["name"] for op in ops] == kernport.ops.__all__
     dtypes = ["float32", "float16", "bfloat16"]
-    assert {"backend": "cuda", "name": "softmax_resident", "own": True, "dtypes": dtypes} in ops[-2][
-        "kernels"
-    ]
+    kernels = next(op["kernels"] for op in ops if op["name"] == "softmax")
+    assert {"backend": "cuda", "name": "softmax_resident", "own": True, "dtypes": dtypes} in kernels
 
 
 def test_tables_name_kernels_and_evidence(run):
@@ -131,8 +131,9 @@ def test_shape_for_all_ops_goes_to_those_that_can_take_it():
     def ops_for(shape, dim):
         return {spec.name for spec, _ in choose_work(None, [shape], None, dim)}
 
-    assert ops_for("8,64", -1) == set(kernport.ops.__all__) - {"rope"}
-    assert ops_for("8,64", 0) == {"softmax", "log_softmax"}
+    assert ops_for("8,64", -1) == set(kernport.ops.__all__) - {"moe_sum", "rope"}
+    with_dim = {op.name for op in kernport.list_ops() if re.search(r"\bdim\b", op.signature)}
+    assert ops_for("8,64", 0) == with_dim >= {"softmax", "log_softmax", "sum", "gather"}
 
 
 @pytest.mark.parametrize(

@@ -7,19 +7,34 @@ import pytest
 import torch
 
 import kernport
+from conftest import HAS_GPU
+from general_calls import GENERAL_OPS
 from kernport.testing import cases, find_targets, run_case, unreached_kernels
 from kernport.testing.accuracy import find_inaccuracy
 from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
+BEST_KERNELS = BEST_TARGET.kernels().values()
 
 
-@pytest.mark.parametrize("case", cases(BEST_TARGET), ids=str)
+def is_wanted(case):
+    """In the simulator, the absent vendors' tests give the general ops their other dtypes."""
+    return HAS_GPU or case.op not in GENERAL_OPS or case.dtype not in (torch.float32, torch.float16)
+
+
+def has_backward_kernel(case):
+    spec = kernport.get_op(case.op).spec
+    first = case.sample.arguments(lambda *shape: torch.empty(shape, device="meta"))[0]
+    return spec.backward is not None and first.is_floating_point()
+
+
+@pytest.mark.parametrize("case", list(filter(is_wanted, cases(BEST_TARGET))), ids=str)
 def test_cuda_backend_matches_pytorch(case):
     outcome = run_case(case)
     assert outcome.status == "passed", "; ".join(outcome.problems)
     if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
-        assert len(outcome.kernels) == 2
+        own = outcome.kernels & {kernel.name for kernel in BEST_KERNELS if kernel.op == case.op}
+        assert len(own) == 1 + has_backward_kernel(case)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -71,7 +86,7 @@ def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_rig
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", TRAINING_OPS)
+@pytest.mark.parametrize("op", [*TRAINING_OPS, *GENERAL_OPS])
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [
@@ -81,9 +96,13 @@ def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_rig
     ],
     ids=str,
 )
-def test_samples_reach_and_pass_every_training_kernel_of_an_absent_vendor(backend, dtype, op):
+def test_samples_reach_and_pass_every_other_kernel_of_an_absent_vendor(backend, dtype, op):
     small_chip = find_targets(backend, hardware=False)[-1]
-    outcomes = [run_case(case) for case in cases(small_chip, op) if case.dtype == dtype]
+    chosen = [
+        case for case in cases(small_chip, op) if case.dtype == dtype or not case.dtype.is_floating_point
+    ]
+    outcomes = list(map(run_case, chosen))
+    assert outcomes
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear"))
     assert unreached_kernels(outcomes) == never_early

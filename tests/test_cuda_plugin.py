@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import kernport
 import kernport_cuda
 from fakes import planned
 from kernport import Config
@@ -131,3 +132,21 @@ def test_every_width_gets_a_first_config_that_fits(op, device):
 def test_row_counts_share_a_few_configs(width):
     plans = [explain((rows, width)).forward for rows in (*range(1, 200), 1000, 4097, 100000)]
     assert len({(plan.kernel, plan.config) for plan in plans}) <= 2
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "is_left"),
+    [
+        ("index_select", (torch.empty(9, 256), 0, torch.zeros(4).long()), True),
+        ("index_select", (torch.empty(9, 255), 0, torch.zeros(4).long()), False),
+        ("index_select", (torch.empty(9, 256), 1, torch.zeros(400).long()), False),
+        ("index", (torch.empty(9, 4, 64), [torch.zeros(4).long()]), True),
+        ("vstack", ([torch.empty(2, 8)] * 3,), True),
+        ("vstack", ([torch.empty(8, 2).t()] * 3,), False),
+    ],
+)
+def test_calls_where_pytorch_is_faster_are_left_to_it_unless_strict(op, arguments, is_left):
+    with kernport.simulate("h100"):
+        assert ("the vendor's library is faster" in str(kernport.explain(op, *arguments))) == is_left
+        with kernport.strict():
+            assert kernport.explain(op, *arguments).kernel

@@ -38,6 +38,7 @@ CALLS = {
 }
 OPS = sorted({case.split("-")[0] for case in CALLS})
 ATEN = ["softmax.int", "log_softmax.int", "layer_norm", "rms_norm", "cross_entropy_loss", "kl_div", "neg"]
+ATEN += ["sum.dim_IntList", "vstack", "randperm"]
 
 
 def registrations():
@@ -73,7 +74,7 @@ def ops_reached(device):
 def test_torch_code_reaches_the_kernels_and_keeps_its_gradients(plans, device, case):
     x, w = inputs(device)
     expected = result_and_gradients(CALLS[case], x, w)
-    with kernport.enable():
+    with kernport.enable(OPS):
         actual = result_and_gradients(CALLS[case], x, w)
         with torch.inference_mode():
             assert_close(CALLS[case](x.clone(), w.clone()), actual[0], rtol=0, atol=0)
@@ -135,11 +136,11 @@ def test_small_and_declined_calls_stay_with_the_original_kernel():
         large[:8].detach().softmax(-1)  # without a backward, this size gains
         large[:7].detach().softmax(-1)
         assert large.double().softmax(-1).grad_fn.name() == "SoftmaxBackward0"
-        assert F.cross_entropy(large, large.detach().exp()).requires_grad  # no kernel takes probabilities
+        assert F.cross_entropy(large, large.detach().exp()).requires_grad  # of probabilities, so in parts
         with kernport.use_backend("reference"):
             assert large.softmax(-1).grad_fn.name() == "SoftmaxBackward0"
     assert all(plan.kernel for plan in plans)
-    assert [plan.op for plan in plans] == ["softmax", "softmax", "log_softmax"]
+    assert [plan.op for plan in plans] == ["softmax", "softmax", "log_softmax", "sum"]
 
 
 def test_strict_raises_for_a_call_that_no_kernel_takes(device):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import kernport
 from fakes import run_python
 from general_calls import CALLS, SIZED_BY_VALUES, TORCH, arguments, with_gradient
+from kernport.runtime.scope import current_token
 from kernport.testing import observe
 
 
@@ -78,6 +79,15 @@ def test_compiled_randperm_draws_anew_on_each_call(plans, device):
     assert ran(plans) == {"randperm"}
 
 
+@pytest.mark.parametrize("op", ["max", "var_mean", "vector_norm", "vstack", "masked_fill"])
+def test_registered_op_passes_opcheck(device, op):
+    spec = kernport.get_op(op).spec
+    tensors, options = spec.arguments(*spec.example(arguments(device)[0].t(), -1))
+    given = [list(tensors)] if op == "vstack" else tensors
+    results = torch.library.opcheck(getattr(torch.ops.kernport, op), (*given, *options, current_token()))
+    assert list(results.values()) == ["SUCCESS"] * 4
+
+
 @pytest.mark.parametrize("op", SIZED_BY_VALUES)
 def test_result_sized_by_values_compiles_as_pytorchs_op(op):
     inputs = arguments("cpu")
@@ -100,6 +110,7 @@ def test_op_that_is_first_named_inside_a_compiled_function_loads():
     source = """
         import torch, kernport
         with kernport.simulate("h100"), kernport.strict():
-            print(torch.compile(lambda x: kernport.ops.sum(x), backend="eager", fullgraph=True)(torch.ones(3)).item())
+            compiled = torch.compile(lambda x: kernport.ops.sum(x), backend="eager", fullgraph=True)
+            print(compiled(torch.ones(3)).item())
     """
     assert run_python(source) == "3.0"

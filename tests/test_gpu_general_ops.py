@@ -1,4 +1,4 @@
-"""The reductions and indexing ops where only a real GPU shows it: large tensors, races, graphs and asserts."""
+"""What only a real GPU shows of the general ops: large tensors, races, graphs and asserts."""
 
 import subprocess
 import sys

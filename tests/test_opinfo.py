@@ -1,4 +1,4 @@
-"""PyTorch's own samples: all of them on a GPU, and some in the simulator. `python tests/opinfo.py` has counts."""
+"""PyTorch's own samples: all on a GPU, and some in the simulator. `python tests/opinfo.py` has counts."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def test_op_matches_pytorchs_own_samples_on_a_kernel(op):
     if not opinfo.infos_of(op):
         pytest.skip(f"torch {torch.__version__} has no samples for it")
     dtype = torch.complex64 if op == "conj_physical" else torch.float32
-    step = 1 if HAS_GPU else 7 if op in ("vector_norm", "linear_cross_entropy") else 2
+    step = 1 if HAS_GPU else {"vector_norm": 7, "linear_cross_entropy": 7, "vstack": 1}.get(op, 2)
     outcomes = opinfo.run_samples(op, "cuda" if HAS_GPU else "cpu", dtype, step)
     assert outcomes[opinfo.KERNEL] > 0
     declined = [how for how in outcomes if how.startswith("reference")]

@@ -175,7 +175,8 @@ def test_faster_library_gets_the_call_unless_strict(install):
 def test_dtype_that_the_device_lacks_goes_to_the_reference(install):
     install("acme", hook("known_devices()", "{'chip': chip(dtypes=(torch.float32,))}") + PORTABLE)
     assert "chip has no bfloat16" in str(run_on_chip(X.bfloat16()))
-    assert {kernel.dtypes for op in kernport.list_ops("acme") for kernel in op.kernels} == {(torch.float32,)}
+    listed = {dtype for op in kernport.list_ops("acme") for kernel in op.kernels for dtype in kernel.dtypes}
+    assert {dtype for dtype in listed if dtype.is_floating_point} == {torch.float32}
 
 
 def test_config_that_the_compiler_rejects_gives_way_to_the_next(install):

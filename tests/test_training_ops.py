@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernport
 from fakes import planned_example
+from general_calls import GENERAL_OPS
 from kernport.records import Sample
 from kernport.runtime.dispatch import as_tuple
 from kernport.runtime.scope import current_token
@@ -28,7 +29,7 @@ def _fresh_compiler():
 
 
 def test_every_op_but_the_softmaxes_has_an_example():
-    assert sorted([*TRAINING_OPS, "log_softmax", "softmax"]) == kernport.ops.__all__
+    assert sorted([*TRAINING_OPS, *GENERAL_OPS, "log_softmax", "softmax"]) == kernport.ops.__all__
 
 
 @every_op
@@ -115,7 +116,8 @@ def test_registered_op_passes_opcheck(device, op, rows, frozen):
 
 
 @pytest.mark.parametrize(
-    ("op", "rows"), [*((op, 6) for op in kernport.ops.__all__), *((op, 516) for op in LINEAR_OPS)]
+    ("op", "rows"),
+    [*((op, 6) for op in kernport.ops.__all__ if op not in GENERAL_OPS), *((op, 516) for op in LINEAR_OPS)],
 )
 def test_registered_backward_passes_opcheck(device, op, rows):
     spec = kernport.get_op(op).spec

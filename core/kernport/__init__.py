@@ -15,7 +15,6 @@ from kernport.errors import (
     TableError,
     UnknownNameError,
 )
-from kernport.explanation import Explanation, explain
 from kernport.hookspecs import hookimpl
 from kernport.integrations.aten import disable, enable
 from kernport.records import (
@@ -45,16 +44,6 @@ from kernport.records import (
     Walk,
     kernel_family,
 )
-from kernport.registry import (
-    BackendInfo,
-    KernelInfo,
-    OpInfo,
-    get_op,
-    list_backends,
-    list_ops,
-    portable_kernels,
-    use_backend,
-)
 from kernport.runtime.plan import Plan
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.scope import autotune, configure, simulate, strict
@@ -63,17 +52,37 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 if TYPE_CHECKING:
     from kernport import nn
     from kernport.decorator import PortableKernel, portable
+    from kernport.explanation import Explanation, explain
     from kernport.integrations.transformers import PatchEntry, PatchReport, patch, unpatch
+    from kernport.registry import (
+        BackendInfo,
+        KernelInfo,
+        OpInfo,
+        get_op,
+        list_backends,
+        list_ops,
+        portable_kernels,
+        use_backend,
+    )
 else:
+    _LOADED_ON_USE = {
+        "kernport.decorator": ("PortableKernel", "portable"),
+        "kernport.explanation": ("Explanation", "explain"),
+        "kernport.integrations.transformers": ("PatchEntry", "PatchReport", "patch", "unpatch"),
+        "kernport.registry": (
+            "BackendInfo", "KernelInfo", "OpInfo", "get_op", "list_backends",
+            "list_ops", "portable_kernels", "use_backend",
+        ),
+    }  # fmt: skip
 
     def __getattr__(name: str) -> object:
-        """What only models and kernel authors need is loaded on first use, to keep the import quick."""
+        """What a call to an op does not need is loaded on first use, to keep the import quick."""
         if name == "nn":
             return importlib.import_module("kernport.nn")
-        if name in ("PatchEntry", "PatchReport", "patch", "unpatch"):
-            return getattr(importlib.import_module("kernport.integrations.transformers"), name)
-        if name in ("PortableKernel", "portable"):
-            return getattr(importlib.import_module("kernport.decorator"), name)
+        for module, names in _LOADED_ON_USE.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(module), name)
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

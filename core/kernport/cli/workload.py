@@ -53,7 +53,9 @@ def meta_example(spec: OpSpec[..., Any], benchmark: Benchmark) -> tuple[Any, ...
 
 def _fault(spec: OpSpec[..., Any], benchmark: Benchmark) -> str | None:
     try:
-        spec.reference(**spec.by_name(meta_example(spec, benchmark)))
+        named = spec.by_name(meta_example(spec, benchmark))
+        if spec.forward.traceable:  # the others need values
+            spec.reference(**named)
     except (CommandError, IndexError, RuntimeError, ValueError) as error:
         return str(error)
     return None

@@ -22,7 +22,7 @@ Layouts = Mapping[str, TensorInfo | None]
 
 
 def kernels_for(
-    op: str, dtypes: tuple[torch.dtype, ...] = REAL_DTYPES, /, *, backward: bool = False, **schedules: str
+    op: str, dtypes: tuple[torch.dtype, ...] = REAL_DTYPES, backward: bool = False, /, **schedules: str
 ) -> list[Kernel]:
     """`schedules` are named from `kernport.kernels`."""
     stage = "_backward" if backward else ""

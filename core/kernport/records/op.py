@@ -123,7 +123,7 @@ class OpSpec(Generic[P, R]):
     results: int | None = None
     """How many of the forward's outputs the caller gets, where further ones serve only the backward."""
     present: Callable[[Any, Options], Any] | None = None
-    """From those outputs and the options, the results as the reference returns them, such as in a named tuple."""
+    """From those and the options to what the reference returns, such as a named tuple."""
     is_random: bool = False
     """Its `arguments` draw from torch's generator, so only the forward's reference gives the same values."""
     sums_in_any_order: bool = False

@@ -5,8 +5,10 @@ import math
 import torch
 
 from kernport.records import Tolerance
+from kernport.records.bypass import bypassing
 
 
+@bypassing
 def find_inaccuracy(
     actual: torch.Tensor,
     pytorch: torch.Tensor,

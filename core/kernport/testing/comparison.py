@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernport.ops.catalog import find_operator
 from kernport.records import OpSpec, TensorInfo
+from kernport.records.bypass import bypassing
 from kernport.runtime.dispatch import as_tuple
 from kernport.testing.accuracy import find_inaccuracy
 
@@ -76,7 +77,7 @@ def _has_gradient(value: Any) -> bool:
 
 def with_leaves(named: Mapping[str, Any], wanted: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments with these made to require a gradient; and each such tensor, those in lists too."""
-    arguments, leaves = dict(named), {}
+    arguments, leaves = dict(named), dict[str, Any]()
     for name in wanted:
         arguments[name] = made = tree_map(lambda x: x.detach().requires_grad_(_has_gradient(x)), named[name])
         items = (
@@ -150,5 +151,6 @@ def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((TensorInfo.of(tensor).span,), (1,))
 
 
+@bypassing
 def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -58,8 +58,8 @@ def _is_fold(launch: Launch, config: Config) -> bool:
 
 
 def _with_loads_ahead(launch: Launch, config: Config) -> Config:
-    """Left to itself, ptxas saves registers by waiting for each of a fold's loads before it issues the next."""
-    # Sixteen bytes a vector would not fit, once each has a state.
+    """Left to itself, ptxas saves registers by issuing a fold's loads one after the other."""
+    # A vector of bytes has sixteen states, which would spill.
     if not _is_fold(launch, config) or launch.scalars["itemsize"] == 1:
         return config
     return replace(config, options={"maxnreg": FOLD_REGISTERS, **config.options})

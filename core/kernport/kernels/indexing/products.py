@@ -32,10 +32,12 @@ from kernport.tuning.sizes import ceil_div
 def multiply_tiles(
     held_ptr: tl.tensor, other_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor,
     n_held_tiles: tl.tensor, n_laps: tl.tensor, laps_per_tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
-    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor, laps0: tl.tensor, laps1: tl.tensor,
+    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    laps0: tl.tensor, laps1: tl.tensor,
     held_r0: tl.tensor, held_r1: tl.tensor, held_r2: tl.tensor, held_c0: tl.tensor, held_c1: tl.tensor,
     other_r0: tl.tensor, other_r1: tl.tensor, other_r2: tl.tensor, other_c0: tl.tensor, other_c1: tl.tensor,
-    y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor, lap_r0: tl.tensor, lap_r1: tl.tensor, lap_r2: tl.tensor,
+    y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor,
+    lap_r0: tl.tensor, lap_r1: tl.tensor, lap_r2: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -46,7 +46,8 @@ def fold_tiles(
     FOLD: tl.constexpr, TERM: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr,
     ACCUMULATOR: tl.constexpr, ROUNDED: tl.constexpr, AXIS: tl.constexpr, IN_PARTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr,
-    UNROLL: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    UNROLL: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A lap is `UNROLL` tiles, whose loads are in flight together. `PEEL` is a count of elements.
 

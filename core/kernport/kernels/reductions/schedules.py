@@ -1,4 +1,4 @@
-"""Where the engine's tiles go: along the reduced axes, across them, or in parts when there are few results."""
+"""Where the engine's tiles go: along the reduced axes, across them, or in parts for few results."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

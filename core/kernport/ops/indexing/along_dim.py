@@ -48,10 +48,10 @@ def _scatter(
 ) -> Tensor:
     """A copy with `src` written, or with `reduce="add"` added, where `index` says. As `torch.scatter`."""
     if reduce is None:
-        return torch.scatter(input, dim, index, src)  # type: ignore[arg-type]
+        return torch.scatter(input, dim, index, src)
     if reduce == "add" and isinstance(src, Tensor):
         return torch.scatter_add(input, dim, index, src)
-    return torch.scatter(input, dim, index, src, reduce=reduce)  # type: ignore[arg-type]
+    return torch.scatter(input, dim, index, src, reduce=reduce)
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:

@@ -29,7 +29,7 @@ from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Problem, Stage,
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     """A copy with `value` wherever `mask` is set, as `torch.masked_fill`. The two broadcast."""
-    return torch.masked_fill(input, mask, value)  # type: ignore[arg-type]
+    return torch.masked_fill(input, mask, value)
 
 
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -95,6 +95,10 @@ def _select_gradients(call: Any, _: Any, upstream: Tensor, mask: Tensor, shape: 
     return (call(index_put, zeros_as(upstream, [shape.numel()]), positions, upstream).view(shape),)
 
 
+def _triu_gradients(call: Any, _: Any, upstream: Tensor, diagonal: int) -> Tensors:
+    return (call(triu, upstream, diagonal),)
+
+
 def _random_mask(tensor: Tensor) -> Tensor:
     return torch.rand(tensor.shape, device=tensor.device) < 0.5
 
@@ -158,7 +162,7 @@ triu = define(
         ),
         formula=Formula(
             save=lambda tensors, options, *_: ((), options),
-            gradients=lambda call, _, upstream, diagonal: (call(triu, upstream, diagonal),),
+            gradients=_triu_gradients,
         ),
         kernels=kernels_for("triu", copy="indexing.copies:Triangle"),
         aten=[AtenOp(name="triu", arguments=by_position("input", "diagonal"))],

@@ -35,7 +35,10 @@ class Indexing:
 
 
 def checked_stage(schema: str, reference: Callable[..., Tensor], describe: Callable[..., Any]) -> Stage:
-    """Its second output is `valid`, which only a kernel fills. `describe` gets the function that verifies it, then the arguments."""
+    """Its second output is `valid`, which only a kernel fills.
+
+    `describe` gets the function that verifies it, then the arguments.
+    """
 
     def with_validity(input: Tensor, *others: Any) -> Tensors:
         return reference(input, *others).contiguous(), input.new_empty((), dtype=VALID.dtype)

@@ -177,9 +177,8 @@ def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim:
 
 def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, bool]) -> Tensors:
     parts = upstream.split([_as_rows(shape)[0] for shape, _ in pieces])
-    return tuple([
-        (part if is_complex else part.real).reshape(shape) for part, (shape, is_complex) in zip(parts, pieces, strict=True)
-    ])  # fmt: skip
+    pairs = zip(parts, pieces, strict=True)
+    return tuple([(part if is_complex else part.real).reshape(shape) for part, (shape, is_complex) in pairs])
 
 
 def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tensor) -> Tensors:
@@ -192,6 +191,10 @@ def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tens
         return gradient.reshape(factors[which].shape)
 
     return tuple([of_factor(which) if needs_grad[which] else None for which in (0, 1)])
+
+
+def _conj_gradients(call: Any, _: Any, upstream: Tensor) -> Tensors:
+    return (call(conj_physical, upstream.resolve_conj()),)
 
 
 def _if_contiguous(*names: str) -> Any:
@@ -293,7 +296,7 @@ conj_physical = define(
         ),
         formula=Formula(
             save=lambda *_: ((), ()),
-            gradients=lambda call, _, upstream: (call(conj_physical, upstream.resolve_conj()),),
+            gradients=_conj_gradients,
         ),
         kernels=kernels_for("conj_physical", (torch.complex64,), copy="indexing.copies:Conjugate"),
         aten=[AtenOp(name="_conj_physical", arguments=_if_contiguous("input"))],

@@ -23,7 +23,7 @@ _MOST = 2**30
 def _randperm(
     n: int, *, generator: torch.Generator | None = None, dtype: torch.dtype | None = None, device: Any = None
 ) -> Tensor:
-    """The numbers below `n` in a random order. A seed repeats it, but not as the order of `torch.randperm`."""
+    """The numbers below `n` in a random order. A seed repeats it, though not as `torch.randperm`'s."""
     if generator is None:  # torch.compile does not trace the overload that takes one
         return torch.randperm(n, dtype=dtype or torch.int64, device=device)
     return torch.randperm(n, generator=generator, dtype=dtype or torch.int64, device=device)

@@ -49,7 +49,7 @@ def _index(input: Tensor, indices: Indices) -> Tensor:
 
 
 def _index_put(input: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
-    """A copy with `values` written or added at `indices`, as `torch.index_put`. None stands for a whole dim."""
+    """A copy with `values` written or added at `indices`, as `torch.index_put`. None is a whole dim."""
     written: Tensor = torch.ops.aten.index_put.default(input, list(indices), values, accumulate)
     return written
 
@@ -124,7 +124,7 @@ def _index_put_stage(input: Tensor, values: Tensor, *others: Any) -> Tensor:
 
 
 def _subscripted(input: Tensor, indices: Sequence[Tensor], dims: Sequence[int]) -> Indexing | None:
-    """The indices' dims take the place of those that they index if these are adjacent, and else come first."""
+    """The indices' dims replace those that they index if these are adjacent, and else come first."""
     common = broadcast_shape(*(index.shape for index in indices))
     if common is None or any(index.dtype not in INDEX_DTYPES for index in indices):
         return None

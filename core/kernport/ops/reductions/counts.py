@@ -27,17 +27,17 @@ P = ParamSpec("P")
 
 def _all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, as `torch.all`."""
-    return torch.all(input, dim, keepdim)  # type: ignore[arg-type]
+    return torch.all(input, dim, keepdim)
 
 
 def _any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, as `torch.any`."""
-    return torch.any(input, dim, keepdim)  # type: ignore[arg-type]
+    return torch.any(input, dim, keepdim)
 
 
 def _count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """As `torch.count_nonzero`. A NaN counts."""
-    return torch.count_nonzero(input, dim)  # type: ignore[arg-type]
+    return torch.count_nonzero(input, dim)
 
 
 def _settle_truth(input: Tensor, *_: Any) -> Reduced:

@@ -29,7 +29,7 @@ _IN_ORDER = by_position("input", "dim", "keepdim")
 
 def _amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """As `torch.amax`. Equal maxima share the gradient."""
-    return torch.amax(input, () if dim is None else dim, keepdim)  # type: ignore[arg-type]
+    return torch.amax(input, () if dim is None else dim, keepdim)
 
 
 def _max(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:

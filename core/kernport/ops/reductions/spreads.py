@@ -41,7 +41,7 @@ def _var_mean(
     given: dict[str, Any] = {"correction": correction} if correction is not None or unbiased is None else {}
     if unbiased is not None:
         given["unbiased"] = unbiased
-    return torch.var_mean(input, dim, keepdim=keepdim, **given)  # type: ignore[arg-type]
+    return torch.var_mean(input, dim, keepdim=keepdim, **given)
 
 
 def _vector_norm(

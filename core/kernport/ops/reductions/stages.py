@@ -41,7 +41,7 @@ from kernport.records import (
     merged,
 )
 
-Dims = int | Sequence[int] | None
+Dims = int | tuple[int, ...] | list[int] | None
 _MOST_DIMS = 64  # PyTorch's
 ALONG_ROWS = [Benchmark(shape=SQUARE)]
 
@@ -59,7 +59,7 @@ class Reduced:
 
 
 Settle = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], Reduced | str]
-"""From the input, `dims`, the count of terms, `dtype` and the parameter; or why it is no call for a kernel."""
+"""From the input, `dims`, the count of terms, `dtype` and the parameter; or why no kernel takes it."""
 
 
 def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parameter: float = 0.0) -> Staged:
@@ -122,7 +122,7 @@ def _describe(
     shape = [
         1 if dim in reduced else size for dim, size in enumerate(input.shape) if keepdim or dim not in reduced
     ]
-    results = [result and TensorInfo.dense(shape, result) for result in found.results]
+    results = [TensorInfo.dense(shape, result) if result else None for result in found.results]
     outputs = dict(zip(("y", "second"), results, strict=False))
     return walking_problem({"x": input}, outputs, partial(_scalars, input.shape, reduced, found, ("x",)))
 
@@ -202,7 +202,7 @@ def reduction_kernels(
 ) -> list[Kernel]:
     """`backward` adds the backward's."""
     schedules = {name: f"reductions.schedules:{name.title()}" for name in ("split", "inner", "outer")}
-    spread = kernels_for(op, FLOAT_DTYPES, backward=True, spread="reductions.gradients:Spread")
+    spread = kernels_for(op, FLOAT_DTYPES, True, spread="reductions.gradients:Spread")
     return kernels_for(op, dtypes, **schedules) + spread * backward
 
 

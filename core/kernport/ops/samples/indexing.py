@@ -55,15 +55,20 @@ SCATTER_ERRORS = [
     error("too small a source", lambda make: (make(4, 8), 1, _index(make, 8, 4, 3), make(4, 2)))
 ]
 INDEX_ADD = [
-    sample("rows, some twice", lambda make: (make(9, 48), 0, _index(make, 9, 12), make(12, 48), {"alpha": -1.5})),
+    sample(
+        "rows, some twice", lambda make: (make(9, 48), 0, _index(make, 9, 12), make(12, 48), {"alpha": -1.5})
+    ),
     sample(
         "int16 columns",
         lambda make: (
-            integers(make, torch.int16, 3, 5), 1, _index(make, 5, 8).int(), integers(make, torch.int16, 3, 8),
+            integers(make, torch.int16, 3, 5),
+            1,
+            _index(make, 5, 8).int(),
+            integers(make, torch.int16, 3, 8),
             {"alpha": 3},
         ),
     ),
-]  # fmt: skip
+]
 INDEX_ADD_ERRORS = [error("another width", lambda make: (make(4, 8), 0, _index(make, 4, 3), make(3, 7)))]
 INDEX = [
     sample("rows, from the end", lambda make: (make(9, 48), [_index(make, 9, 2, 5, least=-4)])),

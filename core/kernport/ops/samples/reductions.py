@@ -1,4 +1,4 @@
-"""Calls to the reductions. The engine is shared, so sum alone has every layout, and the others their values."""
+"""Calls to the reductions. They share an engine, so sum has every layout, and the others their values."""
 
 from math import inf, nan
 
