@@ -152,6 +152,25 @@ def test_fill_values_share_a_plan_and_keep_their_bits(device):
     assert len(plan_cache.plans) == count
 
 
+def test_calls_with_more_and_fewer_tensors_do_not_share_a_plan(device):
+    pieces = [torch.randn(2, 8, device=device) for _ in range(3)]
+    for count in 1, 3, 2, 1:
+        same(ops.vstack(pieces[:count]), torch.vstack(pieces[:count]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, index: ops.masked_fill(x, x > 0, torch.tensor(300)),
+        lambda x, index: ops.scatter(x, 0, index, value=300),
+        lambda x, index: ops.index_add(x[None], 0, index, x[None], alpha=300),
+    ],
+)
+def test_number_that_the_dtype_cannot_hold_raises_as_in_pytorch(call):
+    with kernport.simulate("h100"), pytest.raises(RuntimeError, match="without overflow"):
+        call(torch.ones(3, dtype=torch.int8), torch.tensor([0]))
+
+
 def test_triu_drops_a_nan_below_the_diagonal(device):
     x = torch.full((32, 32), torch.nan, device=device)
     same(ops.triu(x, 1), x.triu(1))

@@ -89,6 +89,13 @@ def test_variance_survives_a_large_mean(device):
     assert_close(mean.double(), x.double().mean(1), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("value", [0.1, 3e38])
+@pytest.mark.parametrize("width", [3, 40_001])
+def test_equal_terms_have_no_variance_at_all(device, value, width):
+    x = torch.full((width,), value, device=device)
+    assert ops.var_mean(x) == (0, x[0])
+
+
 @pytest.mark.parametrize("order", [0, 0.5, -1, -2.1, -inf, 6])
 def test_norm_of_any_order_matches_with_zeros_among_the_terms(device, order):
     x = 30 * torch.randn(6, 20, device=device)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kernport.records import FLOAT_DTYPES, Kernel, Options, Problem, TensorInfo, Tensors, Walk, axes_of
+from kernport.runtime.dispatch import is_eager
 
 REAL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 IRREGULAR = "PyTorch reads these arguments in a way of its own"
@@ -55,9 +56,10 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         if value.dim() or (value.is_complex() and not input.is_complex()):
             return None
-        if value.requires_grad or input.is_cpu or not value.is_cpu or torch.compiler.is_compiling():
+        is_ready = input.is_cpu and value.dtype == input.dtype
+        if is_ready or value.requires_grad or not (value.is_cpu and is_eager((value,))):
             return value.to(input.device, input.dtype)
-        value = value.item()  # a copy to the device could not be captured in a graph
+        value = value.item()  # to check its range, and because a graph cannot capture a copy to the device
     if not isinstance(value, int | float | complex):
         return None
     if input.dtype != torch.bool and not input.is_complex():

@@ -77,7 +77,7 @@ class Operator(Generic[P, R]):
             tensors, options = staged
             if not _is_intercepted():
                 try:
-                    shortcuts = find_shortcuts((spec, token, options, is_grad_enabled()), ())
+                    shortcuts = find_shortcuts((spec, token, options, is_grad_enabled(), len(tensors)), ())
                 except TypeError:  # an option that cannot be hashed
                     shortcuts = ()
                 for matches, run in shortcuts:
@@ -117,7 +117,7 @@ class Operator(Generic[P, R]):
             results, present = recorded(run), spec.present
             return (lambda *tensors: present(results(*tensors), options)) if present else results
 
-        key = spec, token, options, records
+        key = spec, token, options, records, len(tensors)
         return find_run(spec, spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
 
     def _autograd_apply(self) -> Any:

@@ -23,7 +23,7 @@ Run = Callable[..., Any]
 
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
-    key = stage, token, options
+    key = stage, token, options, len(tensors)
     try:
         shortcuts = _find_shortcuts(key, ())
     except TypeError:  # an option that cannot be hashed

@@ -153,6 +153,21 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _pooled(
+    means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The mean is refined once, so that equal terms keep a variance of exactly 0."""
+    count = tl.sum(counts, AXIS, keep_dims=True)
+    divisor = tl.maximum(count, 1.0)
+    rough = tl.sum(means * (counts * (1.0 / divisor)), AXIS, keep_dims=True)
+    gaps = tl.where(counts > 0, means - rough, 0.0)
+    rest = tl.div_rn(tl.sum(gaps * counts, AXIS, keep_dims=True), divisor)
+    gaps -= rest
+    squares = tl.sum(squares + gaps * (counts * gaps), AXIS, keep_dims=True)
+    return tl.where(rest == rest, rough + rest, rough), squares, count
+
+
+@triton.jit
 def absorb(
     first: tl.tensor, second: tl.tensor, third: tl.tensor, term: tl.tensor, mask: tl.tensor,
     start: tl.tensor, turns: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
@@ -196,11 +211,7 @@ def collapse(
     elif FOLD == "min" or FOLD == "first_min":
         folded = tl.reduce(first, AXIS, _smaller, keep_dims=True)
     else:
-        count = tl.sum(third, AXIS, keep_dims=True)
-        folded = tl.div_rn(tl.sum(first * third, AXIS, keep_dims=True), tl.maximum(count, 1.0))
-        deviation = tl.where(third > 0, first - folded, 0.0)
-        second = tl.sum(second + third * deviation * deviation, AXIS, keep_dims=True)
-        third = count
+        folded, second, third = _pooled(first, second, third, AXIS)
     if FOLD == "first_max" or FOLD == "first_min":
         never = tl.full([1, 1], 0x7FFFFFFF if second.dtype == tl.int32 else 0x7FFFFFFFFFFFFFFF, second.dtype)
         second = tl.min(tl.where((first == folded) | (first != first), second, never), AXIS, keep_dims=True)

@@ -112,7 +112,7 @@ class Reducing(Walking):
         config = self.configs(launch)[0]
         kept_tiles, steps = self.counts(launch, config)
         has_room = 2 * kept_tiles <= config.meta["PARTS_PER_CORE"] * launch.profile.cores
-        return has_room and steps >= _MIN_SPLIT_STEPS
+        return has_room and steps >= (_MIN_SPLIT_STEPS if has_vectors(launch) else 4)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         outputs, combiner = [launch.tensors["y"], launch.tensors.get("second")], find_combiner(launch)

@@ -44,9 +44,13 @@ def _gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 
 
 def _scatter(
-    input: Tensor, dim: int, index: Tensor, src: Tensor | float, *, reduce: str | None = None
-) -> Tensor:
-    """A copy with `src` written, or with `reduce="add"` added, where `index` says. As `torch.scatter`."""
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: float | None = None,
+    reduce: str | None = None,
+) -> Tensor:  # fmt: skip
+    """A copy with `src`, a tensor or a number, written or added where `index` says. As `torch.scatter`."""
+    if (src is None) == (value is None):
+        raise TypeError("scatter expects either src or value")
+    src = value if src is None else src
     if reduce is None:
         return torch.scatter(input, dim, index, src)
     if reduce == "add" and isinstance(src, Tensor):
@@ -72,13 +76,15 @@ def _gather_arguments(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bo
 
 
 def _scatter_arguments(
-    input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Staged:
+    if value is not None:
+        src = value if src is None else None
     if reduce not in (None, "add"):
         return "only a sum has a kernel"
     if not isinstance(src, Tensor) and isinstance(index, Tensor):
-        value = as_scalar_tensor(input, src)
-        src = None if value is None else value.expand(index.shape)
+        scalar = as_scalar_tensor(input, src)
+        src = None if scalar is None else scalar.expand(index.shape)
     return _staged(dim, (input, src, index), reduce is not None, are_deterministic_algorithms_enabled())
 
 
@@ -149,12 +155,19 @@ def _describe_scatter(verify: Any, input: Tensor, src: Tensor, index: Tensor, *o
     return write_problem(verify, input, src, [index], indexing, accumulates=accumulates, ordered=ordered)
 
 
+def _is_factor_of(dtype: torch.dtype, alpha: float) -> bool:
+    """Whether PyTorch's cast of `alpha` to the dtype keeps its value."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return abs(alpha) <= torch.finfo(dtype).max
+    if dtype == torch.bool or type(alpha) is not int:
+        return alpha == 1
+    return torch.iinfo(dtype).min <= alpha <= torch.iinfo(dtype).max
+
+
 def _describe_index_add(verify: Any, input: Tensor, source: Tensor, index: Tensor, *options: Any) -> Any:
     dim, alpha, ordered = options
     indexing = _by_slices(input, index, dim)
-    takes_alpha = (
-        input.is_floating_point() or alpha == 1 or (type(alpha) is int and input.dtype != torch.bool)
-    )
+    takes_alpha = _is_factor_of(input.dtype, alpha)
     if not (
         indexing and takes_alpha and source.dtype == input.dtype and list(source.shape) == indexing.shape
     ):

@@ -42,8 +42,15 @@ def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return torch.nonzero(input, as_tuple=as_tuple)  # type: ignore[call-overload]
 
 
+def _is_atens(index: Any) -> bool:
+    """Only Python's subscripts take a list or a lone bool."""
+    return isinstance(index, Tensor) and (index.dim() > 0 or index.dtype != torch.bool)
+
+
 def _index(input: Tensor, indices: Indices) -> Tensor:
     """`input[indices]`, where None stands for a whole dim."""
+    if not all(item is None or _is_atens(item) for item in indices):
+        return input[tuple(slice(None) if item is None else item for item in indices)]
     selected: Tensor = torch.ops.aten.index.Tensor(input, list(indices))
     return selected
 
