@@ -1,5 +1,6 @@
 """Runs PyTorch's own OpInfo samples. As a script, it counts those that ran on a kernel."""
 
+import os
 import sys
 import warnings
 from collections import Counter
@@ -122,8 +123,8 @@ def _check_error(op, error):
     raise AssertionError(f"{op} takes {error.sample_input.summary()}")
 
 
-def run_samples(op, device, dtype, step=1):
-    """Counts how every `step`-th sample ran, as it is and with strides. A mismatch raises."""
+def run_samples(op, device, dtype, step=1, first=0):
+    """Counts how every `step`-th sample ran, in float32 also with strides. A mismatch raises."""
     outcomes = Counter()
     with warnings.catch_warnings(), kernport.simulate("h100" if device == "cpu" else None):
         warnings.simplefilter("ignore")
@@ -132,14 +133,14 @@ def run_samples(op, device, dtype, step=1):
                 continue
             has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
             for sample in islice(
-                info.sample_inputs(device, dtype, requires_grad=has_gradient), 0, None, step
+                info.sample_inputs(device, dtype, requires_grad=has_gradient), first, None, step
             ):
                 if sample.kwargs.get("reduce"):  # PyTorch has no gradient for it
                     sample = sample.transform(lambda x: tree_map_only(torch.Tensor, torch.Tensor.detach, x))
                 outcomes[_check(op, info, sample, dtype)] += 1
-                if dtype == torch.float32 and step == 1:
+                if dtype == torch.float32:
                     outcomes[_check(op, info, sample.noncontiguous(), dtype)] += 1
-            if dtype == torch.float32 and info.error_inputs_func:
+            if dtype == torch.float32 and not first and info.error_inputs_func:
                 outcomes.update(_check_error(op, error) for error in info.error_inputs(device))
     del outcomes[None]
     return outcomes
@@ -155,9 +156,10 @@ def _run_job(job):
 
 if __name__ == "__main__":
     device, totals = "cuda" if torch.cuda.is_available() else "cpu", Counter()
-    jobs = [(op, device, dtype) for op in sorted(sys.argv[1:] or NAMES) for dtype in DTYPES]
-    by_op = {op: Counter() for op, _, _ in jobs}
-    with ProcessPoolExecutor(min(14, torch.get_num_threads()), get_context("spawn")) as pool:
+    by_op = {op: Counter() for op in sorted(sys.argv[1:] or NAMES)}
+    # In shares, because on a GPU nearly every sample waits for the compiler.
+    jobs = [(op, device, dtype, 6, first) for dtype in DTYPES for op in by_op for first in range(6)]
+    with ProcessPoolExecutor(min(16, os.cpu_count()), get_context("spawn")) as pool:
         for job, outcomes in zip(jobs, pool.map(_run_job, jobs), strict=True):
             by_op[job[0]] += outcomes
             totals += outcomes

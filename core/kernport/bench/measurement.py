@@ -58,7 +58,12 @@ class Bench:
             try:
                 with IMPLEMENTATIONS[name](spec.name, args) as function:
                     if function:
-                        timings[name] = measure(partial(function, **keywords) if keywords else function, args)
+                        function = partial(function, **keywords) if keywords else function
+                        if name != OURS and floor:  # it stands, should the backward fail
+                            timings[name] = Timing(
+                                forward_us=self._device_us(partial(function, *args)), both_us=None
+                            )
+                        timings[name] = measure(function, args)
             except Exception as error:
                 if name == OURS:
                     raise
@@ -76,11 +81,12 @@ class Bench:
 
     def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
         both = forward_and_backward(function, args)
-        both()  # compiles
-        forward_us, both_us = (
-            1e6 * self._runtime.device_time(call, _REPEATS) for call in (lambda: function(*args), both)
-        )
+        forward_us, both_us = map(self._device_us, (lambda: function(*args), both))
         return Timing(forward_us=forward_us, both_us=both_us, peak_bytes=self._peak_bytes(both))
+
+    def _device_us(self, call: Callable[[], object]) -> float:
+        call()  # compiles
+        return 1e6 * self._runtime.device_time(call, _REPEATS)
 
     def _peak_bytes(self, call: Callable[[], object]) -> int | None:
         module = self._runtime.module

@@ -14,7 +14,9 @@ def save_plot(report: Report, path: Path) -> None:
     axes = figure.subplots()
     thickness = 1 / (len(names) + 1)
     for slot, name in enumerate(names):
-        timed = [(line, row) for line, row in enumerate(rows) if name in row.timings]
+        timed = [
+            (line, row) for line, row in enumerate(rows) if name in row.timings and row.floor_share(name)
+        ]
         positions = [line + (slot - (len(names) - 1) / 2) * thickness for line, _ in timed]
         bars = axes.barh(
             positions, [100 * (row.floor_share(name) or 0) for _, row in timed], thickness, label=name

@@ -16,7 +16,8 @@ from kernport.records import Benchmark
 @dataclass(frozen=True, kw_only=True)
 class Timing:
     forward_us: float
-    both_us: float
+    both_us: float | None
+    """None for a peer whose backward fails."""
     peak_bytes: int | None = None
     """Allocated during forward plus backward, beyond the inputs and the upstream gradient."""
     no_grad_us: float | None = None
@@ -46,8 +47,9 @@ class Row:
     @property
     def speedup(self) -> float | None:
         """Forward plus backward, over the fastest peer."""
-        peers = [timing.both_us for name, timing in self.timings.items() if name != OURS]
-        return min(peers) / self.timings[OURS].both_us if peers else None
+        peers = [timing.both_us for name, timing in self.timings.items() if name != OURS and timing.both_us]
+        ours = self.timings[OURS].both_us
+        return min(peers) / ours if peers and ours else None
 
     @property
     def forward_speedup(self) -> float | None:
@@ -55,7 +57,8 @@ class Row:
         return min(peers) / self.timings[OURS].forward_us if peers else None
 
     def floor_share(self, name: str = OURS) -> float | None:
-        return self.floor.both_us / self.timings[name].both_us if self.floor else None
+        least, taken = self.floor and self.floor.both_us, self.timings[name].both_us
+        return least / taken if least and taken else None
 
 
 @dataclass(frozen=True, kw_only=True)

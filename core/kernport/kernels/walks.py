@@ -192,9 +192,9 @@ def shape_tile(launch: Launch, walk: Walk, elements: int, most_columns: int | No
     columns = clamp_to_power_of_two(columns, 1, next_power_of_two(walk.width))
     while columns > 128 and -walk.width % columns > walk.width // 4:
         columns //= 2
-    most_rows = elements if launch.profile.register_bytes else _MAX_SCRATCHPAD_ROWS
-    rows = min(elements // columns, next_power_of_two(walk.n_rows), most_rows)
-    return rows, columns
+    if launch.profile.register_bytes:  # blind to the count of rows too
+        return elements // columns, columns
+    return min(elements // columns, next_power_of_two(walk.n_rows), _MAX_SCRATCHPAD_ROWS), columns
 
 
 def _is_transposing(walk: Walk) -> bool:

@@ -59,8 +59,8 @@ def _is_fold(launch: Launch, config: Config) -> bool:
 
 def _with_loads_ahead(launch: Launch, config: Config) -> Config:
     """Left to itself, ptxas saves registers by issuing a fold's loads one after the other."""
-    # A vector of bytes has sixteen states, which would spill.
-    if not _is_fold(launch, config) or launch.scalars["itemsize"] == 1:
+    # Single elements, or the sixteen states of a vector of bytes, would spill.
+    if not _is_fold(launch, config) or config.meta["UNROLL"] < 4 or launch.scalars["itemsize"] == 1:
         return config
     return replace(config, options={"maxnreg": FOLD_REGISTERS, **config.options})
 

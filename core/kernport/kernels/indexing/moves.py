@@ -150,8 +150,9 @@ class Put(_Moving):
             return None
         if not y.dtype.is_floating_point:
             return "not every device has atomics for integers"
-        elements, width = math.prod(launch.sizes.values()), scalars["slices"].width
-        if width >= _SORTED_WIDTH and elements >= _SORTED_ELEMENTS:
+        elements, runs = math.prod(launch.sizes.values()), scalars["slices"].cols[-1:]
+        is_long = any(run.size >= _SORTED_WIDTH and run.strides["table"] == 1 for run in runs)
+        if is_long and elements >= _SORTED_ELEMENTS:
             return "an index moves a long slice, which repays sorting"
         if y.dtype != torch.float32 and y.span >= max(16 * elements, _SORTED_ELEMENTS):
             return "too few elements change to repay a float32 copy"

@@ -1,7 +1,7 @@
 """What tells one reduction from another: a term for each element, a fold of the terms, and a last step.
 
-A fold's state is up to three tiles. `best` folds keep a value and its position, and `moments` a mean, the sum
-of squared deviations and a count. The compiler drops the tiles that a fold leaves alone.
+A fold's state is up to three tiles. `first_max` and `first_min` keep a value and its position, and `moments`
+a mean, the sum of squared deviations and a count. The compiler drops the tiles that a fold leaves alone.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ class Combiner:
     last: str = "value"
 
     @property
-    def has_position(self) -> bool:
-        return self.fold.startswith("first_")
+    def states(self) -> int:
+        return {"first_max": 2, "first_min": 2, "moments": 3}.get(self.fold, 1)
 
     def by_words(self) -> Combiner:
         """The same fold of nonzero bytes, four at a time."""

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.reductions.combiners import Combiner, power, term_of
-from kernport.kernels.reductions.schedules import Reducing, reduces_inner
+from kernport.kernels.reductions.layouts import Reading
+from kernport.kernels.reductions.schedules import Reducing
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
@@ -137,7 +138,7 @@ class Spread(Reducing):
             "scale": float(scalars["scale"]),
             "count": float(launch.sizes["width"]),
             "RULE": rule,
-            "AXIS": int(reduces_inner(launch)),
+            "AXIS": int(Reading.of(launch).is_inner),
         }
         layouts = [launch.tensors["dy"], launch.tensors["x"], *infos, launch.tensors["dx"]]
         spread = bind_walk(launch, config, bind, spread_gradient, walk, layouts, arguments)

@@ -1,0 +1,62 @@
+"""How a reduction's input is read: along which axis, in what units, and how many at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernport.kernels.reductions.combiners import find_combiner
+from kernport.kernels.walks import has_vectors, walk_arguments
+from kernport.records import Axis, Launch, Walk
+
+LINE_BYTES = 128
+_VECTOR_BYTES = 16
+_MIN_PEELED_WIDTH = 256
+# From here on, a row repays the wider ends of a body that starts on a cache line.
+_MIN_LINED_WIDTH = 16384
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    walk: Walk
+    """Its columns run along memory."""
+    is_inner: bool
+    """Whether those are the reduced axes."""
+    itemsize: int
+    in_words: bool = False
+    """Four bytes count as one element: unpacking each would take longer than loading it."""
+    peel: int = 0
+    """If not 0, a row's body starts at a multiple of so many elements."""
+    in_vectors: bool = False
+    """Whether a thread's load takes at least 8 bytes."""
+
+    @classmethod
+    def of(cls, launch: Launch) -> Reading:
+        walk, itemsize, x = launch.scalars["walk"], launch.scalars["itemsize"], launch.tensors["x"]
+        is_inner = _reduces_inner(walk)
+        walk = walk if is_inner else Walk(rows=walk.cols, cols=walk.rows)
+        arguments = walk_arguments(launch, walk, "x")
+        if not (has_vectors(launch) and x and x.aligned and arguments["x_c0"] == 1):
+            return cls(walk=walk, is_inner=is_inner, itemsize=itemsize)
+        vector_bytes, is_one_run = arguments["VECTOR"] * itemsize, is_inner and arguments["x_c1"] is None
+        if is_one_run and vector_bytes < _VECTOR_BYTES and walk.width >= _MIN_PEELED_WIDTH:
+            peel = (LINE_BYTES if walk.width >= _MIN_LINED_WIDTH else _VECTOR_BYTES) // itemsize
+            return cls(walk=walk, is_inner=True, itemsize=itemsize, peel=peel, in_vectors=True)
+        if is_one_run and itemsize == 1 and vector_bytes == _VECTOR_BYTES and _only_tests_for_zero(launch):
+            return cls(walk=_in_words(walk), is_inner=True, itemsize=4, in_words=True, in_vectors=True)
+        return cls(walk=walk, is_inner=is_inner, itemsize=itemsize, in_vectors=vector_bytes >= 8)
+
+
+def _reduces_inner(walk: Walk) -> bool:
+    """The problem has the reduced axes as its walk's columns."""
+    if not walk.rows or not walk.cols:
+        return not walk.rows
+    return not 0 < walk.rows[-1].strides["x"] < (walk.cols[-1].strides["x"] or 2)
+
+
+def _only_tests_for_zero(launch: Launch) -> bool:
+    return not launch.kernel.backward and find_combiner(launch).term == "nonzero"
+
+
+def _in_words(walk: Walk) -> Walk:
+    rows = tuple(Axis(size=axis.size, strides={"x": axis.strides["x"] // 4}) for axis in walk.rows)
+    return Walk(rows=rows, cols=(Axis(size=walk.width // 4, strides={"x": 1}),))
