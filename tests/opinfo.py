@@ -146,23 +146,27 @@ def run_samples(op, device, dtype, step=1, first=0):
     return outcomes
 
 
-def _run_job(job):
+def _run_job(op, device, dtype, *share):
     torch.set_num_threads(1)
     try:
-        return run_samples(*job)
+        return run_samples(op, device, dtype, *share)
     except Exception as error:
-        return Counter({f"MISMATCH in {job[2]}: {type(error).__name__}: {str(error)[:600]}": 1})
+        return Counter({f"MISMATCH in {dtype}: {type(error).__name__}: {str(error)[:600]}": 1})
+
+
+def _report(name, outcomes):
+    print(f"{name}: {', '.join(f'{count} {how}' for how, count in outcomes.most_common())}", flush=True)
 
 
 if __name__ == "__main__":
     device, totals = "cuda" if torch.cuda.is_available() else "cpu", Counter()
-    by_op = {op: Counter() for op in sorted(sys.argv[1:] or NAMES)}
     # In shares, because on a GPU nearly every sample waits for the compiler.
-    jobs = [(op, device, dtype, 6, first) for dtype in DTYPES for op in by_op for first in range(6)]
+    shares = [(device, dtype, 3, first) for first in range(3) for dtype in DTYPES]
     with ProcessPoolExecutor(min(16, os.cpu_count()), get_context("spawn")) as pool:
-        for job, outcomes in zip(jobs, pool.map(_run_job, jobs), strict=True):
-            by_op[job[0]] += outcomes
+        jobs = {op: [pool.submit(_run_job, op, *share) for share in shares] for op in sys.argv[1:] or NAMES}
+        for op, futures in jobs.items():
+            outcomes = sum((future.result() for future in futures), Counter())
             totals += outcomes
-    for name, outcomes in (*by_op.items(), ("all ops", totals)):
-        print(f"{name}: {', '.join(f'{count} {how}' for how, count in outcomes.most_common())}")
+            _report(op, outcomes)
+    _report("all ops", totals)
     sys.exit(any(how.startswith("MISMATCH") for how in totals))

@@ -25,6 +25,13 @@ def _copies_long_rows(launch: Launch) -> str | None:
     return "it copies aligned rows of 1 KiB or more as fast, and checks the indices in the same launch"
 
 
+def _combines_indices(launch: Launch) -> str | None:
+    walk = launch.scalars["walk"]
+    if len(launch.scalars["bounds"]) == 1 or any(axis.strides["table"] for axis in (*walk.rows, *walk.cols)):
+        return None
+    return "it combines several indices in the launch that moves their single elements"
+
+
 def _joins_small_pieces(launch: Launch) -> str | None:
     pieces, y = launch.scalars["pieces"], launch.tensor("y")
     if len(pieces) <= 2 or y.span * y.dtype.itemsize >= len(pieces) * _LARGE_PIECE_BYTES:
@@ -36,7 +43,8 @@ def _joins_small_pieces(launch: Launch) -> str | None:
 
 _VERDICTS: dict[str, Callable[[Launch], str | None]] = {
     "index_select_take": _copies_long_rows,
-    "index_take": _copies_long_rows,
+    "index_take": lambda launch: _copies_long_rows(launch) or _combines_indices(launch),
+    "index_put_put": _combines_indices,
     "vstack_pieces": _joins_small_pieces,
 }
 

@@ -33,6 +33,8 @@ def choose_warps(launch: Launch, config: Config) -> int:
     else:
         elements = launch.tile_elements(config)
         threads = elements // (16 if elements <= 8192 else 32)
+        if launch.kernel.name.endswith("_take"):  # each load waits for its index, which more threads hide
+            threads = max(threads, 128)
     return _legal_warps(launch, config, threads // launch.profile.warp_size)
 
 

@@ -134,6 +134,12 @@ class _Moving(Walking):
 
 
 class Take(_Moving):
+    def elements(self, launch: Launch) -> int:
+        walk = self.walk(launch)
+        if has_vectors(launch) and not any(axis.strides["table"] for axis in (*walk.rows, *walk.cols)):
+            return 512  # its reads are all over the table, so a larger tile would find no more in the cache
+        return super().elements(launch)
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         take = self.bind_move(launch, config, bind, "take", launch.tensor("x"), launch.tensor("y"))
         return lambda x, *others: take(x, others[:-2], *others[-2:])

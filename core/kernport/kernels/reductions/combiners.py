@@ -173,7 +173,8 @@ def absorb(
     start: tl.tensor, turns: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Each lane takes one more term, its `turns`-th. A position is kept as that of the tile's `start`."""
-    term = tl.where(mask, term, first if FOLD == "moments" else tl.full([1, 1], NEUTRAL, first.dtype))
+    if FOLD != "moments":
+        term = tl.where(mask, term, tl.full([1, 1], NEUTRAL, first.dtype))
     if FOLD == "add":
         first += term
     elif FOLD == "multiply":

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernport.kernels.reductions.combiners import absorb, collapse, term_of, write_results
 from kernport.kernels.tiles import count_turns, pick_tile
-from kernport.kernels.vectors import body_start, cut_row
+from kernport.kernels.vectors import body_start
 from kernport.kernels.walks import fetch, place, tile_columns, tile_rows, widen
 
 
@@ -29,11 +29,6 @@ def _term(
     if ROUNDED is not None:
         x = widen(x).to(ROUNDED)
     return term_of(widen(x), given, TERM).to(ACCUMULATOR)
-
-
-@triton.jit
-def _pair(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.where(tl.arange(0, 2)[None, :] == 0, left, right)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_kept_tiles", "n_laps", "n_parts"])
@@ -73,8 +68,8 @@ def fold_tiles(
             given = widen(tl.load(given_ptr + kept, kept_mask, 0))
         if PEEL:
             unpeeled = place(kept, kept, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1)
-            body, ends, end_mask = cut_row(unpeeled, width, PEEL)
             row_ptr, head = x_ptr + body_start(unpeeled, PEEL), body_start(unpeeled, PEEL) - unpeeled
+            body = (width - head) // PEEL * PEEL
 
         # The parts take their steps in turn, so that together they read memory from front to back.
         first, second, third = _start(kept + lanes, part * UNROLL * STEP, FOLD, NEUTRAL, ACCUMULATOR)
@@ -104,24 +99,16 @@ def fold_tiles(
                 )
         if HAS_POSITION:
             second += lanes
+        if PEEL:  # the loose ends are one more step
+            ends = tl.where(lanes < head, lanes, lanes + body) - head
+            end_mask = kept_mask & (ends < width - head) & (part == 0)
+            end = _term(tl.load(row_ptr + ends, end_mask, 0), given, ROUNDED, TERM, ACCUMULATOR)
+            if HAS_POSITION:  # of equals the state stays, so the earlier of the two must be the state
+                leads = end_mask & (ends < 0)
+                first, end = tl.where(leads, end, first), tl.where(leads, first, end)
+                second, ends = tl.where(leads, ends, second) + head, tl.where(leads, second, ends) + head
+            first, second, third = absorb(first, second, third, end, end_mask, ends, third + 1, FOLD, NEUTRAL)
         first, second, third = collapse(first, second, third, AXIS, FOLD)
-
-        if PEEL:
-            end_mask &= kept_mask & (part == 0)
-            x = tl.load(tl.broadcast_to(row_ptr + ends, end_mask.shape), end_mask, 0)
-            term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
-            first_end, second_end, third_end = _start(end_mask, part * 0, FOLD, NEUTRAL, ACCUMULATOR)
-            first_end, second_end, third_end = absorb(
-                first_end, second_end, third_end, term, end_mask, part * 0, 1, FOLD, NEUTRAL
-            )
-            if HAS_POSITION:
-                second, second_end = second + head, second_end + ends + head
-            first_end, second_end, third_end = collapse(first_end, second_end, third_end, 1, FOLD)
-            if HAS_POSITION or FOLD == "moments":
-                second = _pair(second, second_end)
-            if FOLD == "moments":
-                third = _pair(third, third_end)
-            first, second, third = collapse(_pair(first, first_end), second, third, 1, FOLD)
 
         if IN_PARTS:
             at = part * (n_rows if AXIS == 1 else width) + kept

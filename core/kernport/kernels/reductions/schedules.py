@@ -42,18 +42,17 @@ class Reducing(Walking):
         meta = {"RUN": 2048, "STEPS": 1, "UNROLL": 1, "PARTS_PER_CORE": 1, "CACHE_HINTS": False}
         if has_vectors(launch):
             reading = Reading.of(launch)
-            meta |= {
+            has_one_state = not launch.kernel.backward and find_combiner(launch).states == 1
+            run = reading.walk.cols[-1].size if reading.walk.cols else 1
+            meta = {
+                # A run that straddles cache lines wastes less of them in a wide tile.
+                "RUN": 2048 if run >= LINE_BYTES and not reading.in_vectors else LINE_BYTES,
                 "STEPS": 4 if reading.is_inner else _OUTER_STEPS,
+                # Single elements each take a register and an address.
+                "UNROLL": (8 if has_one_state else 4) if reading.in_vectors else 2,
                 "PARTS_PER_CORE": 4,
                 "CACHE_HINTS": True,
             }
-            has_one_state = not launch.kernel.backward and find_combiner(launch).states == 1
-            # Single elements each take a register and an address, and rows that straddle lines waste some.
-            meta |= (
-                {"UNROLL": 8 if has_one_state else 4, "RUN": LINE_BYTES}
-                if reading.in_vectors
-                else {"UNROLL": 2}
-            )
         return [config.with_meta(**meta) for config in super().configs(launch)]
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
@@ -156,7 +155,7 @@ class Reducing(Walking):
             "BLOCK_N": block_n,
             "UNROLL": unroll,
             "EVEN": length % (unroll * step) == 0,
-            "PEEL": reading.peel,
+            "PEEL": min(reading.peel, block_n // 2),
             "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
         }
