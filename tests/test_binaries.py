@@ -8,6 +8,7 @@ import torch
 
 import kernport
 from fakes import meta
+from general_calls import GENERAL_OPS
 from kernport.testing import Target
 from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
@@ -75,6 +76,16 @@ def test_training_benchmarks_compile_to_wide_loads_within_limits_and_without_spi
     assert [(build.kernel, build.problems) for build in builds if build.problems] == []
     wide = {build.kernel for build in builds if re.search(WIDE_LOAD, assembly(build))}
     assert wide == {build.kernel for build in builds} != set()
+
+
+@pytest.mark.parametrize("op", GENERAL_OPS)
+def test_general_ops_compile_within_limits_and_their_benchmarks_without_spills(op):
+    """The simulator lets a branch change a variable's type, and the compiler does not."""
+    h100, mi300x = (Target(backend=GPUS[device], simulated=device) for device in ("h100", "mi300x"))
+    builds = built(h100, [call for call in spec_calls(h100, op) if "bfloat16" in call.name])
+    builds += built(mi300x, [call for call in spec_calls(mi300x, op) if call.is_benchmark])
+    assert builds
+    assert [(build.calls[0].name, build.problems) for build in builds if build.problems] == []
 
 
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "mi250x", "rx7900xtx"])

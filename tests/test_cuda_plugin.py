@@ -145,6 +145,7 @@ def test_row_counts_share_a_few_configs(width):
         ("index", (torch.empty(9, 4, 64), [torch.zeros(4).long()] * 2), False),
         ("index_put", (torch.empty(9, 4), [torch.zeros(4).long()] * 2, torch.empty(4)), True),
         ("index_put", (torch.empty(9), [torch.zeros(4).long()], torch.empty(4)), False),
+        ("nonzero", (torch.ones(9, 4),), True),
         ("vstack", ([torch.empty(2, 8)] * 3,), True),
         ("vstack", ([torch.empty(8, 2).t()] * 3,), False),
     ],

@@ -61,6 +61,8 @@ def test_compaction_keeps_the_order_across_programs(device, density):
     mask = torch.rand(x.shape, device=device) < density
     same(ops.nonzero(mask), mask.nonzero())
     same(ops.masked_select(x, mask), x.masked_select(mask))
+    selected = ops.masked_select(x.requires_grad_(), mask)
+    same(torch.autograd.grad(selected, x, selected.detach())[0], x.detach() * mask)
 
 
 def test_large_randperm_has_no_trend_and_few_fixed_points(device):

@@ -246,3 +246,9 @@ def test_randperm_gives_every_order_equally_often():
 def test_randperm_without_a_backend_is_pytorchs_own():
     generators = [torch.Generator().manual_seed(1) for _ in range(2)]
     same(ops.randperm(9, generator=generators[0]), torch.randperm(9, generator=generators[1]))
+
+
+def test_fill_value_on_another_device_is_left_to_pytorch():
+    x = torch.ones(3)
+    with kernport.simulate("h100"), pytest.raises(RuntimeError, match="same device"):
+        ops.masked_fill(x, x > 0, torch.ones((), device="meta"))

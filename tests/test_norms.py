@@ -21,6 +21,12 @@ def test_stride_zero_gradient(device):
     assert x.grad.tolist() == pytest.approx([0.243432, 0.121716, 0, -0.121716], abs=1e-6)
 
 
+def test_row_of_one_element_has_no_gradient_at_all(device):
+    x, upstream = torch.randn(50, 1, device=device, requires_grad=True), torch.randn(50, 1, device=device)
+    y = layer_norm(x, [1], torch.tensor([7.3], device=device))
+    assert torch.autograd.grad(y, x, upstream)[0].tolist() == [[0]] * 50
+
+
 def test_very_wide_row(plans, device):
     x = torch.ones(1, 65537, device=device)
     x[0, -1] = 257

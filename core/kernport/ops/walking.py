@@ -54,7 +54,8 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
     if not isinstance(input, Tensor):
         return None
     if isinstance(value, Tensor):
-        if value.dim() or (value.is_complex() and not input.is_complex()):
+        is_elsewhere = not value.is_cpu and value.device != input.device
+        if value.dim() or is_elsewhere or (value.is_complex() and not input.is_complex()):
             return None
         is_ready = input.is_cpu and value.dtype == input.dtype
         if is_ready or value.requires_grad or not (value.is_cpu and is_eager((value,))):

@@ -109,7 +109,9 @@ def resident_backward(
                     dy, x = still_packed(held[2 * tile], width), still_packed(held[2 * tile + 1], width)
                 unit, scaled = _terms(dy, x, weight_ptr, first, mask, mean, factor, offset, "evict_last")
                 dweight, dbias = dweight + dy.to(tl.float32) * unit, dbias + dy.to(tl.float32)
-                dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at + first, mask)
+                dx = input_gradient(
+                    scaled, unit, along, level, factor, dsum_ptr, dsum_at + first, mask, width, CENTERS
+                )
                 tl.store(dxs + first, dx, mask, cache_modifier=".cs" if REREADS else "")
             new_dweights, new_dbiases = new_dweights + (dweight,), new_dbiases + (dbias,)
         dweights, dbiases = new_dweights, new_dbiases

@@ -30,6 +30,8 @@ def choose_warps(launch: Launch, config: Config) -> int:
     elif _is_fold(launch, config):
         # It keeps a state for each element, and unrolls its loop: one vector a thread is enough.
         threads = launch.footprint(config).loaded // config.meta["UNROLL"] // 16
+    elif launch.kernel.op in ("nonzero", "masked_select"):
+        threads = launch.tile_elements(config) // 32  # within one warp, a scan needs no barrier
     else:
         elements = launch.tile_elements(config)
         threads = elements // (16 if elements <= 8192 else 32)

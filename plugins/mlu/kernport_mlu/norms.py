@@ -77,7 +77,9 @@ def row_loop_backward(
         if dx_ptr is not None:
             along, level = gradient_means(dy * scale, unit, width, CENTERS)
             dsum_at = group * dsum_group_stride + rows * dsum_row_stride + cols
-            dx = input_gradient(dy * scale, unit, along, level, factor, dsum_ptr, dsum_at, mask)
+            dx = input_gradient(
+                dy * scale, unit, along, level, factor, dsum_ptr, dsum_at, mask, width, CENTERS
+            )
             tl.store(dx_ptr + index * width + cols, dx, mask)
     store_parts(parts_ptr, tl.program_id(0), cols, width, dweight, dbias, SUMS_WEIGHT, SUMS_BIAS)
 

@@ -1,18 +1,19 @@
 """Stream compaction: one launch counts each part's marked elements, and one writes them out in order.
 
-nonzero writes their flat positions, and then turns only those into coordinates.
+nonzero writes their flat positions, and then turns only those into coordinates. masked_select's backward
+moves the elements the other way.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import Walking, fetch, place, tile_columns, walk_arguments, widen
-from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
 _DIMS_A_LAUNCH = 3
@@ -24,18 +25,18 @@ def _count_before(counts_ptr: tl.tensor, part: tl.tensor, MAX_PARTS: tl.constexp
     return tl.sum(tl.load(counts_ptr + parts, parts < part, 0), 0)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "n_blocks", "n_steps", "steps_per_part"])
+@triton.jit(do_not_specialize=["n_tiles", "n_blocks", "n_steps", "steps_per_part", "n_found"])
 def compact(
     mask_ptr: tl.tensor, x_ptr: tl.tensor, counts_ptr: tl.tensor, y_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_steps: tl.tensor, steps_per_part: tl.tensor, width: tl.tensor,
-    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    n_found: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     mask_r0: tl.tensor, mask_r1: tl.tensor, mask_r2: tl.tensor,
     mask_c0: tl.tensor, mask_c1: tl.tensor, mask_c2: tl.tensor,
     x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
     SKIPS: tl.constexpr, MAX_PARTS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without y it counts. Without x it writes positions."""
+    """Without y it counts. Without x it writes positions. Given `n_found`, it reads y and writes x."""
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         part = pick_tile(turn, n_tiles, False, INDEX)
         if y_ptr is None:
@@ -55,6 +56,12 @@ def compact(
             marks = is_marked.to(tl.int32)
             if y_ptr is None:
                 lanes += marks
+            elif n_found is not None:
+                slots = tl.minimum(tl.maximum(done + tl.cumsum(marks, 1) - 1, 0), n_found - 1)
+                values = tl.load(y_ptr + slots)
+                values = tl.where(is_marked, values, tl.zeros([1, 1], values.dtype))
+                tl.store(x_ptr + step // n_blocks * known_multiple(width, VECTOR) + cols, values, col_mask)
+                done += tl.sum(tl.sum(marks, 1), 0)
             else:
                 found = tl.sum(tl.sum(marks, 1), 0)
                 if found > 0:
@@ -65,14 +72,10 @@ def compact(
                     if x_ptr is None:
                         values = row * width + cols
                     else:
-                        at = place(
+                        sources = x_ptr + place(
                             row, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
                         )
-                        values = (
-                            fetch(x_ptr + at, None, col_mask, None, x_c0, "")
-                            if SKIPS
-                            else tl.load(x_ptr + at)
-                        )
+                        values = fetch(sources, None, col_mask, None, x_c0, "") if SKIPS else tl.load(sources)
                     tl.store(y_ptr + done + slots, values, is_marked if SKIPS else None)
                 done += found
         if y_ptr is None:
@@ -104,6 +107,14 @@ def unravel(
         tl.store(y_ptr + slots, left, mask)
 
 
+class _Counted(NamedTuple):
+    count: Runner
+    """From the mask to each part's count."""
+    counts: TensorInfo
+    grid: Grid
+    arguments: dict[str, Any]
+
+
 class Compaction(Walking):
     def elements(self, launch: Launch) -> int:
         return 1024
@@ -114,7 +125,7 @@ class Compaction(Walking):
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return 1, config.meta["BLOCK"]
 
-    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+    def bind_count(self, launch: Launch, config: Config, bind: Bind) -> _Counted:
         walk, block_n, profile = self.walk(launch), config.meta["BLOCK"], launch.profile
         wanted = 16 * profile.cores if profile.register_bytes else min(profile.cores, block_n)
         most_parts = clamp_to_power_of_two(wanted, 1, 2048)
@@ -123,20 +134,30 @@ class Compaction(Walking):
         steps_per_part = ceil_div(n_steps, most_parts)
         n_parts = ceil_div(n_steps, steps_per_part)
         grid, arguments = limited_grid(launch, config, n_parts)
-        arguments |= walk_arguments(launch, walk, "mask", "x")
-        arguments |= {"n_blocks": n_blocks, "n_steps": n_steps, "steps_per_part": steps_per_part}
-        arguments |= {
+        arguments |= walk_arguments(launch, walk, "mask", "x") | {
+            "n_blocks": n_blocks,
+            "n_steps": n_steps,
+            "steps_per_part": steps_per_part,
             "n_parts": n_parts,
+            "n_found": None,
             "SKIPS": profile.any_masks,
             "MAX_PARTS": most_parts,
             "BLOCK_N": block_n,
         }
+        layout = TensorInfo.dense([n_parts], torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32)
+        fill = bind(compact, grid, [launch.tensor("mask"), None, layout, None], **arguments)
+        allocate = bind.allocator(layout)
+
+        def count(mask: Any) -> Any:
+            counts = allocate()
+            fill(mask, None, counts, None)
+            return counts
+
+        return _Counted(count, layout, grid, arguments)
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        count, counts, grid, arguments = self.bind_count(launch, config, bind)
         mask, x, y = launch.tensor("mask"), launch.tensors.get("x"), launch.tensor("y")
-        counts = TensorInfo.dense([n_parts], torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32)
-        count, allocate_counts = (
-            bind(compact, grid, [mask, None, counts, None], **arguments),
-            bind.allocator(counts),
-        )
         write = bind(compact, grid, [mask, x, counts, y], **arguments)
         unravels = [
             bind(unravel, grid, [counts, y], **arguments, **dims)
@@ -145,8 +166,7 @@ class Compaction(Walking):
 
         def run(*tensors: Any) -> Any:
             *values, mask, allocate = tensors
-            counts = allocate_counts()
-            count(mask, None, counts, None)
+            counts = count(mask)
             y = allocate(sum(counts.tolist()))  # waits for the device, as PyTorch does
             if y.numel():
                 write(mask, values[0] if values else None, counts, y)
@@ -155,6 +175,14 @@ class Compaction(Walking):
             return y
 
         return run
+
+
+class Expansion(Compaction):
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        count, counts, grid, arguments = self.bind_count(launch, config, bind)
+        dy, mask, dx = map(launch.tensor, ("dy", "mask", "dx"))
+        expand = bind(compact, grid, [mask, dx, counts, dy], **arguments | {"n_found": dy.span})
+        return lambda dy, mask, dx: expand(mask, dx, count(mask), dy)
 
 
 def _dims_in_turn(shape: tuple[int, ...]) -> list[dict[str, int | None]]:

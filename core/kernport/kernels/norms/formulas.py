@@ -100,9 +100,11 @@ def gradient_means(
 @triton.jit
 def input_gradient(
     scaled: tl.tensor, unit: tl.tensor, along: tl.tensor, level: tl.tensor, factor: tl.tensor,
-    dsum_ptr: tl.tensor, dsum_at: tl.tensor, mask: tl.tensor,
+    dsum_ptr: tl.tensor, dsum_at: tl.tensor, mask: tl.tensor, width: tl.tensor, CENTERS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`along` and `level` are those means."""
+    if CENTERS:  # a lone element has none, but a fused multiply-add would leave it the rounding of `scaled`
+        factor *= tl.minimum(width - 1, 1)
     dx = (scaled - level - unit * along) * factor
     if dsum_ptr is not None:
         dx += load_wide(dsum_ptr + dsum_at, mask)

@@ -94,7 +94,7 @@ def tiled_backward(
             else:
                 level, along = load_statistics(means_ptr, index, rows < n_rows, CENTERS)
             dsum_at = row_starts(group, rows, dsum_group_stride, dsum_row_stride, VECTOR, False) + cols
-            dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at, mask)
+            dx = input_gradient(scaled, unit, along, level, factor, dsum_ptr, dsum_at, mask, width, CENTERS)
             tl.store(dx_ptr + dense_starts(index, width, VECTOR, False) + cols, dx, mask)
     store_parts(parts_ptr, part, cols, width, dweight, dbias, SUMS_WEIGHT, SUMS_BIAS)
 

@@ -99,9 +99,9 @@ def fold_tiles(
                 )
         if HAS_POSITION:
             second += lanes
-        if PEEL:  # the loose ends are one more step
-            ends = tl.where(lanes < head, lanes, lanes + body) - head
-            end_mask = kept_mask & (ends < width - head) & (part == 0)
+        if PEEL:  # the loose ends are one more step, on the vectors before and after the body
+            ends = lanes - PEEL + tl.where(lanes < PEEL, 0, body)
+            end_mask = kept_mask & (ends >= -head) & (ends < width - head) & (part == 0)
             end = _term(tl.load(row_ptr + ends, end_mask, 0), given, ROUNDED, TERM, ACCUMULATOR)
             if HAS_POSITION:  # of equals the state stays, so the earlier of the two must be the state
                 leads = end_mask & (ends < 0)

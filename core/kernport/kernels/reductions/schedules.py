@@ -131,9 +131,8 @@ class Reducing(Walking):
     def _arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
         reading, x, scalars = Reading.of(launch), launch.tensor("x"), launch.scalars
         (kept_tiles, steps), (block_rows, block_n) = self.counts(launch, config), self.tile(launch, config)
-        # As many as waste at most an eighth of the steps.
-        unroll = max(count for count in range(1, config.meta["UNROLL"] + 1) if -steps % count <= steps // 8)
-        n_laps, n_parts = ceil_div(steps, unroll), 1
+        n_laps, n_parts = ceil_div(steps, config.meta["UNROLL"]), 1
+        unroll = ceil_div(steps, n_laps)
         if self.wants_parts(launch):
             wanted = config.meta["PARTS_PER_CORE"] * launch.profile.cores // kept_tiles
             n_parts = max(

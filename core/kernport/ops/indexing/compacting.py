@@ -1,7 +1,8 @@
-"""The problem of an op whose result has one entry for each marked element."""
+"""The problem of an op whose result has one entry for each marked element, and of its backward."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +16,15 @@ def compacting_problem(
     inputs: Mapping[str, Tensor], shape: Sequence[int], layout_for: Callable[[int], TensorInfo]
 ) -> Problem | str:
     """The inputs end with `mask`, and broadcast to `shape`."""
+    outputs = {"y": layout_for(math.prod(shape))}
+    return walking_problem(inputs, outputs, partial(_scalars, list(inputs), shape), counted=layout_for)
 
-    def scalars(layouts: Layouts) -> dict[str, Any]:
-        axes = merged(axes_of(shape, **{name: strides_in(layouts, name, shape) for name in inputs}))
-        return {"walk": Walk(rows=axes[:-MAX_AXES], cols=axes[-MAX_AXES:])}
 
-    return walking_problem(inputs, {"y": layout_for(math.prod(shape))}, scalars, counted=layout_for)
+def expanding_problem(upstream: Tensor, mask: Tensor, shape: Sequence[int]) -> Problem | str:
+    inputs, outputs = {"dy": upstream, "mask": mask}, {"dx": TensorInfo.dense(shape, upstream.dtype)}
+    return walking_problem(inputs, outputs, partial(_scalars, ["mask"], shape), flat=["dy"])
+
+
+def _scalars(names: Sequence[str], shape: Sequence[int], layouts: Layouts) -> dict[str, Any]:
+    axes = merged(axes_of(shape, **{name: strides_in(layouts, name, shape) for name in names}))
+    return {"walk": Walk(rows=axes[:-MAX_AXES], cols=axes[-MAX_AXES:])}

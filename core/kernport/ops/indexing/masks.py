@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops.catalog import define
-from kernport.ops.indexing.compacting import compacting_problem
-from kernport.ops.indexing.problems import zeros_as
-from kernport.ops.indexing.subscripts import index_put, nonzero
+from kernport.ops.indexing.compacting import compacting_problem, expanding_problem
 from kernport.ops.reductions import sum
 from kernport.ops.samples import shapes as samples
 from kernport.ops.walking import (
@@ -24,7 +22,19 @@ from kernport.ops.walking import (
     kernels_for,
     refused,
 )
-from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Problem, Stage, TensorInfo, Tensors
+from kernport.records import (
+    FLOAT_DTYPES,
+    AtenOp,
+    Backward,
+    Benchmark,
+    Formula,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+)
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
@@ -89,10 +99,8 @@ def _fill_gradients(call: Any, needs_grad: Any, upstream: Tensor, mask: Tensor) 
     return of_input, None, call(sum, call(masked_fill, upstream, ~mask, 0)) if needs_grad[2] else None
 
 
-def _select_gradients(call: Any, _: Any, upstream: Tensor, mask: Tensor, shape: Any) -> Tensors:
-    shape = torch.Size(broadcast_shape(shape, mask.shape) or ())
-    positions = call(nonzero, mask.expand(shape).reshape(-1), as_tuple=True)
-    return (call(index_put, zeros_as(upstream, [shape.numel()]), positions, upstream).view(shape),)
+def _save_select(tensors: Tensors, *_: Any) -> tuple[Tensors, Options]:
+    return tensors[1:], (tuple(broadcast_shape(tensors[0].shape, tensors[1].shape) or ()),)
 
 
 def _triu_gradients(call: Any, _: Any, upstream: Tensor, diagonal: int) -> Tensors:
@@ -138,10 +146,16 @@ masked_select = define(
             describe=_describe_select,
             traceable=False,
         ),
-        formula=Formula(
-            save=lambda tensors, *_: (tensors[1:], (tensors[0].shape,)), gradients=_select_gradients
+        backward=Backward(
+            schema="(Tensor upstream, Tensor mask, SymInt[] shape) -> Tensor",
+            reference=lambda upstream, mask, shape: upstream.new_zeros(shape).masked_scatter(mask, upstream),
+            describe=expanding_problem,
+            save=_save_select,
         ),
-        kernels=kernels_for("masked_select", compaction="indexing.compaction:Compaction"),
+        kernels=[
+            *kernels_for("masked_select", compaction="indexing.compaction:Compaction"),
+            *kernels_for("masked_select", FLOAT_DTYPES, True, expansion="indexing.compaction:Expansion"),
+        ],
         aten=[AtenOp(name="masked_select", arguments=by_position("input", "mask"))],
         samples=samples.MASKED_SELECT,
         error_samples=samples.MASKED_SELECT_ERRORS,
@@ -160,10 +174,7 @@ triu = define(
             reference=lambda input, diagonal: torch.triu(input, diagonal).contiguous(),
             describe=_describe_triu,
         ),
-        formula=Formula(
-            save=lambda tensors, options, *_: ((), options),
-            gradients=_triu_gradients,
-        ),
+        formula=Formula(save=lambda tensors, options, *_: ((), options), gradients=_triu_gradients),
         kernels=kernels_for("triu", copy="indexing.copies:Triangle"),
         aten=[AtenOp(name="triu", arguments=by_position("input", "diagonal"))],
         samples=samples.TRIU,

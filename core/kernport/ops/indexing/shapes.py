@@ -170,9 +170,9 @@ def _describe_kron(input: Tensor, other: Tensor) -> Problem | str:
 
 def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim: int, index: int) -> Tensors:
     of_src = upstream.select(dim, index)
-    return call(select_scatter, upstream, zeros_as(upstream, of_src.shape), dim, index) if needs_grad[
-        0
-    ] else None, of_src
+    if not needs_grad[0]:
+        return None, of_src
+    return call(select_scatter, upstream, zeros_as(upstream, of_src.shape), dim, index), of_src
 
 
 def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, bool]) -> Tensors:
@@ -294,10 +294,7 @@ conj_physical = define(
             reference=lambda input: torch.conj_physical(input).contiguous(),
             describe=lambda input: copying_problem({"x": input}, input.shape),
         ),
-        formula=Formula(
-            save=lambda *_: ((), ()),
-            gradients=_conj_gradients,
-        ),
+        formula=Formula(save=lambda *_: ((), ()), gradients=_conj_gradients),
         kernels=kernels_for("conj_physical", (torch.complex64,), copy="indexing.copies:Conjugate"),
         aten=[AtenOp(name="_conj_physical", arguments=_if_contiguous("input"))],
         samples=samples.CONJ_PHYSICAL,

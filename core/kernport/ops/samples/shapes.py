@@ -18,6 +18,7 @@ MASKED_FILL_ERRORS = [
 MASKED_SELECT = [
     sample("several tiles", lambda make: (make(3, 1700), make(3, 1700) > 4)),
     sample("both broadcast", lambda make: (make(2, 1, 3, 1), make(3, 1, 4) > 0)),
+    sample("a mask of one element", lambda make: (make(5, 7), make() < inf), upstream="broadcast"),
 ]
 MASKED_SELECT_ERRORS = [error("no common shape", lambda make: (make(4, 8), make(4, 7) > 0))]
 TRIU = [
