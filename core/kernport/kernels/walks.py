@@ -87,6 +87,20 @@ def fetch(
 
 
 @triton.jit
+def fetch_any(pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> tl.tensor:
+    """As `fetch`, by the pointers' own shape. Broadcasting them would make a stride of 0, which not every
+    compiler takes. Without `row_mask`, all rows are there."""
+    if len(pointers.shape) == 0:
+        pointers += tl.zeros([1, 1], tl.int32)
+    has_columns: tl.constexpr = 1 if pointers.shape[1] == col_mask.shape[1] else None
+    if row_mask is None:
+        return fetch(pointers, None, col_mask, None, has_columns, "")
+    else:
+        has_rows: tl.constexpr = 1 if pointers.shape[0] == row_mask.shape[0] else None
+        return fetch(pointers, row_mask, col_mask, has_rows, has_columns, "")
+
+
+@triton.jit
 def deposit(pointers: tl.tensor, values: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> None:
     mask = row_mask & col_mask
     tl.store(tl.broadcast_to(pointers, mask.shape), tl.broadcast_to(values, mask.shape), mask)

@@ -17,6 +17,7 @@ from kernport.kernels.walks import (
     bind_walk,
     deposit,
     fetch,
+    fetch_any,
     has_vectors,
     place,
     plain,
@@ -71,11 +72,11 @@ def move_tiles(
             rows, cols, rows0, rows1, cols0, cols1,
             values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
         )  # fmt: skip
-        mask = row_mask & col_mask
-        targets = table_ptr + tl.broadcast_to(jump, mask.shape)
         if MOVE == "take":
-            deposit(values_ptr + at, tl.load(targets, mask), row_mask, col_mask)
+            deposit(values_ptr + at, fetch_any(table_ptr + jump, row_mask, col_mask), row_mask, col_mask)
         else:
+            mask = row_mask & col_mask
+            targets = table_ptr + tl.broadcast_to(jump, mask.shape)
             values = fetch(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
             values = tl.broadcast_to(values, mask.shape)
             if MOVE == "put":
@@ -152,6 +153,9 @@ class Put(_Moving):
         scalars, y = launch.scalars, launch.tensor("y")
         if scalars["ordered"]:
             return "repeated indices must be taken in a fixed order"
+        sides = [axes for axes in (scalars["walk"].rows, scalars["walk"].cols) if axes]
+        if any(not any(axis.strides["table"] or axis.strides["index"] for axis in axes) for axes in sides):
+            return "a broadcast index sends a whole side of each tile to one place"
         if not scalars["accumulates"]:
             return None
         if not y.dtype.is_floating_point:

@@ -17,6 +17,7 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
+    fetch_any,
     place,
     plain,
     tile_columns,
@@ -52,8 +53,10 @@ def measure_runs(
 @triton.jit
 def _load_rows(pointers: tl.tensor, wanted: tl.tensor, col_mask: tl.tensor, SKIPS: tl.constexpr) -> tl.tensor:
     """Without `SKIPS`, a tile has one row, and it is wanted."""
-    mask = (wanted & col_mask) if SKIPS else col_mask
-    return tl.load(tl.broadcast_to(pointers, mask.shape), mask, 0)
+    if SKIPS:
+        return tl.load(tl.broadcast_to(pointers, (wanted & col_mask).shape), wanted & col_mask, 0)
+    else:
+        return tl.broadcast_to(fetch_any(pointers, None, col_mask), col_mask.shape)
 
 
 @triton.jit(do_not_specialize=_VARY)
@@ -79,7 +82,7 @@ def sum_chunks(
                     rows, cols, rows0, rows1, cols0, cols1,
                     values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
                 )  # fmt: skip
-                lanes += widen(tl.load(values_ptr + tl.broadcast_to(at, lanes.shape), col_mask, 0))
+                lanes += widen(fetch_any(values_ptr + at, None, col_mask))
             tl.store(sums_ptr + tile // n_blocks * width + cols, tl.sum(lanes, 0, keep_dims=True), col_mask)
 
 

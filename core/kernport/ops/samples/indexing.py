@@ -83,6 +83,10 @@ INDEX_PUT = [
     sample("broadcast values", lambda make: (make(9, 48), [_index(make, 9, 5, least=-4)], make(48))),
     sample("apart", lambda make: (make(3, 5, 4), [_index(make, 3, 3), None, _index(make, 4, 3)], make(3, 5))),
     sample("a long run added", lambda make: (make(5, 4), [_mostly_one(make, 3, 110)], make(110, 4), True)),
+    sample(
+        "one place, from a broadcast column",
+        lambda make: (make(5, 4), [_index(make, 5, 1).expand(40)], make(40, 1), True),
+    ),
 ]
 INDEX_PUT_ERRORS = [error("too many values", lambda make: (make(4, 8), [_index(make, 4, 2)], make(3, 8)))]
 NONZERO = [
