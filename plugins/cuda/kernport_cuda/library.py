@@ -32,6 +32,18 @@ def _combines_indices(launch: Launch) -> str | None:
     return "it combines several indices in the launch that moves their single elements"
 
 
+def _stores_along_rows(launch: Launch) -> str | None:
+    if launch.scalars["accumulates"] or launch.scalars["steps"] != [1]:
+        return None
+    return "it scatters within contiguous rows a few percent faster"
+
+
+def _pools_few_terms(launch: Launch) -> str | None:
+    if launch.scalars["itemsize"] != 2 or not 128 < launch.sizes["width"] <= 512:
+        return None
+    return "a few hundred terms across memory do not repay pooling the variances of several warps"
+
+
 def _joins_small_pieces(launch: Launch) -> str | None:
     pieces, y = launch.scalars["pieces"], launch.tensor("y")
     if len(pieces) <= 2 or y.span * y.dtype.itemsize >= len(pieces) * _LARGE_PIECE_BYTES:
@@ -46,6 +58,8 @@ _VERDICTS: dict[str, Callable[[Launch], str | None] | str] = {
     "index_take": lambda launch: _copies_long_rows(launch) or _combines_indices(launch),
     "index_put_put": _combines_indices,
     "nonzero_compaction": "it finds the positions 1.1 to 1.2 times as fast, whether they are many or few",
+    "scatter_put": _stores_along_rows,
+    "var_mean_outer": _pools_few_terms,
     "vstack_pieces": _joins_small_pieces,
 }
 
