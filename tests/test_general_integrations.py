@@ -114,3 +114,21 @@ def test_op_that_is_first_named_inside_a_compiled_function_loads():
             print(compiled(torch.ones(3)).item())
     """
     assert run_python(source) == "3.0"
+
+
+@pytest.mark.slow
+def test_exported_program_loads_in_a_new_process_once_the_ops_are_listed(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kernport.ops.sum(x, 1)
+
+    # The graph keeps these settings, so it runs a kernel or raises.
+    with kernport.simulate("h100"), kernport.strict():
+        torch.export.save(torch.export.export(Model(), (torch.ones(2, 3),)), tmp_path / "sum.pt2")
+    source = """
+        import os, torch, kernport
+        kernport.list_ops()
+        program = torch.export.load(os.environ["PROGRAM"]).module()
+        print(program(torch.arange(6.0).view(2, 3)).tolist())
+    """
+    assert run_python(source, PROGRAM=str(tmp_path / "sum.pt2")) == "[3.0, 12.0]"
