@@ -1,7 +1,9 @@
+import itertools
 import json
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -98,6 +100,28 @@ def test_bench_row_has_the_floor_and_survives_a_failing_peer(monkeypatch):
         row = bench.device_row(kernport.get_op("softmax").spec, kernport.Benchmark(shape=(4, 64)))
     assert (list(row.timings), list(row.failures)) == (["kernport", "eager"], ["liger"])
     assert row.floor.both_us == pytest.approx(1e6 * 5 * 4 * 64 * 2 / bench.copy_bytes_per_second)
+
+
+def test_bench_times_each_call_once_and_keeps_the_forward_of_a_peer_whose_backward_fails(monkeypatch):
+    def without_backward(x, dim):
+        y = x.softmax(dim)
+        y.register_hook(lambda _: 1 / 0)
+        return y
+
+    class Counting(kernport.Runtime):
+        def device_time(self, call, repeats):
+            return next(microseconds) * 1e-6
+
+    microseconds = itertools.count(1)
+    monkeypatch.setattr(measurement, "_COPY_BYTES", 2**20)
+    monkeypatch.setitem(peers.IMPLEMENTATIONS, "liger", lambda op, args: nullcontext(without_backward))
+    bench = measurement.Bench(torch.device("cpu"), Counting(chip(device_type="cpu")), ["eager", "liger"])
+    with kernport.simulate("h100"):
+        row = bench.device_row(kernport.get_op("softmax").spec, kernport.Benchmark(shape=(4, 64)))
+    times = [time for timing in row.timings.values() for time in (timing.forward_us, timing.both_us)]
+    assert times == pytest.approx([2, 3, 4, 5, 6, None])
+    assert (list(row.failures), row.floor_share("liger")) == (["liger"], None)
+    assert (row.forward_speedup, row.speedup) == pytest.approx((4 / 2, 5 / 3))
 
 
 def test_report_compares_with_each_rows_fastest_peer(capsys, tmp_path):

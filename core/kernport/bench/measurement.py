@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,7 @@ class Bench:
         self,
         spec: OpSpec[..., Any],
         benchmark: Benchmark,
-        measure: Callable[[Function, tuple[Any, ...]], Timing],
+        measure: Callable[[Function, tuple[Any, ...]], Iterator[Timing]],
         floor: Timing | None,
     ) -> Row:
         timings, failures = {}, {}
@@ -59,11 +59,8 @@ class Bench:
                 with IMPLEMENTATIONS[name](spec.name, args) as function:
                     if function:
                         function = partial(function, **keywords) if keywords else function
-                        if name != OURS and floor:  # it stands, should the backward fail
-                            timings[name] = Timing(
-                                forward_us=self._device_us(partial(function, *args)), both_us=None
-                            )
-                        timings[name] = measure(function, args)
+                        for so_far in measure(function, args):
+                            timings[name] = so_far
             except Exception as error:
                 if name == OURS:
                     raise
@@ -79,10 +76,11 @@ class Bench:
             failures=failures,
         )
 
-    def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
+    def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Iterator[Timing]:
+        forward_us = self._device_us(lambda: function(*args))
+        yield Timing(forward_us=forward_us, both_us=None)  # it stands, should the backward fail
         both = forward_and_backward(function, args)
-        forward_us, both_us = map(self._device_us, (lambda: function(*args), both))
-        return Timing(forward_us=forward_us, both_us=both_us, peak_bytes=self._peak_bytes(both))
+        yield Timing(forward_us=forward_us, both_us=self._device_us(both), peak_bytes=self._peak_bytes(both))
 
     def _device_us(self, call: Callable[[], object]) -> float:
         call()  # compiles
@@ -99,11 +97,11 @@ class Bench:
         call()
         return int(module.max_memory_allocated() - before)
 
-    def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Timing:
+    def _host_timing(self, function: Function, args: tuple[Any, ...]) -> Iterator[Timing]:
         detached = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         calls = (lambda: function(*detached), lambda: function(*args), forward_and_backward(function, args))
         no_grad_us, forward_us, both_us = map(self._wall_us, calls)
-        return Timing(no_grad_us=no_grad_us, forward_us=forward_us, both_us=both_us)
+        yield Timing(no_grad_us=no_grad_us, forward_us=forward_us, both_us=both_us)
 
     def _wall_us(self, call: Callable[[], object]) -> float:
         call()
