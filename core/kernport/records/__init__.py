@@ -6,7 +6,7 @@ from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
 from kernport.records.op import AtenOp, Backward, Formula, Needless, OpSpec, Options, Problem, Stage, Tensors
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
-from kernport.records.tensor import TensorInfo, dtype_name
+from kernport.records.tensor import Descriptor, TensorInfo, dtype_name
 from kernport.records.walk import Axis, Walk, axes_of, merged
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Benchmark",
     "Bind",
     "Config",
+    "Descriptor",
     "DeviceProfile",
     "ErrorSample",
     "Footprint",

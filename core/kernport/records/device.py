@@ -38,6 +38,8 @@ class DeviceProfile:
     any_masks: bool = True
     """Whether a load or store honours any mask. If not, a mask may only bound the axes of a tile, and the
     portable kernels neither skip ignored rows nor peel unaligned ends."""
+    has_tf32: bool = False
+    """Whether `tl.dot` takes `input_precision="tf32"`. If not, float32 products keep every bit."""
 
     def __post_init__(self) -> None:
         for field in ("cores", "warp_size", "max_threads", "on_chip_bytes"):

@@ -21,6 +21,7 @@ Runner = Callable[..., Any]
 
 # Half the range, so that a tile which overhangs the end does not wrap either.
 _INT32_SPAN = 2**30
+_LEAST_DOT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class Kernel:
     library_is_faster: Callable[[Launch], str | None] | str | None = None
     """Gives a reason to leave a call to PyTorch, or is one for all calls. `strict()` overrules it."""
     uses_dot: bool = False
-    """Whether it has a `tl.dot`, for the launch options that tune only matrix units."""
+    """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -102,6 +103,11 @@ class Launch:
     @property
     def tile_axes(self) -> Mapping[str, int]:
         return self.kernel.schedule.tile_axes(self)
+
+    @property
+    def least_tile(self) -> int:
+        """No pruner makes one of `tile_axes` shorter."""
+        return _LEAST_DOT if self.kernel.uses_dot else 1
 
     @property
     def inner_axis(self) -> str | None:

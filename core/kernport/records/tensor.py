@@ -43,3 +43,25 @@ class TensorInfo:
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descriptor(TensorInfo):
+    """A tensor that a kernel gets as one of Triton's tensor descriptors, which need Triton 3.6.
+
+    Its shape and strides may be any view that starts at the tensor's first element.
+    """
+
+    block: tuple[int, ...]
+    """The shape of one load or store."""
+
+    @staticmethod
+    def can_describe(view: TensorInfo) -> bool:
+        *outer, last = view.strides
+        steps = [stride * view.dtype.itemsize for stride in outer]
+        is_aligned = view.aligned and all(0 < step < 2**40 and step % ALIGNMENT_BYTES == 0 for step in steps)
+        return last == 1 and is_aligned and len(view.shape) <= 5 and max(view.shape) < 2**31
+
+    @classmethod
+    def over(cls, view: TensorInfo, *block: int) -> Descriptor:
+        return cls(shape=view.shape, strides=view.strides, dtype=view.dtype, block=block)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError
-from kernport.records import Config, DeviceProfile, Grid, Launch, Runner, TensorInfo
+from kernport.records import Config, Descriptor, DeviceProfile, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.limits import check_config, check_grid
 
 
@@ -24,8 +24,29 @@ class Binding:
     """The function's other parameters, in its order."""
     options: Mapping[str, Any]
 
-    def stand_ins(self) -> list[_StandIn | None]:
-        return [_StandIn(info) if info else None for info in self.tensors]
+    def stand_ins(self) -> list[Any]:
+        return self.arguments([info and _StandIn(info) for info in self.tensors])
+
+    def arguments(self, tensors: Sequence[Any]) -> list[Any]:
+        """The tensors as Triton takes them."""
+        return [
+            describer(info)(tensor) if isinstance(info, Descriptor) else tensor
+            for info, tensor in zip(self.tensors, tensors, strict=True)
+        ]
+
+
+def describer(info: Descriptor) -> Callable[[Any], Any]:
+    """From a tensor to Triton's descriptor of it. Its checks take microseconds, so they run only once."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    fields = vars(TensorDescriptor(_StandIn(info), list(info.shape), list(info.strides), list(info.block)))
+
+    def describe(tensor: Any) -> Any:
+        descriptor = object.__new__(TensorDescriptor)
+        descriptor.__dict__.update(fields, base=tensor)
+        return descriptor
+
+    return describe
 
 
 Load = Callable[[Binding], Runner]

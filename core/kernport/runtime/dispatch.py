@@ -293,23 +293,23 @@ def _unstamped(scope: str) -> str:
     return scope[: scope.rindex("}") + 1]
 
 
-def _constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
+def constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@_constant_while_tracing
+@constant_while_tracing
 def _is_transformed() -> bool:
     return _are_functorch_transforms_active()
 
 
-@_constant_while_tracing
+@constant_while_tracing
 def _is_strict(token: str) -> bool:
     return Scope.decode(token).strict
 
 
-@_constant_while_tracing
+@constant_while_tracing
 def has_only_reference(op: str, device: torch.device, token: str) -> bool:
     scope = Scope.decode(token)
     backend = scope.backend_for(op)

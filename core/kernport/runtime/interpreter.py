@@ -33,14 +33,15 @@ from kernport.runtime.type_cache import reuse_types
 def load_in_interpreter(binding: Binding) -> Runner:
     def launch(*tensors: torch.Tensor | None) -> None:
         _check_as_declared(binding.tensors, tensors)
-        interpret(binding.function, binding.grid, (*tensors, *binding.scalars.values()))
+        interpret(binding.function, binding.grid, (*binding.arguments(tensors), *binding.scalars.values()))
 
     return launch
 
 
 def interpret(function: Any, grid: Sequence[int], values: Sequence[Any]) -> None:
     """`values` are for all of the function's parameters, in order."""
-    with _interpreting([value for value in values if isinstance(value, torch.Tensor)]):
+    described = [getattr(value, "base", value) for value in values]
+    with _interpreting([value for value in described if isinstance(value, torch.Tensor)]):
         arguments = [
             value if "constexpr" in str(parameter.annotation) else _to_triton(value)
             for parameter, value in zip(parameters_of(function.fn), values, strict=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kernport.records import Grid, Runner
+from kernport.records import Descriptor, Grid, Runner
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binding
+from kernport.runtime.binding import Binding, describer
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.unrolling import listed, numbered, unrolled
 
@@ -26,7 +26,7 @@ def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     binding = replace(binding, options=runtime.launch_options(binding.options))
     direct = _is_direct(runtime)
     # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
-    tensors = binding.stand_ins() if direct else _tiny_tensors(binding, runtime, index)
+    tensors = binding.stand_ins() if direct else binding.arguments(_tiny_tensors(binding, runtime, index))
     keywords = {**binding.scalars, **binding.options}
     binary = _compiled(runtime, index, binding.function, binding.grid, tensors, keywords)
     if direct and binary is not None:
@@ -92,13 +92,15 @@ def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
 
 def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
     names = numbered("tensor", len(binding.tensors))
+    infos = dict(zip(names, binding.tensors, strict=True))
+    describers = {name: describer(info) for name, info in infos.items() if isinstance(info, Descriptor)}
     addresses = [
-        f"{name}.data_ptr()" if info else "None" for name, info in zip(names, binding.tensors, strict=True)
+        f"describe_{name}({name})" if name in describers else f"{name}.data_ptr()" if info else "None"
+        for name, info in infos.items()
     ]
     sizes, scalars = _named("size", binding.grid), _named("scalar", list(binding.scalars.values()))
-    return _straight_launch(
-        runtime, index, binary, names, list(sizes), [*addresses, *scalars], **sizes, **scalars
-    )
+    constants = sizes | scalars | {f"describe_{name}": describe for name, describe in describers.items()}
+    return _straight_launch(runtime, index, binary, names, list(sizes), [*addresses, *scalars], **constants)
 
 
 def _straight_launch(
@@ -136,6 +138,6 @@ def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:
 
     def launch(*tensors: Any) -> None:
         with runtime.device_guard(index):
-            run(*tensors, **binding.scalars, **binding.options)
+            run(*binding.arguments(tensors), **binding.scalars, **binding.options)
 
     return launch

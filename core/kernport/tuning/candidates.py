@@ -24,7 +24,9 @@ def neighbours(launch: Launch, config: Config) -> list[Config]:
     near = [replace(config, num_warps=count) for count in (warps // 4, warps // 2, 2 * warps, 4 * warps)]
     for axis, extent in launch.tile_axes.items():
         size = config.meta[axis]
-        steps = [(size // 2, warps // 2)] * (size > 1) + [(2 * size, 2 * warps)] * (size < extent)
+        steps = [(size // 2, warps // 2)] * (size > launch.least_tile) + [(2 * size, 2 * warps)] * (
+            size < extent
+        )
         for resized, following in steps:
             near += [replace(config.with_meta(**{axis: resized}), num_warps=n) for n in (warps, following)]
     return [other for other in near if 1 <= (other.num_warps or 0) <= launch.profile.max_warps]

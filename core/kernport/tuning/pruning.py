@@ -29,7 +29,7 @@ def _shrunk(launch: Launch, config: Config, fits: _Fits) -> Config | None:
         longest = max(launch.tile_axes, key=config.meta.__getitem__, default=None)
         if config.num_stages and config.num_stages > 1:
             config = replace(config, num_stages=config.num_stages - 1)
-        elif longest and config.meta[longest] > 1:
+        elif longest and config.meta[longest] > launch.least_tile:
             config = config.with_meta(**{longest: config.meta[longest] // 2})
         else:
             return None

@@ -22,16 +22,21 @@ def fill_scratchpad(
 ) -> list[Config]:
     """Each config grown to fill the scratchpad; then, in case the compiler rejects those, smaller ones.
 
-    `made_legal` gives a config the vendor's warps, stages and options. The result is empty only if even a
-    tile of one element does not fit.
+    `made_legal` gives a config the vendor's warps, stages and options. The result is empty only if even the
+    least tile does not fit.
     """
     defaults, inner = launch.kernel.schedule.configs(launch), launch.inner_axis
-    floors = {axis: launch.elements_in(alignment_bytes) if axis == inner else 1 for axis in launch.tile_axes}
+    least = dict.fromkeys(launch.tile_axes, launch.least_tile)
+    floors = least | (
+        {inner: max(launch.least_tile, launch.elements_in(alignment_bytes))} if inner in least else {}
+    )
 
     def all_fitted(candidates: Sequence[Config]) -> list[Config]:
         complete = [replace(config, meta={**defaults[0].meta, **config.meta}) for config in candidates]
         legal = [made_legal(launch, _clamped(launch, config, floors)) for config in complete]
-        found = (next(filter(partial(fits, launch), _concessions(config, floors)), None) for config in legal)
+        found = (
+            next(filter(partial(fits, launch), _concessions(config, floors, least)), None) for config in legal
+        )
         return [config for config in found if config]
 
     def grown(config: Config) -> Config:
@@ -57,12 +62,12 @@ def _clamped(launch: Launch, config: Config, floors: Mapping[str, int]) -> Confi
     )
 
 
-def _concessions(config: Config, floors: Mapping[str, int]) -> Iterator[Config]:
+def _concessions(config: Config, floors: Mapping[str, int], least: Mapping[str, int]) -> Iterator[Config]:
     """It gives up tile size first, then the pipeline, and the alignment last."""
     unpipelined = replace(config, num_stages=1)
-    for start, least in (config, floors), (unpipelined, floors), (unpipelined, dict.fromkeys(floors, 1)):
+    for start, limits in (config, floors), (unpipelined, floors), (unpipelined, least):
         yield start
-        yield from _halvings(start, least)
+        yield from _halvings(start, limits)
 
 
 def _smaller(config: Config, floors: Mapping[str, int]) -> Iterator[Config]:

@@ -42,6 +42,7 @@ def _profile(name: str, *, capability: int, cores: int, shared_bytes: int, cache
         # Triton supports Ampere and newer; an older GPU gets the reference.
         dtypes=(torch.float32, torch.float16, torch.bfloat16) if capability >= 80 else (),
         launch_options=("maxnreg",),
+        has_tf32=True,
     )
 
 

@@ -77,6 +77,7 @@ def _profile(
         cache_bytes=cache_bytes,
         dtypes=(torch.float32, torch.float16, *((torch.bfloat16,) if has_bfloat16 else ())),
         launch_options=_LAUNCH_OPTIONS,
+        has_tf32=isa >= 500,
     )
 
 

@@ -55,6 +55,7 @@ def _profile(
         shared_bytes=lds_bytes,
         cache_bytes=_INFINITY_CACHE_BYTES.get(arch, l2_bytes),
         launch_options=_launch_options(arch),
+        has_tf32=arch == "gfx942",
     )
 
 
