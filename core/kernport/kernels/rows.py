@@ -78,5 +78,5 @@ def limited_grid(launch: Launch, config: Config, n_tiles: int) -> tuple[Grid, di
     """
     profile = launch.profile
     per_core = config.meta.get("PROGRAMS_PER_CORE", 0)
-    programs = min(n_tiles, profile.max_flat_grid, per_core * profile.cores or n_tiles)
+    programs = min(n_tiles, profile.max_flat_grid, per_core * launch.cores or n_tiles)
     return (programs,), {"n_tiles": n_tiles, "PERSISTENT": bool(per_core) or programs < n_tiles}

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         triu,
         vstack,
     )
+    from kernport.ops.products import addmm, bmm, mm, mv, scaled_mm
     from kernport.ops.reductions import (
         all,
         amax,
@@ -51,11 +52,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "add_rms_norm",
+    "addmm",
     "all",
     "amax",
     "any",
     "argmax",
     "argmin",
+    "bmm",
     "conj_physical",
     "count_nonzero",
     "cross_entropy",
@@ -77,12 +80,15 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "mm",
     "moe_sum",
+    "mv",
     "nonzero",
     "prod",
     "randperm",
     "rms_norm",
     "rope",
+    "scaled_mm",
     "scatter",
     "select_scatter",
     "softmax",

@@ -2,7 +2,7 @@
 
 from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
-from kernport.records.device import FLOAT_DTYPES, DeviceProfile
+from kernport.records.device import FLOAT8_DTYPES, FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
 from kernport.records.op import AtenOp, Backward, Formula, Needless, OpSpec, Options, Problem, Stage, Tensors
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
@@ -11,6 +11,7 @@ from kernport.records.walk import Axis, Walk, axes_of, merged
 
 __all__ = [
     "API_VERSION",
+    "FLOAT8_DTYPES",
     "FLOAT_DTYPES",
     "AtenOp",
     "Axis",

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class DeviceProfile:
     portable kernels neither skip ignored rows nor peel unaligned ends."""
     has_tf32: bool = False
     """Whether `tl.dot` takes `input_precision="tf32"`. If not, float32 products keep every bit."""
+    matrix_cores: int | None = None
+    """How many units run the programs that have a `tl.dot`, where those are not the `cores`."""
 
     def __post_init__(self) -> None:
         for field in ("cores", "warp_size", "max_threads", "on_chip_bytes"):

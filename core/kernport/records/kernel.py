@@ -22,6 +22,7 @@ Runner = Callable[..., Any]
 # Half the range, so that a tile which overhangs the end does not wrap either.
 _INT32_SPAN = 2**30
 _LEAST_DOT = 16
+_LEAST_DOT_BYTES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,14 @@ class Launch:
     @property
     def least_tile(self) -> int:
         """No pruner makes one of `tile_axes` shorter."""
-        return _LEAST_DOT if self.kernel.uses_dot else 1
+        return max(_LEAST_DOT, _LEAST_DOT_BYTES // self.dtypes[0].itemsize) if self.kernel.uses_dot else 1
+
+    @property
+    def cores(self) -> int:
+        """Those that run this kernel's programs."""
+        return min(
+            self.profile.cores, (self.kernel.uses_dot and self.profile.matrix_cores) or self.profile.cores
+        )
 
     @property
     def inner_axis(self) -> str | None:

@@ -29,6 +29,13 @@ from kernport.runtime.patches import restored
 from kernport.runtime.plain_operators import use_plain_operators
 from kernport.runtime.type_cache import reuse_types
 
+_FLOAT8 = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+
 
 def load_in_interpreter(binding: Binding) -> Runner:
     def launch(*tensors: torch.Tensor | None) -> None:
@@ -127,10 +134,12 @@ def _route_helper_calls() -> None:
 
 
 def _mend_arithmetic(builder: Any) -> None:
-    """The interpreter keeps bfloat16 as uint16: it truncates on the way in, and computes on the raw bits."""
+    """The interpreter keeps bfloat16 and fp8 as integers: it casts them wrongly, and computes on the bits."""
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
     def widen(handle: Any) -> Any:
+        if dtype := _FLOAT8.get(handle.dtype.scalar.name):
+            return interpreter.TensorHandle(torch.tensor(handle.data).view(dtype).float().numpy(), tl.float32)
         if handle.dtype.scalar != tl.bfloat16:
             return handle
         return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -140,6 +149,9 @@ def _mend_arithmetic(builder: Any) -> None:
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def mended_cast(source: Any, target: Any) -> Any:
+        if dtype := _FLOAT8.get(target.scalar.name):
+            rounded = torch.tensor(widen(source).data).to(dtype)
+            return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
         return narrow(widen(source).data) if target.scalar == tl.bfloat16 else cast(widen(source), target)
 
     def mended_binary(left: Any, right: Any, operator: Any) -> Any:
@@ -149,6 +161,7 @@ def _mend_arithmetic(builder: Any) -> None:
         return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     builder.cast_impl = mended_cast
+    builder.create_fp_to_fp = lambda source, target, rounding: mended_cast(source, target)
     builder.binary_op = mended_binary
     builder.create_dot = lambda a, b, *rest: dot(widen(a), widen(b), *rest)
     builder.get_int1_ty = lambda: tl.int1

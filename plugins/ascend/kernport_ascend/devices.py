@@ -32,6 +32,7 @@ def _profile(name: str, soc: str, vector_cores: int, cache_bytes: int = 0) -> De
         device_type="npu",
         arch=soc,
         cores=vector_cores,
+        matrix_cores=max(1, vector_cores // 2),  # a cube core serves two vector cores
         warp_size=1,
         max_threads=1,
         max_grid=(_MAX_PROGRAMS,) * 3,

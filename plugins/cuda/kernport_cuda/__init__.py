@@ -9,6 +9,9 @@ from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
 from kernport_cuda import devices, library, tuning
 from kernport_cuda.runtime import CudaRuntime
 
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 _OWN_KERNELS = kernport.kernel_family(
     ("log_softmax", "softmax"),
     short="kernport_cuda.softmaxes.short:Short",
@@ -23,6 +26,11 @@ _HOPPER_KERNELS = [
         name=f"{op}_backward_fused_tail", op=op, code="kernport_cuda.linear_losses:FusedTail", backward=True
     )
     for op in ("linear_cross_entropy", "linear_jsd")
+] + [
+    Kernel(
+        name=f"{op}_persistent", op=op, code="kernport_cuda.products:Persistent", dtypes=dtypes, uses_dot=True
+    )
+    for op, dtypes in (("addmm", _HALVES), ("bmm", _HALVES), ("mm", _HALVES), ("scaled_mm", _FLOAT8))
 ]
 
 

@@ -39,11 +39,16 @@ def _profile(name: str, *, capability: int, cores: int, shared_bytes: int, cache
         register_bytes=_REGISTER_BYTES,
         shared_bytes=shared_bytes,
         cache_bytes=cache_bytes,
-        # Triton supports Ampere and newer; an older GPU gets the reference.
-        dtypes=(torch.float32, torch.float16, torch.bfloat16) if capability >= 80 else (),
+        dtypes=_dtypes(capability),
         launch_options=("maxnreg",),
         has_tf32=True,
     )
+
+
+def _dtypes(capability: int) -> tuple[torch.dtype, ...]:
+    """Triton supports Ampere and newer; an older GPU gets the reference. fp8 came with Ada."""
+    float8 = (torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 89 else ()
+    return (torch.float32, torch.float16, torch.bfloat16, *float8) if capability >= 80 else ()
 
 
 KNOWN_DEVICES = {

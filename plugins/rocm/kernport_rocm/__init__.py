@@ -1,6 +1,7 @@
 """Kernport's backend for AMD GPUs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from kernport_rocm import devices, tuning
 from kernport_rocm.runtime import RocmRuntime
 
 _OWN_KERNELS = kernport.kernel_family(("log_softmax", "softmax"), waves="kernport_rocm.softmaxes:Waves")
+_PRODUCTS = ("addmm", "bmm", "mm", "scaled_mm")
 
 
 @kernport.hookimpl
@@ -34,7 +36,16 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    return [*_OWN_KERNELS, *kernport.portable_kernels()]
+    return [*_OWN_KERNELS, *map(_with_own_product, kernport.portable_kernels())]
+
+
+def _with_own_product(kernel: Kernel) -> Kernel:
+    """`chiplets` takes every call that the portable product does."""
+    if kernel.op not in _PRODUCTS:
+        return kernel
+    return replace(
+        kernel, name=f"{kernel.op}_chiplets", code="kernport_rocm.products:Chiplets", portable=False
+    )
 
 
 @kernport.hookimpl

@@ -16,6 +16,18 @@ _MFMA_ARCHS = ("gfx908", "gfx90a", "gfx942", "gfx950")
 # The Infinity Cache lies behind the L2 that torch reports.
 _INFINITY_CACHE_BYTES = {"gfx942": 256 * _MIB, "gfx950": 256 * _MIB, "gfx1100": 96 * _MIB}
 _LARGE_VGPR_FILE_ARCHS = ("gfx1100", "gfx1101")
+_CUS_PER_CHIPLET = {"gfx942": 38, "gfx950": 32}
+_OCP_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# Only the flavour that the matrix units have; Triton would emulate the other.
+_FLOAT8 = {
+    "gfx942": (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+    **dict.fromkeys(("gfx950", "gfx1200", "gfx1201"), _OCP_FLOAT8),
+}
+
+
+def count_chiplets(profile: DeviceProfile) -> int:
+    """From the CUs, since a partitioned GPU shows only some of its chiplets."""
+    return max(1, profile.cores // _CUS_PER_CHIPLET.get(profile.arch, profile.cores))
 
 
 def is_amd(device: torch.device) -> bool:
@@ -54,6 +66,7 @@ def _profile(
         register_bytes=register_bytes,
         shared_bytes=lds_bytes,
         cache_bytes=_INFINITY_CACHE_BYTES.get(arch, l2_bytes),
+        dtypes=(torch.float32, torch.float16, torch.bfloat16, *_FLOAT8.get(arch, ())),
         launch_options=_launch_options(arch),
         has_tf32=arch == "gfx942",
     )

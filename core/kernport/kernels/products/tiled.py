@@ -1,0 +1,229 @@
+"""The tiled product: each program sums one tile of the result over the depth, or over a part of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kernport.kernels.dots import dot, rounds_to_tf32
+from kernport.kernels.products.finishing import (
+    TERMS,
+    bind_in_parts,
+    cut_depth,
+    finish,
+    layouts,
+    picker,
+    product_arguments,
+)
+from kernport.kernels.products.tiling import Tiling, choose_tiling
+from kernport.kernels.rows import limited_grid
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+
+_MOST_STAGES = 4
+
+
+@triton.jit
+def place_tile(
+    tile: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Which matrix the tile is in, and its first row and column.
+
+    Tiles go down a band of `GROUP_M` before they move right, so those that run together share both operands.
+    """
+    down, across = tl.cdiv(n_rows, BLOCK_M), tl.cdiv(n_cols, BLOCK_N)
+    matrix = tile // (down * across)
+    in_matrix = tile - matrix * down * across
+    band_top = in_matrix // (GROUP_M * across) * GROUP_M
+    in_band, height = in_matrix - band_top * across, tl.minimum(down - band_top, GROUP_M)
+    return matrix, (band_top + in_band % height) * BLOCK_M, in_band // height * BLOCK_N
+
+
+@triton.jit
+def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "widened":
+        return dot(a.to(tl.float16), b.to(tl.float16), sums, False)
+    elif PRECISION == "promoted":
+        return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
+    else:
+        return dot(a, b, sums, PRECISION == "tf32")
+
+
+@triton.jit
+def hinted(
+    n_rows: tl.tensor, n_cols: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
+    TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The same four, with the compiler told that the matrix's runs are whole vectors."""
+    if TRANSPOSED:
+        return known_multiple(n_rows, VECTOR), n_cols, row_stride, known_multiple(col_stride, VECTOR)
+    else:
+        return n_rows, known_multiple(n_cols, VECTOR), known_multiple(row_stride, VECTOR), col_stride
+
+
+@triton.jit(do_not_specialize=["n_tiles", "part_steps"])
+def multiply_tiles(
+    a_ptr: tl.tensor, b_ptr: tl.tensor, bias_ptr: tl.tensor, a_scale_ptr: tl.tensor, b_scale_ptr: tl.tensor,
+    y_ptr: tl.tensor, n_tiles: tl.tensor, n_parts: tl.tensor, part_steps: tl.tensor,
+    n_rows: tl.tensor, n_cols: tl.tensor, depth: tl.tensor,
+    a_batch_stride: tl.tensor, a_row_stride: tl.tensor, a_col_stride: tl.tensor,
+    b_batch_stride: tl.tensor, b_row_stride: tl.tensor, b_col_stride: tl.tensor,
+    bias_row_stride: tl.tensor, bias_col_stride: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
+    BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr, EVEN: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    REORDER: tl.constexpr = None, DOMAINS: tl.constexpr = 1,
+) -> None:  # fmt: skip
+    """A vendor's `REORDER(program, n_tiles, DOMAINS)` may deal the tiles to its caches in another order."""
+    a_height, a_width, a_row_step, a_col_step = hinted(
+        n_rows, depth, a_row_stride, a_col_stride, A_TRANSPOSED, VECTOR
+    )
+    b_height, b_width, b_row_step, b_col_step = hinted(
+        depth, n_cols, b_row_stride, b_col_stride, B_TRANSPOSED, VECTOR
+    )
+    y_width, near = known_multiple(n_cols, VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        if REORDER is not None:
+            tile = REORDER(tile, n_tiles, DOMAINS)
+        matrix, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
+        batch, part = matrix // n_parts, matrix % n_parts
+        rows, cols = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+        a_at = batch * known_multiple(a_batch_stride, VECTOR) + rows * a_row_step + near[None, :] * a_col_step
+        b_at = batch * known_multiple(b_batch_stride, VECTOR) + near[:, None] * b_row_step + cols * b_col_step
+        sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(tl.minimum(part_steps, tl.cdiv(depth, BLOCK_K) - part * part_steps)):
+            first = (part * part_steps + step) * BLOCK_K
+            in_a, in_b = rows < a_height, cols < b_width
+            if not EVEN:
+                in_a, in_b = (
+                    in_a & (first + near[None, :] < a_width),
+                    in_b & (first + near[:, None] < b_height),
+                )
+            a = tl.load(a_ptr + first * a_col_step + a_at, in_a, 0.0)
+            b = tl.load(b_ptr + first * b_row_step + b_at, in_b, 0.0)
+            sums = accumulate(a, b, sums, PRECISION)
+        y = finish(
+            sums, rows, cols, n_rows, y_width, bias_ptr, a_scale_ptr, b_scale_ptr,
+            bias_row_stride, bias_col_stride, alpha, beta, BIAS, A_SCALE, B_SCALE, LIMIT,
+        )  # fmt: skip
+        y_at = ((batch * n_rows + rows) * n_parts + part) * y_width + cols
+        tl.store(y_ptr + y_at, y.to(y_ptr.dtype.element_ty), (rows < n_rows) & (cols < y_width))
+
+
+def precision(launch: Launch) -> str:
+    """For `accumulate`. fp8 units keep fewer bits than float32: their sums move to float32 after each step,
+    unless the caller asks for speed, and a float32 result does without them."""
+    if launch.tensor("a").dtype.itemsize > 1 or launch.scalars["fast_accumulation"]:
+        return "tf32" if rounds_to_tf32(launch) else "plain"
+    return "widened" if launch.tensor("y").dtype == torch.float32 else "promoted"
+
+
+def is_transposed(matrix: TensorInfo) -> bool:
+    return matrix.strides[1] == 1 != matrix.strides[2]
+
+
+def common_vector(*matrices: TensorInfo) -> int:
+    """The most elements, up to 16 bytes of the first matrix, that divide every run and its start."""
+    counts = [16 // matrices[0].dtype.itemsize]
+    for matrix in matrices:
+        along = 1 if is_transposed(matrix) else 2
+        counts += [matrix.shape[along], matrix.strides[0], matrix.strides[3 - along]]
+    return math.gcd(*counts)
+
+
+class Tiled(Schedule):
+    """It takes any call."""
+
+    def is_on_vector_units(self, launch: Launch) -> bool:
+        return launch.tensor("a").dtype == torch.float32 and precision(launch) == "plain"
+
+    def most_elements(self, launch: Launch) -> int:
+        """Half of a GPU's registers hold the sums. A scratchpad also holds the operands."""
+        profile = launch.profile
+        if not profile.register_bytes:
+            return profile.budget_bytes // 12
+        has_more_in_registers = launch.tensor("a").dtype == torch.float32 or precision(launch) != "plain"
+        return profile.register_bytes // (16 if has_more_in_registers else 8)
+
+    def tiling(self, launch: Launch) -> Tiling:
+        limits = {
+            "cores": launch.cores,
+            "least": launch.least_tile,
+            "most_elements": self.most_elements(launch),
+        }
+        return choose_tiling(
+            *(launch.sizes[name] for name in ("batches", "rows", "columns", "depth")), **limits
+        )
+
+    def configs(self, launch: Launch) -> list[Config]:
+        (rows, columns, parts), profile = self.tiling(launch), launch.profile
+        itemsize, least = launch.tensor("a").dtype.itemsize, launch.least_tile
+        # A thin tile takes deeper steps, to have as many bytes in flight.
+        step = clamp_to_power_of_two(32768 // (rows + columns), 128, 512) // itemsize
+        if profile.register_bytes and self.is_on_vector_units(launch):
+            step = least
+        step = clamp_to_power_of_two(step, least, next_power_of_two(launch.sizes["depth"]))
+        meta = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step, "GROUP_M": 8, "PARTS": parts}
+        if not profile.register_bytes:
+            return [Config(meta={**meta, "PROGRAMS_PER_CORE": 1})]
+        stages = max(1, min(_MOST_STAGES, profile.shared_bytes // ((rows + columns) * step * itemsize)))
+        warps = 8 if rows * columns >= 128 * 128 else 4
+        return [Config(meta={**meta, "PROGRAMS_PER_CORE": 0}, num_warps=warps, num_stages=stages)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        rows, columns, parts = self.tiling(launch)
+        return {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": ceil_div(launch.sizes["depth"], parts)}
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_M"], config.meta["BLOCK_N"]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        operands = sum(self.tile(launch, config)) * config.meta["BLOCK_K"] * launch.tensor("a").dtype.itemsize
+        return Footprint(held=4 * launch.tile_elements(config), temporary=operands, loaded=operands)
+
+    def arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
+        a, b = launch.tensor("a"), launch.tensor("b")
+        strides = {
+            f"{name}_{axis}_stride": stride
+            for name, matrix in (("a", a), ("b", b))
+            for axis, stride in zip(("batch", "row", "col"), matrix.strides, strict=True)
+        }
+        return {
+            **product_arguments(launch),
+            **strides,
+            "A_TRANSPOSED": is_transposed(a),
+            "B_TRANSPOSED": is_transposed(b),
+            "VECTOR": math.gcd(common_vector(a, b), launch.sizes["columns"]),
+            "EVEN": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
+            "PRECISION": precision(launch),
+        }
+
+    def count_tiles(self, launch: Launch, config: Config) -> int:
+        batches, *sides = launch.tensor("y").shape
+        return batches * math.prod(map(ceil_div, sides, self.tile(launch, config)))
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        n_parts, part_steps = cut_depth(launch, config)
+        grid, turns = limited_grid(launch, config, self.count_tiles(launch, config) * n_parts)
+        arguments = self.arguments(launch, config) | turns | {"n_parts": n_parts, "part_steps": part_steps}
+
+        def bind_sums(parts: TensorInfo) -> Runner:
+            tensors = [*layouts(launch, "a", "b"), None, None, None, parts]
+            multiply = bind(multiply_tiles, grid, tensors, **arguments | {"alpha": None, "LIMIT": None})
+            return lambda a, b, parts: multiply(a, b, None, None, None, parts)
+
+        if n_parts > 1:
+            return bind_in_parts(launch, config, bind, n_parts, bind_sums)
+        names = "a", "b", *TERMS, "y"
+        multiply, pick = (
+            bind(multiply_tiles, grid, layouts(launch, *names), **arguments),
+            picker(launch, *names),
+        )
+        return lambda *tensors: multiply(*pick((*tensors, None)))

@@ -1,0 +1,145 @@
+"""The product on Hopper: one program an SM, which the copy engine feeds through tensor descriptors.
+
+The loops over tiles and over the depth are pipelined as one, so the next tile's operands arrive while a
+result is finished. The copy engine also handles every edge, which leaves the registers to the sums.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo
+from kernport.kernels.products.finishing import TERMS, finish, layouts, picker
+from kernport.kernels.products.tiled import Tiled, accumulate, is_transposed, place_tile, precision
+from kernport.kernels.rows import limited_grid
+
+_WARP_GROUP_ROWS = 64
+_BARRIER_BYTES = 1024
+
+
+@triton.jit
+def _load_block(
+    matrices: tl.tensor, batch: tl.tensor, row: tl.tensor, col: tl.tensor,
+    ROWS: tl.constexpr, COLS: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if TRANSPOSED:
+        return tl.trans(matrices.load([batch, col, row]).reshape(COLS, ROWS))
+    else:
+        return matrices.load([batch, row, col]).reshape(ROWS, COLS)
+
+
+@triton.jit
+def _halves(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    left, right = tl.split(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1))
+    return left, right
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_rows", "depth", "a_batch_step", "b_batch_step"])
+def multiply_persistently(
+    a_matrices: tl.tensor, b_matrices: tl.tensor, bias_ptr: tl.tensor, a_scale_ptr: tl.tensor,
+    b_scale_ptr: tl.tensor, y_matrices: tl.tensor,
+    n_tiles: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor, depth: tl.tensor,
+    a_batch_step: tl.tensor, b_batch_step: tl.tensor,
+    bias_row_stride: tl.tensor, bias_col_stride: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
+    BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    PIECES: tl.constexpr, FLATTEN: tl.constexpr = True, WS: tl.constexpr = False,
+) -> None:  # fmt: skip
+    """A tile leaves in `PIECES` of its columns, so that staging it takes less room from the pipeline."""
+    WIDTH: tl.constexpr = BLOCK_N // PIECES
+    steps = tl.cdiv(depth, BLOCK_K)
+    # Counted apart, so that the stores need not carry the loads' position through the pipeline.
+    finished = tl.program_id(0)
+    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS):
+        batch, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
+        sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(steps):
+            a = _load_block(
+                a_matrices, batch * a_batch_step, top, step * BLOCK_K, BLOCK_M, BLOCK_K, A_TRANSPOSED
+            )
+            b = _load_block(
+                b_matrices, batch * b_batch_step, step * BLOCK_K, left, BLOCK_K, BLOCK_N, B_TRANSPOSED
+            )
+            sums = accumulate(a, b, sums, PRECISION)
+        if not WS:
+            batch, top, left = place_tile(finished, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
+            finished += tl.num_programs(0)
+        if PIECES == 1:
+            pieces = (sums,)
+        elif PIECES == 2:
+            pieces = _halves(sums)
+        else:
+            first, second = _halves(sums)
+            pieces = _halves(first) + _halves(second)
+        rows = (top + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
+        for piece in tl.static_range(PIECES):
+            cols = (left + piece * WIDTH + tl.arange(0, WIDTH)[None, :]).to(INDEX)
+            y = finish(
+                pieces[piece], rows, cols, n_rows, n_cols, bias_ptr, a_scale_ptr, b_scale_ptr,
+                bias_row_stride, bias_col_stride, alpha, beta, BIAS, A_SCALE, B_SCALE, LIMIT,
+            )  # fmt: skip
+            y_matrices.store(
+                [batch, top, left + piece * WIDTH], y.to(y_matrices.dtype).reshape(1, BLOCK_M, WIDTH)
+            )
+
+
+def _in_memory_order(matrices: TensorInfo) -> TensorInfo:
+    """A descriptor has no stride of 0, so a broadcast batch becomes one matrix."""
+    (batches, *sides), (batch_stride, *strides) = matrices.shape, matrices.strides
+    if is_transposed(matrices):
+        sides, strides = sides[::-1], strides[::-1]
+    return replace(
+        matrices,
+        shape=(batches if batch_stride else 1, *sides),
+        strides=(batch_stride or strides[0], *strides),
+    )
+
+
+def _describe(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
+    block = (columns, rows) if is_transposed(matrices) else (rows, columns)
+    return Descriptor.over(_in_memory_order(matrices), 1, *block)
+
+
+class Persistent(Tiled):
+    def cannot(self, launch: Launch) -> str | None:
+        a, b, y = (launch.tensor(name) for name in "aby")
+        rows, columns, parts = self.tiling(launch)
+        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+            return "it needs Triton 3.6"
+        if parts > 1 or min(rows, columns) < _WARP_GROUP_ROWS:
+            return "the result has too few tiles of a warp group's size"
+        if not all(Descriptor.can_describe(_in_memory_order(matrices)) for matrices in (a, b, y)):
+            return "a matrix's rows are not aligned runs"
+        if a.dtype.itemsize == 1 and (
+            is_transposed(a) or not is_transposed(b) or precision(launch) == "widened"
+        ):
+            return "the matrix units read fp8 straight from shared memory only along the depth"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        (config,) = super().configs(launch)
+        rows, columns = self.tile(launch, config)
+        result_bytes = rows * columns * launch.tensor("y").dtype.itemsize
+        pieces = max(1, result_bytes // 32768)
+        room = launch.profile.shared_bytes - result_bytes // pieces - _BARRIER_BYTES
+        stages = min(5, room // launch.footprint(config).loaded)
+        return [replace(config.with_meta(PIECES=pieces, PROGRAMS_PER_CORE=1), num_stages=stages)]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        (rows, columns), step = self.tile(launch, config), config.meta["BLOCK_K"]
+        a, b, y = (launch.tensor(name) for name in "aby")
+        grid, turns = limited_grid(launch, config, self.count_tiles(launch, config))
+        result = _describe(y, rows, columns // config.meta["PIECES"])
+        multiply = bind(
+            multiply_persistently,
+            grid,
+            [_describe(a, rows, step), _describe(b, step, columns), *layouts(launch, *TERMS), result],
+            **self.arguments(launch, config),
+            **turns,
+            a_batch_step=int(a.strides[0] > 0),
+            b_batch_step=int(b.strides[0] > 0),
+        )
+        pick = picker(launch, "a", "b", *TERMS, "y")
+        return lambda *tensors: multiply(*pick((*tensors, None)))

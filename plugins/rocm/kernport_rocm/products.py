@@ -1,0 +1,44 @@
+"""The product on AMD GPUs: tiles in the chiplets' order, shaped for MFMA and for 64 KiB of LDS."""
+
+from dataclasses import replace
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport import Config, Launch, clamp_to_power_of_two
+from kernport.kernels.products.tiled import Tiled
+from kernport_rocm.devices import count_chiplets
+
+
+@triton.jit
+def deal_to_chiplets(workgroup: tl.tensor, n_tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
+    """Workgroups go to the chiplets in turn, and each chiplet has an L2 of its own. This gives each one an
+    unbroken run of tiles, so that neighbours find their shared operands there."""
+    chiplet = workgroup % CHIPLETS
+    run_start = chiplet * (n_tiles // CHIPLETS) + tl.minimum(chiplet, n_tiles % CHIPLETS)
+    return run_start + workgroup // CHIPLETS
+
+
+class Chiplets(Tiled):
+    """It takes any call."""
+
+    def most_elements(self, launch: Launch) -> int:
+        # A lane has at most 256 VGPRs, which must also stage the next operands on their way to LDS.
+        return min(super().most_elements(launch), 512 * launch.profile.warp_size)
+
+    def configs(self, launch: Launch) -> list[Config]:
+        (config,) = super().configs(launch)
+        (rows, columns), profile = self.tile(launch, config), launch.profile
+        # A band is about as tall as the tiles that one chiplet runs at once are wide.
+        band = clamp_to_power_of_two(round((profile.cores / count_chiplets(profile)) ** 0.5), 1, 8)
+        # 16x16 instructions draw less power than 32x32 ones, and two of them share one 16-byte read of LDS.
+        options = {"matrix_instr_nonkdim": 16, "kpack": 2 if config.meta["BLOCK_K"] >= 64 else 1}
+        waves = clamp_to_power_of_two(rows * columns // (32 * profile.warp_size), 1, 8)
+        return [
+            replace(config.with_meta(GROUP_M=band), num_warps=max(waves, 4), num_stages=2, options=options)
+        ]
+
+    def arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
+        order = {"REORDER": deal_to_chiplets, "DOMAINS": count_chiplets(launch.profile)}
+        return super().arguments(launch, config) | order
