@@ -18,6 +18,7 @@ _FLOATS_A_BLOCK = ALIGNMENT_BYTES // 4
 _WITH_MASKS = 1.5
 # A row's maximum or its mask each take a whole block. A row with stored statistics has twice as many such.
 _BYTES_A_ROW = 16 * ALIGNMENT_BYTES
+_L0C_BYTES = 128 * 1024
 
 
 @cache
@@ -30,7 +31,20 @@ def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
 
 
 def fits(launch: Launch, config: Config) -> bool:
+    if launch.kernel.uses_dot:
+        return _fits_cube(launch, config)
     return buffer_bytes(launch, config) <= launch.profile.budget_bytes
+
+
+def _fits_cube(launch: Launch, config: Config) -> bool:
+    """A cube core reads its operands into L1 in either order, and sums in L0C. What else the kernel
+    computes is shared between the unified buffers of its two vector cores."""
+    footprint = launch.footprint(config)
+    return (
+        4 * launch.tile_elements(config) <= _L0C_BYTES
+        and _WITH_MASKS * (footprint.held + footprint.temporary) <= launch.profile.budget_bytes
+        and launch.fits_on_chip(config)
+    )
 
 
 def buffer_bytes(launch: Launch, config: Config) -> int:
@@ -48,7 +62,9 @@ def buffer_bytes(launch: Launch, config: Config) -> int:
 
 
 def _is_strided(launch: Launch) -> bool:
-    return any(info and info.strides and info.strides[-1] > 1 for info in launch.tensors.values())
+    strides = [info.strides for info in launch.tensors.values() if info and info.strides]
+    # A product's tile turns to follow a transposed matrix.
+    return any(of_one[-1] > 1 and not ("depth" in launch.sizes and 1 in of_one) for of_one in strides)
 
 
 def _made_legal(launch: Launch, config: Config) -> Config:
