@@ -18,12 +18,22 @@ from kernport.testing import observe
 from kernport.testing.accuracy import find_inaccuracy
 
 KERNEL, NEEDLESS, ERROR = "kernel", "nothing to compute", "the same error"
-DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool, torch.complex64
+DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.uint8,
+    torch.bool,
+    torch.complex64,
+    torch.float8_e4m3fn,
+)
+ONLY_FOR = {torch.complex64: "conj_physical", torch.float8_e4m3fn: "scaled_mm"}
 
 _SAME_NAME = (
     "all amax any argmax argmin conj_physical count_nonzero gather index_add index_put index_select kron "
     "log_softmax masked_fill masked_select mean nonzero prod scatter select_scatter softmax sum triu "
-    "var_mean vstack"
+    "var_mean vstack addmm bmm mm mv"
 )
 _FUNCTIONAL = "cross_entropy kl_div layer_norm linear_cross_entropy rms_norm"
 NAMES = {
@@ -33,15 +43,17 @@ NAMES = {
     "min": "min",
     "vector_norm": "linalg.vector_norm",
     "index": "__getitem__",
+    "scaled_mm": "torch._scaled_mm",
 }
 """PyTorch has no samples for the other ops."""
+_OTHER_OPS = ("binary", "triton_optimized")
 
 
 @cache
 def infos_of(op):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return [info for info in op_db if info.name == NAMES[op] and info.variant_test_name != "binary"]
+    return [info for info in op_db if info.name == NAMES[op] and info.variant_test_name not in _OTHER_OPS]
 
 
 def _our_arguments(op, sample):
@@ -129,7 +141,7 @@ def run_samples(op, device, dtype, step=1, first=0):
     with warnings.catch_warnings(), kernport.simulate("h100" if device == "cpu" else None):
         warnings.simplefilter("ignore")
         for info in infos_of(op):
-            if not info.supports_dtype(dtype, device) or (dtype.is_complex and op != "conj_physical"):
+            if not info.supports_dtype(dtype, device) or ONLY_FOR.get(dtype, op) != op:
                 continue
             has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
             for sample in islice(

@@ -28,6 +28,8 @@ class KernelInfo:
     """Written for this backend, rather than portable."""
     dtypes: tuple[torch.dtype, ...]
     backward: bool
+    lacks: tuple[torch.dtype, ...] = ()
+    """The further dtypes that it would take, if one of the backend's devices had them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,11 +170,9 @@ def _kernels(ownerships: Iterable[Ownership]) -> Iterator[tuple[str, KernelInfo]
     for (plugin, name), (kernel, available) in found.items():
         dtypes = tuple(dtype for dtype in kernel.dtypes if dtype in available or not dtype.is_floating_point)
         if not plugin.fault:
-            own = not kernel.portable
-            yield (
-                kernel.op,
-                KernelInfo(backend=plugin.name, name=name, own=own, dtypes=dtypes, backward=kernel.backward),
-            )
+            lacks = tuple(dtype for dtype in kernel.dtypes if dtype not in dtypes)
+            facts: dict[str, Any] = {"own": not kernel.portable, "backward": kernel.backward}
+            yield kernel.op, KernelInfo(backend=plugin.name, name=name, dtypes=dtypes, lacks=lacks, **facts)
 
 
 def _op_info(spec: OpSpec[..., Any], kernels: tuple[KernelInfo, ...]) -> OpInfo:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
 from kernport.errors import summarize
-from kernport.records import Benchmark, OpSpec, dtype_name, split_keywords
+from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, dtype_name, split_keywords
 from kernport.runtime.dispatch import as_tuple
 from kernport.runtime.plumbing import Runtime
 
@@ -118,7 +118,9 @@ class Bench:
 
 def example_arguments(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> tuple[Any, ...]:
     dtype = benchmark.dtype
-    if dtype.is_floating_point or dtype.is_complex:
+    if dtype in FLOAT8_DTYPES:
+        tensor = torch.randn(benchmark.shape, device=device).to(dtype)
+    elif dtype.is_floating_point or dtype.is_complex:
         tensor = torch.randn(
             benchmark.shape, dtype=dtype, device=device, requires_grad=spec.is_differentiable
         )

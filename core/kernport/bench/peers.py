@@ -19,6 +19,8 @@ OURS = "kernport"
 _BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax")
 # FlagGems has a function for each of an op's overloads.
 _GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
+_GEMS_COMPOSITES = ("conv2d", "instance_norm", "scaled_dot_product_attention", "weight_norm")
+_GEMS_NAMES = {"upsample_bicubic2d_aa": "_upsample_bicubic2d_aa"}
 
 
 @contextmanager
@@ -72,12 +74,17 @@ def _flag_gems(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
         "cross_entropy": flag_gems.cross_entropy_loss,
         "swiglu": flag_gems.silu_and_mul,
         "geglu": lambda gate, up: flag_gems.gelu_and_mul(gate, up, "tanh"),
+        **{name: getattr(flag_gems, name) for name in _GEMS_COMPOSITES},
     }
     if op in fused:
         yield fused[op]
         return
-    with flag_gems.use_gems(include=[op + suffix for suffix in _GEMS_SUFFIXES]), _eager(op, args) as function:
-        yield function if op in flag_gems.all_registered_ops() else None
+    name = _GEMS_NAMES.get(op, op)
+    with (
+        flag_gems.use_gems(include=[name + suffix for suffix in _GEMS_SUFFIXES]),
+        _eager(op, args) as function,
+    ):
+        yield function if name in flag_gems.all_registered_ops() else None
 
 
 IMPLEMENTATIONS: dict[str, Callable[[str, tuple[Any, ...]], AbstractContextManager[Function | None]]] = {

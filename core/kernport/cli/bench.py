@@ -24,7 +24,7 @@ from kernport.cli.common import (
     print_table,
     with_progress,
 )
-from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
+from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device, with_kernels
 from kernport.errors import unknown_name
 from kernport.records import Benchmark
 
@@ -51,6 +51,8 @@ def bench_command(
     if plot:
         _check_plot(plot)
     device, ownership = timed_device()
+    work = with_kernels(work, device)
+    small = with_kernels(small, device, may_be_empty=True)
 
     with redirect_stdout(sys.stderr):  # peers print as they please
         bench = Bench(device, ownership.runtime(), chosen)

@@ -10,7 +10,7 @@ import typer
 from kernport.cli.common import AsJson, BackendFilter, print_json, print_table
 from kernport.errors import PluginWarning
 from kernport.records import dtype_name
-from kernport.registry import OpInfo, list_backends, list_ops
+from kernport.registry import KernelInfo, OpInfo, list_backends, list_ops
 from kernport.runtime.discovery import import_torch_packages
 
 
@@ -58,6 +58,7 @@ def backends_command(as_json: AsJson = False) -> None:
 def _op_json(op: OpInfo) -> dict[str, object]:
     kernels = [
         {"backend": k.backend, "name": k.name, "own": k.own, "dtypes": list(map(dtype_name, k.dtypes))}
+        | ({"lacks": list(map(dtype_name, k.lacks))} if k.lacks else {})
         for k in op.kernels
     ]
     return {"name": op.name, "signature": op.signature, "kernels": kernels}
@@ -69,10 +70,15 @@ def _op_rows(op: OpInfo) -> Iterator[list[str]]:
         group = (
             kernel.backend,
             "own" if kernel.own else "portable",
-            ", ".join(map(dtype_name, kernel.dtypes)),
+            _dtypes_cell(kernel),
         )
         groups.setdefault(group, {})[kernel.name.removeprefix(f"{op.name}_").removeprefix("backward_")] = None
     if not groups:
         yield [op.signature, "reference", "", ""]
     for line, ((backend, origin, dtypes), names) in enumerate(groups.items()):
         yield ["" if line else op.signature, backend, f"{origin}: {', '.join(names)}", dtypes]
+
+
+def _dtypes_cell(kernel: KernelInfo) -> str:
+    has, lacks = (", ".join(map(dtype_name, dtypes)) for dtypes in (kernel.dtypes, kernel.lacks))
+    return f"{has or 'none'}; its devices lack {lacks}" if lacks else has

@@ -71,14 +71,18 @@ def tune_command(
 
 
 def _tune(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> list[Plan]:
-    """The plans of the forward and the backward."""
+    """The plans of the forward and the backward, or of the ops that a backward is made of."""
     try:
         with scoped(autotune=True, simulate=None), observe() as plans:
             args, keywords = split_keywords(example_arguments(spec, benchmark, device))
             forward_and_backward(partial(find_operator(spec.name).function, **keywords), args)()
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{device} has too little memory for the shape {benchmark.shape}") from error
-    return list({plan.backward: plan for plan in plans}.values())
+    return list(
+        {
+            (plan.op, plan.backward, str(plan.launch and bucket_of(plan.launch))): plan for plan in plans
+        }.values()
+    )
 
 
 def _winners(plans: Sequence[Plan]) -> dict[str, list[Config]]:

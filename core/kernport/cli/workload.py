@@ -8,21 +8,22 @@ import torch
 import typer
 
 from kernport.cli.common import CommandError, best_device, parse_shape
+from kernport.explanation import explain_on
 from kernport.ops.catalog import find_operator, operators
 from kernport.records import Benchmark, OpSpec
 from kernport.registry import find_dtype
+from kernport.runtime.binding import load_nothing
 from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.scope import Scope, current_scope
+from kernport.runtime.scope import Scope, current_scope, simulate, strict
 
+Work = list[tuple[OpSpec[..., Any], Benchmark]]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
 ]
 Dtype = Annotated[str | None, typer.Option("--dtype", help="Instead of the shapes' own, or of bfloat16.")]
 
 
-def choose_work(
-    op: str | None, shapes: list[str] | None, dtype: str | None, dim: int
-) -> list[tuple[OpSpec[..., Any], Benchmark]]:
+def choose_work(op: str | None, shapes: list[str] | None, dtype: str | None, dim: int) -> Work:
     if dim != -1 and not shapes:
         raise CommandError("--dim needs --shape: the ops' own shapes come with their dims")
     specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
@@ -59,6 +60,18 @@ def _fault(spec: OpSpec[..., Any], benchmark: Benchmark) -> str | None:
     except (CommandError, IndexError, RuntimeError, ValueError) as error:
         return str(error)
     return None
+
+
+def with_kernels(work: Work, device: torch.device, *, may_be_empty: bool = False) -> Work:
+    """Without the calls in a dtype that the device lacks, such as fp8."""
+    with simulate(None), strict():
+        plans = [
+            explain_on(device, spec.name, *meta_example(spec, shape), load=load_nothing).forward
+            for spec, shape in work
+        ]
+    if plans and not (may_be_empty or any(plan.launch for plan in plans)):
+        raise CommandError(f"no kernel takes these calls: {(*plans[0].refusals, plans[0])[0].reason}")
+    return [item for item, plan in zip(work, plans, strict=True) if plan.launch]
 
 
 def timed_device() -> tuple[torch.device, Ownership]:

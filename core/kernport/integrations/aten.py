@@ -26,8 +26,8 @@ _served: set[str] = set()
 class Enabled:
     """One call of `enable`. As a context manager, it takes that call back at the end."""
 
-    def __init__(self, ops: frozenset[str], excluded: frozenset[str]) -> None:
-        self._ops, self._excluded = ops, excluded
+    def __init__(self, ops: frozenset[str], excluded: frozenset[str], *, are_named: bool) -> None:
+        self._ops, self._excluded, self._are_named = ops, excluded, are_named
 
     def __enter__(self) -> None:
         with _lock:
@@ -54,7 +54,7 @@ def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str 
             f"ATen has no op that {others[0]} stands for; call kernport.ops.{others[0]}, "
             f"or choose from {', '.join(sorted(in_aten))}"
         )
-    enabled = Enabled(chosen, _op_names(exclude or ()))
+    enabled = Enabled(chosen, _op_names(exclude or ()), are_named=ops is not None)
     enabled.__enter__()
     return enabled
 
@@ -116,9 +116,11 @@ def _dispatch_keys(op: str, scope: scopes.Scope) -> Iterator[str]:
 
 
 def _may_run(ownership: Ownership, op: str, strict: bool) -> bool:
+    is_named = any(enabled._are_named and op in enabled._ops for enabled in _stack)
     return any(
-        kernel.op == op and not kernel.backward and (strict or not isinstance(kernel.library_is_faster, str))
+        strict or not (isinstance(kernel.library_is_faster, str) or (kernel.seldom_faster and not is_named))
         for _, kernel in ownership.kernels()
+        if kernel.op == op and not kernel.backward
     )
 
 

@@ -11,13 +11,13 @@ from kernport.records import Launch
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """`sums + a @ b`, where `sums` is float32 or None."""
     if TF32:
-        return tl.dot(_nearest_tf32(a), _nearest_tf32(b), sums, input_precision="tf32")
+        return tl.dot(nearest_tf32(a), nearest_tf32(b), sums, input_precision="tf32")
     else:
         return tl.dot(a, b, sums, input_precision="ieee")
 
 
 @triton.jit
-def _nearest_tf32(values: tl.tensor) -> tl.tensor:
+def nearest_tf32(values: tl.tensor) -> tl.tensor:
     """Matrix units drop the last 13 bits, which would bias every product towards zero."""
     rounded = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return tl.where(tl.abs(values) < 3.4e38, rounded, values)

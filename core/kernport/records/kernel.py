@@ -39,6 +39,9 @@ class Kernel:
     portable: bool = False
     library_is_faster: Callable[[Launch], str | None] | str | None = None
     """Gives a reason to leave a call to PyTorch, or is one for all calls. `strict()` overrules it."""
+    seldom_faster: bool = False
+    """The library wins too often for an override to repay what it costs every call. So `enable()` has none
+    for this kernel's sake, unless it names the op or runs under `strict()`."""
     uses_dot: bool = False
     """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
 

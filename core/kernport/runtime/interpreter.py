@@ -167,6 +167,9 @@ def _mend_arithmetic(builder: Any) -> None:
     builder.get_int1_ty = lambda: tl.int1
     builder.get_int1 = lambda value: interpreter.TensorHandle(np.array([value], dtype=bool), tl.int1)
     builder.get_bf16 = lambda value: narrow([value])
+    # It has no type of its own for AMD's flavours.
+    to_ir = tl.dtype.to_ir
+    tl.dtype.to_ir = lambda dtype, builder: dtype if dtype.name in _FLOAT8 else to_ir(dtype, builder)
 
 
 def _mend_reductions() -> None:

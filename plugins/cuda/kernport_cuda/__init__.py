@@ -9,9 +9,6 @@ from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
 from kernport_cuda import devices, library, tuning
 from kernport_cuda.runtime import CudaRuntime
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 _OWN_KERNELS = kernport.kernel_family(
     ("log_softmax", "softmax"),
     short="kernport_cuda.softmaxes.short:Short",
@@ -26,11 +23,15 @@ _HOPPER_KERNELS = [
         name=f"{op}_backward_fused_tail", op=op, code="kernport_cuda.linear_losses:FusedTail", backward=True
     )
     for op in ("linear_cross_entropy", "linear_jsd")
-] + [
-    Kernel(
-        name=f"{op}_persistent", op=op, code="kernport_cuda.products:Persistent", dtypes=dtypes, uses_dot=True
-    )
-    for op, dtypes in (("addmm", _HALVES), ("bmm", _HALVES), ("mm", _HALVES), ("scaled_mm", _FLOAT8))
+]
+_PERSISTENT = "kernport_cuda.products:Persistent"
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_HOPPER_KERNELS += [
+    *(
+        Kernel(name=f"{op}_persistent", op=op, code=_PERSISTENT, uses_dot=True)
+        for op in ("addmm", "bmm", "mm")
+    ),
+    Kernel(name="scaled_mm_persistent", op="scaled_mm", code=_PERSISTENT, uses_dot=True, dtypes=_FLOAT8),
 ]
 
 
@@ -58,7 +59,7 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
     # Elsewhere it is not known how near Triton's product comes to cuBLAS.
     for_arch = _HOPPER_KERNELS if profile.arch == "sm_90" else []
-    return [*_OWN_KERNELS, *for_arch, *map(library.with_verdict, kernport.portable_kernels())]
+    return list(map(library.with_verdict, [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]))
 
 
 @kernport.hookimpl

@@ -9,12 +9,15 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo
+from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo, clamp_to_power_of_two
 from kernport.kernels.products.finishing import TERMS, finish, layouts, picker
-from kernport.kernels.products.tiled import Tiled, accumulate, is_transposed, place_tile, precision
+from kernport.kernels.products.operands import is_transposed, turned, with_packed_operands
+from kernport.kernels.products.tiled import Tiled, accumulate, place_tile, precision
 from kernport.kernels.rows import limited_grid
 
 _WARP_GROUP_ROWS = 64
+_WARP_GROUP_SUMS = 128 * 128
+_STAGED_BYTES = 32768
 _BARRIER_BYTES = 1024
 
 
@@ -45,14 +48,14 @@ def multiply_persistently(
     BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-    PIECES: tl.constexpr, FLATTEN: tl.constexpr = True, WS: tl.constexpr = False,
+    PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile leaves in `PIECES` of its columns, so that staging it takes less room from the pipeline."""
     WIDTH: tl.constexpr = BLOCK_N // PIECES
     steps = tl.cdiv(depth, BLOCK_K)
     # Counted apart, so that the stores need not carry the loads' position through the pipeline.
     finished = tl.program_id(0)
-    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS):
+    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=True):
         batch, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
         sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for step in range(steps):
@@ -63,9 +66,8 @@ def multiply_persistently(
                 b_matrices, batch * b_batch_step, step * BLOCK_K, left, BLOCK_K, BLOCK_N, B_TRANSPOSED
             )
             sums = accumulate(a, b, sums, PRECISION)
-        if not WS:
-            batch, top, left = place_tile(finished, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
-            finished += tl.num_programs(0)
+        batch, top, left = place_tile(finished, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
+        finished += tl.num_programs(0)
         if PIECES == 1:
             pieces = (sums,)
         elif PIECES == 2:
@@ -87,14 +89,10 @@ def multiply_persistently(
 
 def _in_memory_order(matrices: TensorInfo) -> TensorInfo:
     """A descriptor has no stride of 0, so a broadcast batch becomes one matrix."""
-    (batches, *sides), (batch_stride, *strides) = matrices.shape, matrices.strides
-    if is_transposed(matrices):
-        sides, strides = sides[::-1], strides[::-1]
-    return replace(
-        matrices,
-        shape=(batches if batch_stride else 1, *sides),
-        strides=(batch_stride or strides[0], *strides),
-    )
+    runs = turned(matrices, is_transposed(matrices))
+    if runs.strides[0]:
+        return runs
+    return replace(runs, shape=(1, *runs.shape[1:]), strides=(runs.strides[1], *runs.strides[1:]))
 
 
 def _describe(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
@@ -104,30 +102,38 @@ def _describe(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
 
 class Persistent(Tiled):
     def cannot(self, launch: Launch) -> str | None:
-        a, b, y = (launch.tensor(name) for name in "aby")
-        rows, columns, parts = self.tiling(launch)
+        packed, (rows, columns, parts) = with_packed_operands(launch), self.tiling(launch)
+        a, b, y = (packed.tensor(name) for name in "aby")
         if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
             return "it needs Triton 3.6"
         if parts > 1 or min(rows, columns) < _WARP_GROUP_ROWS:
             return "the result has too few tiles of a warp group's size"
         if not all(Descriptor.can_describe(_in_memory_order(matrices)) for matrices in (a, b, y)):
             return "a matrix's rows are not aligned runs"
-        if a.dtype.itemsize == 1 and (
-            is_transposed(a) or not is_transposed(b) or precision(launch) == "widened"
-        ):
-            return "the matrix units read fp8 straight from shared memory only along the depth"
+        is_along_depth = is_transposed(b) and not is_transposed(a)
+        is_direct = precision(packed) not in ("tf32", "widened") and not self.is_on_vector_units(packed)
+        if not (is_direct and (is_along_depth or a.dtype.itemsize == 2)):
+            return "the matrix units cannot read these operands straight from shared memory"
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
         (config,) = super().configs(launch)
-        rows, columns = self.tile(launch, config)
-        result_bytes = rows * columns * launch.tensor("y").dtype.itemsize
-        pieces = max(1, result_bytes // 32768)
-        room = launch.profile.shared_bytes - result_bytes // pieces - _BARRIER_BYTES
-        stages = min(5, room // launch.footprint(config).loaded)
-        return [replace(config.with_meta(PIECES=pieces, PROGRAMS_PER_CORE=1), num_stages=stages)]
+        elements, profile = launch.tile_elements(config), launch.profile
+        # Two programs of one warp group each hide one another's waits, where their sums fit in its registers.
+        most_elements = _WARP_GROUP_SUMS // (2 if precision(launch) == "promoted" else 1)
+        programs = 2 if elements <= most_elements and self.count_tiles(launch, config) > profile.cores else 1
+        result_bytes = elements * launch.tensor("y").dtype.itemsize
+        pieces = clamp_to_power_of_two(result_bytes * programs // _STAGED_BYTES, 1, 4)
+        room = profile.shared_bytes // programs - result_bytes // pieces - _BARRIER_BYTES
+        return [
+            replace(
+                config.with_meta(PIECES=pieces, PROGRAMS_PER_CORE=programs),
+                num_warps=4 if programs == 2 else config.num_warps,
+                num_stages=min(6, room // launch.footprint(config).loaded),
+            )
+        ]
 
-    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+    def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         (rows, columns), step = self.tile(launch, config), config.meta["BLOCK_K"]
         a, b, y = (launch.tensor(name) for name in "aby")
         grid, turns = limited_grid(launch, config, self.count_tiles(launch, config))

@@ -75,7 +75,12 @@ def _profile(
         on_chip_bytes=nram_bytes,
         headroom=_HEADROOM,
         cache_bytes=cache_bytes,
-        dtypes=(torch.float32, torch.float16, *((torch.bfloat16,) if has_bfloat16 else ())),
+        dtypes=(
+            torch.float32,
+            torch.float16,
+            *((torch.bfloat16,) if has_bfloat16 else ()),
+            *((torch.float8_e4m3fn, torch.float8_e5m2) if isa >= 600 else ()),
+        ),
         launch_options=_LAUNCH_OPTIONS,
         has_tf32=isa >= 500,
     )

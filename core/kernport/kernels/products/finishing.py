@@ -57,8 +57,8 @@ def finish(
 
 @triton.jit(do_not_specialize=["n_tiles", "n_rows", "n_parts"])
 def add_parts(
-    parts_ptr: tl.tensor, bias_ptr: tl.tensor, a_scale_ptr: tl.tensor, b_scale_ptr: tl.tensor, y_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_parts: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
+    parts_ptr: tl.tensor, bias_ptr: tl.tensor, a_scale_ptr: tl.tensor, b_scale_ptr: tl.tensor,
+    y_ptr: tl.tensor, n_tiles: tl.tensor, n_parts: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
     bias_row_stride: tl.tensor, bias_col_stride: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
     BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_PARTS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,

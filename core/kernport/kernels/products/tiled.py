@@ -18,6 +18,14 @@ from kernport.kernels.products.finishing import (
     picker,
     product_arguments,
 )
+from kernport.kernels.products.operands import (
+    after_packing,
+    has_wide_loads,
+    hinted,
+    is_transposed,
+    vector_of,
+    with_packed_operands,
+)
 from kernport.kernels.products.tiling import Tiling, choose_tiling
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
@@ -50,20 +58,10 @@ def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.conste
         return dot(a.to(tl.float16), b.to(tl.float16), sums, False)
     elif PRECISION == "promoted":
         return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
+    elif PRECISION == "rounded":
+        return tl.dot(a, b, sums, input_precision="tf32")
     else:
         return dot(a, b, sums, PRECISION == "tf32")
-
-
-@triton.jit
-def hinted(
-    n_rows: tl.tensor, n_cols: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
-    TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The same four, with the compiler told that the matrix's runs are whole vectors."""
-    if TRANSPOSED:
-        return known_multiple(n_rows, VECTOR), n_cols, row_stride, known_multiple(col_stride, VECTOR)
-    else:
-        return n_rows, known_multiple(n_cols, VECTOR), known_multiple(row_stride, VECTOR), col_stride
 
 
 @triton.jit(do_not_specialize=["n_tiles", "part_steps"])
@@ -76,18 +74,19 @@ def multiply_tiles(
     bias_row_stride: tl.tensor, bias_col_stride: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
     BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr, EVEN: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, EVEN: tl.constexpr,
+    A_VECTOR: tl.constexpr, B_VECTOR: tl.constexpr, Y_VECTOR: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
     REORDER: tl.constexpr = None, DOMAINS: tl.constexpr = 1,
 ) -> None:  # fmt: skip
     """A vendor's `REORDER(program, n_tiles, DOMAINS)` may deal the tiles to its caches in another order."""
     a_height, a_width, a_row_step, a_col_step = hinted(
-        n_rows, depth, a_row_stride, a_col_stride, A_TRANSPOSED, VECTOR
+        n_rows, depth, a_row_stride, a_col_stride, A_TRANSPOSED, A_VECTOR
     )
     b_height, b_width, b_row_step, b_col_step = hinted(
-        depth, n_cols, b_row_stride, b_col_stride, B_TRANSPOSED, VECTOR
+        depth, n_cols, b_row_stride, b_col_stride, B_TRANSPOSED, B_VECTOR
     )
-    y_width, near = known_multiple(n_cols, VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
+    y_width, near = known_multiple(n_cols, Y_VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         if REORDER is not None:
@@ -95,8 +94,12 @@ def multiply_tiles(
         matrix, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
         batch, part = matrix // n_parts, matrix % n_parts
         rows, cols = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
-        a_at = batch * known_multiple(a_batch_stride, VECTOR) + rows * a_row_step + near[None, :] * a_col_step
-        b_at = batch * known_multiple(b_batch_stride, VECTOR) + near[:, None] * b_row_step + cols * b_col_step
+        a_at = (
+            batch * known_multiple(a_batch_stride, A_VECTOR) + rows * a_row_step + near[None, :] * a_col_step
+        )
+        b_at = (
+            batch * known_multiple(b_batch_stride, B_VECTOR) + near[:, None] * b_row_step + cols * b_col_step
+        )
         sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for step in range(tl.minimum(part_steps, tl.cdiv(depth, BLOCK_K) - part * part_steps)):
             first = (part * part_steps + step) * BLOCK_K
@@ -120,22 +123,11 @@ def multiply_tiles(
 def precision(launch: Launch) -> str:
     """For `accumulate`. fp8 units keep fewer bits than float32: their sums move to float32 after each step,
     unless the caller asks for speed, and a float32 result does without them."""
+    if launch.scalars.get("is_rounded"):
+        return "rounded"
     if launch.tensor("a").dtype.itemsize > 1 or launch.scalars["fast_accumulation"]:
         return "tf32" if rounds_to_tf32(launch) else "plain"
     return "widened" if launch.tensor("y").dtype == torch.float32 else "promoted"
-
-
-def is_transposed(matrix: TensorInfo) -> bool:
-    return matrix.strides[1] == 1 != matrix.strides[2]
-
-
-def common_vector(*matrices: TensorInfo) -> int:
-    """The most elements, up to 16 bytes of the first matrix, that divide every run and its start."""
-    counts = [16 // matrices[0].dtype.itemsize]
-    for matrix in matrices:
-        along = 1 if is_transposed(matrix) else 2
-        counts += [matrix.shape[along], matrix.strides[0], matrix.strides[3 - along]]
-    return math.gcd(*counts)
 
 
 class Tiled(Schedule):
@@ -149,8 +141,11 @@ class Tiled(Schedule):
         profile = launch.profile
         if not profile.register_bytes:
             return profile.budget_bytes // 12
-        has_more_in_registers = launch.tensor("a").dtype == torch.float32 or precision(launch) != "plain"
-        return profile.register_bytes // (16 if has_more_in_registers else 8)
+        packed = with_packed_operands(launch)
+        is_direct = precision(packed) in ("plain", "rounded") and not self.is_on_vector_units(packed)
+        # Otherwise the operands pass through registers, or a second set of sums is kept there.
+        is_lean = is_direct and all(has_wide_loads(packed.tensor(name)) for name in "ab")
+        return profile.register_bytes // (8 if is_lean else 16)
 
     def tiling(self, launch: Launch) -> Tiling:
         limits = {
@@ -200,7 +195,9 @@ class Tiled(Schedule):
             **strides,
             "A_TRANSPOSED": is_transposed(a),
             "B_TRANSPOSED": is_transposed(b),
-            "VECTOR": math.gcd(common_vector(a, b), launch.sizes["columns"]),
+            "A_VECTOR": vector_of(a),
+            "B_VECTOR": vector_of(b),
+            "Y_VECTOR": math.gcd(16 // launch.tensor("y").dtype.itemsize, launch.sizes["columns"]),
             "EVEN": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
             "PRECISION": precision(launch),
         }
@@ -210,6 +207,10 @@ class Tiled(Schedule):
         return batches * math.prod(map(ceil_div, sides, self.tile(launch, config)))
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        packed = with_packed_operands(launch)
+        return after_packing(launch, packed, config, bind, self.bind_product(packed, config, bind))
+
+    def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_parts, part_steps = cut_depth(launch, config)
         grid, turns = limited_grid(launch, config, self.count_tiles(launch, config) * n_parts)
         arguments = self.arguments(launch, config) | turns | {"n_parts": n_parts, "part_steps": part_steps}

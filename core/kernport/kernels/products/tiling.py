@@ -12,6 +12,7 @@ _A_STEP_OF_DEPTH = 4096
 _A_TILES_ENDS = 128  # in steps of depth
 _A_LAUNCH = 16_000_000
 _A_PARTS_ELEMENT = 1500
+_AN_ELEMENT_FROM_MEMORY = 470
 _LONGEST_SIDE = 256
 
 
@@ -27,6 +28,8 @@ def choose_tiling(
 ) -> Tiling:
     """Large tiles load the least for their work, but may leave cores idle in the last wave."""
 
+    reading = _AN_ELEMENT_FROM_MEMORY * batches * depth * (rows + columns) // cores
+
     def count_tiles(height: int, width: int) -> int:
         return batches * ceil_div(rows, height) * ceil_div(columns, width)
 
@@ -35,7 +38,9 @@ def choose_tiling(
         step = height * width + _A_LOADED_ELEMENT * (height + width) + _A_STEP_OF_DEPTH
         waves = ceil_div(count_tiles(height, width) * parts, cores)
         adding = _A_LAUNCH + _A_PARTS_ELEMENT * parts * batches * rows * columns // cores
-        return waves * step * (ceil_div(depth, parts) + _A_TILES_ENDS) + adding * (parts > 1)
+        work = waves * step * (ceil_div(depth, parts) + _A_TILES_ENDS)
+        # Memory's time hides most of the work, and then a split gains nothing.
+        return max(work, reading + work // 8) + adding * (parts > 1)
 
     sides = [least << doubling for doubling in range((_LONGEST_SIDE // least).bit_length())]
     candidates = [

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.products.finishing import bind_in_parts, cut_depth, layouts, product_arguments
-from kernport.kernels.products.tiled import common_vector, hinted, is_transposed
+from kernport.kernels.products.operands import hinted, is_transposed, vector_of
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
@@ -48,14 +48,14 @@ class Streamed(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         b, profile, (depth, columns) = launch.tensor("b"), launch.profile, launch.tensor("b").shape[1:]
-        elements = 8192 // b.dtype.itemsize
         wanted = profile.cores * (_PROGRAMS_PER_SM if profile.register_bytes else 1)
         if is_transposed(b):
-            block_k = min(next_power_of_two(depth), elements // 4)
+            elements = 8192 // b.dtype.itemsize
+            block_k = min(next_power_of_two(depth), elements // 2)
             block_n = min(elements // block_k, next_power_of_two(columns))
         else:
             block_n = min(next_power_of_two(columns), 256 // b.dtype.itemsize)
-            block_k = elements // block_n
+            block_k = min(16384 // b.dtype.itemsize // block_n, next_power_of_two(depth))
         parts = min(wanted // ceil_div(columns, block_n), depth // (_LEAST_STEPS_A_PART * block_k))
         meta = {"BLOCK_N": block_n, "BLOCK_K": block_k, "PARTS": max(1, parts), "CACHE_HINTS": False}
         return [Config(meta={**meta, "PROGRAMS_PER_CORE": 0 if profile.register_bytes else 1})]
@@ -98,7 +98,7 @@ class Streamed(Schedule):
                 b_row_stride=b.strides[1],
                 b_col_stride=b.strides[2],
                 TRANSPOSED=is_transposed(b),
-                VECTOR=common_vector(b),
+                VECTOR=vector_of(b),
                 EVICT="evict_first" if streams else "",
             )
 

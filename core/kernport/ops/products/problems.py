@@ -11,8 +11,6 @@ from kernport.ops.walking import kernels_for
 from kernport.records import FLOAT_DTYPES, Kernel, Problem, TensorInfo
 
 _SCALARS = {"alpha": 1.0, "beta": 1.0, "allows_tf32": False, "fast_accumulation": False}
-# An operand is read once for each tile of the other. From here on, a copy that makes its loads wide pays.
-_REUSED_OFTEN = 512
 _MULTIPLIES_AN_ELEMENT = 400
 
 
@@ -34,12 +32,8 @@ def product_problem(
 ) -> Problem:
     """The `terms` broadcast to the result: a `bias`, and the scales, which the kernels get contiguous."""
     inputs = {"a": a, "b": b, **terms}
-    reuses = {"a": b.shape[-1], "b": a.shape[-2]}
-    copied = [
-        name for name, count in reuses.items() if count >= _REUSED_OFTEN and _is_scattered(inputs[name])
-    ]
-    scales = [name for name in terms if name != "bias"]
-    copied += [name for name in scales if (scale := terms[name]) is not None and not scale.is_contiguous()]
+    scales = {name: term for name, term in terms.items() if name != "bias" and term is not None}
+    copied = [name for name, scale in scales.items() if not scale.is_contiguous()]
     layouts = {
         name: None
         if x is None
@@ -66,10 +60,6 @@ def problem_of(
     return Problem(
         sizes=sizes, tensors=tensors, outputs=(y,), scalars=_SCALARS | scalars, accumulators=others
     )
-
-
-def _is_scattered(matrix: Tensor | None) -> bool:
-    return matrix is not None and 1 not in matrix.stride()[-2:]
 
 
 def product_work(a: Tensor, b: Tensor, *_: Any, **__: Any) -> tuple[torch.device, int]:

@@ -16,6 +16,7 @@ MM = [
     sample(
         "sliced, unaligned", lambda make: (make(9, 40)[:, ::2], shifted(make, 20, 8)), upstream="broadcast"
     ),
+    sample("large, unaligned", lambda make: (make(257, 65), make(264, 65).t()), frozen=("input", "mat2")),
     sample("a depth of one", lambda make: (make(18, 1), make(1, 1).expand(1, 3))),
     sample(
         "a float32 result", lambda make: (make(8, 32), make(32, 16), torch.float32), frozen=("input", "mat2")

@@ -33,3 +33,8 @@ kl_div_backward_blocks:
 # The gradient's pass then finds much of each row in L2.
 linear_cross_entropy_chunked:
   - META: {FUSED_ROWS: true}
+
+# The matrix is read once, and each thread should have several vectors of it in flight.
+mv_streamed:
+  - META: {CACHE_HINTS: true}
+    num_warps: 4

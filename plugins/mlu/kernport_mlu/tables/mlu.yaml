@@ -80,3 +80,13 @@ linear_cross_entropy_chunked: *computing_per_core
 linear_cross_entropy_backward_recomputed: *computing_per_core
 linear_jsd_chunked: *computing_per_core
 linear_jsd_backward_recomputed: *computing_per_core
+
+# The next operands arrive while the matrix unit works.
+mm_tiled: &multiplying
+  - gen: true
+    param_map: {META: {PROGRAMS_PER_CORE: 1}, num_stages: stages}
+    stages: [1, 3]
+addmm_tiled: *multiplying
+bmm_tiled: *multiplying
+scaled_mm_tiled: *multiplying
+mv_streamed: *copying_per_core
