@@ -111,7 +111,9 @@ def _check(op, info, sample, dtype):
         try:
             torch.testing.assert_close(got, wanted, equal_nan=True)
         except AssertionError:
-            exact = _results(info, *tree_map(_in_float64, theirs))[position]
+            # PyTorch's own takes nothing but fp8.
+            widely = kernport.get_op(op).spec.reference if op == "scaled_mm" else info
+            exact = _results(widely, *tree_map(_in_float64, theirs))[position]
             problem = find_inaccuracy(
                 got, wanted, exact, Tolerance(), dtype if dtype.is_floating_point else got.dtype
             )

@@ -85,7 +85,6 @@ def add_parts(
 def product_arguments(launch: Launch) -> dict[str, Any]:
     """The sizes, `INDEX`, and the scalars of `finish`."""
     bias, a_scale, b_scale = layouts(launch, *TERMS)
-    result = launch.tensor("y").dtype
     return {
         "n_rows": launch.sizes["rows"],
         "n_cols": launch.sizes["columns"],
@@ -97,7 +96,7 @@ def product_arguments(launch: Launch) -> dict[str, Any]:
         "BIAS": _varies_along(bias),
         "A_SCALE": _varies_along(a_scale),
         "B_SCALE": _varies_along(b_scale),
-        "LIMIT": torch.finfo(result).max if result.itemsize == 1 else None,
+        "LIMIT": launch.scalars["limit"],
         "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
     }
 

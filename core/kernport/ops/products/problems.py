@@ -10,7 +10,7 @@ from torch import Tensor
 from kernport.ops.walking import kernels_for
 from kernport.records import FLOAT_DTYPES, Kernel, Problem, TensorInfo
 
-_SCALARS = {"alpha": 1.0, "beta": 1.0, "allows_tf32": False, "fast_accumulation": False}
+_SCALARS = {"alpha": 1.0, "beta": 1.0, "allows_tf32": False, "fast_accumulation": False, "limit": None}
 _MULTIPLIES_AN_ELEMENT = 400
 
 

@@ -22,7 +22,7 @@ def _scaled_mm(
 ) -> Tensor:  # fmt: skip
     """`(scale_a * input) @ (scale_b * mat2) + bias` for fp8 matrices, as `torch._scaled_mm`, in any layout.
 
-    A scale is one float32, or [rows, 1] for `input` and [1, columns] for `mat2`. An fp8 result saturates.
+    A scale is one float32, or [rows, 1] for `input` and [1, columns] for `mat2`.
     """
     dtype = out_dtype or input.dtype
     if fault := _find_fault(input, mat2, scale_a, scale_b, bias, dtype):
@@ -33,8 +33,14 @@ def _scaled_mm(
     with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
         y = torch.mm(a, b) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     y = y if bias is None else y + widened(bias).flatten()
-    limit = torch.finfo(dtype).max
-    return (y.clamp(-limit, limit) if dtype.itemsize == 1 else y).to(dtype)
+    limit = _saturation(input, dtype)
+    return (y.clamp(-limit, limit) if limit else y).to(dtype)
+
+
+def _saturation(input: Tensor, dtype: torch.dtype) -> float | None:
+    """Only on a CPU does PyTorch let an fp8 result overflow, and only in the type that has an infinity."""
+    overflows = dtype.itemsize > 1 or (input.is_cpu and dtype == torch.float8_e5m2)
+    return None if overflows else torch.finfo(dtype).max
 
 
 def _find_fault(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, dtype: Any) -> str | None:
@@ -103,7 +109,7 @@ def _describe(
     if bias is not None and bias.shape[-1:] != b.shape[1:] and bias.dim():
         return "the bias is no row"
     terms = {"bias": bias, "a_scale": scale_a, "b_scale": scale_b}
-    return product_problem(a, b, terms, dtype, fast_accumulation=fast)
+    return product_problem(a, b, terms, dtype, fast_accumulation=fast, limit=_saturation(a, dtype))
 
 
 def _from_aten(*args: Any, **kwargs: Any) -> dict[str, Any] | None:
