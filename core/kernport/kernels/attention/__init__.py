@@ -1,0 +1,1 @@
+"""Attention in tiles, so that no matrix of scores ever reaches memory."""

@@ -1,0 +1,57 @@
+"""Attention on Hopper: the core's kernels, whose steps the copy engine reads through tensor descriptors.
+
+That frees the registers and instructions of every address and bound, which pays for larger tiles.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernport import Descriptor, Launch, TensorInfo
+from kernport.kernels.attention import schedules
+
+
+@triton.jit
+def read_described(
+    source: Any, batch: tl.tensor, head: tl.tensor, first: tl.tensor, n_rows: tl.tensor,
+    batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    place = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(first, tl.int32), 0]
+    return source.load(place).reshape(ROWS, BLOCK)
+
+
+def _view(launch: Launch, name: str) -> TensorInfo:
+    """A descriptor wants a stride even for a dim of one."""
+    info = launch.tensor(name)
+    strides = [stride if size > 1 else info.strides[2] for size, stride in zip(info.shape, info.strides, strict=True)]
+    return replace(info, strides=(*strides[:-1], 1))
+
+
+class _Described(schedules._Attention):
+    read = read_described
+
+    def cannot(self, launch: Launch) -> str | None:
+        if launch.tensor("q").dtype.itemsize != 2:
+            return "it takes only half precision"
+        stepped = ("k", "v", "q", "dy") if launch.kernel.backward else ("k", "v")
+        if not all(Descriptor.can_describe(_view(launch, name)) for name in stepped):
+            return "a tensor is broadcast, or its rows are not aligned"
+        return super().cannot(launch)
+
+    def source(self, launch: Launch, name: str, rows: int, width: int) -> TensorInfo:
+        return Descriptor.over(_view(launch, name), 1, 1, rows, width)
+
+
+class Split(_Described, schedules.Split):
+    pass
+
+
+class Tiled(_Described, schedules.Tiled):
+    pass
+
+
+class Gradients(_Described, schedules.Gradients):
+    pass
