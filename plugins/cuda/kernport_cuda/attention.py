@@ -4,7 +4,6 @@ That frees the registers and instructions of every address and bound, which pays
 """
 
 from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,7 +14,7 @@ from kernport.kernels.attention import schedules
 
 @triton.jit
 def read_described(
-    source: Any, batch: tl.tensor, head: tl.tensor, first: tl.tensor, n_rows: tl.tensor,
+    source: tl.tensor, batch: tl.tensor, head: tl.tensor, first: tl.tensor, n_rows: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -23,9 +22,8 @@ def read_described(
     return source.load(place).reshape(ROWS, BLOCK)
 
 
-def _view(launch: Launch, name: str) -> TensorInfo:
+def _view(info: TensorInfo) -> TensorInfo:
     """A descriptor wants a stride even for a dim of one."""
-    info = launch.tensor(name)
     strides = [stride if size > 1 else info.strides[2] for size, stride in zip(info.shape, info.strides, strict=True)]
     return replace(info, strides=(*strides[:-1], 1))
 
@@ -37,12 +35,12 @@ class _Described(schedules._Attention):
         if launch.tensor("q").dtype.itemsize != 2:
             return "it takes only half precision"
         stepped = ("k", "v", "q", "dy") if launch.kernel.backward else ("k", "v")
-        if not all(Descriptor.can_describe(_view(launch, name)) for name in stepped):
+        if not all(Descriptor.can_describe(_view(launch.tensor(name))) for name in stepped):
             return "a tensor is broadcast, or its rows are not aligned"
         return super().cannot(launch)
 
-    def source(self, launch: Launch, name: str, rows: int, width: int) -> TensorInfo:
-        return Descriptor.over(_view(launch, name), 1, 1, rows, width)
+    def source(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
+        return Descriptor.over(_view(info), 1, 1, rows, width)
 
 
 class Split(_Described, schedules.Split):

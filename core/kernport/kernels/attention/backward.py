@@ -20,13 +20,25 @@ from kernport.kernels.attention.scores import (
 from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
+N_NOTES = tl.constexpr(3)
+
+
+@triton.jit
+def _read_note(
+    source: tl.tensor, unit: tl.tensor, note: tl.tensor, first: tl.tensor, n_noted: tl.tensor,
+    READ: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The notes are [heads of the whole batch, `N_NOTES`, steps, `BLOCK_N`]."""
+    step = first // BLOCK_N
+    return READ(source, unit, note, step, step + 1, N_NOTES * n_noted, n_noted, BLOCK_N, 1, BLOCK_N, BLOCK_N, 16)
+
 
 @triton.jit(do_not_specialize=VARYING)
 def query_gradients(
     dy_ptr: tl.tensor, q_ptr: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
-    y_ptr: tl.tensor, stats_ptr: tl.tensor, means_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
+    y_ptr: tl.tensor, stats_ptr: tl.tensor, notes_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
     n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    n_noted: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -41,7 +53,7 @@ def query_gradients(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    n_blocks = tl.cdiv(n_queries, BLOCK_M)
+    n_blocks = tl.cdiv(n_noted, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         unit, block = locate_tile(pick_tile(turn, n_tiles, False, INDEX), n_units, n_blocks, section)
         batch, head, first = unit // n_heads, unit % n_heads, (n_blocks - 1 - block) * BLOCK_M
@@ -53,15 +65,20 @@ def query_gradients(
         dy = load_rows(dy_ptr + dy_at, inside, V_WIDTH, BLOCK_V)
         y = load_rows(y_ptr + y_at, inside, V_WIDTH, BLOCK_V)
         q = load_rows(q_ptr + q_at, inside, K_WIDTH, BLOCK_K)
-        levels, logs = load_statistics(stats_ptr, unit, queries[:, None], n_queries, FOLDED)
+        levels, logs = load_statistics(stats_ptr, unit, queries, n_queries, FOLDED)
         means = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
-        tl.store(means_ptr + unit * n_queries + queries, means, inside)
+        notes = notes_ptr + unit * N_NOTES * n_noted + queries
+        tl.store(notes, means, queries < n_noted)
+        tl.store(notes + n_noted, levels, queries < n_noted)
+        if not FOLDED:
+            tl.store(notes + 2 * n_noted, logs, queries < n_noted)
 
         mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = queries[:, None] * known_multiple(mask_row_stride, MASK_VECTOR)
         dq, start = tl.zeros([BLOCK_M, BLOCK_K], tl.float32), tl.zeros_like(first)
         whole, stop = key_range(start, n_keys.to(INDEX), first, first + BLOCK_M - 1, CAUSAL, BLOCK_N)
         for EDGE in tl.static_range(0 if dq_ptr is None and dmask_ptr is None else 2):
+          if (whole if EDGE else start) < (stop if EDGE else whole):
             for step in range(whole if EDGE else start, stop if EDGE else whole, BLOCK_N):
                 keys = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
                 k = READ(
@@ -79,7 +96,7 @@ def query_gradients(
                 scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
                 if EDGE:
                     scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
-                weights = to_weights(scores, levels, logs, factor, FOLDED)
+                weights = to_weights(scores, levels[:, None], logs[:, None], factor, FOLDED)
                 dscores = weights * (dot(dy, tl.trans(v), None, TF32) - means[:, None])
                 if dmask_ptr is not None:
                     width = known_multiple(n_keys, MASK_VECTOR)
@@ -95,9 +112,9 @@ def query_gradients(
 @triton.jit(do_not_specialize=VARYING)
 def key_gradients(
     dy_source: tl.tensor, q_source: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, mask_ptr: tl.tensor,
-    stats_ptr: tl.tensor, means_ptr: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
+    notes_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
     n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    n_noted: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -134,6 +151,7 @@ def key_gradients(
             head, q_unit = shared * group + member, unit * group + member
             mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
             for BELOW in tl.static_range(0 if CAUSAL else 1, 2):
+              if (whole if BELOW else start) < (stop if BELOW else tl.minimum(whole, stop)):
                 for step in range(whole if BELOW else start, stop if BELOW else tl.minimum(whole, stop), BLOCK_N):
                     queries = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
                     q = READ(
@@ -148,7 +166,8 @@ def key_gradients(
                         mask_ptr, mask_at, queries * known_multiple(mask_row_stride, MASK_VECTOR),
                         queries < n_queries, keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
                     )  # fmt: skip
-                    levels, logs = load_statistics(stats_ptr, q_unit, queries, n_queries, FOLDED)
+                    levels = _read_note(notes_source, q_unit, 1, step, n_noted, READ, BLOCK_N)
+                    logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, READ, BLOCK_N)
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
                     if EARLY:
                         dweights = dot(v, tl.trans(dy), None, TF32)
@@ -158,7 +177,7 @@ def key_gradients(
                     if dv_ptr is not None:
                         dv = dot(weights.to(dy.dtype), dy, dv, TF32)
                     if dk_ptr is not None:
-                        means = tl.load(means_ptr + q_unit * n_queries + queries, queries < n_queries, 0.0)
+                        means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
                         if not EARLY:
                             dweights = dot(v, tl.trans(dy), None, TF32)
                         dk = dot((weights * (dweights - means)).to(q.dtype), q, dk, TF32)

@@ -21,7 +21,7 @@ from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, pick_tile
 
 VARYING = [
-    *("n_tiles", "n_units", "n_heads", "n_queries", "n_keys", "n_parts", "span", "section", "n_inner"),
+    *("n_tiles", "n_units", "n_heads", "n_queries", "n_keys", "n_noted", "n_parts", "span", "section", "n_inner"),
     *("mask_outer_stride", "mask_inner_stride", "mask_head_stride", "mask_row_stride"),
 ]
 """A new length or batch size must not cost a compile."""
@@ -45,7 +45,7 @@ def attend(
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    LAGGED: tl.constexpr = 0, FUSED: tl.constexpr = True, WS: tl.constexpr = False,
+    LAGGED: tl.constexpr = 0, FUSED: tl.constexpr = True, WS: tl.constexpr = True,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_queries * PACK, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -76,7 +76,7 @@ def attend(
             )  # fmt: skip
             scores = hide_unseen(dot(q, tl.trans(k), None, TF32), queries[:, None], top + tl.arange(0, BLOCK_N)[None, :], n_keys, CAUSAL)
             weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor, FUSED)
-            held = weights.to(q.dtype)
+            held = weights
             whole = tl.minimum(whole, top)
             for INNER in tl.static_range(0 if CAUSAL and BLOCK_M > BLOCK_N else 1, 2):
                 for back in range(top - whole if INNER else 0, top if INNER else top - whole, BLOCK_N):
@@ -90,17 +90,18 @@ def attend(
                         v_source, batch, head // group, step + BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
                         BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
-                    sums = dot(held, v, sums * decay[:, None], TF32)
+                    sums = dot(held.to(q.dtype), v, sums * decay[:, None], TF32)
                     if not INNER:
                         scores = hide_unseen(scores, queries[:, None], step + tl.arange(0, BLOCK_N)[None, :], n_keys, CAUSAL)
                     weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor, FUSED)
-                    held = weights.to(q.dtype)
+                    held = weights
             v = READ(
                 v_source, batch, head // group, start, n_keys, v_batch_stride, v_head_stride, v_row_stride,
                 BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
             )  # fmt: skip
-            sums = dot(held, v, sums * decay[:, None], TF32)
+            sums = dot(held.to(q.dtype), v, sums * decay[:, None], TF32)
         for EDGE in tl.static_range(0 if LAGGED else 2):
+          if not WS or (whole if EDGE else start) < (stop if EDGE else whole):
             for step in range(whole if EDGE else start, stop if EDGE else whole, BLOCK_N):
                 keys = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
                 k = READ(

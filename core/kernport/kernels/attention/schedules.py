@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from kernport.kernels.attention.addressing import read_rows
-from kernport.kernels.attention.backward import key_gradients, query_gradients
+from kernport.kernels.attention.backward import N_NOTES, key_gradients, query_gradients
 from kernport.kernels.attention.forward import PART_TAIL, attend, merge_parts
 from kernport.kernels.dots import rounds_to_tf32
 from kernport.kernels.rows import limited_grid
@@ -95,9 +95,9 @@ class _Attention(Schedule):
 
     read: Any = read_rows
 
-    def source(self, launch: Launch, name: str, rows: int, width: int) -> TensorInfo:
+    def source(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
         """A tensor that `read` steps through in such tiles, as it is bound."""
-        return launch.tensor(name)
+        return info
 
     def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
         """Rows held, rows a step, warps and stages, where shared memory is ample."""
@@ -153,7 +153,7 @@ class _Attention(Schedule):
     def sources(self, launch: Launch, rows: int, narrow: str, wide: str) -> list[TensorInfo]:
         """Those of a key's width and of a value's."""
         pairs = zip((narrow, wide), padded_widths(launch), strict=True)
-        return [self.source(launch, name, rows, width) for name, width in pairs]
+        return [self.source(launch.tensor(name), rows, width) for name, width in pairs]
 
 
 def _ever_smaller(config: Config, least: int) -> Iterator[Config]:
@@ -223,24 +223,25 @@ class Gradients(_Attention):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         sizes, step = launch.sizes, config.meta["BLOCK_N"]
         dy, q, k, v, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
-        layout = TensorInfo.dense([sizes["batch"] * sizes["heads"], sizes["queries"]], torch.float32)
-        allocate, scalars = bind.allocator(layout), {**_arguments(launch), "READ": self.read}
+        n_steps = ceil_div(sizes["queries"], step)
+        layout = TensorInfo.dense([sizes["batch"] * sizes["heads"], N_NOTES.value, n_steps, step], torch.float32)
+        allocate, scalars = bind.allocator(layout), {**_arguments(launch), "READ": self.read, "n_noted": n_steps * step}
 
-        grid, tiling = _tiling(launch, config, 1, sizes["queries"], sizes["keys"] / sizes["group"])
+        grid, tiling = _tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         q_step = config.meta.get("QN", step)
         tensors = [dy, q, *self.sources(launch, q_step, "k", "v"), mask, y, stats, layout, dq, dmask]
         by_queries = bind(query_gradients, grid, tensors, **scalars, **tiling, BLOCK_N=q_step)
         by_keys = None
         if dk or dv:
             grid, tiling = _tiling(launch, config, sizes["group"], sizes["keys"], sizes["queries"] * sizes["group"])
-            tensors = [*reversed(self.sources(launch, step, "q", "dy")), k, v, mask, stats, layout, dk, dv]
+            tensors = [*reversed(self.sources(launch, step, "q", "dy")), k, v, mask, self.source(layout, 1, step), dk, dv]
             by_keys = bind(key_gradients, grid, tensors, **scalars, **tiling)
 
         def run(*tensors: Any) -> None:
             *inputs, y, stats, dq, dk, dv, dmask = tensors
-            means = allocate()
-            by_queries(*inputs, y, stats, means, dq, dmask)
+            notes = allocate()
+            by_queries(*inputs, y, stats, notes, dq, dmask)
             if by_keys:
-                by_keys(*inputs, stats, means, dk, dv)
+                by_keys(*inputs, notes, dk, dv)
 
         return run
