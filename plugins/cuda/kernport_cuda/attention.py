@@ -28,14 +28,12 @@ def _view(info: TensorInfo) -> TensorInfo:
     return replace(info, strides=(*strides[:-1], 1))
 
 
-class _Described(schedules._Attention):
+class _Described(schedules.Attention):
     read = read_described
 
     def cannot(self, launch: Launch) -> str | None:
-        if launch.tensor("q").dtype.itemsize != 2:
-            return "it takes only half precision"
-        stepped = ("k", "v", "q", "dy") if launch.kernel.backward else ("k", "v")
-        if not all(Descriptor.can_describe(_view(launch.tensor(name))) for name in stepped):
+        read = [info for name in ("q", "k", "v", "dy") if (info := launch.tensors.get(name))]
+        if not all(Descriptor.can_describe(_view(info)) for info in read):
             return "a tensor is broadcast, or its rows are not aligned"
         return super().cannot(launch)
 
@@ -43,12 +41,11 @@ class _Described(schedules._Attention):
         return Descriptor.over(_view(info), 1, 1, rows, width)
 
 
-class Split(_Described, schedules.Split):
-    pass
-
-
 class Tiled(_Described, schedules.Tiled):
-    pass
+    def cannot(self, launch: Launch) -> str | None:
+        if schedules.Split().cannot(launch) is None:
+            return "its few tiles are better split, and then memory is the limit"
+        return super().cannot(launch)
 
 
 class Gradients(_Described, schedules.Gradients):

@@ -60,15 +60,3 @@ def read_rows(
     source += row_starts(batch, head, first, batch_stride, head_stride, row_stride, VECTOR)
     starts = source + rows.to(batch.dtype) * known_multiple(row_stride, VECTOR)
     return load_rows(starts, rows < n_rows - first, WIDTH, BLOCK)
-
-
-@triton.jit
-def key_range(
-    start: tl.tensor, stop: tl.tensor, first_query: tl.tensor, last_query: tl.tensor,
-    CAUSAL: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Where the steps end of which these queries see every key, and where their keys end."""
-    whole = stop
-    if CAUSAL:
-        whole, stop = tl.minimum(stop, first_query + 1), tl.minimum(stop, last_query + 1)
-    return tl.maximum(start, whole // BLOCK_N * BLOCK_N), stop

@@ -1,13 +1,14 @@
 """Two launches, each of which computes the weights again, so that every gradient has one writer.
 
-The first holds queries and steps through the keys. It also leaves each row's `mean`: the weighted mean of its
-weights' gradients. The second holds keys, and steps through the queries of every head that shares them.
+The first holds queries and steps through the keys. The second holds keys, and steps through the queries of every
+head that shares them. The first leaves it notes on each query, padded to whole steps: the weighted mean of its
+weights' gradients, and its statistics.
 """
 
 import triton
 import triton.language as tl
 
-from kernport.kernels.attention.addressing import key_range, load_rows, locate_tile, row_starts, store_rows
+from kernport.kernels.attention.addressing import load_rows, locate_tile, row_starts, store_rows
 from kernport.kernels.attention.forward import VARYING
 from kernport.kernels.attention.scores import (
     hide_unseen,
@@ -17,6 +18,7 @@ from kernport.kernels.attention.scores import (
     to_scores,
     to_weights,
 )
+from kernport.kernels.attention.steps import count_steps, find_step, in_steps, surveyed_bounds
 from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
@@ -35,8 +37,9 @@ def _read_note(
 
 @triton.jit(do_not_specialize=VARYING)
 def query_gradients(
-    dy_ptr: tl.tensor, q_ptr: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
-    y_ptr: tl.tensor, stats_ptr: tl.tensor, notes_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
+    dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
+    bounds_ptr: tl.tensor, y_ptr: tl.tensor, stats_ptr: tl.tensor,
+    notes_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
     n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
     n_noted: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
@@ -51,7 +54,7 @@ def query_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, QREG: tl.constexpr = False,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_noted, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -59,12 +62,16 @@ def query_gradients(
         batch, head, first = unit // n_heads, unit % n_heads, (n_blocks - 1 - block) * BLOCK_M
         queries = first + tl.arange(0, BLOCK_M)
         inside = queries < n_queries
-        dy_at = row_starts(batch, head, queries, dy_batch_stride, dy_head_stride, dy_row_stride, VECTOR)
+        q = READ(
+            q_source, batch, head, first, n_queries,
+            q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
+        )  # fmt: skip
+        dy = READ(
+            dy_source, batch, head, first, n_queries,
+            dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
+        )  # fmt: skip
         y_at = row_starts(batch, head, queries, y_batch_stride, y_head_stride, y_row_stride, VECTOR)
-        q_at = row_starts(batch, head, queries, q_batch_stride, q_head_stride, q_row_stride, VECTOR)
-        dy = load_rows(dy_ptr + dy_at, inside, V_WIDTH, BLOCK_V)
         y = load_rows(y_ptr + y_at, inside, V_WIDTH, BLOCK_V)
-        q = load_rows(q_ptr + q_at, inside, K_WIDTH, BLOCK_K)
         levels, logs = load_statistics(stats_ptr, unit, queries, n_queries, FOLDED)
         means = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
         notes = notes_ptr + unit * N_NOTES * n_noted + queries
@@ -75,35 +82,49 @@ def query_gradients(
 
         mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = queries[:, None] * known_multiple(mask_row_stride, MASK_VECTOR)
-        dq, start = tl.zeros([BLOCK_M, BLOCK_K], tl.float32), tl.zeros_like(first)
-        whole, stop = key_range(start, n_keys.to(INDEX), first, first + BLOCK_M - 1, CAUSAL, BLOCK_N)
+        if QREG:
+            q = tl.dot(q, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
+        if QREG > 1:
+            dy = tl.dot(dy, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
+        dq = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
+        start, stop = tl.zeros_like(first), n_keys.to(INDEX)
+        low, high = start, stop
+        if CAUSAL:
+            high, stop = tl.minimum(stop, first + 1), tl.minimum(stop, first + BLOCK_M)
+        if bounds_ptr is not None:
+            start, low, high, stop = surveyed_bounds(
+                bounds_ptr, batch, queries, n_queries, n_inner, mask_outer_stride, mask_inner_stride
+            )
+        start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
         for EDGE in tl.static_range(0 if dq_ptr is None and dmask_ptr is None else 2):
-          if (whole if EDGE else start) < (stop if EDGE else whole):
-            for step in range(whole if EDGE else start, stop if EDGE else whole, BLOCK_N):
-                keys = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
-                k = READ(
-                    k_source, batch, head // group, step, n_keys, k_batch_stride, k_head_stride, k_row_stride,
-                    BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
-                )  # fmt: skip
-                v = READ(
-                    v_source, batch, head // group, step, n_keys, v_batch_stride, v_head_stride, v_row_stride,
-                    BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
-                )  # fmt: skip
-                mask = None if mask_ptr is None else load_mask(
-                    mask_ptr, mask_at, mask_rows, inside[:, None], keys, n_keys, mask_key_stride,
-                    BY_QUERY, BY_KEY, MASK_VECTOR,
-                )  # fmt: skip
-                scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
-                if EDGE:
-                    scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
-                weights = to_weights(scores, levels[:, None], logs[:, None], factor, FOLDED)
-                dscores = weights * (dot(dy, tl.trans(v), None, TF32) - means[:, None])
-                if dmask_ptr is not None:
-                    width = known_multiple(n_keys, MASK_VECTOR)
-                    dmask_at = (unit * n_queries + queries[:, None]) * width + keys
-                    tl.store(dmask_ptr + dmask_at, dscores, inside[:, None] & (keys < width))
-                if dq_ptr is not None:
-                    dq = dot(dscores.to(k.dtype), k, dq, TF32)
+            n_steps = count_steps(start, low, high, stop, EDGE)
+            if n_steps > 0:
+                for index in range(n_steps):
+                    step = find_step(index, start, low, high, EDGE, BLOCK_N)
+                    keys = step + tl.arange(0, BLOCK_N)[None, :]
+                    k = READ(
+                        k_source, batch, head // group, step, n_keys,
+                        k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                    )  # fmt: skip
+                    v = READ(
+                        v_source, batch, head // group, step, n_keys,
+                        v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
+                    )  # fmt: skip
+                    mask = load_mask(
+                        mask_ptr, mask_at, mask_rows, inside[:, None], keys, n_keys, mask_key_stride,
+                        BY_QUERY, BY_KEY, MASK_VECTOR,
+                    ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
+                    scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
+                    if EDGE:
+                        scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
+                    weights = to_weights(scores, levels[:, None], logs[:, None], factor, FOLDED)
+                    dscores = weights * (dot(dy, tl.trans(v), None, TF32) - means[:, None])
+                    if dmask_ptr is not None:
+                        width = known_multiple(n_keys, MASK_VECTOR)
+                        dmask_at = (unit * n_queries + queries[:, None]) * width + keys
+                        tl.store(dmask_ptr + dmask_at, dscores, inside[:, None] & (keys < width))
+                    if dq_ptr is not None:
+                        dq = dot(dscores.to(k.dtype), k, dq, TF32)
         if dq_ptr is not None:
             dq_at = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)
             store_rows(dq_ptr + dq_at, inside, dq * scale, K_WIDTH)
@@ -111,10 +132,10 @@ def query_gradients(
 
 @triton.jit(do_not_specialize=VARYING)
 def key_gradients(
-    dy_source: tl.tensor, q_source: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, mask_ptr: tl.tensor,
-    notes_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
+    dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
+    bounds_ptr: tl.tensor, notes_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
     n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    n_noted: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    n_noted: tl.tensor, section: tl.tensor, n_shares: tl.tensor, scale: tl.tensor, factor: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -123,7 +144,7 @@ def key_gradients(
     dv_batch_stride: tl.tensor, dv_head_stride: tl.tensor, dv_row_stride: tl.tensor,
     n_inner: tl.tensor, mask_outer_stride: tl.tensor, mask_inner_stride: tl.tensor,
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
-    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, READ: tl.constexpr,
+    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, GROUP: tl.constexpr, READ: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -132,55 +153,78 @@ def key_gradients(
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
     A query past the end has no weights and a key past the end is not stored, so neither needs hiding.
+    Where several programs share a tile's steps, each writes a batch of gradients of its own.
     """
-    n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // group
+    n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
     for turn in range(count_turns(n_tiles, PERSISTENT)):
-        unit, block = locate_tile(pick_tile(turn, n_tiles, False, INDEX), n_units, n_blocks, section)
-        batch, shared, first = unit // n_shared, unit % n_shared, block * BLOCK_M
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        unit, block = locate_tile(tile // n_shares, n_units, n_blocks, section)
+        batch, shared, first, share = unit // n_shared, unit % n_shared, block * BLOCK_M, tile % n_shares
         keys = first + tl.arange(0, BLOCK_M)
         inside = keys < n_keys
-        k_at = row_starts(batch, shared, keys, k_batch_stride, k_head_stride, k_row_stride, VECTOR)
-        v_at = row_starts(batch, shared, keys, v_batch_stride, v_head_stride, v_row_stride, VECTOR)
-        k, v = load_rows(k_ptr + k_at, inside, K_WIDTH, BLOCK_K), load_rows(v_ptr + v_at, inside, V_WIDTH, BLOCK_V)
+        k = READ(
+            k_source, batch, shared, first, n_keys,
+            k_batch_stride, k_head_stride, k_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
+        )  # fmt: skip
+        v = READ(
+            v_source, batch, shared, first, n_keys,
+            v_batch_stride, v_head_stride, v_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
+        )  # fmt: skip
+
         dk, dv = tl.zeros([BLOCK_M, BLOCK_K], tl.float32), tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
-        start, stop = tl.zeros_like(first), n_queries.to(INDEX)
-        whole = start
+        start, stop = tl.zeros_like(first), n_noted.to(INDEX)
+        low, high = start, stop
         if CAUSAL:
-            start, whole = first // BLOCK_N * BLOCK_N, tl.cdiv(first + BLOCK_M, BLOCK_N) * BLOCK_N
-        for member in range(group):
-            head, q_unit = shared * group + member, unit * group + member
-            mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
-            for BELOW in tl.static_range(0 if CAUSAL else 1, 2):
-              if (whole if BELOW else start) < (stop if BELOW else tl.minimum(whole, stop)):
-                for step in range(whole if BELOW else start, stop if BELOW else tl.minimum(whole, stop), BLOCK_N):
-                    queries = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
+            start, low = first, first + BLOCK_M - 1
+        if bounds_ptr is not None:
+            start, low, high, stop = surveyed_bounds(
+                bounds_ptr, batch, keys, n_keys, n_inner, mask_outer_stride, mask_inner_stride
+            )
+        start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
+        for EDGE in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
+            n_steps = GROUP * count_steps(start, low, high, stop, EDGE)
+            if n_steps > share:
+                for index in range(share, n_steps, n_shares):
+                    step = find_step(index // GROUP, start, low, high, EDGE, BLOCK_N)
+                    head, q_unit = shared * GROUP + index % GROUP, unit * GROUP + index % GROUP
+                    queries = step + tl.arange(0, BLOCK_N)[None, :]
                     q = READ(
-                        q_source, batch, head, step, n_queries, q_batch_stride, q_head_stride, q_row_stride,
-                        BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                        q_source, batch, head, step, n_queries,
+                        q_batch_stride, q_head_stride, q_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
                     )  # fmt: skip
                     dy = READ(
-                        dy_source, batch, head, step, n_queries, dy_batch_stride, dy_head_stride, dy_row_stride,
-                        BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
+                        dy_source, batch, head, step, n_queries,
+                        dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
-                    mask = None if mask_ptr is None else load_mask(
-                        mask_ptr, mask_at, queries * known_multiple(mask_row_stride, MASK_VECTOR),
-                        queries < n_queries, keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
-                    )  # fmt: skip
+                    mask = load_mask(
+                        mask_ptr,
+                        mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride),
+                        queries * known_multiple(mask_row_stride, MASK_VECTOR), queries < n_queries,
+                        keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
+                    ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
                     levels = _read_note(notes_source, q_unit, 1, step, n_noted, READ, BLOCK_N)
                     logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, READ, BLOCK_N)
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
-                    if EARLY:
-                        dweights = dot(v, tl.trans(dy), None, TF32)
-                    if not BELOW:
-                        scores = hide_unseen(scores, queries, keys[:, None], n_keys, True)
+                    if EDGE and CAUSAL:
+                        scores = tl.where(keys[:, None] <= queries, scores, -float("inf"))
                     weights = to_weights(scores, levels, logs, factor, FOLDED)
-                    if dv_ptr is not None:
+                    if dv_ptr is not None and EARLY != 1:
                         dv = dot(weights.to(dy.dtype), dy, dv, TF32)
                     if dk_ptr is not None:
-                        means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
-                        if not EARLY:
+                        if EARLY == 2:
+                            means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
+                            dweights = dot(v, tl.trans(dy), tl.broadcast_to(-means, [BLOCK_M, BLOCK_N]), TF32)
+                        else:
                             dweights = dot(v, tl.trans(dy), None, TF32)
-                        dk = dot((weights * (dweights - means)).to(q.dtype), q, dk, TF32)
+                            dweights -= _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
+                        if EARLY == 3:
+                            weights = weights.to(q.dtype).to(tl.float32)
+                        dscores = (weights * dweights).to(q.dtype)
+                        if EARLY == 1:
+                            dv = dot(weights.to(dy.dtype), dy, dv, TF32)
+                        dk = dot(dscores, q, dk, TF32)
+
+        batch += share * (n_units // n_shared)
         if dk_ptr is not None:
             dk_at = row_starts(batch, shared, keys, dk_batch_stride, dk_head_stride, dk_row_stride, VECTOR)
             store_rows(dk_ptr + dk_at, inside, dk * scale, K_WIDTH)

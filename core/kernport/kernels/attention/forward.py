@@ -7,7 +7,7 @@ few tiles, several programs each take a span of the keys, and a second launch me
 import triton
 import triton.language as tl
 
-from kernport.kernels.attention.addressing import key_range, load_rows, locate_tile, row_starts, store_rows
+from kernport.kernels.attention.addressing import load_rows, locate_tile, row_starts, store_rows
 from kernport.kernels.attention.scores import (
     LOWEST,
     fold_scores,
@@ -17,6 +17,7 @@ from kernport.kernels.attention.scores import (
     normalize,
     to_scores,
 )
+from kernport.kernels.attention.steps import count_steps, find_step, in_steps, surveyed_bounds
 from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, pick_tile
 
@@ -29,8 +30,8 @@ VARYING = [
 
 @triton.jit(do_not_specialize=VARYING)
 def attend(
-    q_ptr: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
-    y_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
+    q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
+    bounds_ptr: tl.tensor, y_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
     n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
     n_parts: tl.tensor, span: tl.tensor, section: tl.tensor, group: tl.tensor,
     scale: tl.tensor, factor: tl.tensor,
@@ -45,7 +46,7 @@ def attend(
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    LAGGED: tl.constexpr = 0, FUSED: tl.constexpr = True, WS: tl.constexpr = True,
+    LAGGED: tl.constexpr = False, QREG: tl.constexpr = False, SYNC: tl.constexpr = False,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_queries * PACK, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -59,73 +60,86 @@ def attend(
         first = (n_blocks - 1 - block) * BLOCK_M
         rows = first + tl.arange(0, BLOCK_M)
         queries, members = rows // PACK, rows % PACK
-        inside = queries < n_queries
-        q_at = row_starts(batch, head + members, queries, q_batch_stride, q_head_stride, q_row_stride, VECTOR)
-        q = load_rows(q_ptr + q_at, inside, K_WIDTH, BLOCK_K)
+        heads, inside = head + members, queries < n_queries
+        if PACK == 1:
+            q = READ(
+                q_source, batch, head, first, n_queries,
+                q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
+            )  # fmt: skip
+        else:
+            q_at = row_starts(batch, heads, queries, q_batch_stride, q_head_stride, q_row_stride, VECTOR)
+            q = load_rows(q_source + q_at, inside, K_WIDTH, BLOCK_K)
+        if QREG:
+            q = tl.dot(q, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
         mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = row_starts(0, members, queries, 0, mask_head_stride, mask_row_stride, MASK_VECTOR)
 
         sums = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
         peaks, totals = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
-        whole, stop = key_range(start, stop, first // PACK, (first + BLOCK_M - 1) // PACK, CAUSAL, BLOCK_N)
-        if LAGGED:
-            top = (stop - 1) // BLOCK_N * BLOCK_N
-            k = READ(
-                k_source, batch, head // group, top, n_keys, k_batch_stride, k_head_stride, k_row_stride,
-                BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
-            )  # fmt: skip
-            scores = hide_unseen(dot(q, tl.trans(k), None, TF32), queries[:, None], top + tl.arange(0, BLOCK_N)[None, :], n_keys, CAUSAL)
-            weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor, FUSED)
-            held = weights
-            whole = tl.minimum(whole, top)
-            for INNER in tl.static_range(0 if CAUSAL and BLOCK_M > BLOCK_N else 1, 2):
-                for back in range(top - whole if INNER else 0, top if INNER else top - whole, BLOCK_N):
-                    step = top - BLOCK_N - back
+        low, high = start, stop
+        if CAUSAL:
+            high, stop = tl.minimum(stop, first // PACK + 1), tl.minimum(stop, (first + BLOCK_M - 1) // PACK + 1)
+        if bounds_ptr is not None:
+            seen, low, high, unseen = surveyed_bounds(
+                bounds_ptr, batch, queries, n_queries, n_inner, mask_outer_stride, mask_inner_stride
+            )
+            start, stop = tl.maximum(start, seen), tl.minimum(stop, unseen)
+        start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
+        for EDGE in tl.static_range(2):
+            n_steps = count_steps(start, low, high, stop, EDGE)
+            if n_steps > 0:
+              if LAGGED and not EDGE:
+                k = READ(
+                    k_source, batch, head // group, low * BLOCK_N, n_keys, k_batch_stride, k_head_stride, k_row_stride,
+                    BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                )  # fmt: skip
+                weights, decay, peaks, totals = fold_scores(dot(q, tl.trans(k), None, TF32), peaks, totals, factor)
+                if n_steps > 1:
+                  for index in range(low + 1, high):
                     k = READ(
-                        k_source, batch, head // group, step, n_keys, k_batch_stride, k_head_stride, k_row_stride,
+                        k_source, batch, head // group, index * BLOCK_N, n_keys, k_batch_stride, k_head_stride, k_row_stride,
                         BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
                     )  # fmt: skip
                     scores = dot(q, tl.trans(k), None, TF32)
                     v = READ(
-                        v_source, batch, head // group, step + BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
+                        v_source, batch, head // group, (index - 1) * BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
                         BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
-                    sums = dot(held.to(q.dtype), v, sums * decay[:, None], TF32)
-                    if not INNER:
-                        scores = hide_unseen(scores, queries[:, None], step + tl.arange(0, BLOCK_N)[None, :], n_keys, CAUSAL)
-                    weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor, FUSED)
-                    held = weights
-            v = READ(
-                v_source, batch, head // group, start, n_keys, v_batch_stride, v_head_stride, v_row_stride,
-                BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
-            )  # fmt: skip
-            sums = dot(held.to(q.dtype), v, sums * decay[:, None], TF32)
-        for EDGE in tl.static_range(0 if LAGGED else 2):
-          if not WS or (whole if EDGE else start) < (stop if EDGE else whole):
-            for step in range(whole if EDGE else start, stop if EDGE else whole, BLOCK_N):
-                keys = step + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
-                k = READ(
-                    k_source, batch, head // group, step, n_keys, k_batch_stride, k_head_stride, k_row_stride,
-                    BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
-                )  # fmt: skip
-                mask = None if mask_ptr is None else load_mask(
-                    mask_ptr, mask_at, mask_rows[:, None], inside[:, None], keys, n_keys, mask_key_stride,
-                    BY_QUERY, BY_KEY, MASK_VECTOR,
-                )  # fmt: skip
-                scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
-                if EDGE:
-                    scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
-                weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor, FOLDED and FUSED)
+                    sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
+                    weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor)
                 v = READ(
-                    v_source, batch, head // group, step, n_keys, v_batch_stride, v_head_stride, v_row_stride,
+                    v_source, batch, head // group, (high - 1) * BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
                     BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                 )  # fmt: skip
                 sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
+              else:
+                for index in range(n_steps):
+                    step = find_step(index, start, low, high, EDGE, BLOCK_N)
+                    keys = step + tl.arange(0, BLOCK_N)[None, :]
+                    k = READ(
+                        k_source, batch, head // group, step, n_keys,
+                        k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                    )  # fmt: skip
+                    mask = load_mask(
+                        mask_ptr, mask_at, mask_rows[:, None], inside[:, None], keys, n_keys, mask_key_stride,
+                        BY_QUERY, BY_KEY, MASK_VECTOR,
+                    ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
+                    scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
+                    if EDGE:
+                        scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
+                    weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor)
+                    v = READ(
+                        v_source, batch, head // group, step, n_keys,
+                        v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
+                    )  # fmt: skip
+                    sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
+                    if SYNC:
+                        sums = tl.fma(sums, tl.full([1, 1], 1.0, tl.float32), tl.full([1, 1], -0.0, tl.float32)) if SYNC == 1 else tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, True, 1)
 
         units = unit * PACK + members
         if parts_ptr is None:
             y = normalize(sums, peaks, totals, factor, stats_ptr, units, queries, inside, n_queries, FOLDED)
-            y_at = row_starts(batch, head + members, queries, y_batch_stride, y_head_stride, y_row_stride, VECTOR)
+            y_at = row_starts(batch, heads, queries, y_batch_stride, y_head_stride, y_row_stride, VECTOR)
             store_rows(y_ptr + y_at, inside, y, V_WIDTH)
         else:
             parts = _part_starts(parts_ptr, units * n_queries + queries, part, n_parts, BLOCK_V)

@@ -1,96 +1,38 @@
-"""The host side: tiles, grids and arguments."""
+"""The tiles of each stage, and its launches."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from kernport.kernels.attention.addressing import read_rows
 from kernport.kernels.attention.backward import N_NOTES, key_gradients, query_gradients
 from kernport.kernels.attention.forward import PART_TAIL, attend, merge_parts
-from kernport.kernels.dots import rounds_to_tf32
+from kernport.kernels.attention.launches import (
+    attention_arguments,
+    bind_survey,
+    count_tiles,
+    mask_varies,
+    packed_heads,
+    padded_widths,
+    tiling,
+)
 from kernport.kernels.rows import limited_grid
-from kernport.records import Bind, Config, Footprint, Grid, Launch, Runner, Schedule, TensorInfo
+from kernport.kernels.sums import bind_finish_columns
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
-_BY_ROWS = ("q", "k", "v", "y", "dy", "dq", "dk", "dv")
-_MASK_AXES = ("outer", "inner", "head", "row", "key")
-_PACKED_QUERIES = 64
 _LEAST_SPAN = 256
 _MERGED_PARTS = 16
 
 
-def padded_widths(launch: Launch) -> tuple[int, int]:
-    """A tile's width for keys, and for values."""
-    k, v = (max(launch.least_tile, next_power_of_two(launch.sizes[name])) for name in ("k_width", "v_width"))
-    return k, v
+def _sums_apart(launch: Launch, config: Config) -> bool:
+    """Whether the keys' and the values' gradients get a launch each, as both would not fit in registers."""
+    return config.meta.get("APART", sum(padded_widths(launch)) > 256)
 
 
-def packed_heads(launch: Launch) -> int:
-    """How many heads share a tile of the forward."""
-    packs = launch.sizes["queries"] <= _PACKED_QUERIES and launch.profile.any_masks
-    return launch.sizes["group"] if packs and not launch.kernel.backward else 1
-
-
-def _mask_strides(launch: Launch) -> tuple[int, ...]:
-    return mask.strides if (mask := launch.tensors["mask"]) else (0,) * len(_MASK_AXES)
-
-
-def _mask_varies(launch: Launch) -> tuple[bool, bool]:
-    """Whether it does along a tile's queries, and along its keys."""
-    *_, head, row, key = _mask_strides(launch)
-    return bool(row or (head and packed_heads(launch) > 1)), bool(key)
-
-
-def _arguments(launch: Launch) -> dict[str, Any]:
-    sizes, scalars, mask = launch.sizes, launch.scalars, launch.tensors["mask"]
-    strides = {
-        f"{name}_{axis}_stride": info.strides[position] if (info := launch.tensors.get(name)) else 0
-        for name in _BY_ROWS
-        for position, axis in enumerate(("batch", "head", "row"))
-    }
-    *across, along = mask_strides = _mask_strides(launch)
-    mask_vector = math.gcd(16, sizes["keys"], *across) if along == 1 else 1
-    return {
-        **strides,
-        **{f"mask_{axis}_stride": stride for axis, stride in zip(_MASK_AXES, mask_strides, strict=True)},
-        **{f"n_{name}": sizes[name] for name in ("heads", "queries", "keys")},
-        **dict(zip(("BLOCK_K", "BLOCK_V"), padded_widths(launch), strict=True)),
-        **dict(zip(("BY_QUERY", "BY_KEY"), _mask_varies(launch), strict=True)),
-        **scalars,
-        "group": sizes["group"],
-        "n_inner": mask.shape[1] if mask else 1,
-        "factor": math.log2(math.e) * (scalars["scale"] if scalars["FOLDED"] else 1),
-        "K_WIDTH": sizes["k_width"],
-        "V_WIDTH": sizes["v_width"],
-        "TF32": rounds_to_tf32(launch),
-        "VECTOR": math.gcd(8, *strides.values()),
-        "MASK_VECTOR": mask_vector if mask_vector >= 8 else 1,
-        "INDEX": tl.int64 if _needs_int64(launch) else tl.int32,
-    }
-
-
-def _needs_int64(launch: Launch) -> bool:
-    """A broadcast mask has more elements than any offset counts."""
-    return any(info and info.span >= 2**30 for info in launch.tensors.values())
-
-
-def _tiling(
-    launch: Launch, config: Config, heads_a_unit: int, n_rows: int, stepped_rows: float, n_parts: int = 1
-) -> tuple[Grid, dict[str, Any]]:
-    """The grid, and the arguments of `locate_tile`. A unit has `n_rows` to hold, and reads `stepped_rows`."""
-    sizes = launch.sizes
-    n_units = sizes["batch"] * sizes["heads"] // heads_a_unit
-    unit_bytes = stepped_rows * (sizes["k_width"] + sizes["v_width"]) * launch.tensor("q").dtype.itemsize
-    cached = int(launch.profile.cache_bytes / config.meta.get("L2", 3) / unit_bytes) if launch.scalars["CAUSAL"] else 1
-    grid, turns = limited_grid(launch, config, n_units * ceil_div(n_rows, config.meta["BLOCK_M"]) * n_parts)
-    return grid, {**turns, "n_units": n_units, "section": max(1, min(cached, n_units))}
-
-
-class _Attention(Schedule):
+class Attention(Schedule):
     """A program holds `BLOCK_M` rows, and steps through the other side's `BLOCK_N` at a time."""
 
     read: Any = read_rows
@@ -141,11 +83,13 @@ class _Attention(Schedule):
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         (held, step), (k_width, v_width) = self.tile(launch, config), padded_widths(launch)
-        sums = 4 * held * (k_width + v_width if launch.kernel.backward else v_width)
+        sums = 4 * held * v_width
+        if launch.kernel.backward:
+            sums = 4 * held * (max if _sums_apart(launch, config) else sum)((k_width, v_width))
         scores = 4 * held * step * (2 if launch.kernel.backward else 1)
         loaded = step * (k_width + v_width) * launch.tensor("q").dtype.itemsize
         if mask := launch.tensors["mask"]:
-            loaded += mask.dtype.itemsize * (held * step if all(_mask_varies(launch)) else max(held, step))
+            loaded += mask.dtype.itemsize * (held * step if all(mask_varies(launch)) else max(held, step))
         if launch.profile.register_bytes:
             return Footprint(held=sums, temporary=scores, loaded=loaded)
         return Footprint(held=sums + self._operand_bytes(launch, config), temporary=sums + 2 * scores, loaded=loaded)
@@ -167,47 +111,53 @@ def _ever_smaller(config: Config, least: int) -> Iterator[Config]:
             yield (config := replace(config, num_warps=4) if key == "BLOCK_M" else config)
 
 
-class Tiled(_Attention):
+class Tiled(Attention):
+    def cut(self, launch: Launch, config: Config) -> tuple[int, int]:
+        """How many parts the keys make, and how many keys each spans."""
+        return 1, launch.sizes["keys"]
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         return self.bind_attend(launch, config, bind, [launch.tensor("y"), launch.tensors["stats"]], parts_ptr=None)
 
     def bind_attend(
-        self, launch: Launch, config: Config, bind: Bind, outputs: list[TensorInfo | None],
-        n_parts: int = 1, span: int = 0, **scalars: Any,
-    ) -> Runner:  # fmt: skip
-        sizes, pack = launch.sizes, packed_heads(launch)
+        self, launch: Launch, config: Config, bind: Bind, outputs: list[TensorInfo | None], **scalars: Any
+    ) -> Runner:
+        sizes, pack, (n_parts, span) = launch.sizes, packed_heads(launch), self.cut(launch, config)
         stepped = sizes["keys"] * pack / sizes["group"]
-        grid, tiling = _tiling(launch, config, pack, sizes["queries"] * pack, stepped, n_parts)
-        sources = self.sources(launch, config.meta["BLOCK_N"], "k", "v")
-        tensors = [launch.tensor("q"), *sources, launch.tensors["mask"], *outputs]
-        scalars |= {**_arguments(launch), **tiling, "n_parts": n_parts, "span": span}
-        return bind(attend, grid, tensors, **scalars, PACK=pack, READ=self.read)
+        grid, tiles = tiling(launch, config, pack, sizes["queries"] * pack, stepped, n_parts)
+        bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
+        (held, step), q = self.tile(launch, config), launch.tensor("q")
+        q = self.source(q, held, padded_widths(launch)[0]) if pack == 1 else q
+        tensors = [q, *self.sources(launch, step, "k", "v"), launch.tensors["mask"], bounds, *outputs]
+        scalars |= {**attention_arguments(launch), **tiles, "n_parts": n_parts, "span": span}
+        run = bind(attend, grid, tensors, **scalars, BLOCK_N=step, PACK=pack, READ=self.read)
+        return lambda q, k, v, mask, *outputs: run(q, k, v, mask, find_bounds(mask), *outputs)
 
 
 class Split(Tiled):
     def cannot(self, launch: Launch) -> str | None:
         if launch.scalars["CAUSAL"]:
-            return "causal queries have no more keys than there are queries"
-        return None if self._cut(launch, self.configs(launch)[0])[0] > 1 else "its tiles fill the device, or its keys are few"
+            return "causal queries see no more keys than there are queries"
+        n_parts, _ = self.cut(launch, self.configs(launch)[0])
+        return None if n_parts > 1 else "its tiles fill the device, or its keys are few"
 
     def configs(self, launch: Launch) -> list[Config]:
         return [config.with_meta(PARTS_PER_CORE=2) for config in super().configs(launch)]
 
-    def _cut(self, launch: Launch, config: Config) -> tuple[int, int]:
-        """How many parts the keys make, and how many keys each spans."""
-        sizes, pack, (held, step) = launch.sizes, packed_heads(launch), self.tile(launch, config)
-        n_tiles = sizes["batch"] * sizes["heads"] // pack * ceil_div(sizes["queries"] * pack, held)
-        wanted = max(1, launch.profile.cores * config.meta["PARTS_PER_CORE"] // n_tiles)
+    def cut(self, launch: Launch, config: Config) -> tuple[int, int]:
+        sizes, pack, (_, step) = launch.sizes, packed_heads(launch), self.tile(launch, config)
+        n_tiles = count_tiles(launch, config, pack, sizes["queries"] * pack)
+        wanted = max(1, launch.cores * config.meta["PARTS_PER_CORE"] // n_tiles)
         span = ceil_div(max(ceil_div(sizes["keys"], wanted), _LEAST_SPAN), step) * step
         return ceil_div(sizes["keys"], span), span
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        sizes, (n_parts, span) = launch.sizes, self._cut(launch, config)
-        n_rows = sizes["batch"] * sizes["heads"] * sizes["queries"]
-        layout = TensorInfo.dense([n_rows, n_parts, padded_widths(launch)[1] + PART_TAIL.value], torch.float32)
-        write_parts = self.bind_attend(launch, config, bind, [None, None, layout], n_parts, span)
+        sizes, (n_parts, _) = launch.sizes, self.cut(launch, config)
+        n_rows, width = sizes["batch"] * sizes["heads"] * sizes["queries"], padded_widths(launch)[1]
+        layout = TensorInfo.dense([n_rows, n_parts, width + PART_TAIL.value], torch.float32)
+        write_parts = self.bind_attend(launch, config, bind, [None, None, layout])
         grid, turns = limited_grid(launch, config, n_rows)
-        scalars = {**_arguments(launch), **turns, "n_parts": n_parts, "BLOCK_PARTS": _MERGED_PARTS}
+        scalars = {**attention_arguments(launch), **turns, "n_parts": n_parts, "BLOCK_PARTS": _MERGED_PARTS}
         merge = bind(merge_parts, grid, [layout, launch.tensor("y"), launch.tensors["stats"]], **scalars)
         allocate = bind.allocator(layout)
 
@@ -219,29 +169,61 @@ class Split(Tiled):
         return run
 
 
-class Gradients(_Attention):
+class Gradients(Attention):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        sizes, step = launch.sizes, config.meta["BLOCK_N"]
-        dy, q, k, v, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
+        sizes, (held, step) = launch.sizes, self.tile(launch, config)
+        q, dy = self.sources(launch, held, "q", "dy")
+        *_, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
         n_steps = ceil_div(sizes["queries"], step)
         layout = TensorInfo.dense([sizes["batch"] * sizes["heads"], N_NOTES.value, n_steps, step], torch.float32)
-        allocate, scalars = bind.allocator(layout), {**_arguments(launch), "READ": self.read, "n_noted": n_steps * step}
-
-        grid, tiling = _tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
-        q_step = config.meta.get("QN", step)
-        tensors = [dy, q, *self.sources(launch, q_step, "k", "v"), mask, y, stats, layout, dq, dmask]
-        by_queries = bind(query_gradients, grid, tensors, **scalars, **tiling, BLOCK_N=q_step)
-        by_keys = None
-        if dk or dv:
-            grid, tiling = _tiling(launch, config, sizes["group"], sizes["keys"], sizes["queries"] * sizes["group"])
-            tensors = [*reversed(self.sources(launch, step, "q", "dy")), k, v, mask, self.source(layout, 1, step), dk, dv]
-            by_keys = bind(key_gradients, grid, tensors, **scalars, **tiling)
+        scalars = {**attention_arguments(launch), "READ": self.read, "BLOCK_N": step, "n_noted": n_steps * step}
+        grid, tiles = tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
+        bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
+        tensors = [dy, q, *self.sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
+        by_queries, allocate = bind(query_gradients, grid, tensors, **scalars, **tiles), bind.allocator(layout)
+        by_keys = self._bind_by_keys(launch, config, bind, layout, scalars) if dk or dv else None
 
         def run(*tensors: Any) -> None:
             *inputs, y, stats, dq, dk, dv, dmask = tensors
             notes = allocate()
-            by_queries(*inputs, y, stats, notes, dq, dmask)
+            by_queries(*inputs, find_bounds(inputs[-1]), y, stats, notes, dq, dmask)
             if by_keys:
-                by_keys(*inputs, notes, dk, dv)
+                by_keys(inputs, notes, (dk, dv))
 
         return run
+
+    def _bind_by_keys(
+        self, launch: Launch, config: Config, bind: Bind, notes: TensorInfo, scalars: Mapping[str, Any]
+    ) -> Runner:
+        sizes, group, (held, step) = launch.sizes, launch.sizes["group"], self.tile(launch, config)
+        mask, dk, dv = (launch.tensors[name] for name in ("mask", "dk", "dv"))
+        # Few keys for many queries, as in cross-attention or with one head of keys, would leave cores idle.
+        wanted = config.meta.get("SHARES", 2) * launch.cores // count_tiles(launch, config, group, sizes["keys"])
+        n_shares = max(1, min(wanted, group * sizes["queries"] // _LEAST_SPAN))
+        grid, tiles = tiling(launch, config, group, sizes["keys"], group * sizes["queries"], n_shares)
+        scalars = {**scalars, **tiles, "n_shares": n_shares, "GROUP": group}
+        written, finishers = [dk, dv], {}
+        for at, (name, gradient) in enumerate([("dk", dk), ("dv", dv)]):
+            if gradient and n_shares > 1:
+                written[at] = parts = TensorInfo.dense([n_shares, 1, gradient.span], torch.float32)
+                finishers[at] = bind.allocator(parts), bind_finish_columns(launch, config, bind, parts, [gradient])
+                scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
+        bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=True)
+        q, dy = self.sources(launch, step, "q", "dy")
+        read = [dy, q, *self.sources(launch, held, "k", "v"), mask, bounds, self.source(notes, 1, step)]
+        turns = [(True, False), (False, True)] if dk and dv and _sums_apart(launch, config) else [(True, True)]
+        runners = [(bind(key_gradients, grid, [*read, *_picked(written, turn)], **scalars), turn) for turn in turns]
+
+        def run(inputs: list[Any], notes: Any, gradients: tuple[Any, Any]) -> None:
+            bounds = find_bounds(inputs[-1])
+            targets = [finishers[at][0]() if at in finishers else gradients[at] for at in range(2)]
+            for runner, turn in runners:
+                runner(*inputs, bounds, notes, *_picked(targets, turn))
+            for at, (_, finish) in finishers.items():
+                finish(targets[at], gradients[at], None)
+
+        return run
+
+
+def _picked(pair: list[Any], turn: tuple[bool, bool]) -> list[Any]:
+    return [item if is_picked else None for item, is_picked in zip(pair, turn, strict=True)]

@@ -42,13 +42,13 @@ def load_mask(
 
 @triton.jit
 def to_scores(products: tl.tensor, mask: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
-    scores = products if FOLDED else products * scale
-    if mask is not None:
-        if mask.dtype.is_floating():
-            scores += mask.to(tl.float32)
-        else:
-            scores = tl.where(mask != 0, scores, -float("inf"))
-    return scores
+    if mask is None:
+        # A bare product could fuse with the peak's subtraction, and round otherwise than that peak did.
+        return products if FOLDED else products * scale + 0.0
+    elif mask.dtype.is_floating():
+        return products * scale + mask.to(tl.float32)
+    else:
+        return tl.where(mask != 0, products if FOLDED else products * scale, -float("inf"))
 
 
 @triton.jit
@@ -61,17 +61,11 @@ def hide_unseen(
 
 @triton.jit
 def fold_scores(
-    scores: tl.tensor, peaks: tl.tensor, totals: tl.tensor, factor: tl.tensor, FOLDED: tl.constexpr
+    scores: tl.tensor, peaks: tl.tensor, totals: tl.tensor, factor: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """The step's weights, what the earlier ones shrink by, and the rows' new peaks and totals."""
     raised = tl.maximum(peaks, tl.max(scores, 1))
-    if FOLDED:
-        # One fused multiply-add a score. A huge peak's product would round by more than an exponent's range;
-        # but there a score's last bit outweighs the factor, so that 1 serves as well, and is exact.
-        slopes = tl.where(tl.abs(raised * factor) < 2.0**22, factor, 1.0)
-        weights = tl.exp2(scores * slopes[:, None] - (raised * slopes)[:, None])
-    else:
-        weights = tl.exp2((scores - raised[:, None]) * factor)
+    weights = tl.exp2((scores - raised[:, None]) * factor)
     decay = tl.exp2((peaks - raised) * factor)
     return weights, decay, raised, totals * decay + tl.sum(weights, 1)
 
