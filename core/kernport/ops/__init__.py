@@ -15,6 +15,7 @@ from kernport.ops.rotary import rope
 from kernport.ops.softmaxes import log_softmax, softmax
 
 if TYPE_CHECKING:
+    from kernport.ops.attention import scaled_dot_product_attention
     from kernport.ops.indexing import (
         conj_physical,
         gather,
@@ -88,6 +89,7 @@ __all__ = [
     "randperm",
     "rms_norm",
     "rope",
+    "scaled_dot_product_attention",
     "scaled_mm",
     "scatter",
     "select_scatter",

@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Defining these would take longer than all the rest of `import kernport`.
-_LOADED_ON_USE = ("kernport.ops.reductions", "kernport.ops.indexing", "kernport.ops.products")
+_LOADED_ON_USE = ("kernport.ops.reductions", "kernport.ops.indexing", "kernport.ops.products", "kernport.ops.attention")
 
 built_in: dict[str, Operator[..., Any]] = {}
 
