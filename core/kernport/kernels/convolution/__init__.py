@@ -1,0 +1,1 @@
+"""conv2d's kernels: implicit products, and windows for depthwise filters."""

@@ -1,0 +1,131 @@
+"""The schedule for groups of one channel, and the bias's gradient, which is the same kind of sum."""
+
+from collections.abc import Mapping
+
+from kernport.kernels.convolution.geometry import Geometry
+from kernport.kernels.convolution.packing import Operand, grouped, packed, permuted, vector_of
+from kernport.kernels.convolution.parts import finish, parts_of, split
+from kernport.kernels.convolution.steps import Steps
+from kernport.kernels.convolution.windows import TAPS_A_PROGRAM, slide, sum_pixels, sum_taps
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning.sizes import ceil_div, next_power_of_two
+
+_MOST_FILTERS = 8
+_MOST_UNROLLED = 7
+_SUMMED_ELEMENTS = 4096
+
+
+def add_bias_gradient(steps: Steps, dy: Operand, geometry: Geometry) -> None:
+    depth, profile = geometry.groups * dy.channels, steps.launch.profile
+    elements = min(_SUMMED_ELEMENTS, steps.launch.tile_elements(steps.config))
+    block_channels = min(next_power_of_two(depth), 4 if dy.planar else 64)
+    across, block_pixels = ceil_div(depth, block_channels), elements // block_channels
+    programs = profile.cores * (8 if profile.register_bytes else 1)
+    n_parts, steps_a_part = split(ceil_div(geometry.pixels, block_pixels), across, programs)
+    steps.add(
+        sum_pixels,
+        n_parts * across,
+        [dy.name, parts_of(steps, "dbias", n_parts, geometry.groups, 1, dy.channels)],
+        n_images=geometry.images,
+        plane=geometry.plane,
+        depth=depth,
+        steps_a_part=steps_a_part,
+        PLANAR=dy.planar,
+        VECTOR=vector_of(steps.info(dy.name), geometry.plane if dy.planar else depth),
+        BLOCK_CHANNELS=block_channels,
+        BLOCK_PIXELS=block_pixels,
+    )
+    finish(steps, "dbias", geometry.filters, (geometry.filters, 0, 1))
+
+
+class Depthwise(Schedule):
+    def cannot(self, launch: Launch) -> str | None:
+        sizes = launch.sizes
+        if sizes["channels"] > 1 or sizes["filters"] > _MOST_FILTERS:
+            return f"a group has several channels, or over {_MOST_FILTERS} filters"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        depth = next_power_of_two(launch.tensor("weight").shape[0])
+        block_channels = min(depth, 8 if launch.scalars["planar"] else 64)
+        meta = {"BLOCK_CHANNELS": block_channels, "BLOCK_PIXELS": 2048 // block_channels}
+        return [Config(meta={**meta, "PARTS_PER_CORE": 8, "PROGRAMS_PER_CORE": 0}, num_warps=4, num_stages=1)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        extents = {"BLOCK_PIXELS": Geometry.of(launch).pixels, "BLOCK_CHANNELS": launch.tensor("weight").shape[0]}
+        return extents if launch.scalars["planar"] else dict(reversed(extents.items()))
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_PIXELS" if launch.scalars["planar"] else "BLOCK_CHANNELS"
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        shape = config.meta["BLOCK_CHANNELS"], config.meta["BLOCK_PIXELS"]
+        return shape if launch.scalars["planar"] else shape[::-1]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements, sums = launch.tile_elements(config), TAPS_A_PROGRAM if launch.kernel.backward else 1
+        # The addresses, and a tap's values.
+        return Footprint(
+            held=4 * (sums + 1) * elements,
+            temporary=12 * elements,
+            loaded=launch.dtypes[0].itemsize * (sums + 1) * elements,
+        )
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        steps, geometry, planar = Steps(launch, config, bind), Geometry.of(launch), launch.scalars["planar"]
+
+        def operand(name: str) -> Operand:
+            return packed(steps, name, grouped(launch.tensor(name), geometry.groups), planar=planar)
+
+        if not launch.kernel.backward:
+            _add_slide(steps, geometry, operand("x"), "y")
+            return steps.runner()
+        dy = operand("dy")
+        if steps.has("dx"):
+            _add_slide(steps, geometry.transposed(), dy, "dx")
+        if steps.has("dweight"):
+            _add_weight_gradient(steps, geometry, dy, operand("x"))
+        if steps.has("dbias"):
+            add_bias_gradient(steps, dy, geometry)
+        return steps.runner()
+
+
+def _vector(steps: Steps, geometry: Geometry, x: Operand) -> int:
+    return 1 if x.planar else vector_of(steps.info(x.name), geometry.groups)
+
+
+def _add_slide(steps: Steps, geometry: Geometry, x: Operand, result: str) -> None:
+    meta, bias = steps.config.meta, steps.launch.tensors.get("bias")
+    weight = packed(steps, "weight", permuted(grouped(steps.info("weight"), 1), 1, 2, 0, 3, 4))
+    across = ceil_div(geometry.groups * geometry.filters, meta["BLOCK_CHANNELS"])
+    col_taps = ceil_div(geometry.cols.taps, geometry.cols.period)
+    steps.add(
+        slide,
+        ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]) * geometry.phases * across,
+        [x.name, weight.name, bias and "bias", result],
+        **geometry.arguments(),
+        bias_stride=bias.strides[0] if bias else 0,
+        CHANNELS=geometry.channels,
+        FILTERS=geometry.filters,
+        PLANAR=x.planar,
+        VECTOR=_vector(steps, geometry, x),
+        UNROLLED=min(col_taps, _MOST_UNROLLED),
+    )
+
+
+def _add_weight_gradient(steps: Steps, geometry: Geometry, dy: Operand, x: Operand) -> None:
+    meta, depth = steps.config.meta, geometry.groups * geometry.filters
+    tiles = ceil_div(depth, meta["BLOCK_CHANNELS"]) * ceil_div(geometry.taps, TAPS_A_PROGRAM)
+    programs = steps.launch.profile.cores * meta["PARTS_PER_CORE"]
+    n_parts, steps_a_part = split(ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]), tiles, programs)
+    steps.add(
+        sum_taps,
+        n_parts * tiles,
+        [dy.name, x.name, parts_of(steps, "dweight", n_parts, 1, geometry.taps, depth)],
+        **geometry.arguments(),
+        steps_a_part=steps_a_part,
+        FILTERS=geometry.filters,
+        PLANAR=x.planar,
+        VECTOR=_vector(steps, geometry, x),
+    )
+    finish(steps, "dweight", depth, (0, 1, geometry.taps))

@@ -1,0 +1,128 @@
+"""Copies a tensor of any strides into the dense layout that a kernel reads.
+
+A tap shifts a planar image by single elements, which rules out wide and asynchronous loads. With the channels
+last it shifts whole vectors, and that repays the copy several times over.
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.convolution.addressing import (
+    block_of,
+    channel_offsets,
+    load_where,
+    pixel_offsets,
+    plane_of,
+    unravel,
+)
+from kernport.kernels.convolution.steps import Steps
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.records import TensorInfo
+from kernport.tuning.sizes import ceil_div, next_power_of_two
+
+_VECTOR_BYTES = 16
+_MOST_ELEMENTS = 8192
+_MOST_CHANNELS = 64
+_SIZES = ["n_tiles", "n_images", "n_groups", "channels", "padded", "height", "width"]
+_STRIDES = ["image_stride", "group_stride", "channel_stride", "row_stride", "col_stride"]
+
+
+@triton.jit(do_not_specialize=[*_SIZES, *_STRIDES])
+def pack(
+    source_ptr: tl.tensor, packed_ptr: tl.tensor, n_tiles: tl.tensor, n_images: tl.tensor,
+    n_groups: tl.tensor, channels: tl.tensor, padded: tl.tensor, height: tl.tensor, width: tl.tensor,
+    image_stride: tl.tensor, group_stride: tl.tensor, channel_stride: tl.tensor,
+    row_stride: tl.tensor, col_stride: tl.tensor,
+    PLANAR: tl.constexpr, PIXELS_LAST: tl.constexpr, SOURCE_VECTOR: tl.constexpr, VECTOR: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Zeros bring a group's channels up to `padded`. With a `SOURCE_VECTOR`, the source's planes are dense."""
+    plane, depth = plane_of(height, width, SOURCE_VECTOR, INDEX), known_multiple(n_groups * padded, VECTOR)
+    across = tl.cdiv(depth, BLOCK_CHANNELS)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        pixels = block_of(tile // across, BLOCK_PIXELS, PIXELS_LAST)
+        slots = block_of(tile % across, BLOCK_CHANNELS, not PIXELS_LAST)
+        if SOURCE_VECTOR > 1:
+            at = pixels // plane * known_multiple(image_stride, SOURCE_VECTOR) + pixels % plane
+        else:
+            images, rows, cols = unravel(pixels, height, width)
+            at = images * image_stride + rows * row_stride + cols * col_stride
+        at += known_multiple(slots // padded * group_stride + slots % padded * channel_stride, SOURCE_VECTOR)
+        mask = (pixels < n_images * plane) & (slots < depth)
+        values = load_where(source_ptr, at, mask & (slots % padded < channels), ANY_MASKS)
+        to = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(slots, plane, PLANAR)
+        tl.store(packed_ptr + to, values, mask)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    """Dense and aligned images."""
+
+    name: str
+    planar: bool
+    channels: int
+    """A group's, padding included."""
+
+
+def vector_of(info: TensorInfo, run: int) -> int:
+    """The elements that one access can move, where runs of this length start aligned."""
+    return math.gcd(_VECTOR_BYTES // info.dtype.itemsize, run)
+
+
+def grouped(info: TensorInfo, groups: int, dim: int = 1) -> TensorInfo:
+    """With `dim` split into the groups and each one's share."""
+    size, stride = info.shape[dim] // groups, info.strides[dim]
+    return TensorInfo(
+        shape=(*info.shape[:dim], groups, size, *info.shape[dim + 1 :]),
+        strides=(*info.strides[:dim], size * stride, *info.strides[dim:]),
+        dtype=info.dtype,
+        aligned=info.aligned,
+    )
+
+
+def permuted(info: TensorInfo, *dims: int) -> TensorInfo:
+    shape, strides = (tuple(values[dim] for dim in dims) for values in (info.shape, info.strides))
+    return TensorInfo(shape=shape, strides=strides, dtype=info.dtype, aligned=info.aligned)
+
+
+def is_dense(view: TensorInfo, planar: bool) -> bool:
+    """For a view as [images, groups, channels, rows, columns]."""
+    ordered = view if planar else permuted(view, 0, 3, 4, 1, 2)
+    wanted = TensorInfo.dense(ordered.shape, view.dtype).strides
+    steps = zip(ordered.shape, ordered.strides, wanted, strict=True)
+    return view.aligned and all(size == 1 or found == dense for size, found, dense in steps)
+
+
+def packed(steps: Steps, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0) -> Operand:
+    """The tensor itself if it has that layout, or else a copy."""
+    images, groups, channels, height, width = view.shape
+    padded = padded or channels
+    if padded == channels and is_dense(view, planar):
+        return Operand(name=name, planar=planar, channels=padded)
+    depth, n_pixels = groups * padded, images * height * width
+    strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    has_planes = view.aligned and strides[3:] == [width * (height > 1), int(width > 1)]
+    pixels_last = not strides[2] or (strides[4] or strides[3] or strides[0]) < strides[2]
+    elements = min(steps.config.meta.get("PACK", _MOST_ELEMENTS), steps.launch.tile_elements(steps.config))
+    block_channels = min(next_power_of_two(depth), steps.config.meta.get("PACKC", _MOST_CHANNELS), elements)
+    block_pixels = elements // block_channels
+    copy = steps.scratch(f"packed_{name}", TensorInfo.dense([n_pixels * depth], view.dtype))
+    steps.add(
+        pack,
+        ceil_div(n_pixels, block_pixels) * ceil_div(depth, block_channels),
+        [name, copy],
+        **dict(zip(_SIZES[1:], (images, groups, channels, padded, height, width), strict=True)),
+        **dict(zip(_STRIDES, strides, strict=True)),
+        PLANAR=planar,
+        PIXELS_LAST=pixels_last,
+        SOURCE_VECTOR=vector_of(view, math.gcd(height * width, *strides[:3])) if has_planes else 1,
+        VECTOR=1 if planar else vector_of(view, depth),
+        BLOCK_PIXELS=block_pixels,
+        BLOCK_CHANNELS=block_channels,
+    )
+    return Operand(name=copy, planar=planar, channels=padded)

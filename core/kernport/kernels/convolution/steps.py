@@ -1,0 +1,59 @@
+"""A runner that is several launches, on the stage's tensors and on scratch."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from kernport.kernels.rows import limited_grid
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+
+_INT32_SPAN = 2**30
+
+
+class Steps:
+    """Binds the launches in their order. They name their tensors; None is an absent one."""
+
+    def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
+        self.launch, self.config, self._bind = launch, config, bind
+        self._infos: dict[str | None, TensorInfo | None] = {None: None}
+        self._infos.update(launch.tensors.items())
+        self._allocators: list[Callable[[], torch.Tensor]] = []
+        self._launches: list[tuple[Runner, Callable[[Any], Any]]] = []
+
+    def has(self, name: str) -> bool:
+        return self._infos.get(name) is not None
+
+    def info(self, name: str) -> TensorInfo:
+        info = self._infos[name]
+        assert info
+        return info
+
+    def scratch(self, name: str, layout: TensorInfo) -> str:
+        self._infos[name] = layout
+        self._allocators.append(self._bind.allocator(layout))
+        return name
+
+    def add(
+        self, function: Any, n_tiles: int, tensors: Sequence[str | None], **arguments: Any
+    ) -> None:
+        grid, turns = limited_grid(self.launch, self.config, n_tiles)
+        infos = [self._infos[name] for name in tensors]
+        is_large = any(info and max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
+        index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
+        any_masks = self.launch.profile.any_masks
+        run = self._bind(function, grid, infos, **turns, INDEX=index, ANY_MASKS=any_masks, **arguments)
+        self._launches.append((run, itemgetter(*map(list(self._infos).index, tensors))))
+
+    def runner(self) -> Runner:
+        allocators, launches = self._allocators, self._launches
+
+        def run(*given: Any) -> None:
+            tensors = None, *given, *[allocate() for allocate in allocators]
+            for launch, pick in launches:
+                launch(*pick(tensors))
+
+        return run

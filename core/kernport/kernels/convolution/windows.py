@@ -1,0 +1,174 @@
+"""Depthwise convolutions. A result has one term for each tap, too few for a matrix unit.
+
+A tile's last axis runs along memory in either layout. Its taps overlap, so all but one read from the cache.
+"""
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.convolution.addressing import (
+    SIZES,
+    axis_phase,
+    block_of,
+    channel_offsets,
+    load_where,
+    pixel_offsets,
+    place_offsets,
+    plane_of,
+    unravel,
+    within,
+)
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+
+TAPS_A_PROGRAM = 3
+
+
+@triton.jit(do_not_specialize=[*SIZES, "n_groups", "bias_stride"])
+def slide(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_images: tl.tensor, n_groups: tl.tensor, bias_stride: tl.tensor,
+    row_size: tl.tensor, row_count: tl.tensor, row_taps: tl.tensor, row_stride: tl.tensor,
+    row_origin: tl.tensor, row_reach: tl.tensor, row_period: tl.tensor, row_inverse: tl.tensor,
+    col_size: tl.tensor, col_count: tl.tensor, col_taps: tl.tensor, col_stride: tl.tensor,
+    col_origin: tl.tensor, col_reach: tl.tensor, col_period: tl.tensor, col_inverse: tl.tensor,
+    CHANNELS: tl.constexpr, FILTERS: tl.constexpr, PHASED: tl.constexpr, PLANAR: tl.constexpr,
+    VECTOR: tl.constexpr, UNROLLED: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """The forward, and the input's gradient. A group has one channel or one filter; the weight's are last."""
+    n_groups = known_multiple(n_groups, VECTOR)
+    x_depth, depth = n_groups * CHANNELS, n_groups * FILTERS
+    x_plane, plane = plane_of(row_size, col_size, 1, INDEX), plane_of(row_count, col_count, 1, INDEX)
+    across = tl.cdiv(depth, BLOCK_CHANNELS)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        block, kept = tile // across, block_of(tile % across, BLOCK_CHANNELS, not PLANAR)
+        row_phase, col_phase = 0, 0
+        if PHASED:
+            block, row_phase, col_phase = unravel(block, row_stride, col_stride)
+        n_rows, n_row_taps, first_row_tap, row_step, top = axis_phase(
+            row_phase, row_count, row_taps, row_stride, row_origin, row_reach, row_period, row_inverse, PHASED
+        )
+        n_cols, n_col_taps, first_col_tap, col_step, left = axis_phase(
+            col_phase, col_count, col_taps, col_stride, col_origin, col_reach, col_period, col_inverse, PHASED
+        )
+        pixels = block_of(block, BLOCK_PIXELS, PLANAR)
+        mask = (pixels < n_images * plane_of(n_rows, n_cols, 1, INDEX)) & (kept < depth)
+        images, rows, cols = unravel(pixels, tl.maximum(n_rows, 1), tl.maximum(n_cols, 1))
+        top, left = top + rows * row_step, left + cols * col_step
+        x_at = place_offsets(images, top * col_size + left, x_plane, x_depth, PLANAR)
+        x_at += channel_offsets(kept // FILTERS * CHANNELS, x_plane, PLANAR)
+        sums = tl.zeros(mask.shape, tl.float32)
+        chunks = tl.cdiv(n_col_taps, UNROLLED)
+        for step in range(n_row_taps * chunks * CHANNELS):
+            channel, row_tap, chunk = unravel(tl.cast(step, INDEX), n_row_taps, chunks)
+            in_rows = mask & within(top + row_tap * row_reach, row_size)
+            for offset in tl.static_range(UNROLLED):
+                col_tap = chunk * UNROLLED + offset
+                shift = row_tap * row_reach * col_size + col_tap * col_reach
+                at = x_at + shift * (1 if PLANAR else x_depth)
+                if CHANNELS > 1:
+                    at += channel_offsets(channel, x_plane, PLANAR)
+                inside = in_rows & (within(left + col_tap * col_reach, col_size) & (col_tap < n_col_taps))
+                x = load_where(x_ptr, at, inside, ANY_MASKS)
+                tap = (first_row_tap + row_tap * row_period) * col_taps + first_col_tap + col_tap * col_period
+                at = (tap * depth + kept) * CHANNELS + (channel if CHANNELS > 1 else 0)
+                weights = load_where(weight_ptr, at, (kept < depth) & (col_tap < n_col_taps), ANY_MASKS)
+                sums += x.to(tl.float32) * weights.to(tl.float32)
+        if bias_ptr is not None:
+            sums += load_where(bias_ptr, kept * bias_stride, kept < depth, ANY_MASKS).to(tl.float32)
+        if PHASED:
+            rows, cols = rows * row_stride + row_phase, cols * col_stride + col_phase
+        y_at = place_offsets(images, rows * col_count + cols, plane, depth, PLANAR)
+        tl.store(y_ptr + y_at + channel_offsets(kept, plane, PLANAR), sums, mask)
+
+
+@triton.jit
+def _tap(
+    x_ptr: tl.tensor, x_at: tl.tensor, mask: tl.tensor, top: tl.tensor, left: tl.tensor,
+    tap: tl.tensor, pixel_stride: tl.tensor, row_size: tl.tensor, row_reach: tl.tensor,
+    col_size: tl.tensor, col_reach: tl.tensor, col_taps: tl.tensor, ANY_MASKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    down, right = tap // col_taps * row_reach, tap % col_taps * col_reach
+    inside = mask & (within(top + down, row_size) & within(left + right, col_size))
+    return load_where(x_ptr, x_at + (down * col_size + right) * pixel_stride, inside, ANY_MASKS).to(tl.float32)
+
+
+@triton.jit
+def _store_part(
+    part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor, PLANAR: tl.constexpr
+) -> None:
+    tl.store(part_ptr + kept, tl.sum(sums, 1 if PLANAR else 0, keep_dims=True), kept < depth)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "n_groups", "steps_a_part"])
+def sum_taps(
+    dy_ptr: tl.tensor, x_ptr: tl.tensor, parts_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_images: tl.tensor, n_groups: tl.tensor, steps_a_part: tl.tensor,
+    row_size: tl.tensor, row_count: tl.tensor, row_taps: tl.tensor, row_stride: tl.tensor,
+    row_origin: tl.tensor, row_reach: tl.tensor,
+    col_size: tl.tensor, col_count: tl.tensor, col_taps: tl.tensor, col_stride: tl.tensor,
+    col_origin: tl.tensor, col_reach: tl.tensor,
+    FILTERS: tl.constexpr, PLANAR: tl.constexpr, VECTOR: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """The weight's gradient, as [parts, taps, filters]. A program sums three taps over a part's pixels."""
+    n_groups = known_multiple(n_groups, VECTOR)
+    depth, n_taps, pixel_stride = n_groups * FILTERS, row_taps * col_taps, 1 if PLANAR else n_groups
+    x_plane, plane = plane_of(row_size, col_size, 1, INDEX), plane_of(row_count, col_count, 1, INDEX)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        part, block, trio = unravel(tile, tl.cdiv(depth, BLOCK_CHANNELS), tl.cdiv(n_taps, 3))
+        kept, start = block_of(block, BLOCK_CHANNELS, not PLANAR), part * steps_a_part
+        # A last trio that is not full repeats a tap.
+        tap0, tap1, tap2 = 3 * trio, tl.minimum(3 * trio + 1, n_taps - 1), tl.minimum(3 * trio + 2, n_taps - 1)
+        sums0 = tl.zeros((kept + block_of(0, BLOCK_PIXELS, PLANAR)).shape, tl.float32)
+        sums1, sums2 = sums0, sums0
+        for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
+            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, PLANAR)
+            mask = (pixels < n_images * plane) & (kept < depth)
+            images, rows, cols = unravel(pixels, row_count, col_count)
+            at = place_offsets(images, rows * col_count + cols, plane, depth, PLANAR)
+            dy = load_where(dy_ptr, at + channel_offsets(kept, plane, PLANAR), mask, ANY_MASKS).to(tl.float32)
+            top, left = row_origin + rows * row_stride, col_origin + cols * col_stride
+            at = place_offsets(images, top * col_size + left, x_plane, n_groups, PLANAR)
+            at += channel_offsets(kept // FILTERS, x_plane, PLANAR)
+            sums0 += dy * _tap(
+                x_ptr, at, mask, top, left, tap0, pixel_stride,
+                row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
+            )  # fmt: skip
+            sums1 += dy * _tap(
+                x_ptr, at, mask, top, left, tap1, pixel_stride,
+                row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
+            )  # fmt: skip
+            sums2 += dy * _tap(
+                x_ptr, at, mask, top, left, tap2, pixel_stride,
+                row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
+            )  # fmt: skip
+        _store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth, PLANAR)
+        _store_part(parts_ptr + (part * n_taps + tap1) * depth, sums1, kept, depth, PLANAR)
+        _store_part(parts_ptr + (part * n_taps + tap2) * depth, sums2, kept, depth, PLANAR)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_images", "plane", "depth", "steps_a_part"])
+def sum_pixels(
+    dy_ptr: tl.tensor, parts_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_images: tl.tensor, plane: tl.tensor, depth: tl.tensor, steps_a_part: tl.tensor,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """The bias's gradient, as [parts, filters]."""
+    plane = known_multiple(tl.cast(plane, INDEX), VECTOR if PLANAR else 1)
+    depth = known_multiple(depth, 1 if PLANAR else VECTOR)
+    across = tl.cdiv(depth, BLOCK_CHANNELS)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        kept, start = block_of(tile % across, BLOCK_CHANNELS, not PLANAR), tile // across * steps_a_part
+        sums = tl.zeros((kept + block_of(0, BLOCK_PIXELS, PLANAR)).shape, tl.float32)
+        for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
+            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, PLANAR)
+            at = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(kept, plane, PLANAR)
+            mask = (pixels < n_images * plane) & (kept < depth)
+            sums += load_where(dy_ptr, at, mask, ANY_MASKS).to(tl.float32)
+        _store_part(parts_ptr + tile // across * depth, sums, kept, depth, PLANAR)
