@@ -41,6 +41,17 @@ def unravel(pixels: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
+def carried(
+    high: tl.tensor, middle: tl.tensor, low: tl.tensor, middles: tl.tensor, lows: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Mends the sum of two `unravel`ed numbers. In a loop, that costs a fraction of two divisions."""
+    is_over = low >= lows
+    middle, low = tl.where(is_over, middle + 1, middle), tl.where(is_over, low - lows, low)
+    is_over = middle >= middles
+    return tl.where(is_over, high + 1, high), tl.where(is_over, middle - middles, middle), low
+
+
+@triton.jit
 def place_offsets(
     images: tl.tensor, places: tl.tensor, plane: tl.tensor, depth: tl.tensor, PLANAR: tl.constexpr
 ) -> tl.tensor:
@@ -69,7 +80,8 @@ def channel_offsets(channels: tl.tensor, plane: tl.tensor, PLANAR: tl.constexpr)
 
 @triton.jit
 def within(positions: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return (positions >= 0) & (positions < size)
+    """One unsigned comparison. Two signed ones would double the cost of a product's loop."""
+    return positions.to(tl.int32).to(tl.uint32, bitcast=True) < size.to(tl.uint32, bitcast=True)
 
 
 @triton.jit

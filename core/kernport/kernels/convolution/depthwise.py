@@ -6,12 +6,11 @@ from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.packing import Operand, grouped, packed, permuted, vector_of
 from kernport.kernels.convolution.parts import finish, parts_of, split
 from kernport.kernels.convolution.steps import Steps
-from kernport.kernels.convolution.windows import TAPS_A_PROGRAM, slide, sum_pixels, sum_taps
+from kernport.kernels.convolution.windows import MOST_UNROLLED, TAPS_A_PROGRAM, slide, sum_pixels, sum_taps
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _MOST_FILTERS = 8
-_MOST_UNROLLED = 7
 _SUMMED_ELEMENTS = 4096
 
 
@@ -109,7 +108,7 @@ def _add_slide(steps: Steps, geometry: Geometry, x: Operand, result: str) -> Non
         FILTERS=geometry.filters,
         PLANAR=x.planar,
         VECTOR=_vector(steps, geometry, x),
-        UNROLLED=min(col_taps, _MOST_UNROLLED),
+        UNROLLED=min(col_taps, MOST_UNROLLED.value),
     )
 
 

@@ -5,10 +5,11 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kernport.kernels.convolution.depthwise import add_bias_gradient
 from kernport.kernels.convolution.geometry import Geometry
-from kernport.kernels.convolution.packing import Operand, grouped, is_dense, packed, permuted, vector_of
+from kernport.kernels.convolution.packing import Operand, add_copy, grouped, is_dense, packed, permuted, vector_of
 from kernport.kernels.convolution.parts import finish, parts_of, split
 from kernport.kernels.convolution.products import convolve, correlate
 from kernport.kernels.convolution.steps import Steps
@@ -89,17 +90,31 @@ class Implicit(Schedule):
             add_bias_gradient(steps, dy, geometry)
         if steps.has("dweight"):
             x = image_operand(steps, "x", geometry.groups, shifted=not geometry.is_pointwise)
-            _add_correlation(steps, geometry, dy, x)
+            self.add_correlation(steps, geometry, dy, x)
         return steps.runner()
 
     def add_convolution(
         self, steps: Steps, geometry: Geometry, x: Operand, weights: TensorInfo, result: str
     ) -> None:
         """`weights` is a view of the weight, whose groups are those of its first dim or are its second."""
-        launch, y = steps.launch, steps.info(result)
-        bias, y_planar = launch.tensors.get("bias"), launch.scalars["planar"]
+        y = Operand(name=result, planar=steps.launch.scalars["planar"], channels=geometry.filters)
         weight = packed(steps, "weight", weights, padded=x.channels)
         tap_stride = weights.shape[1] * x.channels
+        if not (y.planar and steps.config.meta.get("UNPACK", geometry.phases > 1 or geometry.plane % 2)):
+            self.add_product(steps, geometry, x, weight, tap_stride, y)
+            return
+        # Stores of single elements from a product's tile cost more than one further pass.
+        images, depth, height, width = steps.info(result).shape
+        layout = TensorInfo.dense([images, height, width, depth], steps.info(result).dtype)
+        staged = replace(y, name=steps.scratch(f"staged_{result}", layout), planar=False)
+        self.add_product(steps, geometry, x, weight, tap_stride, staged)
+        add_copy(steps, staged.name, grouped(permuted(layout, 0, 3, 1, 2), geometry.groups), y)
+
+    def add_product(
+        self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, tap_stride: int, to: Operand
+    ) -> None:
+        launch, y, y_planar, result = steps.launch, steps.info(to.name), to.planar, to.name
+        bias = launch.tensors.get("bias")
         filter_stride = geometry.taps * tap_stride
         filters, pixels, terms = _blocks(steps, _convolution_extents(launch, geometry))
         across = geometry.phases * geometry.groups * ceil_div(geometry.filters, filters)
@@ -112,7 +127,7 @@ class Implicit(Schedule):
             channels=x.channels,
             filters=geometry.filters,
             bias_stride=bias.strides[0] if bias else 0,
-            group_stride=x.channels if weights.shape[1] > 1 else geometry.filters * filter_stride,
+            group_stride=x.channels if tap_stride > x.channels else geometry.filters * filter_stride,
             filter_stride=filter_stride,
             tap_stride=tap_stride,
             X_PLANAR=x.planar,
@@ -126,6 +141,9 @@ class Implicit(Schedule):
             PIXELS_LAST=steps.config.meta.get("PL", True),
             TF32=rounds_to_tf32(launch),
         )
+
+    def add_correlation(self, steps: Steps, geometry: Geometry, dy: Operand, x: Operand) -> None:
+        _add_correlation(steps, geometry, dy, x)
 
 
 def image_operand(steps: Steps, name: str, groups: int, *, shifted: bool) -> Operand:

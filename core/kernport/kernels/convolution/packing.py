@@ -36,25 +36,31 @@ def pack(
     n_groups: tl.tensor, channels: tl.tensor, padded: tl.tensor, height: tl.tensor, width: tl.tensor,
     image_stride: tl.tensor, group_stride: tl.tensor, channel_stride: tl.tensor,
     row_stride: tl.tensor, col_stride: tl.tensor,
-    PLANAR: tl.constexpr, PIXELS_LAST: tl.constexpr, SOURCE_VECTOR: tl.constexpr, VECTOR: tl.constexpr,
+    PLANAR: tl.constexpr, PIXELS_LAST: tl.constexpr, 
+    SOURCE_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr, DEPTH_VECTOR: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
     ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Zeros bring a group's channels up to `padded`. With a `SOURCE_VECTOR`, the source's planes are dense."""
-    plane, depth = plane_of(height, width, SOURCE_VECTOR, INDEX), known_multiple(n_groups * padded, VECTOR)
+    """Zeros bring a group's channels up to `padded`. A `SOURCE_VECTOR` runs along the tile's last axis."""
+    plane = plane_of(height, width, PLANE_VECTOR, INDEX)
+    depth = known_multiple(n_groups * padded, DEPTH_VECTOR)
     across = tl.cdiv(depth, BLOCK_CHANNELS)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
-        pixels = block_of(tile // across, BLOCK_PIXELS, PIXELS_LAST)
-        slots = block_of(tile % across, BLOCK_CHANNELS, not PIXELS_LAST)
-        if SOURCE_VECTOR > 1:
-            at = pixels // plane * known_multiple(image_stride, SOURCE_VECTOR) + pixels % plane
-        else:
-            images, rows, cols = unravel(pixels, height, width)
-            at = images * image_stride + rows * row_stride + cols * col_stride
-        at += known_multiple(slots // padded * group_stride + slots % padded * channel_stride, SOURCE_VECTOR)
+        pixels = block_of(tile // across, BLOCK_PIXELS, False)
+        slots = block_of(tile % across, BLOCK_CHANNELS, True)
+        images, rows, cols = unravel(pixels, height, width)
+        pixels_at = images * image_stride + rows * row_stride + cols * col_stride
+        slots_at = slots // padded * group_stride + slots % padded * channel_stride
         mask = (pixels < n_images * plane) & (slots < depth)
-        values = load_where(source_ptr, at, mask & (slots % padded < channels), ANY_MASKS)
+        filled = mask & (slots % padded < channels)
+        if SOURCE_VECTOR == 1:
+            at = pixels_at + slots_at
+        elif PIXELS_LAST:
+            at = known_multiple(pixels // plane * image_stride + slots_at, SOURCE_VECTOR) + pixels % plane
+        else:
+            at, filled = known_multiple(pixels_at, SOURCE_VECTOR) + slots, mask
+        values = load_where(source_ptr, at, filled, ANY_MASKS)
         to = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(slots, plane, PLANAR)
         tl.store(packed_ptr + to, values, mask)
 
@@ -100,29 +106,42 @@ def is_dense(view: TensorInfo, planar: bool) -> bool:
 
 def packed(steps: Steps, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0) -> Operand:
     """The tensor itself if it has that layout, or else a copy."""
+    padded = padded or view.shape[2]
+    if padded != view.shape[2] or not is_dense(view, planar):
+        layout = TensorInfo.dense([math.prod(view.shape) // view.shape[2] * padded], view.dtype)
+        source, name = name, steps.scratch(f"packed_{name}", layout)
+        add_copy(steps, source, view, Operand(name=name, planar=planar, channels=padded))
+    return Operand(name=name, planar=planar, channels=padded)
+
+
+def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
     images, groups, channels, height, width = view.shape
-    padded = padded or channels
-    if padded == channels and is_dense(view, planar):
-        return Operand(name=name, planar=planar, channels=padded)
-    depth, n_pixels = groups * padded, images * height * width
+    depth, plane = groups * to.channels, height * width
     strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
-    has_planes = view.aligned and strides[3:] == [width * (height > 1), int(width > 1)]
-    pixels_last = not strides[2] or (strides[4] or strides[3] or strides[0]) < strides[2]
-    elements = min(steps.config.meta.get("PACK", _MOST_ELEMENTS), steps.launch.tile_elements(steps.config))
+    image_stride, group_stride, channel_stride, row_stride, col_stride = strides
+    next_slot = channel_stride or group_stride
+    pixels_last = not next_slot or (col_stride or row_stride or image_stride) < next_slot
+    if pixels_last:
+        has_runs = (row_stride, col_stride) == (width * (height > 1), int(width > 1))
+        run = math.gcd(plane, image_stride, group_stride, channel_stride)
+    else:
+        has_runs = (group_stride, channel_stride) == (to.channels * (groups > 1), int(channels > 1))
+        run = math.gcd(depth, image_stride, row_stride, col_stride) if channels == to.channels else 1
+    vector = vector_of(view, run) if has_runs and view.aligned else 1
+    elements = min(steps.config.meta.get("PACK", _MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2), steps.launch.tile_elements(steps.config))
     block_channels = min(next_power_of_two(depth), steps.config.meta.get("PACKC", _MOST_CHANNELS), elements)
     block_pixels = elements // block_channels
-    copy = steps.scratch(f"packed_{name}", TensorInfo.dense([n_pixels * depth], view.dtype))
     steps.add(
         pack,
-        ceil_div(n_pixels, block_pixels) * ceil_div(depth, block_channels),
-        [name, copy],
-        **dict(zip(_SIZES[1:], (images, groups, channels, padded, height, width), strict=True)),
+        ceil_div(images * plane, block_pixels) * ceil_div(depth, block_channels),
+        [source, to.name],
+        **dict(zip(_SIZES[1:], (images, groups, channels, to.channels, height, width), strict=True)),
         **dict(zip(_STRIDES, strides, strict=True)),
-        PLANAR=planar,
+        PLANAR=to.planar,
         PIXELS_LAST=pixels_last,
-        SOURCE_VECTOR=vector_of(view, math.gcd(height * width, *strides[:3])) if has_planes else 1,
-        VECTOR=1 if planar else vector_of(view, depth),
+        SOURCE_VECTOR=vector,
+        PLANE_VECTOR=vector_of(view, plane) if to.planar else vector if pixels_last else 1,
+        DEPTH_VECTOR=vector_of(view, depth) if not to.planar else 1 if pixels_last else vector,
         BLOCK_PIXELS=block_pixels,
         BLOCK_CHANNELS=block_channels,
     )
-    return Operand(name=copy, planar=planar, channels=padded)

@@ -11,6 +11,7 @@ from kernport.kernels.convolution.addressing import (
     SIZES,
     axis_phase,
     block_of,
+    carried,
     channel_offsets,
     load_where,
     pixel_offsets,
@@ -72,26 +73,33 @@ def convolve(
             x_at = ((images * row_size + rows) * col_size + cols) * depth
         x_at += channel_offsets(group * channels, plane, X_PLANAR)
         sums = tl.zeros((pixels + kept).shape, tl.float32)
-        for step in range(tl.cdiv(n_terms, BLOCK_TERMS)):
-            terms = block_of(step, BLOCK_TERMS, not PIXELS_LAST)
+        # Each operand counts the terms along an axis of its own, with the channels as whole vectors.
+        n_col_taps, vectors = tl.maximum(n_col_taps, 1), channels // CHANNEL_VECTOR
+        more_rows, more_cols, more = unravel(BLOCK_TERMS // CHANNEL_VECTOR, n_col_taps, vectors)
+        x_terms, terms = block_of(0, BLOCK_TERMS, not PIXELS_LAST), block_of(0, BLOCK_TERMS, PIXELS_LAST)
+        x_row, x_col, x_vector = unravel(x_terms // CHANNEL_VECTOR, n_col_taps, vectors)
+        row, col, vector = unravel(terms // CHANNEL_VECTOR, n_col_taps, vectors)
+        for first in range(0, n_terms, BLOCK_TERMS):
             if POINTWISE:
-                at, inside = x_at + channel_offsets(terms, plane, X_PLANAR), pixels < n_pixels
+                at = x_at + channel_offsets(tl.cast(first, INDEX) + x_terms, plane, X_PLANAR)
+                inside = pixels < n_pixels
             else:
-                taps = terms // channels
-                down, right = taps // n_col_taps * row_reach, taps % n_col_taps * col_reach
-                at = x_at + ((tl.cast(down, INDEX) * col_size + right) * depth + terms % channels)
+                down, right = x_row * row_reach, x_col * col_reach
+                shift = (tl.cast(down, INDEX) * col_size + right) * depth
+                at = x_at + (shift + x_vector * CHANNEL_VECTOR + x_terms % CHANNEL_VECTOR)
                 inside = within(rows + down, row_size) & within(cols + right, col_size)
-            x = load_where(x_ptr, at, inside & (terms < n_terms), ANY_MASKS)
-            terms = block_of(step, BLOCK_TERMS, PIXELS_LAST)
+                x_row, x_col, x_vector = carried(
+                    x_row + more_rows, x_col + more_cols, x_vector + more, n_col_taps, vectors
+                )
+            x = load_where(x_ptr, at, inside & (first + x_terms < n_terms), ANY_MASKS)
             if POINTWISE:
-                at = weights_at + terms
+                at = weights_at + (first + terms)
             else:
-                taps = terms // channels
-                if PHASED:
-                    tap_rows = first_row_tap + taps // n_col_taps * row_period
-                    taps = tap_rows * col_taps + first_col_tap + taps % n_col_taps * col_period
-                at = weights_at + (taps * known_multiple(tap_stride, CHANNEL_VECTOR) + terms % channels)
-            weights = load_where(weight_ptr, at, (kept < filters) & (terms < n_terms), ANY_MASKS)
+                taps = (first_row_tap + row * row_period) * col_taps + first_col_tap + col * col_period
+                shift = taps * known_multiple(tap_stride, CHANNEL_VECTOR)
+                at = weights_at + (shift + vector * CHANNEL_VECTOR + terms % CHANNEL_VECTOR)
+                row, col, vector = carried(row + more_rows, col + more_cols, vector + more, n_col_taps, vectors)
+            weights = load_where(weight_ptr, at, (kept < filters) & (first + terms < n_terms), ANY_MASKS)
             sums = dot(weights, x, sums, TF32) if PIXELS_LAST else dot(x, weights, sums, TF32)
         if bias_ptr is not None:
             bias_at = (group * filters + kept) * bias_stride
@@ -154,15 +162,8 @@ def correlate(
                 top, left = rows * row_stride, cols * col_stride
                 at = x_at + ((images * row_size + top) * col_size + left) * depth
                 inside &= within(top + down, row_size) & within(left + right, col_size)
-                # Counting on with carries costs a fraction of two divisions a pixel.
-                cols, carry = _wrapped(cols + more_cols, col_count)
-                rows, carry = _wrapped(rows + more_rows + carry, row_count)
-                images += more_images + carry
+                images, rows, cols = carried(
+                    images + more_images, rows + more_rows, cols + more_cols, row_count, col_count
+                )
             sums = dot(dy, load_where(x_ptr, at, inside, ANY_MASKS), sums, TF32)
         tl.store(parts_ptr + (share * filters + kept) * n_terms + terms, sums, (kept < filters) & (terms < n_terms))
-
-
-@triton.jit
-def _wrapped(positions: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    is_over = positions >= count
-    return tl.where(is_over, positions - count, positions), tl.where(is_over, 1, 0)

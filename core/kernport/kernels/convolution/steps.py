@@ -1,7 +1,7 @@
 """A runner that is several launches, on the stage's tensors and on scratch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -38,10 +38,13 @@ class Steps:
         return name
 
     def add(
-        self, function: Any, n_tiles: int, tensors: Sequence[str | None], **arguments: Any
-    ) -> None:
-        grid, turns = limited_grid(self.launch, self.config, n_tiles)
-        infos = [self._infos[name] for name in tensors]
+        self, function: Any, n_tiles: int, tensors: Sequence[str | None],
+        views: Mapping[str, TensorInfo] | None = None, *, per_core: int = 0, **arguments: Any,
+    ) -> None:  # fmt: skip
+        """`views` stand in for some tensors' own layouts, as descriptors do."""
+        config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
+        grid, turns = limited_grid(self.launch, config, n_tiles)
+        infos = [(views or {}).get(name or "", self._infos[name]) for name in tensors]
         is_large = any(info and max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks

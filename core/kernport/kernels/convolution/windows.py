@@ -21,6 +21,13 @@ from kernport.kernels.convolution.addressing import (
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 TAPS_A_PROGRAM = 3
+MOST_UNROLLED = tl.constexpr(8)
+
+
+@triton.jit
+def _clamped(channels: tl.tensor, depth: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Those past the last repeat it, so that all of a pixel's loads share one mask."""
+    return tl.minimum(channels // VECTOR, depth // VECTOR - 1) * VECTOR + channels % VECTOR
 
 
 @triton.jit(do_not_specialize=[*SIZES, "n_groups", "bias_stride"])
@@ -42,7 +49,7 @@ def slide(
     across = tl.cdiv(depth, BLOCK_CHANNELS)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
-        block, kept = tile // across, block_of(tile % across, BLOCK_CHANNELS, not PLANAR)
+        block, kept = tile // across, block_of(tile % across, BLOCK_CHANNELS, True)
         row_phase, col_phase = 0, 0
         if PHASED:
             block, row_phase, col_phase = unravel(block, row_stride, col_stride)
@@ -52,35 +59,35 @@ def slide(
         n_cols, n_col_taps, first_col_tap, col_step, left = axis_phase(
             col_phase, col_count, col_taps, col_stride, col_origin, col_reach, col_period, col_inverse, PHASED
         )
-        pixels = block_of(block, BLOCK_PIXELS, PLANAR)
-        mask = (pixels < n_images * plane_of(n_rows, n_cols, 1, INDEX)) & (kept < depth)
+        pixels = block_of(block, BLOCK_PIXELS, False)
+        is_pixel = pixels < n_images * plane_of(n_rows, n_cols, 1, INDEX)
         images, rows, cols = unravel(pixels, tl.maximum(n_rows, 1), tl.maximum(n_cols, 1))
         top, left = top + rows * row_step, left + cols * col_step
         x_at = place_offsets(images, top * col_size + left, x_plane, x_depth, PLANAR)
-        x_at += channel_offsets(kept // FILTERS * CHANNELS, x_plane, PLANAR)
-        sums = tl.zeros(mask.shape, tl.float32)
-        chunks = tl.cdiv(n_col_taps, UNROLLED)
-        for step in range(n_row_taps * chunks * CHANNELS):
-            channel, row_tap, chunk = unravel(tl.cast(step, INDEX), n_row_taps, chunks)
-            in_rows = mask & within(top + row_tap * row_reach, row_size)
-            for offset in tl.static_range(UNROLLED):
-                col_tap = chunk * UNROLLED + offset
-                shift = row_tap * row_reach * col_size + col_tap * col_reach
-                at = x_at + shift * (1 if PLANAR else x_depth)
-                if CHANNELS > 1:
-                    at += channel_offsets(channel, x_plane, PLANAR)
-                inside = in_rows & (within(left + col_tap * col_reach, col_size) & (col_tap < n_col_taps))
-                x = load_where(x_ptr, at, inside, ANY_MASKS)
-                tap = (first_row_tap + row_tap * row_period) * col_taps + first_col_tap + col_tap * col_period
-                at = (tap * depth + kept) * CHANNELS + (channel if CHANNELS > 1 else 0)
-                weights = load_where(weight_ptr, at, (kept < depth) & (col_tap < n_col_taps), ANY_MASKS)
-                sums += x.to(tl.float32) * weights.to(tl.float32)
+        read = _clamped(kept, depth, VECTOR)
+        sums = tl.zeros((pixels + kept).shape, tl.float32)
+        for channel in range(CHANNELS):
+            x_ptrs = x_ptr + channel_offsets(read // FILTERS * CHANNELS + channel, x_plane, PLANAR)
+            weight_ptrs = weight_ptr + (read * CHANNELS + channel)
+            for row_tap in range(n_row_taps):
+                in_rows = is_pixel & within(top + row_tap * row_reach, row_size)
+                for chunk in range(1 if UNROLLED < MOST_UNROLLED else tl.cdiv(n_col_taps, UNROLLED)):
+                    for offset in tl.static_range(UNROLLED):
+                        col_tap = chunk * UNROLLED + offset
+                        is_tap = col_tap < n_col_taps
+                        shift = tl.cast(row_tap * row_reach, INDEX) * col_size + col_tap * col_reach
+                        inside = in_rows & within(left + col_tap * col_reach, tl.where(is_tap, col_size, 0))
+                        x = load_where(x_ptrs, x_at + shift * (1 if PLANAR else x_depth), inside, ANY_MASKS)
+                        tap = (first_row_tap + row_tap * row_period) * col_taps + first_col_tap
+                        at = (tap + col_tap * col_period) * (depth * CHANNELS)
+                        weights = load_where(weight_ptrs, at, is_tap, ANY_MASKS)
+                        sums += x.to(tl.float32) * weights.to(tl.float32)
         if bias_ptr is not None:
             sums += load_where(bias_ptr, kept * bias_stride, kept < depth, ANY_MASKS).to(tl.float32)
         if PHASED:
             rows, cols = rows * row_stride + row_phase, cols * col_stride + col_phase
         y_at = place_offsets(images, rows * col_count + cols, plane, depth, PLANAR)
-        tl.store(y_ptr + y_at + channel_offsets(kept, plane, PLANAR), sums, mask)
+        tl.store(y_ptr + y_at + channel_offsets(kept, plane, PLANAR), sums, is_pixel & (kept < depth))
 
 
 @triton.jit
@@ -98,7 +105,7 @@ def _tap(
 def _store_part(
     part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor, PLANAR: tl.constexpr
 ) -> None:
-    tl.store(part_ptr + kept, tl.sum(sums, 1 if PLANAR else 0, keep_dims=True), kept < depth)
+    tl.store(part_ptr + kept, tl.sum(sums, 0, keep_dims=True), kept < depth)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "n_groups", "steps_a_part"])
@@ -120,30 +127,32 @@ def sum_taps(
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         part, block, trio = unravel(tile, tl.cdiv(depth, BLOCK_CHANNELS), tl.cdiv(n_taps, 3))
-        kept, start = block_of(block, BLOCK_CHANNELS, not PLANAR), part * steps_a_part
+        kept, start = block_of(block, BLOCK_CHANNELS, True), part * steps_a_part
         # A last trio that is not full repeats a tap.
         tap0, tap1, tap2 = 3 * trio, tl.minimum(3 * trio + 1, n_taps - 1), tl.minimum(3 * trio + 2, n_taps - 1)
-        sums0 = tl.zeros((kept + block_of(0, BLOCK_PIXELS, PLANAR)).shape, tl.float32)
+        sums0 = tl.zeros((kept + block_of(0, BLOCK_PIXELS, False)).shape, tl.float32)
         sums1, sums2 = sums0, sums0
+        read = _clamped(kept, depth, VECTOR)
+        dy_ptrs = dy_ptr + channel_offsets(read, plane, PLANAR)
+        x_ptrs = x_ptr + channel_offsets(read // FILTERS, x_plane, PLANAR)
         for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
-            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, PLANAR)
-            mask = (pixels < n_images * plane) & (kept < depth)
+            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, False)
+            mask = pixels < n_images * plane
             images, rows, cols = unravel(pixels, row_count, col_count)
             at = place_offsets(images, rows * col_count + cols, plane, depth, PLANAR)
-            dy = load_where(dy_ptr, at + channel_offsets(kept, plane, PLANAR), mask, ANY_MASKS).to(tl.float32)
+            dy = load_where(dy_ptrs, at, mask, ANY_MASKS).to(tl.float32)
             top, left = row_origin + rows * row_stride, col_origin + cols * col_stride
             at = place_offsets(images, top * col_size + left, x_plane, n_groups, PLANAR)
-            at += channel_offsets(kept // FILTERS, x_plane, PLANAR)
             sums0 += dy * _tap(
-                x_ptr, at, mask, top, left, tap0, pixel_stride,
+                x_ptrs, at, mask, top, left, tap0, pixel_stride,
                 row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
             )  # fmt: skip
             sums1 += dy * _tap(
-                x_ptr, at, mask, top, left, tap1, pixel_stride,
+                x_ptrs, at, mask, top, left, tap1, pixel_stride,
                 row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
             )  # fmt: skip
             sums2 += dy * _tap(
-                x_ptr, at, mask, top, left, tap2, pixel_stride,
+                x_ptrs, at, mask, top, left, tap2, pixel_stride,
                 row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
             )  # fmt: skip
         _store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth, PLANAR)
@@ -164,10 +173,10 @@ def sum_pixels(
     across = tl.cdiv(depth, BLOCK_CHANNELS)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
-        kept, start = block_of(tile % across, BLOCK_CHANNELS, not PLANAR), tile // across * steps_a_part
-        sums = tl.zeros((kept + block_of(0, BLOCK_PIXELS, PLANAR)).shape, tl.float32)
+        kept, start = block_of(tile % across, BLOCK_CHANNELS, True), tile // across * steps_a_part
+        sums = tl.zeros((kept + block_of(0, BLOCK_PIXELS, False)).shape, tl.float32)
         for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
-            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, PLANAR)
+            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, False)
             at = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(kept, plane, PLANAR)
             mask = (pixels < n_images * plane) & (kept < depth)
             sums += load_where(dy_ptr, at, mask, ANY_MASKS).to(tl.float32)
