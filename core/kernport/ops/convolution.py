@@ -87,7 +87,9 @@ def _is_planar(input: Tensor, weight: Tensor) -> bool:
 
 def _laid_out(images: Tensor, planar: bool) -> Tensor:
     """A tracer must be told the kernels' layout, which a device's library need not choose."""
-    dense = _batched(images).contiguous(memory_format=torch.contiguous_format if planar else torch.channels_last)
+    dense = _batched(images).contiguous(
+        memory_format=torch.contiguous_format if planar else torch.channels_last
+    )
     return dense.squeeze(0) if images.dim() == 3 else dense
 
 
@@ -173,7 +175,9 @@ def _problem(
 def _with_batch(info: TensorInfo) -> TensorInfo:
     if len(info.shape) != 3:
         return info
-    return TensorInfo(shape=(1, *info.shape), strides=(0, *info.strides), dtype=info.dtype, aligned=info.aligned)
+    return TensorInfo(
+        shape=(1, *info.shape), strides=(0, *info.strides), dtype=info.dtype, aligned=info.aligned
+    )
 
 
 def _describe(

@@ -1,6 +1,7 @@
 """conv2d on Hopper, where the copy engine fetches a box of pixels for each tap.
 
 It fills what lies outside the image with zeros, so the padding costs neither an address nor a mask.
+A product's first operand is never reshaped: Triton would pass it through registers.
 """
 
 import itertools
@@ -10,166 +11,211 @@ import triton
 import triton.language as tl
 
 from kernport import Config, Descriptor, Launch, TensorInfo, ceil_div
-from kernport.kernels.convolution.addressing import block_of, carried, unravel
-from kernport.kernels.convolution.geometry import Geometry
+from kernport.kernels.convolution.addressing import SIZES, block_of, carried, unravel
+from kernport.kernels.convolution.geometry import Geometry, Sweep
 from kernport.kernels.convolution.implicit import Implicit
-from kernport.kernels.convolution.packing import Operand, vector_of
-from kernport.kernels.convolution.parts import finish, parts_of, split
+from kernport.kernels.convolution.packing import Operand, permuted
+from kernport.kernels.convolution.parts import parts_of, split
 from kernport.kernels.convolution.steps import Steps
-from kernport.kernels.tiles import known_multiple
+from kernport.tuning.sizes import clamp_to_power_of_two
 
-_SIZES = ["n_tiles", "n_images", "channels", "filters", "bias_stride"]
-_SWEEPS = [f"{axis}_{name}" for axis in ("row", "col") for name in ("count", "taps", "origin", "reach")]
+_CHANNELS = 64
+_SIDE = 128
+_LONGEST_BOX = 256
+_MOST_STAGES = 5
+_VECTOR = 8
+_LEAST_RUN = 32
+# Boxes that overhang the image by more lose what the copy engine gains.
+_MOST_COVER = 1.15
+
+Box = tuple[int, ...]
+"""Images, rows and columns."""
 
 
-@triton.jit(do_not_specialize=[*_SIZES, *_SWEEPS])
+@triton.jit(do_not_specialize=[*SIZES, "channels", "filters", "bias_stride"])
 def convolve_boxes(
     x: tl.tensor, weight: tl.tensor, bias_ptr: tl.tensor, y: tl.tensor,
-    n_tiles: tl.tensor, n_images: tl.tensor, channels: tl.tensor, filters: tl.tensor, bias_stride: tl.tensor,
+    n_tiles: tl.tensor, channels: tl.tensor, filters: tl.tensor, bias_stride: tl.tensor,
     row_count: tl.tensor, row_taps: tl.tensor, row_origin: tl.tensor, row_reach: tl.tensor,
     col_count: tl.tensor, col_taps: tl.tensor, col_origin: tl.tensor, col_reach: tl.tensor,
-    IMAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    Y_PLANAR: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PL: tl.constexpr, FLATTEN: tl.constexpr,
+    IMAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, FILTERS: tl.constexpr,
+    CHANNELS: tl.constexpr, Y_PLANAR: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One flat loop, so that a tile's first loads overlap the last one's store."""
     PIXELS: tl.constexpr = IMAGES * ROWS * COLS
-    across, n_blocks = tl.cdiv(filters, BLOCK_M), tl.cdiv(channels, BLOCK_K)
-    down, along = tl.cdiv(row_count, ROWS), tl.cdiv(col_count, COLS)
-    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=FLATTEN):
-        image, top, left = unravel(tile // across, down, along)
-        image, top, left, first = image * IMAGES, top * ROWS, left * COLS, tile % across * BLOCK_M
-        sums = tl.zeros([BLOCK_M, PIXELS] if PL else [PIXELS, BLOCK_M], tl.float32)
+    across, n_blocks = tl.cdiv(filters, FILTERS), channels // CHANNELS
+    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=True, num_stages=STAGES):
+        image, top, left = unravel(tile // across, tl.cdiv(row_count, ROWS), tl.cdiv(col_count, COLS))
+        image, top, left, first = image * IMAGES, top * ROWS, left * COLS, tile % across * FILTERS
+        sums = tl.zeros([FILTERS, PIXELS], tl.float32)
         row_tap, col_tap, block = 0, 0, 0
         for step in range(row_taps * col_taps * n_blocks):
             row, col = top + row_origin + row_tap * row_reach, left + col_origin + col_tap * col_reach
-            box = x.load([image, row, col, block * BLOCK_K]).reshape(PIXELS, BLOCK_K)
-            weights = weight.load([first, step * BLOCK_K])
-            sums = tl.dot(weights, box.T, sums) if PL else tl.dot(box, weights.T, sums)
+            box = x.load([image, row, col, block * CHANNELS]).reshape(PIXELS, CHANNELS)
+            sums = tl.dot(weight.load([first, step * CHANNELS]), box.T, sums)
             row_tap, col_tap, block = carried(row_tap, col_tap, block + 1, col_taps, n_blocks)
-        kept = first + block_of(0, BLOCK_M, not PL)
         if bias_ptr is not None:
-            sums += tl.load(bias_ptr + kept * bias_stride, kept < filters).to(tl.float32)
+            kept = first + block_of(0, FILTERS, False)
+            sums += tl.load(bias_ptr + kept.to(tl.int64) * bias_stride, kept < filters).to(tl.float32)
         if Y_PLANAR:
-            pixels, width = block_of(0, PIXELS, PL), known_multiple(col_count, VECTOR)
-            images, rows = tl.cast(image, INDEX) + pixels // (ROWS * COLS), top + pixels // COLS % ROWS
-            cols = left + pixels % COLS
-            at = ((images * filters + kept) * row_count + rows) * width + cols
-            tl.store(y + at, sums, (images < n_images) & (rows < row_count) & (cols < width) & (kept < filters))
+            y.store([image, first, top, left], sums.to(y.dtype).reshape(1, FILTERS, ROWS, COLS))
         else:
-            results = sums.to(y.dtype)
-            y.store([image, top, left, first], (results.T if PL else results).reshape(IMAGES, ROWS, COLS, BLOCK_M))
+            y.store([image, top, left, first], sums.to(y.dtype).T.reshape(IMAGES, ROWS, COLS, FILTERS))
 
 
-@triton.jit(do_not_specialize=["n_images", "filters", "steps_a_part", *_SWEEPS])
-def correlate_boxes(
-    dy: tl.tensor, x: tl.tensor, parts_ptr: tl.tensor,
-    n_images: tl.tensor, channels: tl.tensor, filters: tl.tensor, steps_a_part: tl.tensor,
-    row_count: tl.tensor, row_taps: tl.tensor, row_origin: tl.tensor, row_reach: tl.tensor,
-    col_count: tl.tensor, col_taps: tl.tensor, col_origin: tl.tensor, col_reach: tl.tensor,
-    IMAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    BLOCK_FILTERS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, INDEX: tl.constexpr,
+@triton.jit(do_not_specialize=[*SIZES, "n_steps", "n_middle", "n_lines", "filters", "steps_a_part"])
+def correlate_lines(
+    dy: tl.tensor, x: tl.tensor, parts_ptr: tl.tensor, n_steps: tl.tensor, n_middle: tl.tensor,
+    n_lines: tl.tensor, channels: tl.tensor, filters: tl.tensor, steps_a_part: tl.tensor,
+    row_taps: tl.tensor, row_origin: tl.tensor, row_reach: tl.tensor,
+    col_taps: tl.tensor, col_origin: tl.tensor, col_reach: tl.tensor,
+    ALONG_IMAGES: tl.constexpr, LINE: tl.constexpr, FILTERS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    PIXELS: tl.constexpr = IMAGES * ROWS * COLS
-    n_taps, across = row_taps * col_taps, tl.cdiv(channels, BLOCK_CHANNELS)
-    down, along = tl.cdiv(row_count, ROWS), tl.cdiv(col_count, COLS)
-    part, filter_block, tap = unravel(tl.program_id(0) // across, tl.cdiv(filters, BLOCK_FILTERS), n_taps)
+    """One tap's gradient, from lines of pixels: along a row, or through the images at one place."""
+    n_taps, across = row_taps * col_taps, tl.cdiv(channels, CHANNELS)
+    part, filter_block, tap = unravel(tl.program_id(0) // across, tl.cdiv(filters, FILTERS), n_taps)
     block, first = tl.program_id(0) % across, part * steps_a_part
-    below, beside = row_origin + tap // col_taps * row_reach, col_origin + tap % col_taps * col_reach
-    image, row, col = unravel(first, down, along)
-    sums = tl.zeros([BLOCK_FILTERS, BLOCK_CHANNELS], tl.float32)
-    for _ in range(tl.minimum(steps_a_part, tl.cdiv(n_images, IMAGES) * down * along - first)):
-        upstream = dy.load([image * IMAGES, row * ROWS, col * COLS, filter_block * BLOCK_FILTERS])
-        box = x.load([image * IMAGES, row * ROWS + below, col * COLS + beside, block * BLOCK_CHANNELS])
-        sums = tl.dot(upstream.reshape(PIXELS, BLOCK_FILTERS).T, box.reshape(PIXELS, BLOCK_CHANNELS), sums)
-        image, row, col = carried(image, row, col + 1, down, along)
-    kept, read = block_of(filter_block, BLOCK_FILTERS, False), block_of(block, BLOCK_CHANNELS, True)
-    at = ((tl.cast(part, INDEX) * filters + kept) * n_taps + tap) * channels + read
+    down, right = row_origin + tap // col_taps * row_reach, col_origin + tap % col_taps * col_reach
+    outer, middle, line = unravel(first, n_middle, n_lines)
+    sums = tl.zeros([FILTERS, CHANNELS], tl.float32)
+    for _ in range(tl.minimum(steps_a_part, n_steps - first)):
+        upstream = dy.load([outer, middle, line * LINE, filter_block * FILTERS]).reshape(LINE, FILTERS)
+        if ALONG_IMAGES:
+            shifted = x.load([outer + down, middle + right, line * LINE, block * CHANNELS])
+        else:
+            shifted = x.load([outer, middle + down, line * LINE + right, block * CHANNELS])
+        sums = tl.dot(upstream.T, shifted.reshape(LINE, CHANNELS), sums)
+        outer, middle, line = carried(outer, middle, line + 1, n_middle, n_lines)
+    kept, read = block_of(filter_block, FILTERS, False), block_of(block, CHANNELS, True)
+    at = ((part.to(tl.int64) * filters + kept) * n_taps + tap) * channels + read
     tl.store(parts_ptr + at, sums, (kept < filters) & (read < channels))
 
 
-def _box(geometry: Geometry, pixels: int) -> tuple[int, ...]:
-    """The images, rows and columns that cover the result with the fewest boxes; of those, the widest."""
-    sides = [2**power for power in range(pixels.bit_length())]
-    boxes = [(pixels // (rows * cols), rows, cols) for cols, rows in itertools.product(sides, sides)]
-    return min((box for box in reversed(boxes) if box[0]), key=lambda box: _count_boxes(geometry, box))
-
-
-def _count_boxes(geometry: Geometry, box: tuple[int, ...]) -> int:
+def _count_boxes(geometry: Geometry, box: Box) -> int:
     return math.prod(map(ceil_div, (geometry.images, geometry.rows.count, geometry.cols.count), box))
+
+
+def _fits_well(geometry: Geometry, box: Box) -> bool:
+    return _count_boxes(geometry, box) * math.prod(box) <= _MOST_COVER * geometry.pixels
+
+
+def _tile(config: Config, geometry: Geometry) -> tuple[int, int]:
+    """Filters and pixels. Fewer of the one leave room for more of the other."""
+    filters = clamp_to_power_of_two(geometry.filters, _CHANNELS, config.meta["BLOCK_M"])
+    return filters, min(_LONGEST_BOX, config.meta["BLOCK_M"] * config.meta["BLOCK_N"] // filters)
+
+
+def _boxes(geometry: Geometry, pixels: int) -> list[Box]:
+    """Those that cover the result in the fewest steps first; of those, the widest."""
+    sides = [pixels >> power for power in range(pixels.bit_length())]
+    boxes: list[Box] = [
+        (pixels // (rows * cols), rows, cols) for cols, rows in itertools.product(sides, sides)
+    ]
+    return sorted((box for box in boxes if box[0]), key=lambda box: _count_boxes(geometry, box))
+
+
+def _planar_box(geometry: Geometry, pixels: int) -> Box | None:
+    """One that a store can write to planes, in long aligned runs."""
+    boxes = [box for box in _boxes(geometry, pixels) if box[0] == 1 and box[2] >= _LEAST_RUN]
+    return (
+        boxes[0] if geometry.cols.count % _VECTOR == 0 and boxes and _fits_well(geometry, boxes[0]) else None
+    )
+
+
+def _images(steps: Steps, geometry: Geometry, operand: Operand, *, is_source: bool) -> TensorInfo:
+    def side(axis: Sweep) -> int:
+        return axis.size if is_source else axis.count
+
+    shape = geometry.images, side(geometry.rows), side(geometry.cols), operand.channels
+    return TensorInfo.dense(shape, steps.info(operand.name).dtype)
 
 
 class Boxes(Implicit):
     def cannot(self, launch: Launch) -> str | None:
         geometry = Geometry.of(launch)
-        if geometry.groups > 1 or geometry.is_pointwise or max(launch.scalars["stride"]) > 1:
-            return "it has groups or a stride, or is pointwise"
-        if geometry.channels % 64 or geometry.filters % 64:
-            return "its channels or filters are no multiple of 64"
-        return None
+        if geometry.groups > 1 or max(launch.scalars["stride"]) > 1:
+            return "it has groups or a stride"
+        if geometry.channels % _CHANNELS or geometry.filters % _CHANNELS:
+            return f"its channels or filters are no multiple of {_CHANNELS}"
+        return "its planes need no packing" if geometry.is_pointwise and launch.scalars["planar"] else None
 
     def configs(self, launch: Launch) -> list[Config]:
-        meta = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "PL": True, "FLATTEN": True}
-        return [Config(meta={**meta, "PARTS_PER_CORE": 1, "PROGRAMS_PER_CORE": 0, "PPC": 1}, num_warps=8, num_stages=3)]
+        meta = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _CHANNELS, "PARTS_PER_CORE": 2}
+        return [Config(meta=meta, num_warps=4, num_stages=3)]
 
-    def add_correlation(self, steps: Steps, geometry: Geometry, dy: Operand, x: Operand) -> None:
-        if dy.planar:
-            super().add_correlation(steps, geometry, dy, x)
-            return
-        meta, dweight, rows, cols = steps.config.meta, steps.info("dweight"), geometry.rows, geometry.cols
-        box = meta.get("WBOX") or _box(geometry, meta["BLOCK_K"])
-        filters, channels = min(meta["BLOCK_M"], geometry.filters), min(meta["BLOCK_N"], x.channels)
-        tiles = ceil_div(geometry.filters, filters) * geometry.taps * ceil_div(x.channels, channels)
-        programs = steps.launch.profile.cores * meta["PARTS_PER_CORE"]
-        n_parts, steps_a_part = split(_count_boxes(geometry, box), tiles, programs)
+    def reads_planes(self, plane: int) -> bool:
+        return False
 
-        def described(shape: list[int], *block: int) -> Descriptor:
-            return Descriptor.over(TensorInfo.dense(shape, dweight.dtype), *block)
-
-        views = {
-            x.name: described([geometry.images, rows.size, cols.size, x.channels], *box, channels),
-            dy.name: described([geometry.images, rows.count, cols.count, dy.channels], *box, filters),
-        }
-        steps.add(
-            correlate_boxes,
-            n_parts * tiles,
-            [dy.name, x.name, parts_of(steps, "dweight", n_parts, geometry.filters, geometry.taps, x.channels)],
-            views,
-            **geometry.arguments(),
-            **dict(zip(("IMAGES", "ROWS", "COLS"), box, strict=True)),
-            channels=x.channels,
-            filters=geometry.filters,
-            steps_a_part=steps_a_part,
-            BLOCK_FILTERS=filters,
-            BLOCK_CHANNELS=channels,
+    def writes_planes(self, steps: Steps, geometry: Geometry) -> bool:
+        return (
+            not steps.config.meta.get("STAGED")
+            and _planar_box(geometry, _tile(steps.config, geometry)[1]) is not None
         )
-        filter_stride, channel_stride, _, tap_stride = dweight.strides
-        finish(steps, "dweight", geometry.channels, (filter_stride, tap_stride, channel_stride))
 
-    def add_product(
-        self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, tap_stride: int, to: Operand
-    ) -> None:
-        meta, bias, y = steps.config.meta, steps.launch.tensors.get("bias"), steps.info(to.name)
-        box, rows, cols = meta.get("BOX") or _box(geometry, meta["BLOCK_N"]), geometry.rows, geometry.cols
-
-        def described(shape: list[int], *block: int) -> Descriptor:
-            return Descriptor.over(TensorInfo.dense(shape, y.dtype), *block)
-
-        views = {
-            x.name: described([geometry.images, rows.size, cols.size, x.channels], *box, meta["BLOCK_K"]),
-            weight.name: described([geometry.filters, geometry.taps * x.channels], meta["BLOCK_M"], meta["BLOCK_K"]),
-        }
-        if not to.planar:
-            views[to.name] = described([geometry.images, rows.count, cols.count, to.channels], *box, meta["BLOCK_M"])
+    def add_product(self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
+        bias, (filters, pixels) = steps.launch.tensors.get("bias"), _tile(steps.config, geometry)
+        box = (y.planar and _planar_box(geometry, pixels)) or _boxes(geometry, pixels)[0]
+        result = steps.info(y.name) if y.planar else _images(steps, geometry, y, is_source=False)
+        weights = TensorInfo.dense([geometry.filters, geometry.taps * x.channels], result.dtype)
+        # The pipeline gets all the shared memory that the store's tile leaves.
+        room = steps.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
         steps.add(
             convolve_boxes,
-            _count_boxes(geometry, box) * ceil_div(geometry.filters, meta["BLOCK_M"]),
-            [x.name, weight.name, bias and "bias", to.name],
-            views,
-            per_core=meta["PPC"],
+            _count_boxes(geometry, box) * ceil_div(geometry.filters, filters),
+            [x.name, weight.name, bias and "bias", y.name],
+            {
+                x.name: Descriptor.over(_images(steps, geometry, x, is_source=True), *box, _CHANNELS),
+                weight.name: Descriptor.over(weights, filters, _CHANNELS),
+                y.name: Descriptor.over(result, *((1, filters, *box[1:]) if y.planar else (*box, filters))),
+            },
+            per_core=1,
             **geometry.arguments(),
             **dict(zip(("IMAGES", "ROWS", "COLS"), box, strict=True)),
             channels=x.channels,
             filters=geometry.filters,
             bias_stride=bias.strides[0] if bias else 0,
-            Y_PLANAR=to.planar,
-            VECTOR=vector_of(y, cols.count),
+            FILTERS=filters,
+            CHANNELS=_CHANNELS,
+            Y_PLANAR=y.planar,
+            STAGES=min(steps.config.meta.get("ST", _MOST_STAGES), room // ((filters + pixels) * _CHANNELS)),
         )
+
+    def add_correlation(self, steps: Steps, geometry: Geometry, x: Operand, dy: Operand) -> str:
+        meta = steps.config.meta
+        lines = [box for n in (meta["BLOCK_K"], meta["BLOCK_K"] // 2) for box in ((n, 1, 1), (1, 1, n))]
+        box = meta.get("LINE_") or next(
+            (box for box in lines if max(box) >= 16 and _fits_well(geometry, box)), None
+        )
+        # A tile spans no taps, so few channels would leave it small.
+        if box is None or x.channels < meta["BLOCK_N"]:
+            return super().add_correlation(steps, geometry, x, dy)
+        filters, channels, line = _tile(steps.config, geometry)[0], meta["BLOCK_N"], max(box)
+        order = (1, 2, 0, 3) if box[0] > 1 else (0, 1, 2, 3)
+        upstream = permuted(_images(steps, geometry, dy, is_source=False), *order)
+        source = permuted(_images(steps, geometry, x, is_source=True), *order)
+        tiles = ceil_div(geometry.filters, filters) * geometry.taps * ceil_div(x.channels, channels)
+        n_steps = _count_boxes(geometry, box)
+        n_parts, steps_a_part = split(n_steps, tiles, steps.launch.cores * meta["PARTS_PER_CORE"])
+        parts = parts_of(steps, n_parts, geometry.filters, geometry.taps, x.channels)
+        steps.add(
+            correlate_lines,
+            n_parts * tiles,
+            [dy.name, x.name, parts],
+            {
+                dy.name: Descriptor.over(upstream, 1, 1, line, filters),
+                x.name: Descriptor.over(source, 1, 1, line, channels),
+            },
+            per_core=n_parts * tiles,  # it has no loop over tiles
+            **geometry.arguments(),
+            n_steps=n_steps,
+            n_middle=upstream.shape[1],
+            n_lines=ceil_div(upstream.shape[2], line),
+            channels=x.channels,
+            filters=geometry.filters,
+            steps_a_part=steps_a_part,
+            ALONG_IMAGES=box[0] > 1,
+            LINE=line,
+            FILTERS=filters,
+            CHANNELS=channels,
+        )
+        return parts

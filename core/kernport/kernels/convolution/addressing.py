@@ -8,6 +8,7 @@ import triton.language as tl
 
 from kernport.kernels.tiles import known_multiple
 
+_SIGN = tl.constexpr(-(2**31))
 _AXIS = ("size", "count", "taps", "stride", "origin", "reach", "period", "inverse")
 SIZES = ["n_tiles", "n_images", *(f"{axis}_{name}" for axis in ("row", "col") for name in _AXIS)]
 """No launch is specialized on these. What the compiler must know of them, it is told."""
@@ -80,8 +81,8 @@ def channel_offsets(channels: tl.tensor, plane: tl.tensor, PLANAR: tl.constexpr)
 
 @triton.jit
 def within(positions: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """One unsigned comparison. Two signed ones would double the cost of a product's loop."""
-    return positions.to(tl.int32).to(tl.uint32, bitcast=True) < size.to(tl.uint32, bitcast=True)
+    """An unsigned comparison, for compilers with no such type too. Two signed ones bloat a product's loop."""
+    return (positions.to(tl.int32) ^ _SIGN) < (size ^ _SIGN)
 
 
 @triton.jit

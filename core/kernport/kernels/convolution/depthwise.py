@@ -16,15 +16,16 @@ _SUMMED_ELEMENTS = 4096
 
 def add_bias_gradient(steps: Steps, dy: Operand, geometry: Geometry) -> None:
     depth, profile = geometry.groups * dy.channels, steps.launch.profile
-    elements = min(_SUMMED_ELEMENTS, steps.launch.tile_elements(steps.config))
+    elements = steps.elements(_SUMMED_ELEMENTS)
     block_channels = min(next_power_of_two(depth), 4 if dy.planar else 64)
     across, block_pixels = ceil_div(depth, block_channels), elements // block_channels
-    programs = profile.cores * (8 if profile.register_bytes else 1)
+    programs = steps.launch.cores * (8 if profile.register_bytes else 1)
     n_parts, steps_a_part = split(ceil_div(geometry.pixels, block_pixels), across, programs)
+    parts = parts_of(steps, n_parts, geometry.groups, 1, dy.channels)
     steps.add(
         sum_pixels,
         n_parts * across,
-        [dy.name, parts_of(steps, "dbias", n_parts, geometry.groups, 1, dy.channels)],
+        [dy.name, parts],
         n_images=geometry.images,
         plane=geometry.plane,
         depth=depth,
@@ -34,7 +35,7 @@ def add_bias_gradient(steps: Steps, dy: Operand, geometry: Geometry) -> None:
         BLOCK_CHANNELS=block_channels,
         BLOCK_PIXELS=block_pixels,
     )
-    finish(steps, "dbias", geometry.filters, (geometry.filters, 0, 1))
+    finish(steps, parts, "dbias", geometry.filters, (geometry.filters, 0, 1))
 
 
 class Depthwise(Schedule):
@@ -51,15 +52,17 @@ class Depthwise(Schedule):
         return [Config(meta={**meta, "PARTS_PER_CORE": 8, "PROGRAMS_PER_CORE": 0}, num_warps=4, num_stages=1)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        extents = {"BLOCK_PIXELS": Geometry.of(launch).pixels, "BLOCK_CHANNELS": launch.tensor("weight").shape[0]}
+        extents = {
+            "BLOCK_PIXELS": Geometry.of(launch).pixels,
+            "BLOCK_CHANNELS": launch.tensor("weight").shape[0],
+        }
         return extents if launch.scalars["planar"] else dict(reversed(extents.items()))
 
     def inner_axis(self, launch: Launch) -> str | None:
         return "BLOCK_PIXELS" if launch.scalars["planar"] else "BLOCK_CHANNELS"
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        shape = config.meta["BLOCK_CHANNELS"], config.meta["BLOCK_PIXELS"]
-        return shape if launch.scalars["planar"] else shape[::-1]
+        return config.meta["BLOCK_PIXELS"], config.meta["BLOCK_CHANNELS"]
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements, sums = launch.tile_elements(config), TAPS_A_PROGRAM if launch.kernel.backward else 1
@@ -117,14 +120,15 @@ def _add_weight_gradient(steps: Steps, geometry: Geometry, dy: Operand, x: Opera
     tiles = ceil_div(depth, meta["BLOCK_CHANNELS"]) * ceil_div(geometry.taps, TAPS_A_PROGRAM)
     programs = steps.launch.profile.cores * meta["PARTS_PER_CORE"]
     n_parts, steps_a_part = split(ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]), tiles, programs)
+    parts = parts_of(steps, n_parts, 1, geometry.taps, depth)
     steps.add(
         sum_taps,
         n_parts * tiles,
-        [dy.name, x.name, parts_of(steps, "dweight", n_parts, 1, geometry.taps, depth)],
+        [dy.name, x.name, parts],
         **geometry.arguments(),
         steps_a_part=steps_a_part,
         FILTERS=geometry.filters,
         PLANAR=x.planar,
         VECTOR=_vector(steps, geometry, x),
     )
-    finish(steps, "dweight", depth, (0, 1, geometry.taps))
+    finish(steps, parts, "dweight", depth, (0, 1, geometry.taps))

@@ -1,7 +1,7 @@
 """Which inputs a result reads, in a convolution and in its input's gradient."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from kernport.records import Launch
 from kernport.tuning.sizes import ceil_div
@@ -97,6 +97,13 @@ class Geometry:
     @property
     def is_pointwise(self) -> bool:
         return all((axis.taps, axis.stride, axis.origin) == (1, 1, 0) for axis in (self.rows, self.cols))
+
+    def thinned(self) -> "Geometry | None":
+        """For a single tap with a stride: the pointwise pass over only the pixels that it reads."""
+        if self.is_pointwise or self.taps > 1 or self.rows.origin or self.cols.origin:
+            return None
+        rows, cols = (replace(axis, size=axis.count, stride=1) for axis in (self.rows, self.cols))
+        return replace(self, rows=rows, cols=cols)
 
     def arguments(self) -> dict[str, int]:
         sweeps = {"row": asdict(self.rows), "col": asdict(self.cols)}

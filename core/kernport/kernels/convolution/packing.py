@@ -5,7 +5,7 @@ last it shifts whole vectors, and that repays the copy several times over.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
@@ -19,6 +19,7 @@ from kernport.kernels.convolution.addressing import (
     unravel,
 )
 from kernport.kernels.convolution.steps import Steps
+from kernport.kernels.dots import nearest_tf32
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
 from kernport.tuning.sizes import ceil_div, next_power_of_two
@@ -36,12 +37,12 @@ def pack(
     n_groups: tl.tensor, channels: tl.tensor, padded: tl.tensor, height: tl.tensor, width: tl.tensor,
     image_stride: tl.tensor, group_stride: tl.tensor, channel_stride: tl.tensor,
     row_stride: tl.tensor, col_stride: tl.tensor,
-    PLANAR: tl.constexpr, PIXELS_LAST: tl.constexpr, 
+    PLANAR: tl.constexpr, ALONG_PIXELS: tl.constexpr, TF32: tl.constexpr,
     SOURCE_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr, DEPTH_VECTOR: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
     ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Zeros bring a group's channels up to `padded`. A `SOURCE_VECTOR` runs along the tile's last axis."""
+    """Zeros bring a group's channels up to `padded`. A `SOURCE_VECTOR` is of pixels or of channels."""
     plane = plane_of(height, width, PLANE_VECTOR, INDEX)
     depth = known_multiple(n_groups * padded, DEPTH_VECTOR)
     across = tl.cdiv(depth, BLOCK_CHANNELS)
@@ -56,13 +57,13 @@ def pack(
         filled = mask & (slots % padded < channels)
         if SOURCE_VECTOR == 1:
             at = pixels_at + slots_at
-        elif PIXELS_LAST:
+        elif ALONG_PIXELS:
             at = known_multiple(pixels // plane * image_stride + slots_at, SOURCE_VECTOR) + pixels % plane
         else:
             at, filled = known_multiple(pixels_at, SOURCE_VECTOR) + slots, mask
         values = load_where(source_ptr, at, filled, ANY_MASKS)
         to = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(slots, plane, PLANAR)
-        tl.store(packed_ptr + to, values, mask)
+        tl.store(packed_ptr + to, nearest_tf32(values) if TF32 else values, mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,8 @@ class Operand:
     planar: bool
     channels: int
     """A group's, padding included."""
+    is_rounded: bool = False
+    """To TF32."""
 
 
 def vector_of(info: TensorInfo, run: int) -> int:
@@ -104,14 +107,17 @@ def is_dense(view: TensorInfo, planar: bool) -> bool:
     return view.aligned and all(size == 1 or found == dense for size, found, dense in steps)
 
 
-def packed(steps: Steps, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0) -> Operand:
-    """The tensor itself if it has that layout, or else a copy."""
-    padded = padded or view.shape[2]
-    if padded != view.shape[2] or not is_dense(view, planar):
-        layout = TensorInfo.dense([math.prod(view.shape) // view.shape[2] * padded], view.dtype)
-        source, name = name, steps.scratch(f"packed_{name}", layout)
-        add_copy(steps, source, view, Operand(name=name, planar=planar, channels=padded))
-    return Operand(name=name, planar=planar, channels=padded)
+def packed(
+    steps: Steps, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0, rounded: bool = False
+) -> Operand:
+    """The tensor itself if it will do, or else a copy."""
+    operand = Operand(name=name, planar=planar, channels=padded or view.shape[2], is_rounded=rounded)
+    if operand.channels == view.shape[2] and is_dense(view, planar) and not rounded:
+        return operand
+    layout = TensorInfo.dense([math.prod(view.shape) // view.shape[2] * operand.channels], view.dtype)
+    operand = replace(operand, name=steps.scratch(layout))
+    add_copy(steps, name, view, operand)
+    return operand
 
 
 def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
@@ -120,16 +126,16 @@ def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
     strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
     image_stride, group_stride, channel_stride, row_stride, col_stride = strides
     next_slot = channel_stride or group_stride
-    pixels_last = not next_slot or (col_stride or row_stride or image_stride) < next_slot
-    if pixels_last:
+    along_pixels = not next_slot or (col_stride or row_stride or image_stride) < next_slot
+    if along_pixels:
         has_runs = (row_stride, col_stride) == (width * (height > 1), int(width > 1))
         run = math.gcd(plane, image_stride, group_stride, channel_stride)
     else:
         has_runs = (group_stride, channel_stride) == (to.channels * (groups > 1), int(channels > 1))
         run = math.gcd(depth, image_stride, row_stride, col_stride) if channels == to.channels else 1
     vector = vector_of(view, run) if has_runs and view.aligned else 1
-    elements = min(steps.config.meta.get("PACK", _MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2), steps.launch.tile_elements(steps.config))
-    block_channels = min(next_power_of_two(depth), steps.config.meta.get("PACKC", _MOST_CHANNELS), elements)
+    elements = steps.elements(_MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2) // (1 + to.planar)
+    block_channels = min(next_power_of_two(depth), _MOST_CHANNELS)
     block_pixels = elements // block_channels
     steps.add(
         pack,
@@ -138,10 +144,11 @@ def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
         **dict(zip(_SIZES[1:], (images, groups, channels, to.channels, height, width), strict=True)),
         **dict(zip(_STRIDES, strides, strict=True)),
         PLANAR=to.planar,
-        PIXELS_LAST=pixels_last,
+        ALONG_PIXELS=along_pixels,
+        TF32=to.is_rounded,
         SOURCE_VECTOR=vector,
-        PLANE_VECTOR=vector_of(view, plane) if to.planar else vector if pixels_last else 1,
-        DEPTH_VECTOR=vector_of(view, depth) if not to.planar else 1 if pixels_last else vector,
+        PLANE_VECTOR=vector_of(view, plane) if to.planar else vector if along_pixels else 1,
+        DEPTH_VECTOR=vector_of(view, depth) if not to.planar else 1 if along_pixels else vector,
         BLOCK_PIXELS=block_pixels,
         BLOCK_CHANNELS=block_channels,
     )

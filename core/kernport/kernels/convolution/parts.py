@@ -11,7 +11,7 @@ from kernport.kernels.convolution.addressing import block_of, load_where, unrave
 from kernport.kernels.convolution.steps import Steps
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div
 
 _MOST_ELEMENTS = 4096
 _LEAST_STEPS = 4
@@ -36,7 +36,9 @@ def add_parts(
         lanes = tl.zeros([BLOCK_PARTS, BLOCK_SUMS], tl.float32)
         for step in range(tl.cdiv(n_parts, BLOCK_PARTS)):
             parts = block_of(step, BLOCK_PARTS, False)
-            lanes += load_where(parts_ptr, parts * part_stride + at, (parts < n_parts) & (sums < width), ANY_MASKS)
+            lanes += load_where(
+                parts_ptr, parts * part_stride + at, (parts < n_parts) & (sums < width), ANY_MASKS
+            )
         filters, tap, channel = unravel(sums, taps, channels)
         to = filters * filter_stride + tap * tap_stride + channel * channel_stride
         tl.store(sums_ptr + to, tl.sum(lanes, 0, keep_dims=True), sums < width)
@@ -48,16 +50,21 @@ def split(n_steps: int, tiles: int, programs: int) -> tuple[int, int]:
     return ceil_div(n_steps, steps_a_part), steps_a_part
 
 
-def parts_of(steps: Steps, name: str, *shape: int) -> str:
-    return steps.scratch(f"parts_of_{name}", TensorInfo.dense(shape, torch.float32))
+def parts_of(steps: Steps, n_parts: int, filters: int, taps: int, padded: int) -> str:
+    return steps.scratch(TensorInfo.dense([n_parts, filters, taps, padded], torch.float32))
 
 
-def finish(steps: Steps, name: str, channels: int, strides: Sequence[int]) -> None:
-    """From [parts, filters, taps, padded channels] to the gradient, which has these three strides."""
-    parts = f"parts_of_{name}"
+def finish_weight(steps: Steps, parts: str) -> None:
+    dweight = steps.info("dweight")
+    filter_stride, channel_stride, _, tap_stride = dweight.strides
+    finish(steps, parts, "dweight", dweight.shape[1], (filter_stride, tap_stride, channel_stride))
+
+
+def finish(steps: Steps, parts: str, name: str, channels: int, strides: Sequence[int]) -> None:
+    """The gradient has these strides between filters, taps and channels."""
     n_parts, filters, taps, padded = steps.info(parts).shape
-    width, elements = filters * taps * channels, min(_MOST_ELEMENTS, steps.launch.tile_elements(steps.config))
-    block_parts = min(4 if n_parts <= 8 else 16 if n_parts <= 64 else 128, next_power_of_two(elements // 16))
+    width, elements = filters * taps * channels, steps.elements(_MOST_ELEMENTS)
+    block_parts = min(4 if n_parts <= 8 else 16 if n_parts <= 64 else 128, elements // 16)
     steps.add(
         add_parts,
         ceil_div(width, elements // block_parts),

@@ -26,6 +26,17 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 _SIZES = [*SIZES, "n_groups", "channels", "filters"]
 
 
+@triton.jit
+def _multiply(
+    a: tl.tensor, b: tl.tensor, sums: tl.tensor, TF32: tl.constexpr, ROUNDED: tl.constexpr
+) -> tl.tensor:
+    """Operands that were rounded when they were packed need no detour through registers."""
+    if ROUNDED:
+        return tl.dot(a, b, sums, input_precision="tf32")
+    else:
+        return dot(a, b, sums, TF32)
+
+
 @triton.jit(do_not_specialize=[*_SIZES, "bias_stride", "group_stride", "filter_stride", "tap_stride"])
 def convolve(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
@@ -38,10 +49,12 @@ def convolve(
     POINTWISE: tl.constexpr, PHASED: tl.constexpr, X_PLANAR: tl.constexpr, Y_PLANAR: tl.constexpr,
     CHANNEL_VECTOR: tl.constexpr, FILTER_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr,
     BLOCK_FILTERS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
-    PIXELS_LAST: tl.constexpr, TF32: tl.constexpr,
-    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The forward, and the input's gradient. Only a `POINTWISE` one reads a planar image."""
+    """The forward, and the input's gradient. A tile lies as the result does.
+
+    Only a `POINTWISE` one reads a planar image.
+    """
     channels, filters = known_multiple(channels, CHANNEL_VECTOR), known_multiple(filters, FILTER_VECTOR)
     plane, depth = plane_of(row_count, col_count, PLANE_VECTOR, INDEX), n_groups * channels
     across = tl.cdiv(filters, BLOCK_FILTERS)
@@ -60,8 +73,8 @@ def convolve(
         n_pixels = n_images * plane_of(n_rows, n_cols, PLANE_VECTOR, INDEX)
         n_terms = n_row_taps * n_col_taps * channels
         n_rows, n_cols = tl.maximum(n_rows, 1), tl.maximum(n_cols, 1)
-        pixels = block_of(block, BLOCK_PIXELS, PIXELS_LAST)
-        kept = block_of(filter_block, BLOCK_FILTERS, not PIXELS_LAST)
+        pixels = block_of(block, BLOCK_PIXELS, Y_PLANAR)
+        kept = block_of(filter_block, BLOCK_FILTERS, not Y_PLANAR)
         weights_at = known_multiple(group * group_stride + kept * filter_stride, CHANNEL_VECTOR)
         if POINTWISE:
             x_at = pixel_offsets(pixels, plane, depth, X_PLANAR)
@@ -76,7 +89,7 @@ def convolve(
         # Each operand counts the terms along an axis of its own, with the channels as whole vectors.
         n_col_taps, vectors = tl.maximum(n_col_taps, 1), channels // CHANNEL_VECTOR
         more_rows, more_cols, more = unravel(BLOCK_TERMS // CHANNEL_VECTOR, n_col_taps, vectors)
-        x_terms, terms = block_of(0, BLOCK_TERMS, not PIXELS_LAST), block_of(0, BLOCK_TERMS, PIXELS_LAST)
+        x_terms, terms = block_of(0, BLOCK_TERMS, not Y_PLANAR), block_of(0, BLOCK_TERMS, Y_PLANAR)
         x_row, x_col, x_vector = unravel(x_terms // CHANNEL_VECTOR, n_col_taps, vectors)
         row, col, vector = unravel(terms // CHANNEL_VECTOR, n_col_taps, vectors)
         for first in range(0, n_terms, BLOCK_TERMS):
@@ -98,9 +111,14 @@ def convolve(
                 taps = (first_row_tap + row * row_period) * col_taps + first_col_tap + col * col_period
                 shift = taps * known_multiple(tap_stride, CHANNEL_VECTOR)
                 at = weights_at + (shift + vector * CHANNEL_VECTOR + terms % CHANNEL_VECTOR)
-                row, col, vector = carried(row + more_rows, col + more_cols, vector + more, n_col_taps, vectors)
+                row, col, vector = carried(
+                    row + more_rows, col + more_cols, vector + more, n_col_taps, vectors
+                )
             weights = load_where(weight_ptr, at, (kept < filters) & (first + terms < n_terms), ANY_MASKS)
-            sums = dot(weights, x, sums, TF32) if PIXELS_LAST else dot(x, weights, sums, TF32)
+            if Y_PLANAR:
+                sums = _multiply(weights, x, sums, TF32, ROUNDED)
+            else:
+                sums = _multiply(x, weights, sums, TF32, ROUNDED)
         if bias_ptr is not None:
             bias_at = (group * filters + kept) * bias_stride
             sums += load_where(bias_ptr, bias_at, kept < filters, ANY_MASKS).to(tl.float32)
@@ -125,8 +143,8 @@ def correlate(
     col_origin: tl.tensor, col_reach: tl.tensor,
     POINTWISE: tl.constexpr, X_PLANAR: tl.constexpr, DY_PLANAR: tl.constexpr,
     CHANNEL_VECTOR: tl.constexpr, FILTER_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr,
-    BLOCK_FILTERS: tl.constexpr, BLOCK_TERMS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, TF32: tl.constexpr,
-    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    BLOCK_FILTERS: tl.constexpr, BLOCK_TERMS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
+    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight's gradient, as [parts, groups * filters, terms]. Each part sums a stretch of the pixels."""
     channels = known_multiple(channels, CHANNEL_VECTOR)
@@ -165,5 +183,7 @@ def correlate(
                 images, rows, cols = carried(
                     images + more_images, rows + more_rows, cols + more_cols, row_count, col_count
                 )
-            sums = dot(dy, load_where(x_ptr, at, inside, ANY_MASKS), sums, TF32)
-        tl.store(parts_ptr + (share * filters + kept) * n_terms + terms, sums, (kept < filters) & (terms < n_terms))
+            sums = _multiply(dy, load_where(x_ptr, at, inside, ANY_MASKS), sums, TF32, ROUNDED)
+        tl.store(
+            parts_ptr + (share * filters + kept) * n_terms + terms, sums, (kept < filters) & (terms < n_terms)
+        )

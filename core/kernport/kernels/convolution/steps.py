@@ -10,8 +10,11 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.tuning.sizes import clamp_to_power_of_two
 
 _INT32_SPAN = 2**30
+# With its addresses and masks, which a scratchpad keeps as tiles.
+_BYTES_AN_ELEMENT = 56
 
 
 class Steps:
@@ -32,7 +35,12 @@ class Steps:
         assert info
         return info
 
-    def scratch(self, name: str, layout: TensorInfo) -> str:
+    def elements(self, most: int) -> int:
+        """For the tile of a launch that only moves or adds."""
+        return clamp_to_power_of_two(self.launch.profile.budget_bytes // _BYTES_AN_ELEMENT, 256, most)
+
+    def scratch(self, layout: TensorInfo) -> str:
+        name = f"scratch {len(self._allocators)}"
         self._infos[name] = layout
         self._allocators.append(self._bind.allocator(layout))
         return name
@@ -41,7 +49,7 @@ class Steps:
         self, function: Any, n_tiles: int, tensors: Sequence[str | None],
         views: Mapping[str, TensorInfo] | None = None, *, per_core: int = 0, **arguments: Any,
     ) -> None:  # fmt: skip
-        """`views` stand in for some tensors' own layouts, as descriptors do."""
+        """`views` stand in for some tensors' own layouts, as descriptors do. `per_core` caps the grid."""
         config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
         grid, turns = limited_grid(self.launch, config, n_tiles)
         infos = [(views or {}).get(name or "", self._infos[name]) for name in tensors]

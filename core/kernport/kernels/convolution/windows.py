@@ -1,6 +1,7 @@
 """Depthwise convolutions. A result has one term for each tap, too few for a matrix unit.
 
-A tile's last axis runs along memory in either layout. Its taps overlap, so all but one read from the cache.
+A tile's taps overlap, so all but one read from the cache. Its pixels are its first axis in either layout:
+that is the one which Triton deals to neighbouring threads, where it sees no run of addresses.
 """
 
 import triton
@@ -65,7 +66,7 @@ def slide(
         top, left = top + rows * row_step, left + cols * col_step
         x_at = place_offsets(images, top * col_size + left, x_plane, x_depth, PLANAR)
         read = _clamped(kept, depth, VECTOR)
-        sums = tl.zeros((pixels + kept).shape, tl.float32)
+        sums = tl.zeros([BLOCK_PIXELS, BLOCK_CHANNELS], tl.float32)
         for channel in range(CHANNELS):
             x_ptrs = x_ptr + channel_offsets(read // FILTERS * CHANNELS + channel, x_plane, PLANAR)
             weight_ptrs = weight_ptr + (read * CHANNELS + channel)
@@ -98,13 +99,13 @@ def _tap(
 ) -> tl.tensor:  # fmt: skip
     down, right = tap // col_taps * row_reach, tap % col_taps * col_reach
     inside = mask & (within(top + down, row_size) & within(left + right, col_size))
-    return load_where(x_ptr, x_at + (down * col_size + right) * pixel_stride, inside, ANY_MASKS).to(tl.float32)
+    return load_where(x_ptr, x_at + (down * col_size + right) * pixel_stride, inside, ANY_MASKS).to(
+        tl.float32
+    )
 
 
 @triton.jit
-def _store_part(
-    part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor, PLANAR: tl.constexpr
-) -> None:
+def _store_part(part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor) -> None:
     tl.store(part_ptr + kept, tl.sum(sums, 0, keep_dims=True), kept < depth)
 
 
@@ -129,8 +130,12 @@ def sum_taps(
         part, block, trio = unravel(tile, tl.cdiv(depth, BLOCK_CHANNELS), tl.cdiv(n_taps, 3))
         kept, start = block_of(block, BLOCK_CHANNELS, True), part * steps_a_part
         # A last trio that is not full repeats a tap.
-        tap0, tap1, tap2 = 3 * trio, tl.minimum(3 * trio + 1, n_taps - 1), tl.minimum(3 * trio + 2, n_taps - 1)
-        sums0 = tl.zeros((kept + block_of(0, BLOCK_PIXELS, False)).shape, tl.float32)
+        tap0, tap1, tap2 = (
+            3 * trio,
+            tl.minimum(3 * trio + 1, n_taps - 1),
+            tl.minimum(3 * trio + 2, n_taps - 1),
+        )
+        sums0 = tl.zeros([BLOCK_PIXELS, BLOCK_CHANNELS], tl.float32)
         sums1, sums2 = sums0, sums0
         read = _clamped(kept, depth, VECTOR)
         dy_ptrs = dy_ptr + channel_offsets(read, plane, PLANAR)
@@ -155,9 +160,9 @@ def sum_taps(
                 x_ptrs, at, mask, top, left, tap2, pixel_stride,
                 row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
             )  # fmt: skip
-        _store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth, PLANAR)
-        _store_part(parts_ptr + (part * n_taps + tap1) * depth, sums1, kept, depth, PLANAR)
-        _store_part(parts_ptr + (part * n_taps + tap2) * depth, sums2, kept, depth, PLANAR)
+        _store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth)
+        _store_part(parts_ptr + (part * n_taps + tap1) * depth, sums1, kept, depth)
+        _store_part(parts_ptr + (part * n_taps + tap2) * depth, sums2, kept, depth)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_images", "plane", "depth", "steps_a_part"])
@@ -174,10 +179,10 @@ def sum_pixels(
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         kept, start = block_of(tile % across, BLOCK_CHANNELS, True), tile // across * steps_a_part
-        sums = tl.zeros((kept + block_of(0, BLOCK_PIXELS, False)).shape, tl.float32)
+        sums = tl.zeros([BLOCK_PIXELS, BLOCK_CHANNELS], tl.float32)
         for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
             pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, False)
             at = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(kept, plane, PLANAR)
             mask = (pixels < n_images * plane) & (kept < depth)
             sums += load_where(dy_ptr, at, mask, ANY_MASKS).to(tl.float32)
-        _store_part(parts_ptr + tile // across * depth, sums, kept, depth, PLANAR)
+        _store_part(parts_ptr + tile // across * depth, sums, kept, depth)

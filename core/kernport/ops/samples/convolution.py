@@ -16,10 +16,11 @@ SAMPLES = [
         lambda make: (_last(make(2, 8, 7, 6)), _last(make(8, 8, 3, 2)), None, (2, 1), (2, 0), (1, 2)),
         upstream="transposed",
     ),
+    sample("many channels", lambda make: (make(1, 128, 1, 33), make(64, 128, 1, 2), make(64), 1, 0)),
     sample("pointwise", lambda make: (make(3, 24, 4, 4), make(8, 24, 1, 1))),
     sample(
         "groups, unbatched and unaligned",
-        lambda make: (shifted(make, 6, 5, 5), make(10, 3, 2, 3), make(20)[::2], 1, "same", 1, 2),
+        lambda make: (shifted(make, 6, 5, 5), make(10, 3, 2, 3), make(20)[::2], 1, "same", (2, 1), 2),
         upstream="broadcast",
     ),
     sample(
