@@ -35,7 +35,7 @@ _SAME_NAME = (
     "log_softmax masked_fill masked_select mean nonzero prod scatter select_scatter softmax sum triu "
     "var_mean vstack addmm bmm mm mv"
 )
-_FUNCTIONAL = "cross_entropy kl_div layer_norm linear_cross_entropy rms_norm"
+_FUNCTIONAL = "conv2d cross_entropy kl_div layer_norm linear_cross_entropy rms_norm"
 NAMES = {
     **{op: op for op in _SAME_NAME.split()},
     **{op: f"nn.functional.{op}" for op in _FUNCTIONAL.split()},
@@ -137,6 +137,7 @@ def _check_error(op, error):
     raise AssertionError(f"{op} takes {error.sample_input.summary()}")
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def run_samples(op, device, dtype, step=1, first=0):
     """Counts how every `step`-th sample ran, in float32 also with strides. A mismatch raises."""
     outcomes = Counter()

@@ -18,6 +18,7 @@ from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import convolution as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer
 from kernport.records import (
+    FLOAT_DTYPES,
     AtenOp,
     Backward,
     Benchmark,
@@ -28,6 +29,7 @@ from kernport.records import (
     Stage,
     TensorInfo,
     Tensors,
+    dtype_name,
 )
 
 Pair = Sequence[int]
@@ -73,6 +75,8 @@ def _arguments(
     stride, dilation, groups = _pair(stride), _pair(dilation), as_integer(groups)
     if stride is None or padding is None or dilation is None or groups is None:
         return IRREGULAR
+    if input.dtype not in FLOAT_DTYPES:  # PyTorch has other rules for its layout
+        return f"no kernel takes {dtype_name(input.dtype)}"
     tensors = lowered(input, weight, bias)
     return tensors, (stride, padding, dilation, groups, allows_tf32(tensors[0], "conv"))
 
@@ -81,8 +85,14 @@ def _batched(images: Tensor) -> Tensor:
     return images.unsqueeze(0) if images.dim() == 3 else images
 
 
+def _has_channels_last(images: Tensor) -> bool:
+    # The first test is for speed: it settles most contiguous tensors.
+    is_possible = images.stride(-3) <= images.stride(-1)
+    return bool(is_possible and suggest_memory_format(_batched(images)) == torch.channels_last)
+
+
 def _is_planar(input: Tensor, weight: Tensor) -> bool:
-    return all(suggest_memory_format(x) != torch.channels_last for x in (_batched(input), weight))
+    return not (_has_channels_last(input) or _has_channels_last(weight))
 
 
 def _laid_out(images: Tensor, planar: bool) -> Tensor:
@@ -121,11 +131,11 @@ def _backward(
 ) -> Tensors:  # fmt: skip
     planar, (padding, (below, beside)) = _is_planar(input, weight), _margins(weight, padding, dilation)
     x = _batched(F.pad(input, (0, beside, 0, below)) if below or beside else input)
-    dx, dweight, dbias = torch.ops.aten.convolution_backward(
+    dx, dweight, dbias = torch.ops.aten.convolution_backward.default(
         _batched(upstream), x, weight, weight.shape[:1], stride, padding, dilation, False, (0, 0), groups,
         (needs_input, needs_weight, needs_bias),
     )  # fmt: skip
-    if needs_input:
+    if needs_input and (below or beside):
         dx = dx[..., : input.shape[-2], : input.shape[-1]]
     return (
         _laid_out(dx if input.dim() == 4 else dx.squeeze(0), planar) if needs_input else None,

@@ -14,6 +14,8 @@ from kernport.runtime.dispatch import as_tuple
 from kernport.testing.accuracy import find_inaccuracy
 
 
+# cuDNN may or may not round to TF32 where it is allowed to, so its error would be no yardstick.
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def compare_with_pytorch(
     op: str, args: Sequence[Any], upstream: str = "dense", frozen: Collection[str] = ()
 ) -> list[str]:

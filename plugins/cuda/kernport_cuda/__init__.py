@@ -33,6 +33,17 @@ _HOPPER_KERNELS += [
     ),
     Kernel(name="scaled_mm_persistent", op="scaled_mm", code=_PERSISTENT, uses_dot=True, dtypes=_FLOAT8),
 ]
+_HOPPER_KERNELS += [
+    Kernel(
+        name=f"conv2d{stage}_boxes",
+        op="conv2d",
+        code="kernport_cuda.convolution:Boxes",
+        backward=bool(stage),
+        dtypes=_HALVES,
+        uses_dot=True,
+    )
+    for stage in ("", "_backward")
+]
 
 
 @kernport.hookimpl

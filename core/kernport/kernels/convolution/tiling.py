@@ -70,8 +70,8 @@ def default_config(launch: Launch) -> Config:
         filters, pixels = min(filters, _NARROW), min(pixels, _NARROW)
     if extents[2] < _SHORT_SUM and 0 < extents[2] % terms <= terms // 2:
         terms = max(launch.least_tile, terms // 2)  # the last step would be mostly padding
-    elif 2 * tiles <= launch.cores:
-        # Too few programs to hide a load's latency, so each has more bytes in flight.
+    elif 2 * tiles <= launch.cores or pixels < side:
+        # Too few programs or pixels to hide a load's latency, so each step has more bytes in flight.
         while 2 * terms * (filters + pixels) * itemsize <= _STAGE_BYTES and terms < min(
             _LONGEST_STEP, extents[2]
         ):
