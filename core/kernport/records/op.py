@@ -130,6 +130,11 @@ class OpSpec(Generic[P, R]):
     """As PyTorch's op, it may round differently from call to call, unless algorithms are deterministic."""
     constants: tuple[str, ...] = ()
     """The floating-point arguments for which no kernel computes a gradient."""
+    updates: tuple[str, ...] = ()
+    """The tensors that the forward changes in place, named as in its schema and in the reference. They get no
+    gradient, the backward does not save them, and `describe` leaves them alone. It needs `results`."""
+    keeps_versions: bool = False
+    """As PyTorch's op, it does not count those changes in the tensors' version counters."""
     kernels: Sequence[Kernel] = ()
     """The portable kernels, best first."""
     aten: Sequence[AtenOp] = ()

@@ -27,6 +27,7 @@ from kernport.runtime.ownership import find_ownership
 from kernport.runtime.plan import Plan
 from kernport.runtime.schemas import TensorArguments
 from kernport.runtime.scope import Scope, current_token
+from kernport.runtime.updates import Updates
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,7 +52,8 @@ class Operator(Generic[P, R]):
         stages = API_VERSION, spec.forward.schema, spec.backward and spec.backward.schema
         self._stamp = f" {zlib.crc32(repr(stages).encode()):x}"
         """Follows a traced call's scope, or torch.compile's cache would serve another release's backward."""
-        self._forward_op = self._register(spec.name, spec.forward)
+        self._updates = Updates(spec) if spec.updates else None
+        self._forward_op = self._register(spec.name, spec.forward, self._updates)
         self._tensor_arguments = TensorArguments(self._forward_op)
         if spec.backward:
             self._backward_op = self._register(f"{spec.name}_backward", spec.backward)
@@ -114,7 +116,7 @@ class Operator(Generic[P, R]):
             return run if visible is None else lambda *tensors: run(*tensors)[visible]
 
         def wrap(run: Run) -> Run:
-            results, present = recorded(run), spec.present
+            results, present = recorded(self._updates.counting(run) if self._updates else run), spec.present
             return (lambda *tensors: present(results(*tensors), options)) if present else results
 
         key = spec, token, options, records, len(tensors)
@@ -171,20 +173,22 @@ class Operator(Generic[P, R]):
             return execute(self.spec, stage, token, tensors, options)
         return self._traced(stage, token, tensors, options)
 
-    def _register(self, name: str, stage: Stage) -> Any:
-        _library.define(
-            name + stage.schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag
-        )
+    def _register(self, name: str, stage: Stage, updates: Updates | None = None) -> Any:
+        schema = updates.functional_schema(stage.schema) if updates else stage.schema
+        _library.define(name + schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag)
         op = getattr(torch.ops.kernport, name).default
         split = TensorArguments(op).split
 
         def run(*arguments: Any) -> Any:
             tensors, others = split(arguments[:-1])
             options = tuple(tuple(other) if isinstance(other, list) else other for other in others)
-            return execute(self.spec, stage, _unstamped(arguments[-1]), tensors, options)
+            call = functools.partial(execute, self.spec, stage, _unstamped(arguments[-1]), options=options)
+            return updates.on_copies(call, tensors) if updates else call(tensors)
 
         def run_on_meta(*arguments: Any) -> Any:
             tensors, options = split(arguments[:-1])
+            if updates:
+                return updates.on_copies(lambda copies: stage.reference(*copies, *options), tensors)
             return stage.reference(*tensors, *options)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
@@ -202,7 +206,10 @@ class Operator(Generic[P, R]):
         if is_dynamo_compiling() and has_only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         if stage is self.spec.forward:
-            return self._forward_op(*self._tensor_arguments.grouped(tensors), *options, token + self._stamp)
+            outputs = self._forward_op(
+                *self._tensor_arguments.grouped(tensors), *options, token + self._stamp
+            )
+            return self._updates.copy_back(tensors, outputs) if self._updates else outputs
         return self._backward_op(*tensors, *options, token + self._stamp)
 
     def _traced_save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

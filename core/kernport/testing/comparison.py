@@ -1,6 +1,7 @@
 """Holds one call to an op against everything that the op promises."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,16 +31,19 @@ def compare_with_pytorch(
     reference, function = spec.reference, operator.function
     if spec.is_random:
         reference, function = _seeded(partial(_on_drawn_values, spec)), _seeded(function)
-    layouts = as_tuple(reference(**named))
+    updated = {name: named[name] for name in spec.updates if named.get(name) is not None}
+    with _restoring(updated):
+        layouts = as_tuple(reference(**named))
     gradients = [_upstream_gradient(output, upstream) for output in layouts]
-    expected = _evaluate(reference, named, leaves, gradients)
-    exact = _evaluate(reference, tree_map(_in_float64, named), leaves, list(map(_in_float64, gradients)))
+    evaluate = partial(_evaluate, wanted=leaves, updates=list(updated))
+    expected = evaluate(reference, named, gradients)
+    exact = evaluate(reference, tree_map(_in_float64, named), list(map(_in_float64, gradients)))
 
     given = [tensor for tensor in tree_leaves((named, gradients)) if isinstance(tensor, torch.Tensor)]
     before = [tensor.clone() for tensor in given]
     stretches = [_with_gaps(tensor) for tensor in given if not tensor.is_contiguous()]
     stretches_before = [stretch.clone() for stretch in stretches]
-    actual, again = (_evaluate(function, named, leaves, gradients) for _ in range(2))
+    actual, again = (evaluate(function, named, gradients) for _ in range(2))
     problems = []
     if not all(map(_same_values, given, before)):
         problems.append("an input or an upstream gradient was overwritten")
@@ -70,7 +74,8 @@ def compare_with_pytorch(
 def find_leaves(spec: OpSpec[..., Any], named: Mapping[str, Any], frozen: Collection[str]) -> list[str]:
     """The arguments whose gradients are checked."""
     floats = [name for name, arg in named.items() if any(map(_has_gradient, tree_leaves(arg)))]
-    return [name for name in floats if spec.is_differentiable and name not in (*spec.constants, *frozen)]
+    fixed = *spec.constants, *spec.updates, *frozen
+    return [name for name in floats if spec.is_differentiable and name not in fixed]
 
 
 def _has_gradient(value: Any) -> bool:
@@ -107,6 +112,32 @@ def _on_drawn_values(spec: OpSpec[..., Any], /, **named: Any) -> Any:
 
 
 def _evaluate(
+    function: Callable[..., Any], named: Mapping[str, Any], upstream: Sequence[Any],
+    *, wanted: Sequence[str], updates: Sequence[str],
+) -> dict[str, Any]:  # fmt: skip
+    """The results and the gradients, and what the call did to the tensors that it `updates`."""
+    with _restoring({name: named[name] for name in updates}) as changes:
+        results = _differentiate(function, named, wanted, upstream)
+    return results | changes
+
+
+@contextmanager
+def _restoring(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    """Gives their new values when it ends, and puts the old ones back, so that every call starts alike."""
+    before = {name: (tensor.clone(), tensor._version) for name, tensor in tensors.items()}
+    changes: dict[str, torch.Tensor] = {}
+    yield changes
+    for name, (values, version) in before.items():
+        tensor = tensors[name]
+        changes[f"the updated {name}"] = tensor.clone()
+        # PyTorch may write back what it has not changed, or only rounded.
+        is_changed = not torch.allclose(tensor, values, 2 * torch.finfo(tensor.dtype).eps, 0, equal_nan=True)
+        is_counted = is_changed and tensor._version != version
+        changes[f"whether the version of {name} rose"] = torch.tensor(is_counted)
+        tensor.data.copy_(values)
+
+
+def _differentiate(
     function: Callable[..., Any], named: Mapping[str, Any], wanted: Sequence[str], upstream: Sequence[Any]
 ) -> dict[str, Any]:
     arguments, leaves = with_leaves(named, wanted)

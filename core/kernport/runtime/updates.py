@@ -1,0 +1,53 @@
+"""The tensors that an op changes in place, such as running statistics.
+
+Autograd takes no registered op that mutates. So that op changes copies and returns them after its results,
+and the traced call copies them back.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from kernport.records import OpSpec, Tensors
+
+
+class Updates:
+    def __init__(self, spec: OpSpec[..., Any]) -> None:
+        if not spec.results:
+            raise ValueError(f"{spec.name} has `updates`, so it must count its `results`")
+        names = [argument.name for argument in torch._C.parse_schema(f"op{spec.forward.schema}").arguments]
+        self._positions, self._keeps_versions = tuple(map(names.index, spec.updates)), spec.keeps_versions
+
+    def functional_schema(self, schema: str) -> str:
+        return f"{schema.removesuffix(')')}{', Tensor?' * len(self._positions)})"
+
+    def on_copies(self, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+        """The outputs, and then the new values."""
+        copies = {at: None if tensors[at] is None else tensors[at].clone() for at in self._positions}
+        return *run(tuple(copies.get(at, tensor) for at, tensor in enumerate(tensors))), *copies.values()
+
+    def copy_back(self, tensors: Tensors, outputs: Tensors) -> Tensors:
+        """It gives the stage's own outputs."""
+        count = len(outputs) - len(self._positions)
+        for at, values in zip(self._positions, outputs[count:], strict=True):
+            if (tensor := tensors[at]) is not None:
+                # A compiler finds a mutation by the version, and counts it for PyTorch's op too.
+                hides = self._keeps_versions and not is_compiling() and not tensor.is_inference()
+                with torch.autograd._unsafe_preserve_version_counter(tensor) if hides else nullcontext():
+                    tensor.copy_(values)
+        return outputs[:count]
+
+    def counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """A kernel writes through pointers, which no version counter sees."""
+        if self._keeps_versions:
+            return run
+
+        def counted(*tensors: Any) -> Any:
+            increment_version([tensors[at] for at in self._positions if tensors[at] is not None])
+            return run(*tensors)
+
+        return counted
