@@ -1,0 +1,208 @@
+"""The host side of the sweep: its arguments, and the chain of launches that makes a call."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from kernport.kernels.channel_norms.engine import GROWTH, sweep
+from kernport.kernels.channel_norms.finishes import merge_parts, sum_groups
+from kernport.kernels.rows import limited_grid
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+
+_AXES = "group", "channel", "row", "col"
+_INPUTS = "x", "dy", "weight", "bias", "mean", "variance"
+_RUNNING = "running_mean", "running_var"
+_VECTOR = 8
+
+
+def count_terms(launch: Launch) -> int:
+    return launch.sizes["rows"] * launch.sizes["width"]
+
+
+def has_registers(launch: Launch) -> bool:
+    return launch.profile.register_bytes > 0
+
+
+def wraps(launch: Launch) -> bool:
+    """A GPU addresses each vector by itself, and a scratchpad is filled in rectangles."""
+    return has_registers(launch) and launch.sizes["rows"] > 1
+
+
+def longest_step(launch: Launch) -> int:
+    return count_terms(launch) if wraps(launch) else launch.sizes["width"]
+
+
+def count_steps(launch: Launch, block_n: int) -> int:
+    return ceil_div(longest_step(launch), block_n) * (count_terms(launch) // longest_step(launch))
+
+
+def count_tiles(launch: Launch, block_channels: int) -> int:
+    return launch.sizes["groups"] * ceil_div(launch.sizes["channels"], block_channels)
+
+
+def needs_totals(launch: Launch) -> bool:
+    wants_sums = any(launch.tensors.get(name) for name in ("first", "second"))
+    return not launch.scalars["GIVEN"] or (launch.kernel.backward and wants_sums)
+
+
+def vectors(launch: Launch) -> dict[str, int]:
+    """The most elements that divide every stride but those of 1, and the lengths of the axes with those."""
+    strides, sizes = launch.scalars["strides"].values(), launch.sizes
+    along_channels, along_cols = (any(steps[axis] == 1 for steps in strides) for axis in (1, 3))
+    others = (step for steps in strides for axis, step in enumerate(steps) if step != 1 or axis % 2 == 0)
+    vector = math.gcd(_VECTOR, sizes["channels"] * along_channels, sizes["width"] * along_cols, *others)
+    return {
+        "VECTOR": vector,
+        "CHANNEL_VECTOR": vector if along_channels else 1,
+        "COL_VECTOR": vector if along_cols else 1,
+    }
+
+
+def _reciprocal(launch: Launch, config: Config) -> int | None:
+    """2^32 / width, where a product with that is exact, and single elements would each need a division."""
+    width, last = launch.sizes["width"], count_terms(launch) + config.meta["BLOCK_N"]
+    is_exact = width > 2 and last * width < 2**32 and not launch.needs_int64
+    return ceil_div(2**32, width) if wraps(launch) and is_exact and vectors(launch)["VECTOR"] == 1 else None
+
+
+def _arguments(launch: Launch, config: Config) -> dict[str, Any]:
+    n_terms, sizes = count_terms(launch), launch.sizes
+    arguments = {
+        **launch.scalars,
+        **vectors(launch),
+        "n_groups": sizes["groups"],
+        "n_channels": sizes["channels"],
+        "n_rows": sizes["rows"] if sizes["rows"] > 1 else None,
+        "reciprocal": _reciprocal(launch, config),
+        "width": sizes["width"],
+        "n_steps": count_steps(launch, config.meta["BLOCK_N"]),
+        "bessel": n_terms / max(1, n_terms - 1),
+        "MOMENTS": launch.scalars["CENTERS"] and not launch.kernel.backward,
+        "AXIS": 0 if launch.scalars["interleaved"] else 1,
+        "WRAPS": wraps(launch),
+        "LONE": has_registers(launch) and config.meta["BLOCK_CHANNELS"] == 1,
+        "DEPTH": min(config.meta["DEPTH"], config.meta["BLOCK_N"]),
+        "STAGES": config.num_stages or 1,
+        "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
+    }
+    for name in "x", "dy", "out":
+        for axis, step in zip(_AXES, launch.scalars["strides"].get(name, (0, 0, 0, 0)), strict=True):
+            arguments[f"{name}_{axis}"] = None if step == 1 and axis in _AXES[1::2] else step
+    for name in _RUNNING:
+        info = launch.tensors.get(name)
+        arguments[f"{name}_stride"] = info.strides[0] if info else 1
+    return arguments
+
+
+class Chain:
+    """Launches that run one after the other. They pick the call's tensors, and scratch ones, by name."""
+
+    def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
+        self._launch, self._config, self._bind = launch, config, bind
+        self._arguments = _arguments(launch, config)
+        self._infos: dict[str | None, TensorInfo | None] = {None: None}
+        self._infos.update(launch.tensors.items())
+        self._allocators: list[Callable[[], torch.Tensor]] = []
+        self._links: list[tuple[Runner, Callable[[Any], Any]]] = []
+
+    def fold(self, n_parts: int) -> str:
+        """Leaves the totals in parts, and gives their name. With given statistics it writes as well."""
+        parts = self._parts("parts", n_parts)
+        out = "out" if self._launch.scalars["GIVEN"] else None
+        self._sweep([*_INPUTS, None, None, out, None, None, parts], n_parts, n_parts, FOLDS=True)
+        return parts
+
+    def merge(self, parts: str, n_parts: int) -> str:
+        merged, (channels, lanes) = self._parts("merged", 1), self._small_tile(1024)
+        self._add(
+            merge_parts,
+            count_tiles(self._launch, channels),
+            [parts, merged],
+            n_parts=n_parts,
+            BLOCK_CHANNELS=channels,
+            BLOCK_PARTS=lanes,
+        )
+        return merged
+
+    def finish(
+        self,
+        n_shares: int = 1,
+        parts: str | None = None,
+        n_parts: int = 1,
+        *,
+        writes: bool = True,
+        **flags: Any,
+    ) -> Runner:
+        """The sweep that leaves the call's results, and the runner of the whole chain."""
+        names = [*_INPUTS, *_RUNNING, "out" if writes else None, "first", "second", parts]
+        flags["FOLDS"] = parts is None and needs_totals(self._launch)
+        backward, groups, channels = (
+            self._launch.kernel.backward,
+            *map(self._launch.sizes.get, ("groups", "channels")),
+        )
+        across = ("first", "second") if backward else _RUNNING
+        if groups == 1 or not any(map(self._infos.get, across)):
+            self._sweep(names, n_shares, n_parts, **flags)
+            return self._runner()
+        # Each group leaves its own, and another launch adds them up.
+        layout = TensorInfo.dense([groups, channels], torch.float32)
+        each = {name: name for name in ("first", "second")}
+        for name in each:
+            if bool(self._infos.get(name)) == backward:
+                each[name] = self._scratch(f"{name} of each group", layout)
+        self._sweep(
+            [None if n in _RUNNING else each.get(n or "", n) for n in names], n_shares, n_parts, **flags
+        )
+        block_channels, lanes = self._small_tile(128)
+        self._add(
+            sum_groups,
+            ceil_div(channels, block_channels),
+            [*each.values(), *_RUNNING, *(across if backward else (None, None))],
+            BLOCK_CHANNELS=block_channels,
+            BLOCK_GROUPS=lanes,
+        )
+        return self._runner()
+
+    def _sweep(self, names: Sequence[str | None], n_shares: int, n_parts: int, **flags: Any) -> None:
+        defaults: Mapping[str, Any] = {"ONE_STEP": False, "BLOCK_PARTS": 1}
+        n_tiles = count_tiles(self._launch, self._config.meta["BLOCK_CHANNELS"]) * n_shares
+        own_steps = ceil_div(self._arguments["n_steps"], n_shares)
+        flags["n_rounds"] = next(rounds for rounds in range(64) if GROWTH.value**rounds >= own_steps)
+        self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
+
+    def _small_tile(self, most_lanes: int) -> tuple[int, int]:
+        """Few channels, so that there are enough programs, and each has all its loads in flight at once."""
+        elements = clamp_to_power_of_two(self._launch.tile_elements(self._config) // 2, 1, 4096)
+        channels = min(8, next_power_of_two(self._launch.sizes["channels"]), elements)
+        return channels, min(most_lanes, elements // channels)
+
+    def _parts(self, name: str, n_parts: int) -> str:
+        shape = [self._launch.sizes["groups"], 2 * self._launch.sizes["channels"] + 1, n_parts]
+        return self._scratch(name, TensorInfo.dense(shape, torch.float32))
+
+    def _scratch(self, name: str, layout: TensorInfo) -> str:
+        self._infos[name] = layout
+        self._allocators.append(self._bind.allocator(layout))
+        return name
+
+    def _add(self, function: Any, n_tiles: int, names: Sequence[str | None], **scalars: Any) -> None:
+        grid, turns = limited_grid(self._launch, self._config, n_tiles)
+        positions = {name: at for at, name in enumerate(self._infos)}
+        infos = [self._infos.get(name) for name in names]
+        runner = self._bind(function, grid, infos, **{**self._arguments, **turns, **scalars})
+        self._links.append((runner, itemgetter(*(positions.get(name, 0) for name in names))))
+
+    def _runner(self) -> Runner:
+        links, allocators = self._links, self._allocators
+
+        def run(*tensors: Any) -> None:
+            everything = None, *tensors, *[allocate() for allocate in allocators]
+            for runner, pick in links:
+                runner(*pick(everything))
+
+        return run

@@ -1,0 +1,172 @@
+"""Which programs sweep which terms."""
+
+from collections.abc import Mapping
+
+from kernport.kernels.channel_norms.launches import (
+    Chain,
+    count_steps,
+    count_terms,
+    count_tiles,
+    has_registers,
+    longest_step,
+    needs_totals,
+    vectors,
+)
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+
+_LINE_BYTES = 128
+_SECTOR_BYTES = 32
+_NO_TOTALS = "it needs no totals"
+# Up to here, one more launch costs more than the idle cores do.
+_SMALL_TILE_BYTES = 128 * 1024
+_MERGED_BY_WRITERS = 64
+
+
+def _itemsize(launch: Launch) -> int:
+    return launch.tensor("x").dtype.itemsize
+
+
+def _reads(launch: Launch) -> int:
+    return 1 + launch.kernel.backward
+
+
+def _run(launch: Launch, run_bytes: int) -> int:
+    """The channels that a tile needs, for the contiguous runs of all the tensors to be this long."""
+    if not any(0 < steps[1] < steps[3] for steps in launch.scalars["strides"].values()):
+        return 1
+    return min(run_bytes // _itemsize(launch), next_power_of_two(launch.sizes["channels"]))
+
+
+def _per_thread(launch: Launch) -> int:
+    """Four vectors in flight, or sixteen single elements, each of which has an address of its own."""
+    vector = min(vectors(launch)["VECTOR"], 16 // _itemsize(launch))
+    return max(16, 4 * vector) // _reads(launch)
+
+
+def _config(launch: Launch, channels: int, block_n: int, per_thread: int, **meta: int) -> Config:
+    profile = launch.profile
+    threads = clamp_to_power_of_two(channels * block_n // per_thread, profile.warp_size, profile.max_threads)
+    vector = min(vectors(launch)["VECTOR"], 16 // _itemsize(launch))
+    # Only where the threads lie across all of a tile's channels does each hold several layers of terms.
+    has_layers = has_registers(launch) and (channels == 1 or launch.scalars["interleaved"])
+    depth = clamp_to_power_of_two(channels * block_n // (threads * vector), 1, block_n) if has_layers else 1
+    keys = {"BLOCK_CHANNELS": channels, "BLOCK_N": block_n, "DEPTH": depth, "PROGRAMS_PER_CORE": 0}
+    keys |= {"KEEP": "", "DROP": "evict_first" if has_registers(launch) else "", "STORE": ""}
+    return Config(meta=keys | meta, num_warps=threads // profile.warp_size if has_registers(launch) else None)
+
+
+class _Sweeping(Schedule):
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        axes = {"BLOCK_N": longest_step(launch), "BLOCK_CHANNELS": self.most_channels(launch)}
+        return dict(reversed(axes.items())) if launch.scalars["interleaved"] else axes
+
+    def most_channels(self, launch: Launch) -> int:
+        channels = launch.sizes["channels"]
+        return min(channels, max(_run(launch, _SECTOR_BYTES), count_tiles(launch, 1) // launch.profile.cores))
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_CHANNELS" if launch.scalars["interleaved"] else "BLOCK_N"
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        tile = config.meta["BLOCK_CHANNELS"], config.meta["BLOCK_N"]
+        return tile[::-1] if launch.scalars["interleaved"] else tile
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements, read = launch.tile_elements(config), _reads(launch) * _itemsize(launch)
+        if has_registers(launch):
+            return Footprint(held=4 * _reads(launch) * elements, loaded=read * elements)
+        return Footprint(
+            held=12 * elements, temporary=20 * elements, loaded=(read + _itemsize(launch)) * elements
+        )
+
+    def shaped(self, launch: Launch, warps: int, run: int, **meta: int) -> Config:
+        """A tile that keeps so many warps busy, and has at least `run` channels."""
+        per_thread = _per_thread(launch)
+        one = Config(meta={"BLOCK_CHANNELS": 1, "BLOCK_N": 1})
+        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
+        elements = clamp_to_power_of_two(room, 1, 32 * warps * per_thread)
+        block_n = min(max(1, elements // run), next_power_of_two(longest_step(launch)))
+        channels = min(elements // block_n, next_power_of_two(launch.sizes["channels"]))
+        return _config(launch, channels, block_n, per_thread, **meta)
+
+
+class Given(_Sweeping):
+    """Nothing is added up, so each step is a program of its own."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        return "it needs the channels' totals" if needs_totals(launch) else None
+
+    def most_channels(self, launch: Launch) -> int:
+        return launch.sizes["channels"]
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES))]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        return Chain(launch, config, bind).finish(count_steps(launch, config.meta["BLOCK_N"]), ONE_STEP=True)
+
+
+class Tiled(_Sweeping):
+    """Whole channels in one tile, so that memory sees each byte once."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        if longest_step(launch) < count_terms(launch):
+            return "a channel's terms lie in several rows"
+        config = self.configs(launch)[0]
+        most = launch.profile.max_threads * _per_thread(launch) if has_registers(launch) else 0
+        if not launch.fits_on_chip(config) or 0 < most < launch.tile_elements(config):
+            return "a tile cannot hold all of its channels' terms"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        block_n, per_thread = next_power_of_two(count_terms(launch)), _per_thread(launch)
+        filling = min(2048 // block_n, next_power_of_two(self.most_channels(launch)))
+        return [_config(launch, max(_run(launch, _SECTOR_BYTES), filling), block_n, per_thread)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {"BLOCK_CHANNELS": self.most_channels(launch)}
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        return Chain(launch, config, bind).finish(ONE_STEP=True)
+
+
+class Looped(_Sweeping):
+    """One program reads a tile's channels twice, the second time from the cache as far as that reaches."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        run = _run(launch, _SECTOR_BYTES)
+        is_small = run * count_terms(launch) * _itemsize(launch) <= _SMALL_TILE_BYTES
+        if not is_small and 4 * count_tiles(launch, run) < 3 * launch.profile.cores:
+            return "there are too few channels to fill the device"
+        return None
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return [self.shaped(launch, 16, _run(launch, _SECTOR_BYTES))]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        return Chain(launch, config, bind).finish()
+
+
+class Split(_Sweeping):
+    """Parts take the steps in turn, and a second sweep writes from the last back. It takes any call."""
+
+    def most_channels(self, launch: Launch) -> int:
+        return launch.sizes["channels"]
+
+    def configs(self, launch: Launch) -> list[Config]:
+        per_core = 4 if has_registers(launch) else 1
+        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core, WRITE_STEPS=1)]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        channels, chain = config.meta["BLOCK_CHANNELS"], Chain(launch, config, bind)
+        n_steps = count_steps(launch, config.meta["BLOCK_N"])
+        programs = config.meta["PARTS_PER_CORE"] * launch.profile.cores
+        n_parts = max(1, min(n_steps, programs // count_tiles(launch, channels)))
+        parts, lanes = chain.fold(n_parts), _MERGED_BY_WRITERS // channels if channels <= 2 else 1
+        if n_parts > lanes:
+            parts, n_parts, lanes = chain.merge(parts, n_parts), 1, 1
+        if launch.scalars["GIVEN"] or not launch.tensors["out"]:
+            return chain.finish(1, parts, n_parts, writes=False, BLOCK_PARTS=lanes)
+        steps = config.meta["WRITE_STEPS"]
+        return chain.finish(ceil_div(n_steps, steps), parts, n_parts, ONE_STEP=steps == 1, BLOCK_PARTS=lanes)
