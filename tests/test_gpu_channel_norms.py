@@ -1,4 +1,4 @@
-"""What only a real GPU shows of batch_norm, instance_norm and weight_norm: large tensors, races and graphs."""
+"""What only a real GPU shows of the channel norms: large tensors, races and graphs."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def vectors(channels, device):
 @pytest.mark.parametrize(
     ("op", "shape", "memory_format", "schedule"),
     [
-        ("batch_norm", (24, 128, 56, 56), torch.contiguous_format, "looped"),
+        ("batch_norm", (50, 112, 56, 56), torch.contiguous_format, "looped"),
         ("batch_norm", (31, 72, 27, 29), torch.channels_last, "split"),
         ("instance_norm", (33, 301, 7, 7), torch.contiguous_format, "tiled"),
     ],

@@ -1,1 +1,1 @@
-"""The kernels of batch_norm, instance_norm and weight_norm. One sweep serves all three, in both directions."""
+"""The kernels of batch_norm, instance_norm and weight_norm. One sweep serves all three, both ways."""

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from kernport.kernels.channel_norms.finishes import store_pair, update_running
 from kernport.kernels.channel_norms.steps import (
+    as_uniform,
     load_or,
     load_terms,
     locate_channels,
@@ -26,9 +27,9 @@ from kernport.kernels.channel_norms.totals import (
 )
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
-GROWTH = tl.constexpr(8)
-"""Squares are summed about the mean so far, which is found anew whenever the steps have grown so many times.
-Whatever the order of the terms, a variance then loses no more than this factor to cancellation."""
+GROWTH_BITS = tl.constexpr(3)
+"""Squares are summed about the mean so far, which is found anew whenever the steps have grown by so many bits.
+Whatever the order of the terms, a variance then loses no more than those to cancellation."""
 
 
 @triton.jit
@@ -46,13 +47,13 @@ def _result(
 
 
 @triton.jit(
-    do_not_specialize=["n_tiles", "n_steps", "n_shares", "n_parts", "n_rounds", "n_rows", "reciprocal"]
+    do_not_specialize=["n_tiles", "n_steps", "n_shares", "n_parts", "n_laps", "n_rows", "reciprocal"]
 )
 def sweep(
     x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
     mean_ptr: tl.tensor, variance_ptr: tl.tensor, running_mean_ptr: tl.tensor, running_var_ptr: tl.tensor,
     out_ptr: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor, parts_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_steps: tl.tensor, n_shares: tl.tensor, n_parts: tl.tensor, n_rounds: tl.tensor,
+    n_tiles: tl.tensor, n_steps: tl.tensor, n_shares: tl.tensor, n_parts: tl.tensor, n_laps: tl.tensor,
     n_channels: tl.tensor, n_rows: tl.tensor, width: tl.tensor, reciprocal: tl.tensor,
     x_group: tl.tensor, x_channel: tl.tensor, x_row: tl.tensor, x_col: tl.tensor,
     dy_group: tl.tensor, dy_channel: tl.tensor, dy_row: tl.tensor, dy_col: tl.tensor,
@@ -62,8 +63,8 @@ def sweep(
     CENTERS: tl.constexpr, MOMENTS: tl.constexpr, GIVEN: tl.constexpr, FOLDS: tl.constexpr,
     ONE_STEP: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_PARTS: tl.constexpr,
     DEPTH: tl.constexpr, AXIS: tl.constexpr, WRAPS: tl.constexpr, LONE: tl.constexpr, VECTOR: tl.constexpr,
-    CHANNEL_VECTOR: tl.constexpr, COL_VECTOR: tl.constexpr, KEEP: tl.constexpr, DROP: tl.constexpr,
-    STORE: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    CHANNEL_VECTOR: tl.constexpr, COL_VECTOR: tl.constexpr, CACHE_HINTS: tl.constexpr,
+    STAGES: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`n_shares` programs take a tile's steps in turn. One that `FOLDS` leaves its totals among the parts, if
     there are any, and another starts from those. `x_group` to `out_col` are strides.
@@ -74,7 +75,8 @@ def sweep(
     HAS_PARTS: tl.constexpr = parts_ptr is not None
     LOOPS: tl.constexpr = FOLDS and not ONE_STEP
     WRITES_AS_IT_FOLDS: tl.constexpr = (LOOPS and GIVEN) and out_ptr is not None
-    FIRST_READ: tl.constexpr = DROP if ONE_STEP else KEEP
+    LAST_READ: tl.constexpr = "evict_first" if CACHE_HINTS else ""
+    FIRST_READ: tl.constexpr = LAST_READ if ONE_STEP else ""
     n_channels, width = known_multiple(n_channels, CHANNEL_VECTOR), known_multiple(width, COL_VECTOR)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, HAS_PARTS and not FOLDS, INDEX)
@@ -101,9 +103,10 @@ def sweep(
             first, second = lane_sums(x, dy, mean, inside, BACKWARD, AXIS, 1)
             first, second = channel_totals(count, first, second, mean, MOMENTS, AXIS)
         if LOOPS:
-            done = tl.cast(1 if MOMENTS else 0, INDEX)
-            for _ in range(n_rounds if MOMENTS else 1):
-                stop = tl.minimum(GROWTH * done, own_steps) if MOMENTS else own_steps
+            for lap in range(n_laps if MOMENTS else 1):
+                # Not carried from lap to lap: Triton 3.6 drops a carried value that only bounds a loop.
+                done = tl.cast(1 if MOMENTS else 0, INDEX) << (GROWTH_BITS * lap)
+                stop = tl.minimum(done << GROWTH_BITS, own_steps) if MOMENTS else own_steps
                 pivot, added = first if MOMENTS else mean, tl.cast(0, INDEX)
                 firsts, seconds = no_sums(BLOCK_CHANNELS, BLOCK_N // DEPTH, AXIS)
                 for ahead in tl.range(done, stop, num_stages=STAGES):
@@ -111,14 +114,14 @@ def sweep(
                         share + ahead * n_shares, n_rows, width, reciprocal, BLOCK_N, AXIS, WRAPS
                     )
                     mask = inside & in_use
-                    x = load_terms(x_ptr, x_at, x_row, x_col, rows, cols, mask, VECTOR, KEEP)
-                    dy = load_terms(dy_ptr, dy_at, dy_row, dy_col, rows, cols, mask, VECTOR, KEEP)
+                    x = load_terms(x_ptr, x_at, x_row, x_col, rows, cols, mask, VECTOR, FIRST_READ)
+                    dy = load_terms(dy_ptr, dy_at, dy_row, dy_col, rows, cols, mask, VECTOR, FIRST_READ)
                     terms, products = lane_sums(x, dy, pivot, inside, BACKWARD, AXIS, DEPTH)
                     added, firsts, seconds = added + taken, firsts + terms, seconds + products
                     if WRITES_AS_IT_FOLDS:
                         dx = dy * (scale / tl.sqrt(variance + eps))
-                        store_terms(out_ptr, out_at, out_row, out_col, rows, cols, mask, dx, VECTOR, STORE)
-                more, done = added.to(tl.float32), stop
+                        store_terms(out_ptr, out_at, out_row, out_col, rows, cols, mask, dx, VECTOR)
+                more = added.to(tl.float32)
                 new_first, new_second = channel_totals(more, firsts, seconds, pivot, MOMENTS, AXIS)
                 count, first, second = joined(count, first, second, more, new_first, new_second, MOMENTS)
         if HAS_PARTS and not FOLDS:
@@ -127,10 +130,30 @@ def sweep(
             )
             if BLOCK_PARTS > 1:
                 count, first, second = pooled(counts, first, second, MOMENTS, AXIS)
+                first, second = as_uniform(first), as_uniform(second)
 
         if not (BACKWARD or GIVEN):
             mean, variance = first if CENTERS else mean, second / divisor
         factor = 1.0 / tl.sqrt(variance + eps)
+        if out_ptr is not None and not WRITES_AS_IT_FOLDS:
+            gain, along = scale * factor, second * factor / divisor * factor
+            if BACKWARD and CENTERS:
+                level = first / divisor
+            # Last step first, because that is still in the cache.
+            for back in tl.range(1 if ONE_STEP else own_steps, num_stages=STAGES):
+                if not ONE_STEP:
+                    step = share + (own_steps - 1 - back) * n_shares
+                    rows, cols, inside, taken = locate_terms(
+                        step, n_rows, width, reciprocal, BLOCK_N, AXIS, WRAPS
+                    )
+                    x = load_terms(x_ptr, x_at, x_row, x_col, rows, cols, inside & in_use, VECTOR, LAST_READ)
+                    dy = load_terms(dy_ptr, dy_at, dy_row, dy_col, rows, cols, inside & in_use, VECTOR, LAST_READ)
+                out = _result(x, dy, mean, gain, level, along, BACKWARD, GIVEN)
+                store_terms(
+                    out_ptr, out_at, out_row, out_col, rows, cols, inside & in_use, out, VECTOR
+                )
+
+        # After the writes, which need not wait for the running statistics to load.
         if HAS_PARTS and FOLDS:
             store_part(
                 parts_ptr, count, first, second, group, channels, share, n_channels, n_parts, MOMENTS, AXIS
@@ -144,21 +167,3 @@ def sweep(
                     running_mean_ptr, running_var_ptr, running_mean_stride, running_var_stride, channels,
                     in_use, mean, variance * bessel, momentum,
                 )  # fmt: skip
-
-        if out_ptr is not None and not WRITES_AS_IT_FOLDS:
-            gain, along = scale * factor, second * factor / divisor * factor
-            if BACKWARD and CENTERS:
-                level = first / divisor
-            # Last step first, because that is still in the cache.
-            for back in tl.range(1 if ONE_STEP else own_steps, num_stages=STAGES):
-                if not ONE_STEP:
-                    step = share + (own_steps - 1 - back) * n_shares
-                    rows, cols, inside, taken = locate_terms(
-                        step, n_rows, width, reciprocal, BLOCK_N, AXIS, WRAPS
-                    )
-                    x = load_terms(x_ptr, x_at, x_row, x_col, rows, cols, inside & in_use, VECTOR, DROP)
-                    dy = load_terms(dy_ptr, dy_at, dy_row, dy_col, rows, cols, inside & in_use, VECTOR, DROP)
-                out = _result(x, dy, mean, gain, level, along, BACKWARD, GIVEN)
-                store_terms(
-                    out_ptr, out_at, out_row, out_col, rows, cols, inside & in_use, out, VECTOR, STORE
-                )

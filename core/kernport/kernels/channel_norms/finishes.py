@@ -36,7 +36,8 @@ def update_running(
 
 @triton.jit(do_not_specialize=["n_tiles", "n_parts"])
 def merge_parts(
-    parts_ptr: tl.tensor, merged_ptr: tl.tensor, n_tiles: tl.tensor, n_channels: tl.tensor, n_parts: tl.tensor,
+    parts_ptr: tl.tensor, merged_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_channels: tl.tensor, n_parts: tl.tensor,
     MOMENTS: tl.constexpr, AXIS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_PARTS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip

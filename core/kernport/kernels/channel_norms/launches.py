@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from kernport.kernels.channel_norms.engine import GROWTH, sweep
+from kernport.kernels.channel_norms.engine import GROWTH_BITS, sweep
 from kernport.kernels.channel_norms.finishes import merge_parts, sum_groups
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
@@ -172,7 +172,7 @@ class Chain:
         defaults: Mapping[str, Any] = {"ONE_STEP": False, "BLOCK_PARTS": 1}
         n_tiles = count_tiles(self._launch, self._config.meta["BLOCK_CHANNELS"]) * n_shares
         own_steps = ceil_div(self._arguments["n_steps"], n_shares)
-        flags["n_rounds"] = next(rounds for rounds in range(64) if GROWTH.value**rounds >= own_steps)
+        flags["n_laps"] = ceil_div((own_steps - 1).bit_length(), GROWTH_BITS.value)
         self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
 
     def _small_tile(self, most_lanes: int) -> tuple[int, int]:

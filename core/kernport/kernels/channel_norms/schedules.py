@@ -21,6 +21,7 @@ _NO_TOTALS = "it needs no totals"
 # Up to here, one more launch costs more than the idle cores do.
 _SMALL_TILE_BYTES = 128 * 1024
 _MERGED_BY_WRITERS = 64
+_BYTES_A_WARP = 8 * 1024
 
 
 def _itemsize(launch: Launch) -> int:
@@ -38,6 +39,10 @@ def _run(launch: Launch, run_bytes: int) -> int:
     return min(run_bytes // _itemsize(launch), next_power_of_two(launch.sizes["channels"]))
 
 
+def _fills_device(launch: Launch, block_channels: int) -> bool:
+    return 4 * count_tiles(launch, block_channels) >= 3 * launch.profile.cores
+
+
 def _per_thread(launch: Launch) -> int:
     """Four vectors in flight, or sixteen single elements, each of which has an address of its own."""
     vector = min(vectors(launch)["VECTOR"], 16 // _itemsize(launch))
@@ -52,7 +57,7 @@ def _config(launch: Launch, channels: int, block_n: int, per_thread: int, **meta
     has_layers = has_registers(launch) and (channels == 1 or launch.scalars["interleaved"])
     depth = clamp_to_power_of_two(channels * block_n // (threads * vector), 1, block_n) if has_layers else 1
     keys = {"BLOCK_CHANNELS": channels, "BLOCK_N": block_n, "DEPTH": depth, "PROGRAMS_PER_CORE": 0}
-    keys |= {"KEEP": "", "DROP": "evict_first" if has_registers(launch) else "", "STORE": ""}
+    keys["CACHE_HINTS"] = has_registers(launch)
     return Config(meta=keys | meta, num_warps=threads // profile.warp_size if has_registers(launch) else None)
 
 
@@ -137,12 +142,16 @@ class Looped(_Sweeping):
     def cannot(self, launch: Launch) -> str | None:
         run = _run(launch, _SECTOR_BYTES)
         is_small = run * count_terms(launch) * _itemsize(launch) <= _SMALL_TILE_BYTES
-        if not is_small and 4 * count_tiles(launch, run) < 3 * launch.profile.cores:
+        if not is_small and not _fills_device(launch, run):
             return "there are too few channels to fill the device"
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [self.shaped(launch, 16, _run(launch, _SECTOR_BYTES))]
+        runs = (_run(launch, size) for size in (_LINE_BYTES, _LINE_BYTES // 2))
+        run = next((run for run in runs if _fills_device(launch, run)), _run(launch, _SECTOR_BYTES))
+        # Long channels get large programs: fewer then run at once, and the cache holds more of each.
+        warps = run * count_terms(launch) * _reads(launch) * _itemsize(launch) // _BYTES_A_WARP
+        return [self.shaped(launch, clamp_to_power_of_two(warps, 4, 16), run)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         return Chain(launch, config, bind).finish()
@@ -156,14 +165,14 @@ class Split(_Sweeping):
 
     def configs(self, launch: Launch) -> list[Config]:
         per_core = 4 if has_registers(launch) else 1
-        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core, WRITE_STEPS=1)]
+        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core, WRITE_STEPS=1, MERGED=128)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         channels, chain = config.meta["BLOCK_CHANNELS"], Chain(launch, config, bind)
         n_steps = count_steps(launch, config.meta["BLOCK_N"])
         programs = config.meta["PARTS_PER_CORE"] * launch.profile.cores
         n_parts = max(1, min(n_steps, programs // count_tiles(launch, channels)))
-        parts, lanes = chain.fold(n_parts), _MERGED_BY_WRITERS // channels if channels <= 2 else 1
+        parts, lanes = chain.fold(n_parts), config.meta["MERGED"] if channels == 1 else 1
         if n_parts > lanes:
             parts, n_parts, lanes = chain.merge(parts, n_parts), 1, 1
         if launch.scalars["GIVEN"] or not launch.tensors["out"]:

@@ -73,10 +73,14 @@ def load_terms(
 def store_terms(
     pointer: tl.tensor, starts: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, mask: tl.tensor, values: tl.tensor, VECTOR: tl.constexpr,
-    STORE: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = starts + offsets(rows, cols, row_stride, col_stride, VECTOR)
-    tl.store(pointer + at, values, mask, cache_modifier=STORE)
+    tl.store(pointer + (starts + offsets(rows, cols, row_stride, col_stride, VECTOR)), values, mask)
+
+
+@triton.jit
+def as_uniform(lone: tl.tensor) -> tl.tensor:
+    """A lone channel's value, by way of a scalar. The compiler would else lay out whole tiles as it lies."""
+    return tl.zeros_like(lone) + tl.sum(tl.sum(lone, 1), 0)
 
 
 @triton.jit

@@ -30,12 +30,12 @@ _WHOLE = -1
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    """As `torch._weight_norm`: `g * v / norm(v)`, over every dim but `dim`. With -1 it is over all of them."""
+    """As `torch._weight_norm`: `g * v / norm(v)`, over every dim but `dim`. With -1, over all of them."""
     # For these two dims, PyTorch would read past the end of `g`.
     if is_floating(v, g) and v.dim() and dim in (0, v.dim() - 1) and g.numel() != v.shape[dim]:
         raise RuntimeError(
-            f"weight_norm expects g to have {v.shape[dim]} elements, one for each slice of v along dim {dim}, "
-            f"but got the shape {list(g.shape)}"
+            f"weight_norm expects g to have {v.shape[dim]} elements, one for each slice of v along dim "
+            f"{dim}, but got the shape {list(g.shape)}"
         )
     return torch._weight_norm(v, g, dim)
 

@@ -53,7 +53,8 @@ SAMPLES = {
         _with_all("no planes", lambda make: make(37, 10), frozen=("input",)),
         _with_all("long channels", lambda make: make(2, 3, 8501)),
         _with_all("one huge channel", lambda make: make(3, 1, 152, 152) + 10, wide=True),
-        sample("no parameters", lambda make: (make(0, 4, 3), None, None, None, None, True)),
+        _with_all("many samples", lambda make: make(4200, 16) + 10),
+        sample("no samples", lambda make: (make(0, 4, 3), None, None, None, None, True)),
     ],
     "instance_norm": [
         *_SHARED,
