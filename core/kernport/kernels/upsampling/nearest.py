@@ -1,0 +1,251 @@
+"""Nearest neighbours. The forward picks one pixel, and the backward sums the box of those that picked it.
+
+Where a contiguous line grows by a power of two, `REPEAT`, it moves in whole vectors: the forward doubles each
+element in registers, and the backward adds neighbours there.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from kernport.kernels.blocks import VARY_WITH_SIZE, load_counted
+from kernport.kernels.rows import all_tensors
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.kernels.upsampling.tiling import (
+    HEIGHT,
+    SIZES,
+    WIDTH,
+    Gather,
+    Resizing,
+    Tiling,
+    address,
+    locate,
+    source_and_result,
+    store_tile,
+    tiled,
+    unroll_for,
+)
+from kernport.kernels.walks import has_vectors
+from kernport.records import Bind, Config, Launch, Runner
+
+_VARYING = [*VARY_WITH_SIZE, "source_height", "source_width"]
+# Up to here float32 holds every index.
+_EXACT = 2**24
+# And up to here an inverse scale finds a box's edge to within one pixel.
+_INVERTIBLE = 2**22
+
+
+@triton.jit
+def _nearest(index: tl.tensor, scale: tl.tensor, size: tl.tensor) -> tl.tensor:
+    if scale is None:
+        return index
+    else:
+        return tl.minimum(tl.minimum(index.to(tl.float32) * scale, 2.0**31 - 128).to(tl.int32), size - 1).to(index.dtype)
+
+
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=SIZES)
+def pick_nearest(
+    x_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
+    n_cols: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor,
+    n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
+    source_height: tl.tensor, source_width: tl.tensor, h_scale: tl.tensor, w_scale: tl.tensor,
+    REPEAT: tl.constexpr, CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        n, c, h, w, mask = locate(
+            tile, n_blocks, n_rows, n_cols, channels, height, width,
+            CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,
+        )  # fmt: skip
+        pointers = address(
+            x_ptr, n, c, _nearest(h, h_scale, source_height), _nearest(w, w_scale, source_width),
+            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN,
+        )  # fmt: skip
+        values = _repeated(tl.load(pointers, mask), REPEAT)
+        store_tile(y_ptr, values, tile, n_blocks, n_rows, tl.cast(n_cols, INDEX) * REPEAT, VECTOR * REPEAT)
+
+
+@triton.jit
+def _repeated(values: tl.tensor, REPEAT: tl.constexpr) -> tl.tensor:
+    if REPEAT == 1:
+        return values
+    else:
+        return _repeated(tl.interleave(values, values), REPEAT // 2)
+
+
+@triton.jit
+def _edge(
+    index: tl.tensor, inverse: tl.tensor, scale: tl.tensor, size: tl.tensor, source_size: tl.tensor
+) -> tl.tensor:
+    """Where this pixel's box starts. With the forward's `scale`, it is the first that picked the pixel."""
+    place = index.to(tl.float32)
+    edge = tl.ceil(tl.minimum(place * inverse, 2.0**31 - 128))
+    if scale is not None:
+        edge = tl.where((edge - 1) * scale >= place, edge - 1, tl.where(edge * scale < place, edge + 1, edge))
+        edge = tl.where(index < size, edge, 2.0**31 - 128)
+    return tl.minimum(edge.to(tl.int32), source_size)
+
+
+@triton.jit
+def _box(
+    index: tl.tensor, inverse: tl.tensor, scale: tl.tensor, size: tl.tensor, source_size: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its start, which is a pixel even if the box is empty, and its length."""
+    if inverse is None:
+        return index, tl.full([1, 1], 1, tl.int32)
+    else:
+        start = _edge(index, inverse, scale, size, source_size)
+        length = _edge(index + 1, inverse, scale, size, source_size) - start
+        return tl.minimum(start, source_size - 1).to(index.dtype), length
+
+
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=[*SIZES, "h_taps", "w_taps"])
+def sum_boxes(
+    dy_ptr: tl.tensor, dx_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
+    n_cols: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor,
+    n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
+    source_height: tl.tensor, source_width: tl.tensor, h_scale: tl.tensor, w_scale: tl.tensor,
+    h_inverse: tl.tensor, w_inverse: tl.tensor, h_taps: tl.tensor, w_taps: tl.tensor,
+    H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr,
+    REPEAT: tl.constexpr, CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, True, INDEX)
+        n, c, h, w, mask = locate(
+            tile, n_blocks, n_rows, n_cols, channels, height, width,
+            CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,
+        )  # fmt: skip
+        top, box_height = _box(h, h_inverse, h_scale, height, source_height)
+        left, box_width = _box(w, w_inverse, w_scale, width, source_width)
+        corners = address(
+            dy_ptr, n, c, top, left, n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN
+        )
+        sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+        for first_down in range(0, h_taps, H_UNROLL):
+            for first_across in range(0, w_taps, W_UNROLL):
+                for tap in tl.static_range(H_UNROLL * W_UNROLL):
+                    down, across = first_down + tap // W_UNROLL, first_across + tap % W_UNROLL
+                    is_inside = (down < box_height) & (across < box_width)
+                    step = tl.cast(down, INDEX) * h_stride + tl.cast(across, INDEX) * w_stride
+                    step = known_multiple(step, RUN) if SKIPS else tl.where(is_inside, step, 0)
+                    sums += load_counted(corners + step, mask, mask, is_inside, 0.0, SKIPS)
+        store_tile(
+            dx_ptr, _pooled(sums, REPEAT), tile, n_blocks, n_rows, n_cols // REPEAT,
+            (VECTOR + REPEAT - 1) // REPEAT,
+        )  # fmt: skip
+
+
+@triton.jit
+def _pooled(sums: tl.tensor, REPEAT: tl.constexpr) -> tl.tensor:
+    if REPEAT == 1:
+        return sums
+    else:
+        return tl.sum(tl.reshape(sums, [sums.shape[0], sums.shape[1] // REPEAT, REPEAT]), 2)
+
+
+class _Nearest(Resizing):
+    def repeat(self, launch: Launch) -> int:
+        """By which power of two contiguous lines grow, where one vector holds that many. Otherwise 1."""
+        source, result = source_and_result(launch)
+        narrow, wide = sorted((source.shape[WIDTH], result.shape[WIDTH]))
+        if launch.scalars["channels_last"] or source.strides[WIDTH] != 1 or not has_vectors(launch):
+            return 1
+        grows = (source if launch.kernel.backward else result).shape[WIDTH] == wide <= _EXACT
+        factors = (factor for factor in (2, 4, 8) if grows and factor * narrow == wide)
+        return next((factor for factor in factors if self.grows_by(launch, WIDTH, factor)), 1)
+
+    def grows_by(self, launch: Launch, dim: int, factor: int) -> bool:
+        return bool(launch.scalars["scales"][dim - HEIGHT] * factor == 1)
+
+    def gather(self, launch: Launch) -> Gather:
+        """With `REPEAT`, its lines are as long as the source's."""
+        source, result = source_and_result(launch)
+        shape = (*result.shape[:WIDTH], source.shape[WIDTH]) if self.repeat(launch) > 1 else result.shape
+        resized = [
+            dim
+            for dim, factor in ((HEIGHT, 1), (WIDTH, self.repeat(launch)))
+            if shape[dim] != source.shape[dim] or not self.grows_by(launch, dim, factor)
+        ]
+        return Gather(
+            shape=shape,
+            strides=source.strides,
+            resized=tuple(resized),
+            channels_last=launch.scalars["channels_last"],
+            vector=16 // max(source.dtype.itemsize, result.dtype.itemsize),
+        )
+
+    def axis_arguments(self, launch: Launch, **factors: tuple[float, float] | None) -> dict[str, Any]:
+        """`h_<name>` and `w_<name>` for each pair of factors. They are None along a dim that is kept."""
+        source, resized = source_and_result(launch)[0], self.gather(launch).resized
+        return {
+            "source_height": source.shape[HEIGHT],
+            "source_width": source.shape[WIDTH],
+            "REPEAT": self.repeat(launch),
+            **{
+                f"{axis}_{name}": pair[dim - HEIGHT] if pair and dim in resized else None
+                for name, pair in factors.items()
+                for axis, dim in (("h", HEIGHT), ("w", WIDTH))
+            },
+        }
+
+
+class Pick(_Nearest):
+    def defaults(self, launch: Launch) -> Config:
+        return Config(meta={"BLOCK": 4096, "LANES": 128, "PICKED": 8}, num_warps=4)
+
+    def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
+        gather, repeat, meta = self.gather(launch), self.repeat(launch), config.meta
+        gather = replace(gather, vector=max(1, gather.vector // repeat))
+        return [tiled(launch, gather, max(1, meta["BLOCK"] // repeat), meta["LANES"], meta["PICKED"])]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        grid, tiles = self.tilings(launch, config)[0].arguments(launch, config)
+        axes = self.axis_arguments(launch, scale=launch.scalars["scales"])
+        return bind(pick_nearest, grid, all_tensors(launch), **tiles, **axes)
+
+
+class Boxes(_Nearest):
+    def cannot(self, launch: Launch) -> str | None:
+        longest = max(source_and_result(launch)[0].shape[HEIGHT:])
+        is_exact = all(scale in (1, 0.5, 0.25, 0.125) for scale in launch.scalars["scales"])
+        if launch.scalars["is_adjoint"] and longest > (_EXACT if is_exact else _INVERTIBLE):
+            return "float32 cannot retrace the indices of so long a side"
+        return None
+
+    def grows_by(self, launch: Launch, dim: int, factor: int) -> bool:
+        return bool(launch.scalars["inverses"][dim - HEIGHT] == factor)
+
+    def defaults(self, launch: Launch) -> Config:
+        return Config(meta={"BLOCK": 2048, "LANES": 128, "PICKED": 2}, num_warps=4)
+
+    def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
+        meta = config.meta
+        return [tiled(launch, self.gather(launch), meta["BLOCK"], meta["LANES"], meta["PICKED"], self.repeat(launch))]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        scalars, [tiling] = launch.scalars, self.tilings(launch, config)
+        grid, tiles = tiling.arguments(launch, config)
+        axes = self.axis_arguments(
+            launch, inverse=scalars["inverses"], scale=scalars["scales"] if scalars["is_adjoint"] else None
+        )
+        h_taps, w_taps = (
+            _longest_box(launch, dim) if dim in tiling.gather.resized else 1 for dim in (HEIGHT, WIDTH)
+        )
+        unrolls = {"H_UNROLL": unroll_for(h_taps) if w_taps <= 2 else 1, "W_UNROLL": unroll_for(w_taps)}
+        return bind(sum_boxes, grid, all_tensors(launch), h_taps=h_taps, w_taps=w_taps, **tiles, **axes, **unrolls)
+
+
+def _longest_box(launch: Launch, dim: int) -> int:
+    n_upstream, n_pixels = (info.shape[dim] for info in source_and_result(launch))
+    if launch.scalars["is_adjoint"]:
+        picked = np.arange(n_upstream, dtype=np.float32) * np.float32(launch.scalars["scales"][dim - HEIGHT])
+        return int(np.bincount(np.minimum(picked, n_pixels - 1).astype(np.int64)).max())
+    edges = np.arange(n_pixels + 1).astype(np.float32) * np.float32(launch.scalars["inverses"][dim - HEIGHT])
+    return int(np.diff(np.minimum(np.ceil(edges).astype(np.float64), n_upstream)).max())
