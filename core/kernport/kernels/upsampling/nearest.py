@@ -53,8 +53,8 @@ def pick_nearest(
     n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
     source_height: tl.tensor, source_width: tl.tensor, h_scale: tl.tensor, w_scale: tl.tensor,
     REPEAT: tl.constexpr, CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
@@ -64,7 +64,7 @@ def pick_nearest(
         )  # fmt: skip
         pointers = address(
             x_ptr, n, c, _nearest(h, h_scale, source_height), _nearest(w, w_scale, source_width),
-            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN,
+            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, SKIPS,
         )  # fmt: skip
         values = _repeated(tl.load(pointers, mask), REPEAT)
         store_tile(y_ptr, values, tile, n_blocks, n_rows, tl.cast(n_cols, INDEX) * REPEAT, VECTOR * REPEAT)
@@ -125,7 +125,7 @@ def sum_boxes(
         top, box_height = _box(h, h_inverse, h_scale, height, source_height)
         left, box_width = _box(w, w_inverse, w_scale, width, source_width)
         corners = address(
-            dy_ptr, n, c, top, left, n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN
+            dy_ptr, n, c, top, left, n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, SKIPS
         )
         sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
         for first_down in range(0, h_taps, H_UNROLL):

@@ -51,7 +51,7 @@ def filter_dim(
         start, length = tl.load(entries).to(INDEX), tl.load(entries + n_results)
         pointers = address(
             x_ptr, n, c, start if VERTICAL else h, w if VERTICAL else start,
-            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN,
+            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, SKIPS,
         )  # fmt: skip
         stride = known_multiple(tl.cast(h_stride if VERTICAL else w_stride, INDEX), RUN)
         sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)

@@ -72,7 +72,7 @@ def _peel(index: tl.tensor, size: tl.tensor, rows: tl.tensor, ENDS_COLUMNS: tl.c
 def address(
     x_ptr: tl.tensor, n: tl.tensor, c: tl.tensor, h: tl.tensor, w: tl.tensor,
     n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
-    CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, RUN: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, RUN: tl.constexpr, SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The source's pointers. Rows and columns meet in one addition."""
     if CHANNELS_LAST:
@@ -80,11 +80,15 @@ def address(
     else:
         first, second, third = c * c_stride, h * h_stride, w * w_stride
     if SPLIT == 3:
-        return x_ptr + known_multiple(n * n_stride + first + second, RUN) + third
+        pointers = x_ptr + known_multiple(n * n_stride + first + second, RUN) + third
     elif SPLIT == 2:
-        return x_ptr + (n * n_stride + first) + (second + third)
+        pointers = x_ptr + (n * n_stride + first) + (second + third)
     else:
-        return x_ptr + n * n_stride + (first + second + third)
+        pointers = x_ptr + n * n_stride + (first + second + third)
+    if SKIPS and RUN == 1 and pointers.shape[1] > 1:
+        # Seeing no order in a gather, Triton would lay a warp across the rows. Unaligned, this makes no vector.
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
+    return pointers
 
 
 @triton.jit
