@@ -72,10 +72,10 @@ def pick_nearest(
 
 @triton.jit
 def _repeated(values: tl.tensor, REPEAT: tl.constexpr) -> tl.tensor:
-    if REPEAT == 1:
-        return values
-    else:
-        return _repeated(tl.interleave(values, values), REPEAT // 2)
+    for power in tl.static_range(3):
+        if REPEAT >> power > 1:
+            values = tl.interleave(values, values)
+    return values
 
 
 @triton.jit

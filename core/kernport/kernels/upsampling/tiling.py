@@ -85,7 +85,7 @@ def address(
         pointers = x_ptr + (n * n_stride + first) + (second + third)
     else:
         pointers = x_ptr + n * n_stride + (first + second + third)
-    if SKIPS and RUN == 1 and pointers.shape[1] > 1:
+    if SKIPS & (RUN == 1) & (pointers.shape[1] > 1):
         # Seeing no order in a gather, Triton would lay a warp across the rows. Unaligned, this makes no vector.
         pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
     return pointers
