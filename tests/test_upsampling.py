@@ -59,7 +59,9 @@ def test_nearest_repeats_each_pixel_and_sums_its_gradient(device):
 def test_nearest_picks_the_very_pixels_that_pytorch_picks(device, sizes, output_size, scales):
     x = torch.randn(1, 1, *sizes, device=device)
     actual = with_gradient(kernport.ops.upsample_nearest2d, x, output_size, *scales)
-    torch.testing.assert_close(actual, with_gradient(pytorchs(NEAREST), x, output_size, *scales), rtol=0, atol=0)
+    torch.testing.assert_close(
+        actual, with_gradient(pytorchs(NEAREST), x, output_size, *scales), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,9 @@ def test_special_values_reach_only_what_they_reach_in_pytorch(op, device, size):
 )
 def test_result_is_laid_out_as_pytorchs(op, device, lay_out):
     x = lay_out(torch.randn(2, 8, 4, 4, device=device))
-    torch.testing.assert_close(getattr(kernport.ops, op)(x, (6, 6)), pytorchs(op)(x, (6, 6)), check_stride=True)
+    torch.testing.assert_close(
+        getattr(kernport.ops, op)(x, (6, 6)), pytorchs(op)(x, (6, 6)), check_stride=True
+    )
 
 
 @pytest.mark.parametrize("channels", [3, 8])

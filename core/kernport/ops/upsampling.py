@@ -1,20 +1,17 @@
-"""upsample_nearest2d and upsample_bicubic2d_aa. Both are linear, so a backward needs only the input's layout.
-
-PyTorch's CPU and CUDA kernels have special cases of their own, and each direction has others. A problem's
-`scales` (inputs per output, for the height and the width) have those of the tensor's device applied.
-"""
+"""upsample_nearest2d and upsample_bicubic2d_aa. They are linear, so a backward saves no tensor."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from kernport.ops import pixel_scales
 from kernport.ops.catalog import define
 from kernport.ops.common import dense_in_order, is_autocast
+from kernport.ops.pixel_scales import Scale
 from kernport.ops.samples import upsampling as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, kernels_for, refused
 from kernport.records import (
@@ -28,15 +25,18 @@ from kernport.records import (
     Stage,
     TensorInfo,
     Tensors,
+    kernel_family,
 )
 
-Scale = float | None
+P = ParamSpec("P")
+FindScalars = Callable[..., dict[str, Any]]
 
 _HALVES = torch.float16, torch.bfloat16
-# Up to this height plus width, the CPU's nearest forward is its channels-last kernel, whatever the layout.
-_CPU_SMALL_RESULT = 128
-# A filter this narrow sees one pixel, and so leaves a dim as it is.
-_ONE_PIXEL = 0.5
+
+
+def _aten(name: str, *arguments: Any) -> Tensor:
+    result: Tensor = getattr(torch.ops.aten, name).default(*arguments)
+    return result
 
 
 def _upsample_nearest2d(
@@ -46,7 +46,7 @@ def _upsample_nearest2d(
 
     A scale, in outputs per input, takes the place of the sizes' ratio.
     """
-    return torch.ops.aten.upsample_nearest2d.default(input, output_size, scales_h, scales_w)
+    return _aten("upsample_nearest2d", input, output_size, scales_h, scales_w)
 
 
 def _upsample_bicubic2d_aa(
@@ -60,9 +60,12 @@ def _upsample_bicubic2d_aa(
 
     A scale, in outputs per input, takes the place of the sizes' ratio. Half types work on the CPU too.
     """
+    if isinstance(input, Tensor) and input.numel() == 0:  # PyTorch's CUDA kernel fails to launch on none
+        return _upsample_nearest2d(input, output_size)
     if isinstance(input, Tensor) and input.is_cpu and input.dtype in _HALVES:
-        return _upsample_bicubic2d_aa(input.float(), output_size, align_corners, scales_h, scales_w).to(input.dtype)
-    return torch.ops.aten._upsample_bicubic2d_aa.default(input, output_size, align_corners, scales_h, scales_w)
+        wide = _upsample_bicubic2d_aa(input.float(), output_size, align_corners, scales_h, scales_w)
+        return wide.to(input.dtype)
+    return _aten("_upsample_bicubic2d_aa", input, output_size, align_corners, scales_h, scales_w)
 
 
 def _nearest_arguments(
@@ -88,7 +91,7 @@ def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any)
         output_size = output_size, output_size
     if not (isinstance(input, Tensor) and isinstance(output_size, list | tuple)):
         return IRREGULAR
-    size = tuple([side if isinstance(side, torch.SymInt) else as_integer(side) for side in output_size])
+    size = tuple([_as_side(side) for side in output_size])
     for scale in scales:
         if not (scale is None or isinstance(scale, int | float)):
             return IRREGULAR
@@ -97,6 +100,13 @@ def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any)
     # Autocast runs both in float32, except on the CPU.
     dtype = torch.float32 if is_autocast(input) and not input.is_cpu else input.dtype
     return (input,), (size, dtype, *flags, *scales)
+
+
+def _as_side(side: Any) -> int | torch.SymInt | None:
+    """A traced size stays symbolic. That of `torch.jit.trace` is a tensor, which is left to PyTorch."""
+    if isinstance(side, Tensor):
+        return None
+    return side if isinstance(side, torch.SymInt) else as_integer(side)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -112,7 +122,8 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    """Without `memory_format`, which vmap refuses."""
+    return tensor.movedim(1, 3).contiguous().movedim(3, 1) if channels_last else tensor.contiguous()
 
 
 def _forward(
@@ -124,8 +135,10 @@ def _forward(
 def _backward(
     transpose: str, upstream: Tensor, shape: Sequence[int], dtype: torch.dtype, permutes: bool, *others: Any
 ) -> Tensor:
+    if upstream.numel() == 0:
+        return upstream.reshape(shape).to(dtype)
     wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALVES else upstream
-    gradient = getattr(torch.ops.aten, transpose).default(wide, upstream.shape[2:], shape, *others)
+    gradient = _aten(transpose, wide, upstream.shape[2:], shape, *others)
     return _laid_out(gradient.to(dtype), permutes and _is_channels_last(upstream))
 
 
@@ -135,89 +148,13 @@ def _save(always_permutes: bool, tensors: Tensors, options: Options, *_: Any) ->
     return (), (tuple(input.shape), input.dtype, always_permutes or _is_channels_last(input), *options[2:])
 
 
-def _in_float32(numerator: float, denominator: float = 1) -> float:
-    return float(np.float32(numerator) / np.float32(denominator))
-
-
-def _is_given(scale: Scale) -> bool:
-    return scale is not None and scale > 0
-
-
-def _scale(n_inputs: int, n_outputs: int, given: Scale) -> float:
-    return _in_float32(1 / given) if given and _is_given(given) else _in_float32(n_inputs, n_outputs)
-
-
-def _nearest_scalars(
-    on_cuda: bool, input: Tensor, size: Sequence[int], *given: Scale
-) -> dict[str, Any]:
-    if on_cuda:
-        exact = (1,)
-    else:
-        is_permuted = input.size(1) > 3 and input.is_contiguous(memory_format=torch.channels_last)
-        exact = (1, 2) if is_permuted or sum(size) <= _CPU_SMALL_RESULT else ()
-    return {"scales": _nearest_scales(input.shape[2:], size, given, exact)}
-
-
-def _nearest_scales(
-    inputs: Sequence[int], outputs: Sequence[int], given: Sequence[Scale], exact: Sequence[int]
-) -> tuple[float, ...]:
-    """A side that grows by one of the `exact` factors ignores its given scale."""
-    return tuple(
-        _scale(n_inputs, n_outputs, None if n_outputs / n_inputs in exact else scale)
-        for n_inputs, n_outputs, scale in zip(inputs, outputs, given, strict=True)
-    )
-
-
-def _nearest_backward_scalars(
-    on_cuda: bool, upstream: Tensor, size: Sequence[int], *given: Scale
-) -> dict[str, Any]:
-    """The CPU retraces its forward. CUDA rounds anew with the inverse scale, and at times to another pixel."""
-    outputs = tuple(upstream.shape[2:])
-    scales = _nearest_scales(size, outputs, given, (1, 2))
-    inverses = [
-        _in_float32(scale) if scale and _is_given(scale) and outputs != size else _in_float32(n_outputs, n_inputs)
-        for n_inputs, n_outputs, scale in zip(size, outputs, given, strict=True)
-    ]
-    inverses = inverses if on_cuda else [_in_float32(1, scale) for scale in scales]
-    return {"scales": scales, "inverses": tuple(inverses), "is_adjoint": not on_cuda}
-
-
-def _filter_scalars(
-    inputs: Sequence[int], outputs: Sequence[int], kept: Sequence[bool], align_corners: bool, *given: Scale
-) -> dict[str, Any]:
-    """`supports` are how many inputs the filter reaches to either side."""
-    scales = []
-    for n_inputs, n_outputs, is_kept, scale in zip(inputs, outputs, kept, given, strict=True):
-        if is_kept:
-            scales.append(1.0)
-        elif align_corners:
-            scales.append(_in_float32(n_inputs - 1, n_outputs - 1) if n_outputs > 1 else 0.0)
-        else:
-            scales.append(_scale(n_inputs, n_outputs, scale))
-    supports = [_ONE_PIXEL if is_kept else 2 * max(scale, 1.0) for scale, is_kept in zip(scales, kept, strict=True)]
-    return {"scales": tuple(scales), "supports": tuple(supports)}
-
-
-def _bicubic_scalars(on_cuda: bool, input: Tensor, size: Sequence[int], *others: Any) -> dict[str, Any]:
-    """Only the CPU skips a dim that keeps its size."""
-    kept = [not on_cuda and old == new for old, new in zip(input.shape[2:], size, strict=True)]
-    return _filter_scalars(input.shape[2:], size, kept, *others)
-
-
-def _bicubic_backward_scalars(
-    on_cuda: bool, upstream: Tensor, size: Sequence[int], *others: Any
-) -> dict[str, Any]:
-    """Only CUDA copies a gradient that keeps both sizes."""
-    return _filter_scalars(size, upstream.shape[2:], [on_cuda and upstream.shape[2:] == size] * 2, *others)
-
-
 def _problem(
-    names: tuple[str, str], find_scalars: Callable[..., dict[str, Any]], source: Tensor, size: Sequence[int],
+    names: tuple[str, str], find_scalars: FindScalars, source: Tensor, size: Sequence[int],
     dtype: torch.dtype, channels_last: bool, others: Sequence[Any],
 ) -> Problem | str:  # fmt: skip
     if max(*size, *source.shape[2:]) >= 2**30:
         return "a side is too long for 32-bit indices"
-    if any(_is_given(scale) and not 2**-30 < scale < 2**30 for scale in others[-2:]):
+    if any(scale and scale > 0 and not 2**-30 < scale < 2**30 for scale in others[-2:]):
         return IRREGULAR
     result = dense_in_order((*source.shape[:2], *size), dtype, (0, 2, 3, 1) if channels_last else range(4))
     scalars = find_scalars(source.is_cuda, source, tuple(size), *others)
@@ -231,7 +168,7 @@ def _problem(
 
 
 def _describe(
-    resize: Callable[..., Tensor], find_scalars: Callable[..., dict[str, Any]], input: Tensor,
+    resize: Callable[..., Tensor], find_scalars: FindScalars, input: Tensor,
     size: Sequence[int], dtype: torch.dtype, *others: Any,
 ) -> Problem | str:  # fmt: skip
     if input.dim() != 4 or len(size) != 2 or min(*input.shape[1:], *size) < 1:
@@ -240,7 +177,7 @@ def _describe(
 
 
 def _describe_backward(
-    find_scalars: Callable[..., dict[str, Any]], upstream: Tensor, shape: Sequence[int], dtype: torch.dtype,
+    find_scalars: FindScalars, upstream: Tensor, shape: Sequence[int], dtype: torch.dtype,
     permutes: bool, *others: Any,
 ) -> Problem | str:  # fmt: skip
     channels_last = permutes and _is_channels_last(upstream)
@@ -256,7 +193,7 @@ def _by_factors(input: Tensor, size: Any, factors: Any) -> Sequence[int] | None:
     return size or [int(side * factor) for side, factor in zip(input.shape[2:], factors, strict=True)]
 
 
-def _aten_ops(name: str, *flags: str) -> list[AtenOp]:
+def _aten_ops(name: str, flags: Sequence[str], elements_per_core: int) -> list[AtenOp]:
     """`F.interpolate` calls the composite `vec`, through which the backward reaches a kernel too."""
     named = by_position("input", "output_size", *flags, "scales_h", "scales_w")
 
@@ -271,8 +208,8 @@ def _aten_ops(name: str, *flags: str) -> list[AtenOp]:
         return work(input, _by_factors(input, size, others[-1]))
 
     return [
-        AtenOp(name=f"{name}.vec", arguments=from_vec, work=work_of_vec),
-        AtenOp(name=name, arguments=named, work=work),
+        AtenOp(name=f"{name}.vec", arguments=from_vec, work=work_of_vec, elements_per_core=elements_per_core),
+        AtenOp(name=name, arguments=named, work=work, elements_per_core=elements_per_core),
     ]
 
 
@@ -280,8 +217,8 @@ def _example(
     tensor: Tensor, dim: int, size: int | None = None, channels_last: bool = False
 ) -> tuple[Any, ...]:
     """Twice the size, unless a square's is named. Missing dims are the first."""
-    images = tensor.detach()[(None,) * (4 - tensor.dim())]
-    images = _laid_out(images, channels_last).requires_grad_(tensor.requires_grad)
+    images = tensor[(None,) * (4 - tensor.dim())]
+    images = _laid_out(images, channels_last).detach().requires_grad_(tensor.requires_grad)
     return images, (size, size) if size else (2 * images.size(2), 2 * images.size(3))
 
 
@@ -290,47 +227,52 @@ def _traffic(input: Tensor, output_size: Sequence[int], *_: Any) -> tuple[int, i
     return moved, moved
 
 
-def _stages(
-    aten_name: str, flags: str, resize: Callable[..., Tensor], find_scalars: Callable[..., dict[str, Any]],
-    find_backward_scalars: Callable[..., dict[str, Any]], *, always_permutes: bool,
-) -> dict[str, Any]:  # fmt: skip
-    others = f"{flags}float? scales_h, float? scales_w"
-    return {
-        "forward": Stage(
+def _spec(
+    name: str, aten_name: str, reference: Callable[P, Tensor], flags: Sequence[str],
+    find_scalars: Sequence[FindScalars], *, always_permutes: bool, elements_per_core: int, **fields: Any,
+) -> OpSpec[P, Tensor]:  # fmt: skip
+    """`find_scalars` are the forward's and the backward's."""
+    others = ", ".join([*(f"bool {flag}" for flag in flags), "float? scales_h", "float? scales_w"])
+    return OpSpec(
+        name=name,
+        reference=reference,
+        forward=Stage(
             schema=f"(Tensor input, SymInt[] size, ScalarType dtype, {others}) -> Tensor",
-            reference=partial(_forward, resize),
-            describe=partial(_describe, resize, find_scalars),
+            reference=partial(_forward, reference),
+            describe=partial(_describe, reference, find_scalars[0]),
         ),
-        "backward": Backward(
+        backward=Backward(
             schema=f"(Tensor upstream, SymInt[] shape, ScalarType dtype, bool permutes, {others}) -> Tensor",
             reference=partial(_backward, f"{aten_name}_backward"),
-            describe=partial(_describe_backward, find_backward_scalars),
+            describe=partial(_describe_backward, find_scalars[1]),
             save=partial(_save, always_permutes),
         ),
-        "small_shape": (2, 4, 16, 16),
-        "example": _example,
-        "traffic": _traffic,
-    }
+        aten=_aten_ops(aten_name, flags, elements_per_core),
+        error_samples=samples.ERRORS,
+        small_shape=(2, 4, 16, 16),
+        example=_example,
+        traffic=_traffic,
+        **fields,
+    )
 
 
-_FEATURES = 64, 128, 56, 56
+_FEATURES, _PHOTOS = (64, 128, 56, 56), (32, 3, 1024, 1024)
 
 upsample_nearest2d = define(
-    OpSpec(
-        name="upsample_nearest2d",
-        reference=_upsample_nearest2d,
+    _spec(
+        "upsample_nearest2d",
+        "upsample_nearest2d",
+        _upsample_nearest2d,
+        (),
+        (pixel_scales.nearest, pixel_scales.nearest_backward),
+        always_permutes=True,
+        elements_per_core=125_000,
         arguments=_nearest_arguments,
-        **_stages(
-            "upsample_nearest2d", "", _upsample_nearest2d, _nearest_scalars, _nearest_backward_scalars,
-            always_permutes=True,
-        ),
         kernels=[
             *kernels_for("upsample_nearest2d", (*FLOAT_DTYPES, torch.uint8), pick="upsampling.nearest:Pick"),
             *kernels_for("upsample_nearest2d", FLOAT_DTYPES, True, boxes="upsampling.nearest:Boxes"),
         ],
-        aten=_aten_ops("upsample_nearest2d"),
         samples=samples.NEAREST,
-        error_samples=samples.ERRORS,
         benchmarks=[
             Benchmark(shape=_FEATURES),
             Benchmark(shape=_FEATURES, variant={"channels_last": True}),
@@ -338,28 +280,26 @@ upsample_nearest2d = define(
             Benchmark(shape=(64, 128, 55, 55), variant={"size": 111}),
         ],
     )
-)  # fmt: skip
+)
 upsample_bicubic2d_aa = define(
-    OpSpec(
-        name="upsample_bicubic2d_aa",
-        reference=_upsample_bicubic2d_aa,
+    _spec(
+        "upsample_bicubic2d_aa",
+        "_upsample_bicubic2d_aa",
+        _upsample_bicubic2d_aa,
+        ["align_corners"],
+        (pixel_scales.bicubic, pixel_scales.bicubic_backward),
+        always_permutes=False,
+        elements_per_core=16_000,  # each costs PyTorch's kernel far more than a copy
         arguments=_bicubic_arguments,
-        **_stages(
-            "_upsample_bicubic2d_aa", "bool align_corners, ", _upsample_bicubic2d_aa, _bicubic_scalars,
-            _bicubic_backward_scalars, always_permutes=False,
+        kernels=kernel_family(
+            ["upsample_bicubic2d_aa"], separable="kernport.kernels.upsampling.separable:Separable"
         ),
-        kernels=[
-            *kernels_for("upsample_bicubic2d_aa", FLOAT_DTYPES, separable="upsampling.separable:Separable"),
-            *kernels_for("upsample_bicubic2d_aa", FLOAT_DTYPES, True, separable="upsampling.separable:Separable"),
-        ],
-        aten=_aten_ops("_upsample_bicubic2d_aa", "align_corners"),
         samples=samples.BICUBIC,
-        error_samples=samples.ERRORS,
         benchmarks=[
-            Benchmark(shape=_FEATURES),
-            Benchmark(shape=(32, 3, 1024, 1024), variant={"size": 224}),
+            Benchmark(shape=_PHOTOS, variant={"size": 224}),
+            Benchmark(shape=_PHOTOS, variant={"size": 224, "channels_last": True}),
             Benchmark(shape=(64, 3, 512, 512), dtype=torch.float32, variant={"size": 256}),
-            Benchmark(shape=(32, 3, 1024, 1024), variant={"size": 224, "channels_last": True}),
+            Benchmark(shape=_FEATURES),
         ],
     )
-)  # fmt: skip
+)

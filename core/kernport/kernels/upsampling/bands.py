@@ -3,6 +3,7 @@
 A table is int32, [2 + taps, results]: where each result's band starts, its length, and its weights' bits.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,9 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.upsampling.pixels import as_index
 from kernport.kernels.upsampling.tiling import unroll_for
-from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.records import Bind, Config, Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div
 
 _TABLE_TILE = 8, 32
@@ -28,14 +30,13 @@ def _center(output: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def _edge(output: tl.tensor, scale: tl.tensor, reach: tl.tensor, n_inputs: tl.tensor) -> tl.tensor:
     """Of the inputs that an output sees: the first for minus the support, and past the last for plus it."""
-    edge = _center(output, scale) + reach + 0.5
-    return tl.minimum(tl.minimum(tl.maximum(edge, 0.0), 2.0**31 - 128).to(tl.int32), n_inputs)
+    return as_index(tl.maximum(_center(output, scale) + reach + 0.5, 0.0), n_inputs)
 
 
 @triton.jit
-def _cubic(output: tl.tensor, start: tl.tensor, tap: tl.tensor, scale: tl.tensor, shrink: tl.tensor) -> tl.tensor:
+def _cubic(output: tl.tensor, input: tl.tensor, scale: tl.tensor, shrink: tl.tensor) -> tl.tensor:
     """Keys' kernel with a = -0.5."""
-    x = tl.abs(((start + tap).to(tl.float32) - _center(output, scale) + 0.5) * shrink)
+    x = tl.abs((input.to(tl.float32) - _center(output, scale) + 0.5) * shrink)
     near, far = (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
     return tl.where(x < 1, near, tl.where(x < 2, far, 0.0))
 
@@ -77,9 +78,9 @@ def fill_table(
             tap = first + tl.arange(0, BLOCK_TAPS)[:, None]
             if TRANSPOSED:
                 totals = _totals(start + tap, scale, support, shrink, n_inputs, window)
-                weights = _cubic(start + tap, results, 0, scale, shrink)
+                weights = _cubic(start + tap, results, scale, shrink)
             else:
-                weights = _cubic(results, start, tap, scale, shrink)
+                weights = _cubic(results, start + tap, scale, shrink)
             weights = tl.where(tap < end - start, tl.div_rn(weights, totals), 0.0)
             pointers = table_ptr + (2 + tap).to(INDEX) * n_results + results
             tl.store(pointers, weights.to(tl.int32, bitcast=True), (tap < taps) & mask)
@@ -94,7 +95,7 @@ def _totals(
     start, end = _edge(outputs, scale, -support, n_inputs), _edge(outputs, scale, support, n_inputs)
     totals = tl.zeros(outputs.shape, tl.float32)
     for tap in range(window):
-        totals += tl.where(tap < end - start, _cubic(outputs, start, tap, scale, shrink), 0.0)
+        totals += tl.where(tap < end - start, _cubic(outputs, start + tap, scale, shrink), 0.0)
     return tl.where(totals == 0, 1.0, totals)
 
 
@@ -146,13 +147,21 @@ class Band:
     def table(self) -> TensorInfo:
         return TensorInfo.dense([2 + self.taps, self.n_results], torch.int32)
 
-    def bind_table(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+    def tabulator(self, launch: Launch, config: Config, bind: Bind) -> Callable[[], torch.Tensor]:
+        """The function that makes the table on the device."""
         block_taps, block_n = _TABLE_TILE
         grid, turns = limited_grid(launch, config, ceil_div(self.n_results, block_n))
-        return bind(
+        fill = bind(
             fill_table, grid, [self.table], **turns,
             n_inputs=self.n_inputs, n_outputs=self.n_outputs, n_results=self.n_results, taps=self.taps,
             window=self.window, n_bits=self.n_outputs.bit_length(), scale=self.scale, support=self.support,
-            shrink=1 / max(self.scale, 1.0), TRANSPOSED=self.transposed, BLOCK_TAPS=block_taps, BLOCK_N=block_n,
-            INDEX=tl.int64 if self.table.span >= 2**30 else tl.int32,
+            shrink=1 / max(self.scale, 1.0), TRANSPOSED=self.transposed, BLOCK_TAPS=block_taps,
+            BLOCK_N=block_n, INDEX=tl.int64 if self.table.span >= 2**30 else tl.int32,
         )  # fmt: skip
+        allocate = bind.allocator(self.table)
+
+        def tabulate() -> torch.Tensor:
+            fill(table := allocate())
+            return table
+
+        return tabulate

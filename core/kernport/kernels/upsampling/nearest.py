@@ -14,17 +14,14 @@ import triton.language as tl
 from kernport.kernels.blocks import VARY_WITH_SIZE, load_counted
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.kernels.upsampling.pixels import SIZES, address, as_index, locate, store_tile
 from kernport.kernels.upsampling.tiling import (
     HEIGHT,
-    SIZES,
     WIDTH,
     Gather,
     Resizing,
     Tiling,
-    address,
-    locate,
     source_and_result,
-    store_tile,
     tiled,
     unroll_for,
 )
@@ -43,7 +40,7 @@ def _nearest(index: tl.tensor, scale: tl.tensor, size: tl.tensor) -> tl.tensor:
     if scale is None:
         return index
     else:
-        return tl.minimum(tl.minimum(index.to(tl.float32) * scale, 2.0**31 - 128).to(tl.int32), size - 1).to(index.dtype)
+        return as_index(index.to(tl.float32) * scale, size - 1).to(index.dtype)
 
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=SIZES)
@@ -84,11 +81,11 @@ def _edge(
 ) -> tl.tensor:
     """Where this pixel's box starts. With the forward's `scale`, it is the first that picked the pixel."""
     place = index.to(tl.float32)
-    edge = tl.ceil(tl.minimum(place * inverse, 2.0**31 - 128))
+    edge = tl.ceil(place * inverse)
     if scale is not None:
         edge = tl.where((edge - 1) * scale >= place, edge - 1, tl.where(edge * scale < place, edge + 1, edge))
-        edge = tl.where(index < size, edge, 2.0**31 - 128)
-    return tl.minimum(edge.to(tl.int32), source_size)
+        edge = tl.where(index < size, edge, source_size.to(tl.float32))
+    return as_index(edge, source_size)
 
 
 @triton.jit
@@ -198,12 +195,14 @@ class _Nearest(Resizing):
 
 class Pick(_Nearest):
     def defaults(self, launch: Launch) -> Config:
-        return Config(meta={"BLOCK": 4096, "LANES": 128, "PICKED": 8}, num_warps=4)
+        # Single pixels need more rows to share their columns' indices.
+        block = 2048 if self.gather(launch).merged().has_runs else 4096
+        return Config(meta={"BLOCK": block, "PICKED": 8}, num_warps=4)
 
     def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
         gather, repeat, meta = self.gather(launch), self.repeat(launch), config.meta
         gather = replace(gather, vector=max(1, gather.vector // repeat))
-        return [tiled(launch, gather, max(1, meta["BLOCK"] // repeat), meta["LANES"], meta["PICKED"])]
+        return [tiled(launch, gather, max(1, meta["BLOCK"] // repeat), meta["PICKED"])]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, tiles = self.tilings(launch, config)[0].arguments(launch, config)
@@ -223,11 +222,18 @@ class Boxes(_Nearest):
         return bool(launch.scalars["inverses"][dim - HEIGHT] == factor)
 
     def defaults(self, launch: Launch) -> Config:
-        return Config(meta={"BLOCK": 2048, "LANES": 128, "PICKED": 2}, num_warps=4)
+        source, result = source_and_result(launch)
+        if all(source.shape[dim] <= result.shape[dim] for dim in (HEIGHT, WIDTH)):  # mostly stores
+            return Config(meta={"BLOCK": 4096, "PICKED": 8}, num_warps=4)
+        return Config(meta={"BLOCK": 1024, "PICKED": 2}, num_warps=4)
 
     def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
         meta = config.meta
-        return [tiled(launch, self.gather(launch), meta["BLOCK"], meta["LANES"], meta["PICKED"], self.repeat(launch))]
+        return [
+            tiled(
+                launch, self.gather(launch), meta["BLOCK"], meta["PICKED"], least_columns=self.repeat(launch)
+            )
+        ]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         scalars, [tiling] = launch.scalars, self.tilings(launch, config)
@@ -239,7 +245,9 @@ class Boxes(_Nearest):
             _longest_box(launch, dim) if dim in tiling.gather.resized else 1 for dim in (HEIGHT, WIDTH)
         )
         unrolls = {"H_UNROLL": unroll_for(h_taps) if w_taps <= 2 else 1, "W_UNROLL": unroll_for(w_taps)}
-        return bind(sum_boxes, grid, all_tensors(launch), h_taps=h_taps, w_taps=w_taps, **tiles, **axes, **unrolls)
+        return bind(
+            sum_boxes, grid, all_tensors(launch), h_taps=h_taps, w_taps=w_taps, **tiles, **axes, **unrolls
+        )
 
 
 def _longest_box(launch: Launch, dim: int) -> int:

@@ -3,8 +3,7 @@
 A result loads only the pixels of its own band, so a NaN goes no further than in PyTorch.
 """
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -13,19 +12,16 @@ import triton.language as tl
 from kernport.kernels.blocks import VARY_WITH_SIZE, load_counted
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.upsampling.bands import Band
+from kernport.kernels.upsampling.pixels import SIZES, address, locate, store_tile
 from kernport.kernels.upsampling.tiling import (
     HEIGHT,
-    SIZES,
+    LANES,
     WIDTH,
     Gather,
     Resizing,
     Tiling,
-    address,
-    locate,
     source_and_result,
-    store_tile,
     tiled,
-    unroll_for,
 )
 from kernport.ops.common import dense_in_order
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
@@ -78,7 +74,9 @@ def _passes(launch: Launch) -> list[_Pass]:
     source, result = source_and_result(launch)
     scalars, backward = launch.scalars, launch.kernel.backward
     inputs, outputs = (result, source) if backward else (source, result)
-    dims = [dim for dim in _dims_in_order(source, result) if scalars["supports"][dim - HEIGHT] > 1] or [HEIGHT]
+    # A filter that sees one pixel needs no pass, unless nothing else would copy the image.
+    dims = [dim for dim in _dims_in_order(source, result) if scalars["supports"][dim - HEIGHT] > 1]
+    dims = dims or [HEIGHT]
     shape = [(result if dim == dims[0] else source).shape[dim] for dim in range(4)]
     between = dense_in_order(shape, torch.float32, (0, 2, 3, 1) if scalars["channels_last"] else range(4))
     images = [source, between, result] if len(dims) == 2 else [source, result]
@@ -106,57 +104,52 @@ def _dims_in_order(source: TensorInfo, result: TensorInfo) -> tuple[int, int]:
     return (HEIGHT, WIDTH) if growths[0] < bias * growths[1] else (WIDTH, HEIGHT)
 
 
+def _tiling(launch: Launch, config: Config, step: _Pass) -> Tiling:
+    gather = Gather(
+        shape=step.result.shape,
+        strides=step.source.strides,
+        resized=(step.dim,),
+        channels_last=launch.scalars["channels_last"],
+        vector=16 // max(step.source.dtype.itemsize, step.result.dtype.itemsize),
+    )
+    block, picked = config.meta["BLOCK"], config.meta["PICKED"]
+    if gather.merged().has_runs:  # tall, so that neighbouring bands meet in the cache
+        return tiled(launch, gather, block, picked, lanes=LANES // 4)
+    # Each single pixel takes registers for an address. A row's weights serve all its columns, and vice versa.
+    return tiled(launch, gather, max(1, block // 2), picked, lanes=LANES * (4 if step.dim == HEIGHT else 1))
+
+
+def _bind_pass(launch: Launch, config: Config, bind: Bind, step: _Pass, *, last_first: bool) -> Runner:
+    band, (grid, tiles) = step.band, _tiling(launch, config, step).arguments(launch, config)
+    if max(step.source.span, band.table.span) >= 2**30:
+        tiles["INDEX"] = tl.int64
+    return bind(
+        filter_dim, grid, [step.source, band.table, step.result], **tiles, n_results=band.n_results,
+        taps=band.taps, UNROLL=band.unroll, VERTICAL=step.dim == HEIGHT, LAST_FIRST=last_first,
+    )  # fmt: skip
+
+
 class Separable(Resizing):
     def defaults(self, launch: Launch) -> Config:
-        return Config(meta={"BLOCK": 2048, "LANES": 32, "PICKED": 1, "BLOCK2": 2048, "LANES2": 128, "VEC": 0}, num_warps=4)
+        return Config(meta={"BLOCK": 2048, "PICKED": 1}, num_warps=4)
 
     def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
-        meta, found = config.meta, []
-        for step in _passes(launch):
-            gather = Gather(
-                shape=step.result.shape,
-                strides=step.source.strides,
-                resized=(step.dim,),
-                channels_last=launch.scalars["channels_last"],
-                vector=meta["VEC"] or 16 // max(step.source.dtype.itemsize, step.result.dtype.itemsize),
-            )
-            two = "2" if step.dim == WIDTH else ""
-            found.append(tiled(launch, gather, meta["BLOCK" + two], meta["LANES" + two], meta["PICKED"]))
-        return found
+        return [_tiling(launch, config, step) for step in _passes(launch)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        passes = _passes(launch)
-        filters = []
-        for step, tiling in zip(passes, self.tilings(launch, config), strict=True):
-            grid, tiles = tiling.arguments(launch, config)
-            if max(step.source.span, step.band.table.span) >= 2**30:
-                tiles["INDEX"] = tl.int64
-            # The second pass starts where the first ended, which is still in the cache.
-            filters.append(bind(
-                filter_dim, grid, [step.source, step.band.table, step.result], **tiles,
-                n_results=step.band.n_results, taps=step.band.taps, UNROLL=step.band.unroll,
-                VERTICAL=step.dim == HEIGHT, LAST_FIRST=bool(filters),
-            ))  # fmt: skip
-        tabulate = _tabulator(launch, config, bind, passes[0].band)
-        if len(passes) == 1:
-            return lambda source, result: filters[0](source, tabulate(), result)
-        # A square image's dims share one table.
-        tabulate_again = None if passes[0].band == passes[1].band else _tabulator(launch, config, bind, passes[1].band)
-        allocate = bind.allocator(passes[0].result)
+        first, *others = _passes(launch)
+        run_first = _bind_pass(launch, config, bind, first, last_first=False)
+        tabulate = first.band.tabulator(launch, config, bind)
+        if not others:
+            return lambda source, result: run_first(source, tabulate(), result)
+        [second], allocate = others, bind.allocator(first.result)
+        # It starts where the first pass ended, which is still in the cache.
+        run_second = _bind_pass(launch, config, bind, second, last_first=True)
+        tabulate_second = None if second.band == first.band else second.band.tabulator(launch, config, bind)
 
         def run(source: torch.Tensor, result: torch.Tensor) -> None:
             table, between = tabulate(), allocate()
-            filters[0](source, table, between)
-            filters[1](between, tabulate_again() if tabulate_again else table, result)
+            run_first(source, table, between)
+            run_second(between, tabulate_second() if tabulate_second else table, result)
 
         return run
-
-
-def _tabulator(launch: Launch, config: Config, bind: Bind, band: Band) -> Runner:
-    allocate, fill = bind.allocator(band.table), band.bind_table(launch, config, bind)
-
-    def tabulate() -> torch.Tensor:
-        fill(table := allocate())
-        return table
-
-    return tabulate

@@ -1,9 +1,6 @@
-"""A tile of a dense batch of images, and where a strided source has the same pixels.
+"""The host side of `pixels`: which dims make a tile's rows, its shape, and how wide its accesses are."""
 
-The result's four dims are taken in memory order. The first `SPLIT` of them make a tile's rows and the others
-its columns, so a thread works out an index for each of its rows and columns, not for each element. Columns
-may span several lines of an image, or several images, which keeps stores aligned at any width.
-"""
+from __future__ import annotations
 
 import math
 from abc import abstractmethod
@@ -11,95 +8,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import triton
 import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.tiles import known_multiple
-from kernport.kernels.walks import has_vectors, tile_columns, tile_rows
+from kernport.kernels.upsampling.pixels import SIZES
+from kernport.kernels.walks import has_vectors
 from kernport.records import Config, Footprint, Grid, Launch, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-HEIGHT, WIDTH = 2, 3
+BATCH, CHANNELS, HEIGHT, WIDTH = range(4)
+LANES = 128
+"""A tile with a vector for each of four warps' threads gives all its rows to each of them."""
 
-# `VECTOR` and `RUN` tell the compiler all that it should know of alignment.
-SIZES = ["n_rows", "n_cols", "channels", "height", "width", "n_stride", "c_stride", "h_stride", "w_stride"]
-
+_MERGES = (BATCH, CHANNELS, BATCH), (BATCH, HEIGHT, BATCH)
+_CHANNELS_LAST_MERGES = (WIDTH, CHANNELS, CHANNELS), (BATCH, HEIGHT, BATCH)
 _LEAST_COLUMNS = 32
 _LEAST_ROWS = 4
 _LEAST_TILE = 256
 _MAX_SCRATCHPAD_ROWS = 64
 _MAX_UNROLL = 5
-
-
-@triton.jit
-def locate(
-    tile: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
-    channels: tl.tensor, height: tl.tensor, width: tl.tensor, CHANNELS_LAST: tl.constexpr,
-    SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The tile's n, c, h and w, each a row or a column, and the columns' mask. Spare rows repeat the last."""
-    rows, _ = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
-    cols, mask = tile_columns(tile % n_blocks, n_cols, BLOCK_N, VECTOR)
-    rows = tl.minimum(rows, n_rows - 1)
-    if CHANNELS_LAST:
-        n, h, w, c = _unravel(rows, cols, height, width, channels, SPLIT)
-    else:
-        n, c, h, w = _unravel(rows, cols, channels, height, width, SPLIT)
-    return n, c, h, w, mask
-
-
-@triton.jit
-def _unravel(
-    rows: tl.tensor, cols: tl.tensor, size1: tl.tensor, size2: tl.tensor, size3: tl.tensor, SPLIT: tl.constexpr
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    rest, at3 = _peel(cols, size3, rows, SPLIT == 3)
-    rest, at2 = _peel(rest, size2, rows, SPLIT == 2)
-    at0, at1 = _peel(rest, size1, rows, SPLIT == 1)
-    return at0, at1, at2, at3
-
-
-@triton.jit
-def _peel(index: tl.tensor, size: tl.tensor, rows: tl.tensor, ENDS_COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """What counts the outer dims, and the place along this one."""
-    if ENDS_COLUMNS:
-        return rows, index
-    else:
-        return index // size, index % size
-
-
-@triton.jit
-def address(
-    x_ptr: tl.tensor, n: tl.tensor, c: tl.tensor, h: tl.tensor, w: tl.tensor,
-    n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
-    CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, RUN: tl.constexpr, SKIPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The source's pointers. Rows and columns meet in one addition."""
-    if CHANNELS_LAST:
-        first, second, third = h * h_stride, w * w_stride, c * c_stride
-    else:
-        first, second, third = c * c_stride, h * h_stride, w * w_stride
-    if SPLIT == 3:
-        pointers = x_ptr + known_multiple(n * n_stride + first + second, RUN) + third
-    elif SPLIT == 2:
-        pointers = x_ptr + (n * n_stride + first) + (second + third)
-    else:
-        pointers = x_ptr + n * n_stride + (first + second + third)
-    if SKIPS & (RUN == 1) & (pointers.shape[1] > 1):
-        # Seeing no order in a gather, Triton would lay a warp across the rows. Unaligned, this makes no vector.
-        pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
-    return pointers
-
-
-@triton.jit
-def store_tile(
-    y_ptr: tl.tensor, values: tl.tensor, tile: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
-    n_cols: tl.tensor, VECTOR: tl.constexpr,
-) -> None:  # fmt: skip
-    rows, row_mask = tile_rows(tile // n_blocks, n_rows, values.shape[0])
-    cols, col_mask = tile_columns(tile % n_blocks, n_cols, values.shape[1], VECTOR)
-    pointers = y_ptr + rows * known_multiple(n_cols, VECTOR) + cols
-    tl.store(pointers, values.to(y_ptr.dtype.element_ty), row_mask & col_mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +45,7 @@ class Gather:
 
     @property
     def order(self) -> tuple[int, ...]:
-        return (0, 2, 3, 1) if self.channels_last else (0, 1, 2, 3)
+        return (BATCH, HEIGHT, WIDTH, CHANNELS) if self.channels_last else (BATCH, CHANNELS, HEIGHT, WIDTH)
 
     @property
     def run(self) -> int:
@@ -129,23 +56,31 @@ class Gather:
         steps = [self.strides[dim] for dim in outer if self.shape[dim] > 1 or dim in self.resized]
         return math.gcd(self.vector, self.shape[last], *steps)
 
+    @property
+    def has_runs(self) -> bool:
+        """Whether those are worth a tile whose columns are the last dim alone."""
+        is_long = self.run >= min(4, self.vector) or self.shape[self.order[-1]] >= _LEAST_COLUMNS
+        return self.run > 1 and is_long
+
     def sides(self, split: int) -> tuple[int, int]:
         """The counts of rows and of columns."""
         sizes = [self.shape[dim] for dim in self.order]
         return math.prod(sizes[:split]), math.prod(sizes[split:])
 
-    def merged(self) -> "Gather":
+    def merged(self) -> Gather:
         """With fewer dims to divide by, where neighbours that are not resized take even steps."""
         shape, strides = list(self.shape), list(self.strides)
-        outer, inner = (WIDTH, 1) if self.channels_last else (0, 1)
-        is_even = 1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
-        if outer not in self.resized and is_even:
-            into, other = (inner, outer) if self.channels_last else (outer, inner)
-            strides[into] = strides[inner if shape[inner] > 1 else outer]
-            shape[into], shape[other] = shape[outer] * shape[inner], 1
+        # The outer and the inner of two neighbours, and which of them holds both afterwards.
+        for outer, inner, into in _CHANNELS_LAST_MERGES if self.channels_last else _MERGES:
+            between = self.order[self.order.index(outer) + 1 : self.order.index(inner)]
+            is_even = 1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
+            if is_even and not {outer, inner} & {*self.resized} and all(shape[dim] == 1 for dim in between):
+                size, stride = shape[outer] * shape[inner], strides[inner if shape[inner] > 1 else outer]
+                shape[outer] = shape[inner] = 1
+                shape[into], strides[into] = size, stride
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
-    def grouped(self, vector: int) -> "Gather":
+    def grouped(self, vector: int) -> Gather:
         """With as many images in the second dim as make whole vectors."""
         n, c, height, width = self.shape
         if self.channels_last or c > 1:
@@ -186,15 +121,17 @@ class Tiling:
 
 
 def tiled(
-    launch: Launch, gather: Gather, elements: int, lanes: int, picked: int, least_columns: int = 1
+    launch: Launch, gather: Gather, elements: int, picked: int, lanes: int = LANES, least_columns: int = 1
 ) -> Tiling:
-    """A tile of so many elements, at most `lanes` vectors wide. Where each element is loaded by itself,
-    a vector has up to `picked`."""
+    """A tile of so many elements, at most `lanes` vectors wide.
+
+    Where each element is loaded by itself, a store's vector has up to `picked`.
+    """
     gather = gather.merged()
     if not has_vectors(launch):
         gather, lanes = replace(gather, vector=1), elements
-    if (run := gather.run) >= min(4, gather.vector) and run > 1:
-        split, vector = 3, run
+    if gather.has_runs:
+        split, run, vector = 3, gather.run, gather.run
     else:
         run, picked = 1, min(picked, gather.vector)
         gather = gather.grouped(picked)
@@ -207,7 +144,7 @@ def tiled(
     most_rows = next_power_of_two(n_rows) if launch.profile.register_bytes else _MAX_SCRATCHPAD_ROWS
     columns = max(columns, least_columns, min(elements // most_rows, next_power_of_two(n_cols)))
     tile = clamp_to_power_of_two(elements // columns, 1, most_rows), columns
-    return Tiling(gather=gather, split=split, run=run, vector=min(vector, columns), tile=tile)
+    return Tiling(gather=gather, split=split, run=min(run, columns), vector=min(vector, columns), tile=tile)
 
 
 def _choose_split(gather: Gather, vector: int) -> int:

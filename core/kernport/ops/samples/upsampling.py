@@ -22,7 +22,9 @@ NEAREST = [
     sample("fractions, odd sizes", lambda make: (make(2, 8, 5, 7), (7, 11)), upstream="transposed"),
     sample("smaller", lambda make: (make(1, 2, 13, 50), (5, 33)), upstream="strided"),
     sample("channels-last", lambda make: (_channels_last(make, 2, 8, 4, 5), (8, 7))),
-    sample("three channels last", lambda make: (_channels_last(make, 2, 3, 4, 5), (3, 16)), upstream="broadcast"),
+    sample(
+        "three channels last", lambda make: (_channels_last(make, 2, 3, 4, 5), (3, 16)), upstream="broadcast"
+    ),
     sample("scales, sliced", lambda make: (make(2, 4, 9, 14)[:, 1:, ::2, 1::2], (8, 11), 1.7, 1.7)),
     sample("from one pixel", lambda make: (make(2, 3, 1, 1), (3, 7))),
     sample("NaN and infinity", lambda make: (_special(make), (9, 17))),
