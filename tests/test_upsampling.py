@@ -77,6 +77,14 @@ def test_bicubic_is_as_accurate_as_pytorch(device, arguments):
     assert compare_with_pytorch(BICUBIC, (torch.randn(1, 2, 9, 12, device=device), *arguments)) == []
 
 
+def test_bicubic_filters_the_height_of_a_result_that_is_one_pixel_wide(device):
+    """PyTorch's CPU kernel repeats the first line there, so the transposed image is the judge."""
+    x = torch.randn(1, 2, 9, 3, device=device)
+    torch.testing.assert_close(
+        kernport.ops.upsample_bicubic2d_aa(x, (7, 1)), pytorchs(BICUBIC)(x.mT, (1, 7)).mT
+    )
+
+
 @pytest.mark.parametrize("size", [(13, 7), (8, 20)])
 def test_special_values_reach_only_what_they_reach_in_pytorch(op, device, size):
     x, upstream = torch.randn(1, 2, 8, 16, device=device), torch.randn(1, 2, *size, device=device)
@@ -118,13 +126,13 @@ def test_half_gradient_adds_up_in_float32(device):
     assert x.grad.item() == 288
 
 
-@pytest.mark.parametrize("request_", [{"size": (7, 7)}, {"scale_factor": 1.7}])
-def test_enable_sends_upsample_and_its_gradient_to_kernels(op, device, plans, request_):
+@pytest.mark.parametrize("target", [{"size": (7, 7)}, {"scale_factor": 1.7}])
+def test_enable_sends_upsample_and_its_gradient_to_kernels(op, device, plans, target):
     x = torch.randn(1, 2, 4, 4, device=device)
-    expected = with_gradient(F.interpolate, x, **request_, **MODES[op])
+    expected = with_gradient(F.interpolate, x, **target, **MODES[op])
     with kernport.enable(op):
-        layer = torch.nn.Upsample(**request_) if op == NEAREST else None
-        actual = with_gradient(layer or (lambda x: F.interpolate(x, **request_, **MODES[op])), x)
+        layer = torch.nn.Upsample(**target) if op == NEAREST else None
+        actual = with_gradient(layer or (lambda x: F.interpolate(x, **target, **MODES[op])), x)
     assert stages_on_kernels(plans) == [(op, False), (op, True)]
     torch.testing.assert_close(actual, expected)
 

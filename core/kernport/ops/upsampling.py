@@ -87,8 +87,6 @@ def _bicubic_arguments(
 
 
 def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any) -> Staged:
-    if isinstance(output_size, int):
-        output_size = output_size, output_size
     if not (isinstance(input, Tensor) and isinstance(output_size, list | tuple)):
         return IRREGULAR
     size = tuple([_as_side(side) for side in output_size])
@@ -136,9 +134,12 @@ def _backward(
     transpose: str, upstream: Tensor, shape: Sequence[int], dtype: torch.dtype, permutes: bool, *others: Any
 ) -> Tensor:
     if upstream.numel() == 0:
-        return upstream.reshape(shape).to(dtype)
-    wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALVES else upstream
-    gradient = _aten(transpose, wide, upstream.shape[2:], shape, *others)
+        gradient = upstream.reshape(shape)
+    elif upstream.is_meta:  # PyTorch's bicubic takes no symbolic sizes here
+        gradient = upstream.new_empty(shape)
+    else:
+        wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALVES else upstream
+        gradient = _aten(transpose, wide, upstream.shape[2:], shape, *others)
     return _laid_out(gradient.to(dtype), permutes and _is_channels_last(upstream))
 
 
