@@ -28,7 +28,7 @@ def _scale(n_inputs: int, n_outputs: int, given: Scale) -> float:
 
 def nearest(on_cuda: bool, input: Tensor, size: Sequence[int], *given: Scale) -> dict[str, Any]:
     if on_cuda:
-        exact = (1,)
+        exact: tuple[int, ...] = (1,)
     else:
         is_permuted = input.size(1) > 3 and input.is_contiguous(memory_format=channels_last)
         exact = (1, 2) if is_permuted or sum(size) <= _CPU_SMALL_RESULT else ()
