@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import kernport
+import resizing_infos
 from kernport.records import Needless, Tolerance
 from kernport.testing import observe
 from kernport.testing.accuracy import find_inaccuracy
@@ -35,7 +36,10 @@ _SAME_NAME = (
     "log_softmax masked_fill masked_select mean nonzero prod scatter select_scatter softmax sum triu "
     "var_mean vstack addmm bmm mm mv"
 )
-_FUNCTIONAL = "conv2d cross_entropy kl_div layer_norm linear_cross_entropy rms_norm"
+_FUNCTIONAL = (
+    "batch_norm conv2d cross_entropy instance_norm kl_div layer_norm linear_cross_entropy rms_norm "
+    "scaled_dot_product_attention"
+)
 NAMES = {
     **{op: op for op in _SAME_NAME.split()},
     **{op: f"nn.functional.{op}" for op in _FUNCTIONAL.split()},
@@ -44,6 +48,7 @@ NAMES = {
     "vector_norm": "linalg.vector_norm",
     "index": "__getitem__",
     "scaled_mm": "torch._scaled_mm",
+    **dict.fromkeys(resizing_infos.OPS, "nn.functional.interpolate"),
 }
 """PyTorch has no samples for the other ops."""
 _OTHER_OPS = ("binary", "triton_optimized")
@@ -53,6 +58,8 @@ _OTHER_OPS = ("binary", "triton_optimized")
 def infos_of(op):
     from torch.testing._internal.common_methods_invocations import op_db
 
+    if op in resizing_infos.OPS:
+        return resizing_infos.adapted(op, op_db)
     return [info for info in op_db if info.name == NAMES[op] and info.variant_test_name not in _OTHER_OPS]
 
 

@@ -16,6 +16,8 @@ from kernport.ops.softmaxes import log_softmax, softmax
 
 if TYPE_CHECKING:
     from kernport.ops.attention import scaled_dot_product_attention
+    from kernport.ops.channel_norms import batch_norm, instance_norm, weight_norm
+    from kernport.ops.convolution import conv2d
     from kernport.ops.indexing import (
         conj_physical,
         gather,
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
         var_mean,
         vector_norm,
     )
+    from kernport.ops.upsampling import upsample_bicubic2d_aa, upsample_nearest2d
 
 __all__ = [
     "add_rms_norm",
@@ -59,8 +62,10 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "batch_norm",
     "bmm",
     "conj_physical",
+    "conv2d",
     "count_nonzero",
     "cross_entropy",
     "gather",
@@ -69,6 +74,7 @@ __all__ = [
     "index_add",
     "index_put",
     "index_select",
+    "instance_norm",
     "jsd",
     "kl_div",
     "kron",
@@ -97,9 +103,12 @@ __all__ = [
     "sum",
     "swiglu",
     "triu",
+    "upsample_bicubic2d_aa",
+    "upsample_nearest2d",
     "var_mean",
     "vector_norm",
     "vstack",
+    "weight_norm",
 ]
 
 

@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Defining these would take longer than all the rest of `import kernport`.
-_LOADED_ON_USE = ("kernport.ops.reductions", "kernport.ops.indexing", "kernport.ops.products", "kernport.ops.attention")
+_LOADED_ON_USE = "reductions", "indexing", "products", "attention", "convolution", "channel_norms", "upsampling"
 
 built_in: dict[str, Operator[..., Any]] = {}
 
@@ -29,7 +29,7 @@ def define(spec: OpSpec[P, R]) -> Callable[P, R]:
 
 def operators() -> dict[str, Operator[..., Any]]:
     for family in _LOADED_ON_USE:
-        importlib.import_module(family)
+        importlib.import_module(f"kernport.ops.{family}")
     found, holders = dict(built_in), dict[str, Plugin]()
     with plan_cache.lock:
         for plugin in working_plugins():

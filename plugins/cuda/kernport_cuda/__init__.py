@@ -6,7 +6,7 @@ import torch
 
 import kernport
 from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
-from kernport_cuda import devices, library, tuning
+from kernport_cuda import devices, hopper, library, tuning
 from kernport_cuda.runtime import CudaRuntime
 
 _OWN_KERNELS = kernport.kernel_family(
@@ -17,32 +17,6 @@ _OWN_KERNELS = kernport.kernel_family(
 ) + [
     Kernel(name=f"{op}_backward_resident", op=op, code="kernport_cuda.norms:Resident", backward=True)
     for op in ("add_rms_norm", "layer_norm", "rms_norm")
-]
-_HOPPER_KERNELS = [
-    Kernel(
-        name=f"{op}_backward_fused_tail", op=op, code="kernport_cuda.linear_losses:FusedTail", backward=True
-    )
-    for op in ("linear_cross_entropy", "linear_jsd")
-]
-_PERSISTENT = "kernport_cuda.products:Persistent"
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_HOPPER_KERNELS += [
-    *(
-        Kernel(name=f"{op}_persistent", op=op, code=_PERSISTENT, uses_dot=True)
-        for op in ("addmm", "bmm", "mm")
-    ),
-    Kernel(name="scaled_mm_persistent", op="scaled_mm", code=_PERSISTENT, uses_dot=True, dtypes=_FLOAT8),
-]
-_HOPPER_KERNELS += [
-    Kernel(
-        name=f"conv2d{stage}_boxes",
-        op="conv2d",
-        code="kernport_cuda.convolution:Boxes",
-        backward=bool(stage),
-        dtypes=_HALVES,
-        uses_dot=True,
-    )
-    for stage in ("", "_backward")
 ]
 
 
@@ -68,8 +42,7 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    # Elsewhere it is not known how near Triton's product comes to cuBLAS.
-    for_arch = _HOPPER_KERNELS if profile.arch == "sm_90" else []
+    for_arch = hopper.KERNELS if profile.arch == "sm_90" else []
     return list(map(library.with_verdict, [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]))
 
 
