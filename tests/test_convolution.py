@@ -114,7 +114,9 @@ def test_gradients_can_be_differentiated(device, options):
     x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 4, 5), (3, 2, 2, 2)))
 
     def penalty_gradients(function):
-        first = torch.autograd.grad(function(x, weight, **options).sin().sum(), (x, weight), create_graph=True)
+        first = torch.autograd.grad(
+            function(x, weight, **options).sin().sum(), (x, weight), create_graph=True
+        )
         return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), (x, weight))
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -123,7 +125,14 @@ def test_gradients_can_be_differentiated(device, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"stride": 0}, {"padding": -1}, {"padding": "full"}, {"dilation": (1, 1, 1)}, {"groups": 3}, {"stride": 1.5}],
+    [
+        {"stride": 0},
+        {"padding": -1},
+        {"padding": "full"},
+        {"dilation": (1, 1, 1)},
+        {"groups": 3},
+        {"stride": 1.5},
+    ],
     ids=str,
 )
 def test_bad_option_raises_pytorchs_error_before_any_launch(plans, device, options):

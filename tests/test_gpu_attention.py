@@ -73,11 +73,15 @@ def test_heads_past_2_to_the_31_elements_are_right():
 def test_a_captured_decoding_step_reads_its_mask_anew():
     query, key, value = projected(2, 32, 1, 128), *(projected(2, 8, 5001, 128) for _ in range(2))
     mask = torch.ones(2, 1, 1, 5001, dtype=torch.bool, device="cuda")
-    assert kernport.explain(attention.__name__, query, key, value, mask, enable_gqa=True).forward.kernel.endswith("split")
+    assert kernport.explain(
+        attention.__name__, query, key, value, mask, enable_gqa=True
+    ).forward.kernel.endswith("split")
     attention(query, key, value, mask, enable_gqa=True)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         output = attention(query, key, value, mask, enable_gqa=True)
     mask[0, ..., 700:] = False
     graph.replay()
-    exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double(), mask, enable_gqa=True)
+    exact = F.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), mask, enable_gqa=True
+    )
     assert errors([output], [exact])[0] < 0.004

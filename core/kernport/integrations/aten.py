@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from kernport.errors import KernportError
-from kernport.integrations.overrides import find_server, register
+from kernport.integrations.overrides import register
 from kernport.ops.catalog import find_operator, operators
 from kernport.runtime import scope as scopes
 from kernport.runtime.discovery import present_devices
-from kernport.runtime.ownership import Ownership
+from kernport.runtime.ownership import Ownership, find_server
 
 _lock = threading.RLock()
 _stack: list[Enabled] = []
@@ -119,8 +119,7 @@ def _may_run(ownership: Ownership, op: str, strict: bool) -> bool:
     is_named = any(enabled._are_named and op in enabled._ops for enabled in _stack)
     return any(
         strict or not (isinstance(kernel.library_is_faster, str) or (kernel.seldom_faster and not is_named))
-        for _, kernel in ownership.kernels()
-        if kernel.op == op and not kernel.backward
+        for kernel in ownership.forward_kernels(op)
     )
 
 

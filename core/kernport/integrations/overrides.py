@@ -10,10 +10,9 @@ from torch import Tensor
 
 from kernport.records import AtenOp, bypass
 from kernport.runtime import plan_cache
-from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.dispatch import Operator, is_eager
 from kernport.runtime.execution import has_kernel
-from kernport.runtime.ownership import Ownership, find_ownership
+from kernport.runtime.ownership import find_server
 from kernport.runtime.scope import Scope, current_token
 
 _MEASURABLE = (Tensor, torch.nn.Parameter, list, int)
@@ -42,11 +41,6 @@ def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
         library._destroy()
         raise
     return library
-
-
-def find_server(op: str, device: torch.device, scope: Scope) -> Ownership | None:
-    backend = scope.backend_for(op)
-    return None if backend == REFERENCE else find_ownership(device, scope, backend)
 
 
 def _override(

@@ -16,7 +16,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Defining these would take longer than all the rest of `import kernport`.
-_LOADED_ON_USE = "reductions", "indexing", "products", "attention", "convolution", "channel_norms", "upsampling"
+_LOADED_ON_USE = (
+    "reductions",
+    "indexing",
+    "products",
+    "attention",
+    "convolution",
+    "channel_norms",
+    "upsampling",
+)
 
 built_in: dict[str, Operator[..., Any]] = {}
 

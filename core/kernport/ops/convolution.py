@@ -273,6 +273,7 @@ conv2d = define(
             describe=_describe_backward,
             save=_save,
         ),
+        falls_back_whole=True,
         kernels=[
             Kernel(
                 name=f"conv2d{stage}_{name}",

@@ -41,7 +41,7 @@ class Kernel:
     """Gives a reason to leave a call to PyTorch, or is one for all calls. `strict()` overrules it."""
     seldom_faster: bool = False
     """The library wins too often for an override to repay what it costs every call. So `enable()` has none
-    for this kernel's sake, unless it names the op or runs under `strict()`."""
+    for its sake unless it names the op, and a tracer gets the reference. `strict()` overrules it."""
     uses_dot: bool = False
     """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
 

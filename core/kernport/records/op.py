@@ -124,6 +124,9 @@ class OpSpec(Generic[P, R]):
     """How many of the forward's outputs the caller gets, where further ones serve only the backward."""
     present: Callable[[Any, Options], Any] | None = None
     """From those and the options to what the reference returns, such as a named tuple."""
+    falls_back_whole: bool = False
+    """An eager call whose forward gets no kernel is differentiated by PyTorch too, whose own backward is
+    faster or smaller than the backward's reference."""
     is_random: bool = False
     """Its `arguments` draw from torch's generator, so only the forward's reference gives the same values."""
     sums_in_any_order: bool = False

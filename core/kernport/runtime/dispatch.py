@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -21,9 +22,8 @@ from torch.compiler import is_dynamo_compiling
 
 from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
-from kernport.runtime.discovery import REFERENCE
-from kernport.runtime.execution import Run, execute, find_run, no_kernel_error
-from kernport.runtime.ownership import find_ownership
+from kernport.runtime.execution import Run, execute, find_run, has_kernel, no_kernel_error
+from kernport.runtime.ownership import find_server
 from kernport.runtime.plan import Plan
 from kernport.runtime.schemas import TensorArguments
 from kernport.runtime.scope import Scope, current_token
@@ -110,7 +110,11 @@ class Operator(Generic[P, R]):
         wants_gradient = records and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
         def recorded(run: Run) -> Run:
-            if spec.is_differentiable and wants_gradient:
+            if (
+                spec.is_differentiable
+                and wants_gradient
+                and not (spec.falls_back_whole and not has_kernel(spec, token, tensors, options))
+            ):
                 apply, call = self._apply, (run, options, token)
                 return lambda *tensors: apply(*tensors, call)
             return run if visible is None else lambda *tensors: run(*tensors)[visible]
@@ -178,11 +182,13 @@ class Operator(Generic[P, R]):
         _library.define(name + schema.replace(") ->", ", str scope) ->", 1), tags=torch.Tag.pt2_compliant_tag)
         op = getattr(torch.ops.kernport, name).default
         split = TensorArguments(op).split
+        # In here, it is too late to get PyTorch's backward.
+        token_of = _insisting if self.spec.falls_back_whole and stage is self.spec.forward else _unstamped
 
         def run(*arguments: Any) -> Any:
             tensors, others = split(arguments[:-1])
             options = tuple(tuple(other) if isinstance(other, list) else other for other in others)
-            call = functools.partial(execute, self.spec, stage, _unstamped(arguments[-1]), options=options)
+            call = functools.partial(execute, self.spec, stage, token_of(arguments[-1]), options=options)
             return updates.on_copies(call, tensors) if updates else call(tensors)
 
         def run_on_meta(*arguments: Any) -> Any:
@@ -206,6 +212,8 @@ class Operator(Generic[P, R]):
         if is_dynamo_compiling() and has_only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         if stage is self.spec.forward:
+            if _is_seldom_faster(self.spec.name, tensors[0].device, token):
+                return stage.reference(*tensors, *options)
             outputs = self._forward_op(
                 *self._tensor_arguments.grouped(tensors), *options, token + self._stamp
             )
@@ -300,6 +308,11 @@ def _unstamped(scope: str) -> str:
     return scope[: scope.rindex("}") + 1]
 
 
+@functools.lru_cache(maxsize=64)
+def _insisting(scope: str) -> str:
+    return replace(Scope.decode(_unstamped(scope)), insists=True).encode()
+
+
 def constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -319,5 +332,17 @@ def _is_strict(token: str) -> bool:
 @constant_while_tracing
 def has_only_reference(op: str, device: torch.device, token: str) -> bool:
     scope = Scope.decode(token)
-    backend = scope.backend_for(op)
-    return not scope.strict and (backend == REFERENCE or find_ownership(device, scope, backend) is None)
+    return not scope.strict and find_server(op, device, scope) is None
+
+
+@constant_while_tracing
+def _is_seldom_faster(op: str, device: torch.device, token: str) -> bool:
+    """A registered op would hide from a compiler a call that mostly ends in the vendor's library anyway."""
+    question = _is_seldom_faster, op, device, token
+    if (answer := plan_cache.answers.get(question)) is None:
+        scope = Scope.decode(token)
+        ownership = None if scope.strict else find_server(op, device, scope)
+        kernels = ownership.forward_kernels(op) if ownership else []
+        answer = bool(kernels) and all(kernel.seldom_faster for kernel in kernels)
+        plan_cache.keep(plan_cache.answers, question, answer)
+    return bool(answer)

@@ -10,7 +10,7 @@ import torch
 
 from kernport.errors import BrokenBackendError, LaunchLimitError
 from kernport.records import Config, DeviceProfile, Kernel, Launch
-from kernport.runtime.discovery import find_known_device, find_plugin, working_plugins
+from kernport.runtime.discovery import REFERENCE, find_known_device, find_plugin, working_plugins
 from kernport.runtime.plugin import Plugin
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.scope import Scope
@@ -40,6 +40,9 @@ class Ownership:
 
     def kernels(self) -> list[tuple[Plugin, Kernel]]:
         return [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+
+    def forward_kernels(self, op: str) -> list[Kernel]:
+        return [kernel for _, kernel in self.kernels() if kernel.op == op and not kernel.backward]
 
     def does_not_fit(self, error: Exception) -> bool:
         return isinstance(error, LaunchLimitError) or self.runtime().does_not_fit(error)
@@ -101,6 +104,12 @@ def find_ownership(device: torch.device, scope: Scope, backend: str | None = Non
             profile = profile if scope.simulate else replace(profile, **scope.limits)
             return Ownership.of(owner, profile, simulated=False, preferred=preferred)
     return None
+
+
+def find_server(op: str, device: torch.device, scope: Scope) -> Ownership | None:
+    """None also where the scope asks for the op's reference."""
+    backend = scope.backend_for(op)
+    return None if backend == REFERENCE else find_ownership(device, scope, backend)
 
 
 def _with_extensions(base: Plugin) -> list[Plugin]:

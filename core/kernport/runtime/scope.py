@@ -23,6 +23,8 @@ class Scope:
     backend: str | None = None
     op_backends: Mapping[str, str] = field(default_factory=dict)
     strict: bool = False
+    insists: bool = False
+    """As under `strict`, no call is left to a faster library. But one that no kernel takes is no error."""
     simulate: str | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
     """Replace numbers in the simulated device's profile or, with none, in the real ones'."""

@@ -62,7 +62,8 @@ def select(
             preparer, autotuning = _preparer(ownership, scope, device, load), None
             if scope.autotune and not ownership.simulated:  # the interpreter's speed means nothing
                 autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, preparer)
-            search = _Search(plan, problem, ownership, scope.strict, preparer, autotuning)
+            insists = scope.strict or scope.insists
+            search = _Search(plan, problem, ownership, insists, preparer, autotuning)
             try:
                 chosen = search.run()
             except KernelError:
@@ -104,12 +105,12 @@ class _Search:
         plan: Plan,
         problem: Problem,
         ownership: Ownership,
-        strict: bool,
+        insists: bool,
         prepare: Prepare,
         autotuning: Autotuning | None,
     ) -> None:
         self._plan, self._problem, self._ownership = plan, problem, ownership
-        self._strict, self._prepare, self._autotuning = strict, prepare, autotuning
+        self._insists, self._prepare, self._autotuning = insists, prepare, autotuning
         self._refusals: list[Refusal] = []
         self._rejection: KernelError | None = None
 
@@ -144,7 +145,7 @@ class _Search:
         if reason := _unsupported_dtype(launch, self._problem) or kernel.schedule.cannot(launch):
             self._refuse(backend, launch, reason)
             return None
-        faster = None if self._strict else kernel.library_is_faster
+        faster = None if self._insists else kernel.library_is_faster
         if reason := faster(launch) if callable(faster) else faster:
             return self._settled(reason=f"the vendor's library is faster: {reason}")
         configs = self._ownership.configs(launch)

@@ -43,7 +43,8 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
     for_arch = hopper.KERNELS if profile.arch == "sm_90" else []
-    return list(map(library.with_verdict, [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]))
+    kernels = [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]
+    return [library.with_verdict(kernel, profile.arch) for kernel in kernels]
 
 
 @kernport.hookimpl

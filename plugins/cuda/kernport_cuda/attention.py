@@ -5,11 +5,14 @@ That frees the registers and instructions of every address and bound, which pays
 
 from dataclasses import replace
 
+import torch
 import triton
 import triton.language as tl
 
 from kernport import Descriptor, Launch, TensorInfo
 from kernport.kernels.attention import schedules
+from kernport.kernels.attention.launches import mask_varies, padded_widths
+from kernport_cuda.hopper import old_triton
 
 
 @triton.jit
@@ -24,7 +27,9 @@ def read_described(
 
 def _view(info: TensorInfo) -> TensorInfo:
     """A descriptor wants a stride even for a dim of one."""
-    strides = [stride if size > 1 else info.strides[2] for size, stride in zip(info.shape, info.strides, strict=True)]
+    strides = [
+        stride if size > 1 else info.strides[2] for size, stride in zip(info.shape, info.strides, strict=True)
+    ]
     return replace(info, strides=(*strides[:-1], 1))
 
 
@@ -35,13 +40,27 @@ class _Described(schedules.Attention):
         read = [info for name in ("q", "k", "v", "dy") if (info := launch.tensors.get(name))]
         if not all(Descriptor.can_describe(_view(info)) for info in read):
             return "a tensor is broadcast, or its rows are not aligned"
-        return super().cannot(launch)
+        return old_triton() or super().cannot(launch)
 
     def source(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
         return Descriptor.over(_view(info), 1, 1, rows, width)
 
 
 class Tiled(_Described, schedules.Tiled):
+    def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
+        """Two programs an SM, where they fit: one's softmax then hides under the other's products."""
+        width, mask = max(padded_widths(launch)), launch.tensors["mask"]
+        if width > 128:
+            return 128, 64, 8, 2
+        if self.tile_axes(launch)["BLOCK_M"] < 64:  # memory is the limit, and small programs fill one wave
+            return 64, 64, 4, 2
+        if width <= 64:
+            return (64, 64, 4, 3) if mask else (64, 128, 4, 2)
+        if not mask:
+            return 64, 64, 4, 3
+        # Small tiles skip more of what a mask hides, and a bias must be read whatever it holds.
+        return (64, 64, 4, 2) if mask.dtype == torch.bool and all(mask_varies(launch)) else (128, 64, 8, 3)
+
     def cannot(self, launch: Launch) -> str | None:
         if schedules.Split().cannot(launch) is None:
             return "its few tiles are better split, and then memory is the limit"
@@ -49,4 +68,6 @@ class Tiled(_Described, schedules.Tiled):
 
 
 class Gradients(_Described, schedules.Gradients):
-    pass
+    def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
+        width = max(padded_widths(launch))
+        return (64, 64, 4, 3) if width <= 64 else (64, 64, 4, 2) if width <= 128 else (128, 32, 8, 2)

@@ -18,6 +18,7 @@ from kernport.kernels.convolution.packing import Operand, permuted
 from kernport.kernels.convolution.parts import parts_of, split
 from kernport.kernels.convolution.steps import Steps
 from kernport.tuning.sizes import clamp_to_power_of_two
+from kernport_cuda.hopper import old_triton
 
 _CHANNELS = 64
 _SIDE = 128
@@ -137,7 +138,11 @@ class Boxes(Implicit):
             return "it has groups or a stride"
         if geometry.channels % _CHANNELS or geometry.filters % _CHANNELS:
             return f"its channels or filters are no multiple of {_CHANNELS}"
-        return "its planes need no packing" if geometry.is_pointwise and launch.scalars["planar"] else None
+        return (
+            "its planes need no packing"
+            if geometry.is_pointwise and launch.scalars["planar"]
+            else old_triton()
+        )
 
     def configs(self, launch: Launch) -> list[Config]:
         meta = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _CHANNELS, "PARTS_PER_CORE": 2}
@@ -147,10 +152,7 @@ class Boxes(Implicit):
         return False
 
     def writes_planes(self, steps: Steps, geometry: Geometry) -> bool:
-        return (
-            not steps.config.meta.get("STAGED")
-            and _planar_box(geometry, _tile(steps.config, geometry)[1]) is not None
-        )
+        return _planar_box(geometry, _tile(steps.config, geometry)[1]) is not None
 
     def add_product(self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
         bias, (filters, pixels) = steps.launch.tensors.get("bias"), _tile(steps.config, geometry)
@@ -177,15 +179,13 @@ class Boxes(Implicit):
             FILTERS=filters,
             CHANNELS=_CHANNELS,
             Y_PLANAR=y.planar,
-            STAGES=min(steps.config.meta.get("ST", _MOST_STAGES), room // ((filters + pixels) * _CHANNELS)),
+            STAGES=min(_MOST_STAGES, room // ((filters + pixels) * _CHANNELS)),
         )
 
     def add_correlation(self, steps: Steps, geometry: Geometry, x: Operand, dy: Operand) -> str:
         meta = steps.config.meta
         lines = [box for n in (meta["BLOCK_K"], meta["BLOCK_K"] // 2) for box in ((n, 1, 1), (1, 1, n))]
-        box = meta.get("LINE_") or next(
-            (box for box in lines if max(box) >= 16 and _fits_well(geometry, box)), None
-        )
+        box = next((box for box in lines if max(box) >= 16 and _fits_well(geometry, box)), None)
         # A tile spans no taps, so few channels would leave it small.
         if box is None or x.channels < meta["BLOCK_N"]:
             return super().add_correlation(steps, geometry, x, dy)

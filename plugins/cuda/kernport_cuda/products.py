@@ -14,6 +14,7 @@ from kernport.kernels.products.finishing import TERMS, finish, layouts, picker
 from kernport.kernels.products.operands import is_transposed, turned, with_packed_operands
 from kernport.kernels.products.tiled import Tiled, accumulate, place_tile, precision
 from kernport.kernels.rows import limited_grid
+from kernport_cuda.hopper import old_triton
 
 _WARP_GROUP_ROWS = 64
 _WARP_GROUP_SUMS = 128 * 128
@@ -104,8 +105,6 @@ class Persistent(Tiled):
     def cannot(self, launch: Launch) -> str | None:
         packed, (rows, columns, parts) = with_packed_operands(launch), self.tiling(launch)
         a, b, y = (packed.tensor(name) for name in "aby")
-        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-            return "it needs Triton 3.6"
         if parts > 1 or min(rows, columns) < _WARP_GROUP_ROWS:
             return "the result has too few tiles of a warp group's size"
         if not all(Descriptor.can_describe(_in_memory_order(matrices)) for matrices in (a, b, y)):
@@ -114,7 +113,7 @@ class Persistent(Tiled):
         is_direct = precision(packed) not in ("tf32", "widened") and not self.is_on_vector_units(packed)
         if not (is_direct and (is_along_depth or a.dtype.itemsize == 2)):
             return "the matrix units cannot read these operands straight from shared memory"
-        return None
+        return old_triton()
 
     def configs(self, launch: Launch) -> list[Config]:
         (config,) = super().configs(launch)

@@ -1,8 +1,8 @@
 """Two launches, each of which computes the weights again, so that every gradient has one writer.
 
-The first holds queries and steps through the keys. The second holds keys, and steps through the queries of every
-head that shares them. The first leaves it notes on each query, padded to whole steps: the weighted mean of its
-weights' gradients, and its statistics.
+The first holds queries and steps through the keys. The second holds keys, and steps through the queries of
+every head that shares them. The first leaves it notes on each query, padded to whole steps: the weighted
+mean of its weights' gradients, and its statistics.
 """
 
 import triton
@@ -32,7 +32,9 @@ def _read_note(
 ) -> tl.tensor:  # fmt: skip
     """The notes are [heads of the whole batch, `N_NOTES`, steps, `BLOCK_N`]."""
     step = first // BLOCK_N
-    return READ(source, unit, note, step, step + 1, N_NOTES * n_noted, n_noted, BLOCK_N, 1, BLOCK_N, BLOCK_N, 16)
+    return READ(
+        source, unit, note, step, step + 1, N_NOTES * n_noted, n_noted, BLOCK_N, 1, BLOCK_N, BLOCK_N, 16
+    )
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -54,7 +56,7 @@ def query_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, QREG: tl.constexpr = False,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_noted, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -82,10 +84,6 @@ def query_gradients(
 
         mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = queries[:, None] * known_multiple(mask_row_stride, MASK_VECTOR)
-        if QREG:
-            q = tl.dot(q, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
-        if QREG > 1:
-            dy = tl.dot(dy, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
         dq = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
         start, stop = tl.zeros_like(first), n_keys.to(INDEX)
         low, high = start, stop
@@ -148,7 +146,7 @@ def key_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, EARLY: tl.constexpr = False,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
@@ -196,32 +194,31 @@ def key_gradients(
                         dy_source, batch, head, step, n_queries,
                         dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
+                    mask_at = mask_start(
+                        batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride
+                    )
                     mask = load_mask(
-                        mask_ptr,
-                        mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride),
+                        mask_ptr, mask_at,
                         queries * known_multiple(mask_row_stride, MASK_VECTOR), queries < n_queries,
                         keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
                     ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
                     levels = _read_note(notes_source, q_unit, 1, step, n_noted, READ, BLOCK_N)
-                    logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, READ, BLOCK_N)
+                    logs = (
+                        levels
+                        if FOLDED
+                        else _read_note(notes_source, q_unit, 2, step, n_noted, READ, BLOCK_N)
+                    )
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
                     if EDGE and CAUSAL:
                         scores = tl.where(keys[:, None] <= queries, scores, -float("inf"))
                     weights = to_weights(scores, levels, logs, factor, FOLDED)
-                    if dv_ptr is not None and EARLY != 1:
+                    # The products that only add to the sums come last, so that they overlap.
+                    if dk_ptr is not None:
+                        means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
+                        dscores = (weights * (dot(v, tl.trans(dy), None, TF32) - means)).to(q.dtype)
+                    if dv_ptr is not None:
                         dv = dot(weights.to(dy.dtype), dy, dv, TF32)
                     if dk_ptr is not None:
-                        if EARLY == 2:
-                            means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
-                            dweights = dot(v, tl.trans(dy), tl.broadcast_to(-means, [BLOCK_M, BLOCK_N]), TF32)
-                        else:
-                            dweights = dot(v, tl.trans(dy), None, TF32)
-                            dweights -= _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
-                        if EARLY == 3:
-                            weights = weights.to(q.dtype).to(tl.float32)
-                        dscores = (weights * dweights).to(q.dtype)
-                        if EARLY == 1:
-                            dv = dot(weights.to(dy.dtype), dy, dv, TF32)
                         dk = dot(dscores, q, dk, TF32)
 
         batch += share * (n_units // n_shared)

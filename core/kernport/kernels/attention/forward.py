@@ -22,7 +22,18 @@ from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, pick_tile
 
 VARYING = [
-    *("n_tiles", "n_units", "n_heads", "n_queries", "n_keys", "n_noted", "n_parts", "span", "section", "n_inner"),
+    *(
+        "n_tiles",
+        "n_units",
+        "n_heads",
+        "n_queries",
+        "n_keys",
+        "n_noted",
+        "n_parts",
+        "span",
+        "section",
+        "n_inner",
+    ),
     *("mask_outer_stride", "mask_inner_stride", "mask_head_stride", "mask_row_stride"),
 ]
 """A new length or batch size must not cost a compile."""
@@ -46,7 +57,6 @@ def attend(
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    LAGGED: tl.constexpr = False, QREG: tl.constexpr = False, SYNC: tl.constexpr = False,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_queries * PACK, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -69,8 +79,6 @@ def attend(
         else:
             q_at = row_starts(batch, heads, queries, q_batch_stride, q_head_stride, q_row_stride, VECTOR)
             q = load_rows(q_source + q_at, inside, K_WIDTH, BLOCK_K)
-        if QREG:
-            q = tl.dot(q, (tl.arange(0, BLOCK_K)[:, None] == tl.arange(0, BLOCK_K)[None, :]).to(q.dtype)).to(q.dtype)
         mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = row_starts(0, members, queries, 0, mask_head_stride, mask_row_stride, MASK_VECTOR)
 
@@ -78,7 +86,10 @@ def attend(
         peaks, totals = tl.full([BLOCK_M], LOWEST, tl.float32), tl.zeros([BLOCK_M], tl.float32)
         low, high = start, stop
         if CAUSAL:
-            high, stop = tl.minimum(stop, first // PACK + 1), tl.minimum(stop, (first + BLOCK_M - 1) // PACK + 1)
+            high, stop = (
+                tl.minimum(stop, first // PACK + 1),
+                tl.minimum(stop, (first + BLOCK_M - 1) // PACK + 1),
+            )
         if bounds_ptr is not None:
             seen, low, high, unseen = surveyed_bounds(
                 bounds_ptr, batch, queries, n_queries, n_inner, mask_outer_stride, mask_inner_stride
@@ -88,31 +99,6 @@ def attend(
         for EDGE in tl.static_range(2):
             n_steps = count_steps(start, low, high, stop, EDGE)
             if n_steps > 0:
-              if LAGGED and not EDGE:
-                k = READ(
-                    k_source, batch, head // group, low * BLOCK_N, n_keys, k_batch_stride, k_head_stride, k_row_stride,
-                    BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
-                )  # fmt: skip
-                weights, decay, peaks, totals = fold_scores(dot(q, tl.trans(k), None, TF32), peaks, totals, factor)
-                if n_steps > 1:
-                  for index in range(low + 1, high):
-                    k = READ(
-                        k_source, batch, head // group, index * BLOCK_N, n_keys, k_batch_stride, k_head_stride, k_row_stride,
-                        BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
-                    )  # fmt: skip
-                    scores = dot(q, tl.trans(k), None, TF32)
-                    v = READ(
-                        v_source, batch, head // group, (index - 1) * BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
-                        BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
-                    )  # fmt: skip
-                    sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
-                    weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor)
-                v = READ(
-                    v_source, batch, head // group, (high - 1) * BLOCK_N, n_keys, v_batch_stride, v_head_stride, v_row_stride,
-                    BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
-                )  # fmt: skip
-                sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
-              else:
                 for index in range(n_steps):
                     step = find_step(index, start, low, high, EDGE, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]
@@ -133,8 +119,6 @@ def attend(
                         v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
                     sums = dot(weights.to(v.dtype), v, sums * decay[:, None], TF32)
-                    if SYNC:
-                        sums = tl.fma(sums, tl.full([1, 1], 1.0, tl.float32), tl.full([1, 1], -0.0, tl.float32)) if SYNC == 1 else tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, True, 1)
 
         units = unit * PACK + members
         if parts_ptr is None:

@@ -108,9 +108,9 @@ def bind_survey(
     launch: Launch, config: Config, bind: Bind, *, holds_keys: bool
 ) -> tuple[TensorInfo | None, Callable[[Any], Any]]:
     """The layout of the held rows' bounds, and the function from the mask to them. They may be None."""
-    if not _is_surveyed(launch) or not config.meta.get("SURVEY", True):
+    if not _is_surveyed(launch):
         return None, lambda mask: None
-    mask, (rows, cols) = launch.tensor("mask"), config.meta.get("SURVEY", _SURVEYED_TILE)
+    mask, (rows, cols) = launch.tensor("mask"), _SURVEYED_TILE
     outer, inner, _, *matrix = zip(mask.shape, mask.strides, strict=True)
     (n_rows, row_stride), (n_cols, col_stride) = matrix[::-1] if holds_keys else matrix
     n_outer, n_inner = (size if stride else 1 for size, stride in (outer, inner))

@@ -25,11 +25,12 @@ from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _LEAST_SPAN = 256
 _MERGED_PARTS = 16
+_PROGRAMS_PER_CORE = 2
 
 
-def _sums_apart(launch: Launch, config: Config) -> bool:
+def _sums_apart(launch: Launch) -> bool:
     """Whether the keys' and the values' gradients get a launch each, as both would not fit in registers."""
-    return config.meta.get("APART", sum(padded_widths(launch)) > 256)
+    return sum(padded_widths(launch)) > 256
 
 
 class Attention(Schedule):
@@ -85,14 +86,16 @@ class Attention(Schedule):
         (held, step), (k_width, v_width) = self.tile(launch, config), padded_widths(launch)
         sums = 4 * held * v_width
         if launch.kernel.backward:
-            sums = 4 * held * (max if _sums_apart(launch, config) else sum)((k_width, v_width))
+            sums = 4 * held * (max if _sums_apart(launch) else sum)((k_width, v_width))
         scores = 4 * held * step * (2 if launch.kernel.backward else 1)
         loaded = step * (k_width + v_width) * launch.tensor("q").dtype.itemsize
         if mask := launch.tensors["mask"]:
             loaded += mask.dtype.itemsize * (held * step if all(mask_varies(launch)) else max(held, step))
         if launch.profile.register_bytes:
             return Footprint(held=sums, temporary=scores, loaded=loaded)
-        return Footprint(held=sums + self._operand_bytes(launch, config), temporary=sums + 2 * scores, loaded=loaded)
+        return Footprint(
+            held=sums + self._operand_bytes(launch, config), temporary=sums + 2 * scores, loaded=loaded
+        )
 
     def sources(self, launch: Launch, rows: int, narrow: str, wide: str) -> list[TensorInfo]:
         """Those of a key's width and of a value's."""
@@ -103,7 +106,8 @@ class Attention(Schedule):
 def _ever_smaller(config: Config, least: int) -> Iterator[Config]:
     """It gives up long steps and deep pipelines first, and held rows last."""
     yield config
-    for key, floor in ("BLOCK_N", 64), ("stages", 2), ("BLOCK_N", 32), ("BLOCK_M", 64), ("BLOCK_N", least), ("BLOCK_M", least), ("stages", 1):
+    cheap = ("BLOCK_N", 64), ("stages", 2), ("BLOCK_N", 32), ("BLOCK_M", 64)
+    for key, floor in *cheap, ("BLOCK_N", least), ("BLOCK_M", least), ("stages", 1):
         if key == "stages" and (config.num_stages or 1) > floor:
             yield (config := replace(config, num_stages=floor))
         while config.meta.get(key, 0) > floor:
@@ -117,7 +121,9 @@ class Tiled(Attention):
         return 1, launch.sizes["keys"]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        return self.bind_attend(launch, config, bind, [launch.tensor("y"), launch.tensors["stats"]], parts_ptr=None)
+        return self.bind_attend(
+            launch, config, bind, [launch.tensor("y"), launch.tensors["stats"]], parts_ptr=None
+        )
 
     def bind_attend(
         self, launch: Launch, config: Config, bind: Bind, outputs: list[TensorInfo | None], **scalars: Any
@@ -142,7 +148,7 @@ class Split(Tiled):
         return None if n_parts > 1 else "its tiles fill the device, or its keys are few"
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [config.with_meta(PARTS_PER_CORE=2) for config in super().configs(launch)]
+        return [config.with_meta(PARTS_PER_CORE=_PROGRAMS_PER_CORE) for config in super().configs(launch)]
 
     def cut(self, launch: Launch, config: Config) -> tuple[int, int]:
         sizes, pack, (_, step) = launch.sizes, packed_heads(launch), self.tile(launch, config)
@@ -175,12 +181,22 @@ class Gradients(Attention):
         q, dy = self.sources(launch, held, "q", "dy")
         *_, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
         n_steps = ceil_div(sizes["queries"], step)
-        layout = TensorInfo.dense([sizes["batch"] * sizes["heads"], N_NOTES.value, n_steps, step], torch.float32)
-        scalars = {**attention_arguments(launch), "READ": self.read, "BLOCK_N": step, "n_noted": n_steps * step}
+        layout = TensorInfo.dense(
+            [sizes["batch"] * sizes["heads"], N_NOTES.value, n_steps, step], torch.float32
+        )
+        scalars = {
+            **attention_arguments(launch),
+            "READ": self.read,
+            "BLOCK_N": step,
+            "n_noted": n_steps * step,
+        }
         grid, tiles = tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         tensors = [dy, q, *self.sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
-        by_queries, allocate = bind(query_gradients, grid, tensors, **scalars, **tiles), bind.allocator(layout)
+        by_queries, allocate = (
+            bind(query_gradients, grid, tensors, **scalars, **tiles),
+            bind.allocator(layout),
+        )
         by_keys = self._bind_by_keys(launch, config, bind, layout, scalars) if dk or dv else None
 
         def run(*tensors: Any) -> None:
@@ -198,7 +214,7 @@ class Gradients(Attention):
         sizes, group, (held, step) = launch.sizes, launch.sizes["group"], self.tile(launch, config)
         mask, dk, dv = (launch.tensors[name] for name in ("mask", "dk", "dv"))
         # Few keys for many queries, as in cross-attention or with one head of keys, would leave cores idle.
-        wanted = config.meta.get("SHARES", 2) * launch.cores // count_tiles(launch, config, group, sizes["keys"])
+        wanted = _PROGRAMS_PER_CORE * launch.cores // count_tiles(launch, config, group, sizes["keys"])
         n_shares = max(1, min(wanted, group * sizes["queries"] // _LEAST_SPAN))
         grid, tiles = tiling(launch, config, group, sizes["keys"], group * sizes["queries"], n_shares)
         scalars = {**scalars, **tiles, "n_shares": n_shares, "GROUP": group}
@@ -206,13 +222,18 @@ class Gradients(Attention):
         for at, (name, gradient) in enumerate([("dk", dk), ("dv", dv)]):
             if gradient and n_shares > 1:
                 written[at] = parts = TensorInfo.dense([n_shares, 1, gradient.span], torch.float32)
-                finishers[at] = bind.allocator(parts), bind_finish_columns(launch, config, bind, parts, [gradient])
+                finishers[at] = (
+                    bind.allocator(parts),
+                    bind_finish_columns(launch, config, bind, parts, [gradient]),
+                )
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=True)
         q, dy = self.sources(launch, step, "q", "dy")
         read = [dy, q, *self.sources(launch, held, "k", "v"), mask, bounds, self.source(notes, 1, step)]
-        turns = [(True, False), (False, True)] if dk and dv and _sums_apart(launch, config) else [(True, True)]
-        runners = [(bind(key_gradients, grid, [*read, *_picked(written, turn)], **scalars), turn) for turn in turns]
+        turns = [(True, False), (False, True)] if dk and dv and _sums_apart(launch) else [(True, True)]
+        runners = [
+            (bind(key_gradients, grid, [*read, *_picked(written, turn)], **scalars), turn) for turn in turns
+        ]
 
         def run(inputs: list[Any], notes: Any, gradients: tuple[Any, Any]) -> None:
             bounds = find_bounds(inputs[-1])

@@ -33,7 +33,8 @@ def count_steps(
 
 @triton.jit
 def find_step(
-    index: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor, EDGE: tl.constexpr, BLOCK_N: tl.constexpr
+    index: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
+    EDGE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Its first row."""
     if EDGE:
@@ -47,8 +48,11 @@ def surveyed_bounds(
     bounds_ptr: tl.tensor, batch: tl.tensor, rows: tl.tensor, n_rows: tl.tensor,
     n_inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Those of a tile, from its rows'. The strides are the mask's, which was not surveyed where they are 0."""
-    outer, inner = tl.where(outer_stride == 0, 0, batch // n_inner), tl.where(inner_stride == 0, 0, batch % n_inner)
+    """A tile's, from its rows'. The strides are the mask's, which was not surveyed where they are 0."""
+    outer, inner = (
+        tl.where(outer_stride == 0, 0, batch // n_inner),
+        tl.where(inner_stride == 0, 0, batch % n_inner),
+    )
     matrix = outer * tl.where(inner_stride == 0, 1, n_inner) + inner
     bounds = bounds_ptr + matrix * N_BOUNDS * n_rows + tl.minimum(rows, n_rows - 1)
     start, low = tl.min(tl.load(bounds), 0), tl.max(tl.load(bounds + n_rows), 0)
@@ -76,7 +80,9 @@ def survey_mask(
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         matrix, rows = tile // n_blocks, tile % n_blocks * ROWS + tl.arange(0, ROWS)
-        starts = mask_ptr + matrix // n_inner * outer_stride + matrix % n_inner * inner_stride + rows * row_stride
+        starts = (
+            mask_ptr + matrix // n_inner * outer_stride + matrix % n_inner * inner_stride + rows * row_stride
+        )
         high, stop, count = tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32)
         start, low = count + n_cols, count + n_cols
         for first in tl.range(0, n_cols, COLS, num_stages=1):
@@ -85,7 +91,9 @@ def survey_mask(
             mask = tl.load(starts[:, None] + cols.to(INDEX) * col_stride, inside, 0)
             if mask.dtype.is_floating():
                 plain = inside & (mask.to(tl.float32) == 0)
-                start, stop = _widened(start, stop, inside & (mask.to(tl.float32) != -float("inf")), cols, n_cols)
+                start, stop = _widened(
+                    start, stop, inside & (mask.to(tl.float32) != -float("inf")), cols, n_cols
+                )
                 low, high = _widened(low, high, plain, cols, n_cols)
             else:
                 plain = mask != 0

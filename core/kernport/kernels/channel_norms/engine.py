@@ -28,7 +28,7 @@ from kernport.kernels.channel_norms.totals import (
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 GROWTH_BITS = tl.constexpr(3)
-"""Squares are summed about the mean so far, which is found anew whenever the steps have grown by so many bits.
+"""Squares are summed about the mean so far, found anew whenever the steps have grown by so many bits.
 Whatever the order of the terms, a variance then loses no more than those to cancellation."""
 
 
@@ -46,9 +46,7 @@ def _result(
         return (dy - level - (x - mean) * along) * gain
 
 
-@triton.jit(
-    do_not_specialize=["n_tiles", "n_steps", "n_shares", "n_parts", "n_laps", "n_rows", "reciprocal"]
-)
+@triton.jit(do_not_specialize=["n_tiles", "n_steps", "n_shares", "n_parts", "n_laps", "n_rows", "reciprocal"])
 def sweep(
     x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
     mean_ptr: tl.tensor, variance_ptr: tl.tensor, running_mean_ptr: tl.tensor, running_var_ptr: tl.tensor,
@@ -147,11 +145,11 @@ def sweep(
                         step, n_rows, width, reciprocal, BLOCK_N, AXIS, WRAPS
                     )
                     x = load_terms(x_ptr, x_at, x_row, x_col, rows, cols, inside & in_use, VECTOR, LAST_READ)
-                    dy = load_terms(dy_ptr, dy_at, dy_row, dy_col, rows, cols, inside & in_use, VECTOR, LAST_READ)
+                    dy = load_terms(
+                        dy_ptr, dy_at, dy_row, dy_col, rows, cols, inside & in_use, VECTOR, LAST_READ
+                    )
                 out = _result(x, dy, mean, gain, level, along, BACKWARD, GIVEN)
-                store_terms(
-                    out_ptr, out_at, out_row, out_col, rows, cols, inside & in_use, out, VECTOR
-                )
+                store_terms(out_ptr, out_at, out_row, out_col, rows, cols, inside & in_use, out, VECTOR)
 
         # After the writes, which need not wait for the running statistics to load.
         if HAS_PARTS and FOLDS:

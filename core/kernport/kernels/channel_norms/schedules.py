@@ -13,14 +13,13 @@ from kernport.kernels.channel_norms.launches import (
     vectors,
 )
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
-_NO_TOTALS = "it needs no totals"
 # Up to here, one more launch costs more than the idle cores do.
 _SMALL_TILE_BYTES = 128 * 1024
-_MERGED_BY_WRITERS = 64
+_MERGED_BY_WRITERS = 128
 _BYTES_A_WARP = 8 * 1024
 
 
@@ -142,7 +141,7 @@ class Looped(_Sweeping):
     def cannot(self, launch: Launch) -> str | None:
         run = _run(launch, _SECTOR_BYTES)
         is_small = run * count_terms(launch) * _itemsize(launch) <= _SMALL_TILE_BYTES
-        if not is_small and not _fills_device(launch, run):
+        if not is_small and not _fills_device(launch, _run(launch, _LINE_BYTES // 2)):
             return "there are too few channels to fill the device"
         return None
 
@@ -151,7 +150,9 @@ class Looped(_Sweeping):
         run = next((run for run in runs if _fills_device(launch, run)), _run(launch, _SECTOR_BYTES))
         # Long channels get large programs: fewer then run at once, and the cache holds more of each.
         warps = run * count_terms(launch) * _reads(launch) * _itemsize(launch) // _BYTES_A_WARP
-        return [self.shaped(launch, clamp_to_power_of_two(warps, 4, 16), run)]
+        # But pooling the moments of many channels across warps soon costs more than that saves.
+        most = 16 if run > 1 and not launch.kernel.backward else 32
+        return [self.shaped(launch, clamp_to_power_of_two(warps, 4, most), run)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         return Chain(launch, config, bind).finish()
@@ -165,17 +166,16 @@ class Split(_Sweeping):
 
     def configs(self, launch: Launch) -> list[Config]:
         per_core = 4 if has_registers(launch) else 1
-        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core, WRITE_STEPS=1, MERGED=128)]
+        return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         channels, chain = config.meta["BLOCK_CHANNELS"], Chain(launch, config, bind)
         n_steps = count_steps(launch, config.meta["BLOCK_N"])
         programs = config.meta["PARTS_PER_CORE"] * launch.profile.cores
         n_parts = max(1, min(n_steps, programs // count_tiles(launch, channels)))
-        parts, lanes = chain.fold(n_parts), config.meta["MERGED"] if channels == 1 else 1
+        parts, lanes = chain.fold(n_parts), _MERGED_BY_WRITERS if channels == 1 else 1
         if n_parts > lanes:
             parts, n_parts, lanes = chain.merge(parts, n_parts), 1, 1
         if launch.scalars["GIVEN"] or not launch.tensors["out"]:
             return chain.finish(1, parts, n_parts, writes=False, BLOCK_PARTS=lanes)
-        steps = config.meta["WRITE_STEPS"]
-        return chain.finish(ceil_div(n_steps, steps), parts, n_parts, ONE_STEP=steps == 1, BLOCK_PARTS=lanes)
+        return chain.finish(n_steps, parts, n_parts, ONE_STEP=True, BLOCK_PARTS=lanes)

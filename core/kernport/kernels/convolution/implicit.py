@@ -82,7 +82,7 @@ class Implicit(Schedule):
         return geometry.phases == 1 and geometry.plane % 2 == 0
 
     def add_product(self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
-        """The weight is [groups * filters, taps, channels], or for `dx` [filters, taps, groups * channels]."""
+        """The weight is [groups * filters, taps, channels], for `dx` [filters, taps, groups * channels]."""
         launch, info, bias = steps.launch, steps.info(y.name), steps.launch.tensors.get("bias")
         tap_stride = x.channels * (geometry.groups if launch.kernel.backward else 1)
         filter_stride = geometry.taps * tap_stride

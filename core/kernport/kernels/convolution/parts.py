@@ -1,4 +1,4 @@
-"""The parameters' gradients are sums over every pixel. Programs leave parts, which one launch adds in order."""
+"""The parameters' gradients are sums over every pixel. Programs leave parts, which one launch adds."""
 
 import math
 from collections.abc import Sequence

@@ -49,7 +49,8 @@ def convolve(
     POINTWISE: tl.constexpr, PHASED: tl.constexpr, X_PLANAR: tl.constexpr, Y_PLANAR: tl.constexpr,
     CHANNEL_VECTOR: tl.constexpr, FILTER_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr,
     BLOCK_FILTERS: tl.constexpr, BLOCK_PIXELS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
-    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward, and the input's gradient. A tile lies as the result does.
 
@@ -144,7 +145,8 @@ def correlate(
     POINTWISE: tl.constexpr, X_PLANAR: tl.constexpr, DY_PLANAR: tl.constexpr,
     CHANNEL_VECTOR: tl.constexpr, FILTER_VECTOR: tl.constexpr, PLANE_VECTOR: tl.constexpr,
     BLOCK_FILTERS: tl.constexpr, BLOCK_TERMS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
-    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    TF32: tl.constexpr, ROUNDED: tl.constexpr, ANY_MASKS: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight's gradient, as [parts, groups * filters, terms]. Each part sums a stretch of the pixels."""
     channels = known_multiple(channels, CHANNEL_VECTOR)

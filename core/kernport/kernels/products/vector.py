@@ -15,6 +15,8 @@ from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _PROGRAMS_PER_SM = 4
 _LEAST_STEPS_A_PART = 8
+_SHORT_ROW_BYTES = 256
+_SMALL_BYTES_A_CORE = 64 * 1024
 
 
 @triton.jit(do_not_specialize=["n_tiles", "part_steps"])
@@ -49,16 +51,25 @@ class Streamed(Schedule):
     def configs(self, launch: Launch) -> list[Config]:
         b, profile, (depth, columns) = launch.tensor("b"), launch.profile, launch.tensor("b").shape[1:]
         wanted = profile.cores * (_PROGRAMS_PER_SM if profile.register_bytes else 1)
+        warps = None
         if is_transposed(b):
-            elements = 8192 // b.dtype.itemsize
+            # Rows that one warp covers are summed without a barrier.
+            is_short = profile.register_bytes and depth * b.dtype.itemsize <= _SHORT_ROW_BYTES
+            elements, warps = (4096 if is_short else 8192) // b.dtype.itemsize, 1 if is_short else None
             block_k = min(next_power_of_two(depth), elements // 2)
             block_n = min(elements // block_k, next_power_of_two(columns))
         else:
-            block_n = min(next_power_of_two(columns), 256 // b.dtype.itemsize)
+            # A small matrix would fill few cores in wide tiles, and splitting it costs a second launch.
+            is_small = (
+                profile.register_bytes and b.span * b.dtype.itemsize <= _SMALL_BYTES_A_CORE * profile.cores
+            )
+            block_n = min(next_power_of_two(columns), (32 if is_small else 256) // b.dtype.itemsize)
             block_k = min(16384 // b.dtype.itemsize // block_n, next_power_of_two(depth))
         parts = min(wanted // ceil_div(columns, block_n), depth // (_LEAST_STEPS_A_PART * block_k))
         meta = {"BLOCK_N": block_n, "BLOCK_K": block_k, "PARTS": max(1, parts), "CACHE_HINTS": False}
-        return [Config(meta={**meta, "PROGRAMS_PER_CORE": 0 if profile.register_bytes else 1})]
+        return [
+            Config(meta={**meta, "PROGRAMS_PER_CORE": 0 if profile.register_bytes else 1}, num_warps=warps)
+        ]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         meta, sizes = self.configs(launch)[0].meta, launch.sizes

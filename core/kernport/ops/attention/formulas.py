@@ -1,8 +1,8 @@
 """The stages in plain PyTorch, and what the forward hands its backward.
 
-That is the inputs, the result, and `stats`: float32, [heads of the whole batch, 1 or 2, queries]. Its planes add
-up to the logarithm of each row's sum of exponentials. Where `folds_scale`, there is one, divided by the scale.
-Otherwise the row's largest score has a plane to itself, because a mask's -1e9 would swallow the rest.
+That is the inputs, the result, and `stats`: float32, [heads of the whole batch, 1 or 2, queries]. Its planes
+add up to the logarithm of each row's sum of exponentials. Where `folds_scale`, there is one, divided by the
+scale. Otherwise the row's largest score has a plane to itself, because a mask's -1e9 would swallow the rest.
 """
 
 import math
@@ -29,7 +29,7 @@ def folds_scale(query: Tensor, mask: Tensor | None, scale: float | None) -> bool
 
 
 def interleaves_heads(tensor: Tensor) -> bool:
-    """Whether it lies as [batch, rows, heads, width], as a projection gives it. Results and gradients follow."""
+    """Whether it lies as a projection gives it, [batch, rows, heads, width]. Then so do the outputs."""
     return tensor.dim() == 4 and min(tensor.shape[1:3]) > 1 and 0 < tensor.stride(1) < tensor.stride(2)
 
 
@@ -67,22 +67,15 @@ def _exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return exponentials, peaks, totals.where(totals != 0, 1)
 
 
-def attention(
+def forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    *others: bool,
-) -> Tensor:  # fmt: skip
+    allows_tf32: bool, keeps: bool,
+) -> Tensors:  # fmt: skip
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=_shares_heads(query, key)
     )
-    return _laid_out_as(query, output)
-
-
-def forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    allows_tf32: bool, is_traced: bool, keeps: bool,
-) -> Tensors:  # fmt: skip
-    output = attention(query, key, value, mask, causal, scale)
-    if not keeps:
+    output = _laid_out_as(query, output)
+    if not keeps or output.requires_grad:  # then PyTorch's own backward follows
         return output, None
     _, peaks, totals = _exponentials(_scores(query.detach(), key.detach(), mask, causal, scale).detach())
     planes = [peaks, totals.log()]

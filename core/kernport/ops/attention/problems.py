@@ -11,18 +11,16 @@ from kernport.ops.attention.formulas import folds_scale, interleaves_heads, scal
 from kernport.ops.common import NOTHING_KEPT, dense_in_order, dense_like
 from kernport.records import Problem, TensorInfo
 
-MAX_WIDTH = 256
-
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    allows_tf32: bool, is_traced: bool, keeps: bool,
+    allows_tf32: bool, keeps: bool,
 ) -> Problem | str:  # fmt: skip
     planes = 1 if folds_scale(query, mask, scale) else 2
     stats = TensorInfo.dense([math.prod(query.shape[:-2]), planes, query.shape[-2]], torch.float32)
     outputs = {"y": _fresh_like(query, value.shape[-1]), "stats": stats if keeps else None}
     inputs = {"q": query, "k": key, "v": value, "mask": mask}
-    return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32, is_traced=is_traced)
+    return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
 
 
 def describe_backward(
@@ -53,8 +51,6 @@ def _problem(
     query, key, value = (tensor for name in "qkv" if (tensor := inputs[name]) is not None)
     if not (query.numel() and key.numel() and value.numel()):
         return "a tensor is empty"
-    if max(key.shape[-1], value.shape[-1]) > MAX_WIDTH:
-        return f"a head is wider than {MAX_WIDTH}"
     tensors = {name: None if tensor is None else TensorInfo.of(tensor) for name, tensor in inputs.items()}
     tensors |= outputs
     copied = []
@@ -83,7 +79,11 @@ def _problem(
         },
         tensors=tensors,
         outputs=tuple(outputs.values()),
-        scalars={**scalars, "scale": scale_of(query, scale), "FOLDED": folds_scale(query, inputs["mask"], scale)},
+        scalars={
+            **scalars,
+            "scale": scale_of(query, scale),
+            "FOLDED": folds_scale(query, inputs["mask"], scale),
+        },
         copied=tuple(copied),
         accumulators=("stats",),
     )

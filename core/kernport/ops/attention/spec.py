@@ -8,20 +8,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling
 
 from kernport.ops.attention import formulas, problems
 from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, is_floating, wants_gradient
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import attention as samples
-from kernport.records import AtenOp, Backward, Benchmark, Kernel, OpSpec, Options, Stage, Tensors
+from kernport.records import (
+    FLOAT_DTYPES,
+    AtenOp,
+    Backward,
+    Benchmark,
+    Kernel,
+    OpSpec,
+    Options,
+    Stage,
+    Tensors,
+    dtype_name,
+)
 
 _NAME = "scaled_dot_product_attention"
 _IRREGULAR = "PyTorch reads these arguments in a way of its own"
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Matrix units get through about so many products while memory delivers one element.
 _PRODUCTS_AN_ELEMENT = 128
+_MAX_WIDTH = 256
 
 
 def _scaled_dot_product_attention(
@@ -47,7 +58,9 @@ def _check_lengths(key: Any, value: Any) -> None:
     if not is_floating(key, value) or key.is_nested or value.is_nested or min(key.dim(), value.dim()) < 2:
         return
     if key.shape[-2] != value.shape[-2]:
-        raise RuntimeError(f"{_NAME} expects a value for each key, but got {value.shape[-2]} for {key.shape[-2]}")
+        raise RuntimeError(
+            f"{_NAME} expects a value for each key, but got {value.shape[-2]} for {key.shape[-2]}"
+        )
 
 
 def _arguments(
@@ -80,6 +93,11 @@ def _arguments(
         and (attn_mask is None or (not is_causal and _is_ordinary_mask(attn_mask, query, key)))
     ):
         return _IRREGULAR
+    # Refused this early so that a traced call, too, keeps PyTorch's backward and its linear memory.
+    if query.dtype not in FLOAT_DTYPES:
+        return f"no kernel takes {dtype_name(query.dtype)}"
+    if k[-1] > _MAX_WIDTH or v[-1] > _MAX_WIDTH:
+        return f"a head is wider than {_MAX_WIDTH}"
     is_grouped = enable_gqa and len(q) == len(k) and q[:-3] == k[:-3] and k[-3] > 0 and q[-3] % k[-3] == 0
     if k[:-2] != v[:-2] or not (is_grouped or q[:-2] == k[:-2]):
         if not (broadcast := _with_one_batch(query, key, value, enable_gqa)):
@@ -89,14 +107,16 @@ def _arguments(
         attn_mask = attn_mask.expand(*query.shape[:-1], k[-2])
     keeps = wants_gradient(query, key, value, attn_mask)
     options = is_causal, None if scale is None else float(scale), allows_tf32(query, "matmul")
-    return (query, key, value, attn_mask), (*options, is_compiling(), keeps)
+    return (query, key, value, attn_mask), (*options, keeps)
 
 
 def _is_ordinary_mask(mask: Any, query: Tensor, key: Tensor) -> bool:
     """It may not have dims that the scores lack. PyTorch's subclasses stand for masks that have no values."""
     if not isinstance(mask, Tensor) or mask.is_nested or hasattr(mask, "variant"):
         return False
-    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or not 2 <= mask.dim() <= max(query.dim(), key.dim()):
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or not 2 <= mask.dim() <= max(
+        query.dim(), key.dim()
+    ):
         return False
     q, k = query.shape, key.shape
     for dim in range(-mask.dim(), 0):
@@ -117,22 +137,24 @@ def _with_one_batch(query: Tensor, key: Tensor, value: Tensor, grouped: bool) ->
         if grouped and dim == rank - 3:
             if min(sizes) == 0 or sizes[0] % sizes[1] or sizes[0] % sizes[2]:
                 return None
-        elif any(size != 1 and size != common[-1] for size in sizes):  # noqa: PLR1714 - for SymInts
+        elif any(size != 1 and size != common[-1] for size in sizes):
             return None
     *batch, heads = common
     k_heads, v_heads = shapes[1][-1], shapes[2][-1]
     shared = max(k_heads, v_heads) if heads else 0
     if shared and (shared % k_heads or shared % v_heads):
         shared = math.lcm(k_heads, v_heads)
-    if k_heads != 1 and k_heads != shared:  # noqa: PLR1714
+    if k_heads != 1 and k_heads != shared:
         key = key.repeat_interleave(shared // k_heads, -3)
-    if v_heads != 1 and v_heads != shared:  # noqa: PLR1714
+    if v_heads != 1 and v_heads != shared:
         value = value.repeat_interleave(shared // v_heads, -3)
     pairs = (query, heads), (key, shared), (value, shared)
     return tuple([tensor.expand(*batch, count, *tensor.shape[-2:]) for tensor, count in pairs])
 
 
-def _save(tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]) -> tuple[Tensors, Options]:
+def _save(
+    tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
+) -> tuple[Tensors, Options]:
     return (*tensors, *outputs), (*options[:3], tuple(needs[:4]))
 
 
@@ -154,7 +176,7 @@ scaled_dot_product_attention = define(
         arguments=_arguments,
         forward=Stage(
             schema="(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale, "
-            "bool allows_tf32, bool is_traced, bool keeps) -> (Tensor, Tensor?)",
+            "bool allows_tf32, bool keeps) -> (Tensor, Tensor?)",
             reference=formulas.forward,
             describe=problems.describe,
         ),
@@ -167,7 +189,12 @@ scaled_dot_product_attention = define(
             save=_save,
         ),
         results=1,
-        kernels=[_kernel("split", "Split"), _kernel("tiled", "Tiled"), _kernel("backward_tiled", "Gradients")],
+        falls_back_whole=True,
+        kernels=[
+            _kernel("split", "Split"),
+            _kernel("tiled", "Tiled"),
+            _kernel("backward_tiled", "Gradients"),
+        ],
         aten=[
             AtenOp(
                 name=_NAME,

@@ -156,7 +156,7 @@ def _forward(
     function = _instance_norm if per_sample else _batch_norm
     output = function(input, *statistics, weight, bias, training, momentum, eps)
     output = output.contiguous(memory_format=_format(input, not per_sample))
-    if not keeps:
+    if not keeps or output.requires_grad:
         return output, None, None
     x = widened(input.detach())
     if training:
@@ -288,6 +288,7 @@ def _spec(
             save=_save,
         ),
         results=1,
+        falls_back_whole=True,
         updates=RUNNING,
         keeps_versions=not per_sample,
         kernels=kernels_of(name),

@@ -71,8 +71,10 @@ def _sums(terms: Tensor, dim: int) -> Tensor:
 
 
 def _forward(v: Tensor, g: Tensor, dim: int, keeps: bool) -> Tensors:
-    squares = _sums(widened(v.detach()).square(), dim).flatten()[None].contiguous() if keeps else None
-    return _weight_norm(v, g, dim).contiguous(), squares
+    output = _weight_norm(v, g, dim).contiguous()
+    if not keeps or output.requires_grad:
+        return output, None
+    return output, _sums(widened(v.detach()).square(), dim).flatten()[None].contiguous()
 
 
 def _backward(
@@ -142,6 +144,7 @@ weight_norm = define(
             save=_save,
         ),
         results=1,
+        falls_back_whole=True,
         kernels=kernels_of("weight_norm", takes_statistics=False),
         aten=[AtenOp(name="_weight_norm", arguments=by_position("v", "g", "dim"))],
         samples=samples.SAMPLES["weight_norm"],

@@ -22,7 +22,9 @@ def example(
     return query, another_like(query, *shape), another_like(query, *shape), mask, keywords
 
 
-def _inputs(make: MakeTensor, query: tuple[int, ...], key: tuple[int, ...], width: int = 0) -> tuple[Tensor, ...]:
+def _inputs(
+    make: MakeTensor, query: tuple[int, ...], key: tuple[int, ...], width: int = 0
+) -> tuple[Tensor, ...]:
     """Their scores have unit variance, as a model's have."""
     return make(*query) / 2, make(*key) / 2, make(*key[:-1], width or key[-1])
 
