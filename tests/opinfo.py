@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from multiprocessing import get_context
 
@@ -97,6 +97,8 @@ def _in_float64(value):
 
 def _check(op, info, sample, dtype):
     """A result is PyTorch's within its default tolerance, or else as near to float64 as the kit asks."""
+    from torch.testing._internal.common_methods_invocations import wrapper_set_seed
+
     ours = _our_arguments(op, sample)
     if ours is None:
         return None
@@ -107,12 +109,15 @@ def _check(op, info, sample, dtype):
     )
     with kernport.use_backend("reference"):
         expected = _results(info, *theirs)
+    function = getattr(kernport.ops, op)
+    if sample.kwargs.get("dropout_p"):  # as PyTorch's entry seeds its own call
+        function = partial(wrapper_set_seed, function)
     with observe() as plans:
         try:
             with kernport.strict():  # so that no call is left to a faster library
-                actual = _results(getattr(kernport.ops, op), *ours)
+                actual = _results(function, *ours)
         except kernport.NoKernelError:
-            actual = _results(getattr(kernport.ops, op), *ours)
+            actual = _results(function, *ours)
     assert len(actual) == len(expected)
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         try:

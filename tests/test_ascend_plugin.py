@@ -18,9 +18,11 @@ from kernport.testing import compare_with_pytorch, observe
 from kernport_ascend import tuning
 
 BF16, F32 = torch.bfloat16, torch.float32
+ON_CUBE_CORES = {"addmm", "bmm", "conv2d", "mm", "scaled_dot_product_attention", "scaled_mm"}
 OF_ANY_MATRIX = sorted(
     {op for op in kernport.ops.__all__ if not op.startswith("linear")}
-    - {"moe_sum", "randperm", "rope", "var_mean"}
+    - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "var_mean"}
+    - ON_CUBE_CORES
 )
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(2**power // 2 + 1, 2**power))
 
@@ -59,7 +61,17 @@ def test_any_table_entry_becomes_aligned_tiles_within_the_buffer_and_the_grid(op
             assert all(math.prod(binding.grid) <= 65535 for binding in list_bindings(launch, config))
 
 
-@pytest.mark.parametrize("op", kernport.ops.__all__)
+@pytest.mark.parametrize("op", sorted(ON_CUBE_CORES - {"scaled_mm"}))
+def test_products_get_one_program_a_cube_core_and_sum_within_l0c(op):
+    benchmark = kernport.get_op(op).spec.benchmarks[0]
+    plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
+    for plan in filter(None, (plans.forward, plans.backward)):
+        assert 12 < max(programs for (programs,) in plan.grids) <= 24
+        assert min(plan.launch.tile(plan.config)) >= 16
+        assert 4 * plan.launch.tile_elements(plan.config) <= 128 * 1024
+
+
+@pytest.mark.parametrize("op", sorted(set(kernport.ops.__all__) - ON_CUBE_CORES))
 def test_benchmark_shapes_get_one_program_a_vector_core_and_double_buffering(op):
     for benchmark in kernport.get_op(op).spec.benchmarks:
         plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)

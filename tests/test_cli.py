@@ -155,7 +155,13 @@ def test_shape_for_all_ops_goes_to_those_that_can_take_it():
     def ops_for(shape, dim):
         return {spec.name for spec, _ in choose_work(None, [shape], None, dim)}
 
-    assert ops_for("8,64", -1) == set(kernport.ops.__all__) - {"moe_sum", "rope"}
+    assert ops_for("8,64", -1) == set(kernport.ops.__all__) - {
+        "bmm",
+        "conv2d",
+        "instance_norm",
+        "moe_sum",
+        "rope",
+    }
     with_dim = {op.name for op in kernport.list_ops() if re.search(r"\bdim\b", op.signature)}
     assert ops_for("8,64", 0) == with_dim >= {"softmax", "log_softmax", "sum", "gather"}
 

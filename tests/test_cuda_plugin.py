@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernport
 import kernport_cuda
 from fakes import planned
 from kernport import Config
+from kernport.testing import observe
 from kernport_cuda import tuning
 from kernport_cuda.devices import KNOWN_DEVICES
 
@@ -134,6 +136,10 @@ def test_row_counts_share_a_few_configs(width):
     assert len({(plan.kernel, plan.config) for plan in plans}) <= 2
 
 
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
 @pytest.mark.parametrize(
     ("op", "arguments", "is_left"),
     [
@@ -153,6 +159,23 @@ def test_row_counts_share_a_few_configs(width):
         ("var_mean", (torch.empty(64, 2**18, dtype=torch.bfloat16), 0), False),
         ("vstack", ([torch.empty(2, 8)] * 3,), True),
         ("vstack", ([torch.empty(8, 2).t()] * 3,), False),
+        ("mm", (half(1024, 1024), half(1024, 1024)), True),
+        ("mm", (half(1023, 1024), half(1024, 1024)), True),
+        ("mm", (half(1024, 1024), half(1023, 1024).t()), False),
+        ("mm", (half(64, 4095), half(4095, 4096)), True),
+        ("mm", (torch.empty(1024, 1023), torch.empty(1023, 1024)), True),
+        ("mv", (half(2048, 512), half(512)), False),
+        ("mv", (half(512, 2048).t(), half(512)), True),
+        ("conv2d", (half(8, 64, 16, 16), half(64, 64, 3, 3)), False),
+        ("conv2d", (half(8, 16, 16, 64).movedim(-1, 1), half(64, 64, 3, 3)), True),
+        ("conv2d", (half(8, 16, 16, 3).movedim(-1, 1), half(64, 3, 3, 3)), False),
+        ("conv2d", (torch.empty(8, 64, 16, 16), torch.empty(64, 64, 3, 3)), True),
+        ("batch_norm", (torch.empty(8, 4, 4, 64).movedim(-1, 1), None, None, None, None, True), True),
+        ("batch_norm", (half(8, 4, 4, 64).movedim(-1, 1), None, None, None, None, True), False),
+        ("batch_norm", (torch.empty(8, 64, 4, 4), None, None, None, None, True), False),
+        ("scaled_dot_product_attention", [half(1, 2, 256, 64)] * 3, True),
+        ("scaled_dot_product_attention", [*[half(1, 2, 256, 64)] * 3, half(256, 256)], True),
+        ("scaled_dot_product_attention", [*[half(1, 2, 256, 64)] * 3, half(256, 256) > 0], False),
     ],
 )
 def test_calls_where_pytorch_is_faster_are_left_to_it_unless_strict(op, arguments, is_left):
@@ -160,3 +183,32 @@ def test_calls_where_pytorch_is_faster_are_left_to_it_unless_strict(op, argument
         assert ("the vendor's library is faster" in str(kernport.explain(op, *arguments))) == is_left
         with kernport.strict():
             assert kernport.explain(op, *arguments).kernel
+
+
+def test_enable_overrides_cublas_only_where_the_op_is_named():
+    def is_overridden():
+        return "overrides.py" in torch._C._dispatch_dump("aten::mm")
+
+    with kernport.simulate("h100"), kernport.enable():
+        assert not is_overridden()
+        with kernport.enable("mm"):
+            assert is_overridden()
+
+
+@pytest.mark.parametrize(("chip", "is_registered"), [("h100", False), ("a100", False), ("mi300x", True)])
+def test_compiler_sees_the_product_that_the_library_mostly_gets(chip, is_registered):
+    with kernport.simulate(chip):
+        graph = make_fx(lambda x: kernport.ops.mm(x, x), tracing_mode="fake")(torch.ones(4, 4))
+    assert ("kernport.mm" in graph.code, "aten.mm" in graph.code) == (is_registered, not is_registered)
+
+
+def test_batch_norm_that_is_left_to_cudnn_keeps_its_backward_unless_it_is_traced():
+    x = torch.randn(2, 3, 3, 4).movedim(-1, 1).requires_grad_()
+
+    def normalize(x):
+        return kernport.ops.batch_norm(x, None, None, training=True)
+
+    with kernport.simulate("h100"), observe() as plans:
+        assert normalize(x).grad_fn.name() == "NativeBatchNormBackward0"
+        torch.compile(normalize, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert [bool(plan.kernel) for plan in plans] == [False, True, True]

@@ -1,4 +1,4 @@
-"""The reductions and indexing ops under `enable()`, `torch.compile` and autocast."""
+"""The general ops under `enable()`, `torch.compile` and autocast."""
 
 from functools import partial
 
@@ -46,6 +46,14 @@ def test_enable_gives_torch_randperm_the_kernels_order(device):
         assert torch.equal(torch.randperm(50, device=device), expected)
 
 
+def test_enable_serves_calls_of_any_size_where_aten_has_no_kernel():
+    x = torch.ones(2, 3, dtype=torch.bfloat16)
+    with kernport.simulate("mlu590"), kernport.enable("mm"):
+        assert_close(torch.mm(x, x.t(), torch.float32), torch.full((2, 2), 3.0))
+        with pytest.raises(NotImplementedError, match="neither ATen nor Kernport"):
+            torch.mm(x.double(), x.double().t(), torch.float64)
+
+
 def test_enable_weighs_a_selection_by_its_result():
     table, index = torch.randn(4_000_000, 8), torch.tensor([1, 2])
     with kernport.simulate("mlu590"), kernport.enable(), observe() as plans:
@@ -79,7 +87,9 @@ def test_compiled_randperm_draws_anew_on_each_call(plans, device):
     assert ran(plans) == {"randperm"}
 
 
-@pytest.mark.parametrize("op", ["max", "var_mean", "vector_norm", "vstack", "masked_fill"])
+@pytest.mark.parametrize(
+    "op", ["max", "var_mean", "vector_norm", "vstack", "masked_fill", "mm", "weight_norm"]
+)
 def test_registered_op_passes_opcheck(device, op):
     spec = kernport.get_op(op).spec
     tensors, options = spec.arguments(*spec.example(arguments(device)[0].t(), -1))
@@ -96,7 +106,9 @@ def test_result_sized_by_values_compiles_as_pytorchs_op(op):
         assert_close(compiled(*inputs), CALLS[op](TORCH, *inputs))
 
 
-@pytest.mark.parametrize("op", ["sum", "mean", "prod", "vector_norm", "var_mean", "kron", "vstack"])
+@pytest.mark.parametrize(
+    "op", ["sum", "mean", "prod", "vector_norm", "var_mean", "kron", "vstack", "addmm", "bmm", "mv", "conv2d"]
+)
 def test_autocast_gives_pytorchs_dtype(device, op):
     x, index = arguments(device)
     with torch.autocast(device.type, torch.bfloat16):

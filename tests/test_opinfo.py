@@ -12,6 +12,8 @@ DECLINED = (
     "it does not take float64",
     "the target holds no class indices",
     "the linear weight has further dims",
+    "it has dropout",
+    "the input has no channels",
 )
 
 

@@ -70,7 +70,8 @@ def with_kernels(work: Work, device: torch.device, *, may_be_empty: bool = False
             for spec, shape in work
         ]
     if plans and not (may_be_empty or any(plan.launch for plan in plans)):
-        raise CommandError(f"no kernel takes these calls: {(*plans[0].refusals, plans[0])[0].reason}")
+        reason = plans[0].refusals[0].reason if plans[0].refusals else plans[0].reason
+        raise CommandError(f"no kernel takes these calls: {reason}")
     return [item for item, plan in zip(work, plans, strict=True) if plan.launch]
 
 

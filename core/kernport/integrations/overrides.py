@@ -31,9 +31,9 @@ def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
             )
             keys = [f"Autograd{key}", key] if is_composite else [key]
             # All before the first override, which changes what the other key resolves to.
-            originals = [torch.library.get_kernel(f"aten::{aten.name}", name) for name in keys]
+            originals = [_original(aten, name) for name in keys]
             for name, original in zip(keys, originals, strict=True):
-                override = _override(operator, aten, original.call_boxed, records=name != key)
+                override = _override(operator, aten, original, records=name != key)
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                     library.impl(aten.name, override, name, with_keyset=True, allow_override=True)
@@ -43,8 +43,16 @@ def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
     return library
 
 
+def _original(aten: AtenOp, key: str) -> Callable[..., Any] | None:
+    """A young backend lacks some of ATen's kernels."""
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{aten.name}", key):
+        return None
+    call: Callable[..., Any] = torch.library.get_kernel(f"aten::{aten.name}", key).call_boxed
+    return call
+
+
 def _override(
-    operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any], *, records: bool
+    operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any] | None, *, records: bool
 ) -> Callable[..., Any]:
     spec, thread, find_answer = operator.spec, bypass.thread, plan_cache.answers.get
 
@@ -58,7 +66,7 @@ def _override(
             token, (device, elements) = current_token(), work
             question = override, token, device
             if (answer := find_answer(question)) is None:
-                answer = _policy(spec.name, aten, token, device)
+                answer = _policy(spec.name, aten, token, device, is_alone=original is None)
                 plan_cache.keep(plan_cache.answers, question, answer)
             fewest, strict = answer
             if elements >= fewest:
@@ -67,17 +75,21 @@ def _override(
                     named = aten.arguments(*args, **kwargs) if repays else None
                     if named is not None and _takes(operator, token, named, strict):
                         return operator.function(**named)
+        if original is None:
+            raise NotImplementedError(f"neither ATen nor Kernport has a kernel for this call of {aten.name}")
         return original(keyset, *args, **kwargs)
 
     return override
 
 
-def _policy(op: str, aten: AtenOp, token: str, device: torch.device) -> tuple[float, bool]:
+def _policy(op: str, aten: AtenOp, token: str, device: torch.device, *, is_alone: bool) -> tuple[float, bool]:
     """The fewest elements that go to the op, and whether it is strict."""
     scope = Scope.decode(token)
     if not (ownership := find_server(op, device, scope)):
         return math.inf, False
-    return (1, True) if scope.strict else (aten.elements_per_core * ownership.profile.cores, False)
+    return (
+        1 if scope.strict else 0 if is_alone else aten.elements_per_core * ownership.profile.cores
+    ), scope.strict
 
 
 def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], strict: bool) -> bool:

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
@@ -37,7 +38,7 @@ class Updates:
             if (tensor := tensors[at]) is not None:
                 # A compiler finds a mutation by the version, and counts it for PyTorch's op too.
                 hides = self._keeps_versions and not is_compiling() and not tensor.is_inference()
-                with torch.autograd._unsafe_preserve_version_counter(tensor) if hides else nullcontext():
+                with _unsafe_preserve_version_counter(tensor) if hides else nullcontext():
                     tensor.copy_(values)
         return outputs[:count]
 

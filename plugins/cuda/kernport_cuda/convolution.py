@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from kernport import Config, Descriptor, Launch, TensorInfo, ceil_div
+from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.addressing import SIZES, block_of, carried, unravel
 from kernport.kernels.convolution.geometry import Geometry, Sweep
 from kernport.kernels.convolution.implicit import Implicit
 from kernport.kernels.convolution.packing import Operand, permuted
 from kernport.kernels.convolution.parts import parts_of, split
-from kernport.kernels.convolution.steps import Steps
 from kernport.tuning.sizes import clamp_to_power_of_two
 from kernport_cuda.hopper import old_triton
 
@@ -123,12 +123,12 @@ def _planar_box(geometry: Geometry, pixels: int) -> Box | None:
     )
 
 
-def _images(steps: Steps, geometry: Geometry, operand: Operand, *, is_source: bool) -> TensorInfo:
+def _images(chain: Chain, geometry: Geometry, operand: Operand, *, is_source: bool) -> TensorInfo:
     def side(axis: Sweep) -> int:
         return axis.size if is_source else axis.count
 
     shape = geometry.images, side(geometry.rows), side(geometry.cols), operand.channels
-    return TensorInfo.dense(shape, steps.info(operand.name).dtype)
+    return TensorInfo.dense(shape, chain.info(operand.name).dtype)
 
 
 class Boxes(Implicit):
@@ -151,26 +151,26 @@ class Boxes(Implicit):
     def reads_planes(self, plane: int) -> bool:
         return False
 
-    def writes_planes(self, steps: Steps, geometry: Geometry) -> bool:
-        return _planar_box(geometry, _tile(steps.config, geometry)[1]) is not None
+    def writes_planes(self, chain: Chain, geometry: Geometry) -> bool:
+        return _planar_box(geometry, _tile(chain.config, geometry)[1]) is not None
 
-    def add_product(self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
-        bias, (filters, pixels) = steps.launch.tensors.get("bias"), _tile(steps.config, geometry)
+    def add_product(self, chain: Chain, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
+        bias, (filters, pixels) = chain.launch.tensors.get("bias"), _tile(chain.config, geometry)
         box = (y.planar and _planar_box(geometry, pixels)) or _boxes(geometry, pixels)[0]
-        result = steps.info(y.name) if y.planar else _images(steps, geometry, y, is_source=False)
+        result = chain.info(y.name) if y.planar else _images(chain, geometry, y, is_source=False)
         weights = TensorInfo.dense([geometry.filters, geometry.taps * x.channels], result.dtype)
         # The pipeline gets all the shared memory that the store's tile leaves.
-        room = steps.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
-        steps.add(
+        room = chain.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
+        chain.add(
             convolve_boxes,
             _count_boxes(geometry, box) * ceil_div(geometry.filters, filters),
-            [x.name, weight.name, bias and "bias", y.name],
-            {
-                x.name: Descriptor.over(_images(steps, geometry, x, is_source=True), *box, _CHANNELS),
-                weight.name: Descriptor.over(weights, filters, _CHANNELS),
-                y.name: Descriptor.over(result, *((1, filters, *box[1:]) if y.planar else (*box, filters))),
-            },
-            per_core=1,
+            [
+                (x.name, Descriptor.over(_images(chain, geometry, x, is_source=True), *box, _CHANNELS)),
+                (weight.name, Descriptor.over(weights, filters, _CHANNELS)),
+                "bias",
+                (y.name, Descriptor.over(result, *((1, filters, *box[1:]) if y.planar else (*box, filters)))),
+            ],
+            PROGRAMS_PER_CORE=1,
             **geometry.arguments(),
             **dict(zip(("IMAGES", "ROWS", "COLS"), box, strict=True)),
             channels=x.channels,
@@ -182,30 +182,30 @@ class Boxes(Implicit):
             STAGES=min(_MOST_STAGES, room // ((filters + pixels) * _CHANNELS)),
         )
 
-    def add_correlation(self, steps: Steps, geometry: Geometry, x: Operand, dy: Operand) -> str:
-        meta = steps.config.meta
+    def add_correlation(self, chain: Chain, geometry: Geometry, x: Operand, dy: Operand) -> str:
+        meta = chain.config.meta
         lines = [box for n in (meta["BLOCK_K"], meta["BLOCK_K"] // 2) for box in ((n, 1, 1), (1, 1, n))]
         box = next((box for box in lines if max(box) >= 16 and _fits_well(geometry, box)), None)
         # A tile spans no taps, so few channels would leave it small.
         if box is None or x.channels < meta["BLOCK_N"]:
-            return super().add_correlation(steps, geometry, x, dy)
-        filters, channels, line = _tile(steps.config, geometry)[0], meta["BLOCK_N"], max(box)
+            return super().add_correlation(chain, geometry, x, dy)
+        filters, channels, line = _tile(chain.config, geometry)[0], meta["BLOCK_N"], max(box)
         order = (1, 2, 0, 3) if box[0] > 1 else (0, 1, 2, 3)
-        upstream = permuted(_images(steps, geometry, dy, is_source=False), *order)
-        source = permuted(_images(steps, geometry, x, is_source=True), *order)
+        upstream = permuted(_images(chain, geometry, dy, is_source=False), *order)
+        source = permuted(_images(chain, geometry, x, is_source=True), *order)
         tiles = ceil_div(geometry.filters, filters) * geometry.taps * ceil_div(x.channels, channels)
         n_steps = _count_boxes(geometry, box)
-        n_parts, steps_a_part = split(n_steps, tiles, steps.launch.cores * meta["PARTS_PER_CORE"])
-        parts = parts_of(steps, n_parts, geometry.filters, geometry.taps, x.channels)
-        steps.add(
+        n_parts, steps_a_part = split(n_steps, tiles, chain.launch.cores * meta["PARTS_PER_CORE"])
+        parts = parts_of(chain, n_parts, geometry.filters, geometry.taps, x.channels)
+        chain.add(
             correlate_lines,
             n_parts * tiles,
-            [dy.name, x.name, parts],
-            {
-                dy.name: Descriptor.over(upstream, 1, 1, line, filters),
-                x.name: Descriptor.over(source, 1, 1, line, channels),
-            },
-            per_core=n_parts * tiles,  # it has no loop over tiles
+            [
+                (dy.name, Descriptor.over(upstream, 1, 1, line, filters)),
+                (x.name, Descriptor.over(source, 1, 1, line, channels)),
+                parts,
+            ],
+            PROGRAMS_PER_CORE=n_parts * tiles,  # it has no loop over tiles
             **geometry.arguments(),
             n_steps=n_steps,
             n_middle=upstream.shape[1],

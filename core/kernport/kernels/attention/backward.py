@@ -37,6 +37,18 @@ def _read_note(
     )
 
 
+@triton.jit
+def _add_products(
+    sums: tl.tensor, dscores: tl.tensor, rows: tl.tensor, TF32: tl.constexpr, REFINES: tl.constexpr
+) -> tl.tensor:
+    """The roundings of few terms do not average out, so with `REFINES` they get a product of their own."""
+    rounded = dscores.to(rows.dtype)
+    sums = dot(rounded, rows, sums, TF32)
+    if REFINES and rows.dtype != tl.float32:
+        sums = dot((dscores - rounded.to(tl.float32)).to(rows.dtype), rows, sums, TF32)
+    return sums
+
+
 @triton.jit(do_not_specialize=VARYING)
 def query_gradients(
     dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
@@ -56,8 +68,11 @@ def query_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The means come from the rounded result. Where one key has nearly all the weight, that rounding is as
+    large as the scores' gradients. Those add up to 0, so a pass that `REFINES` finds the error as their sum.
+    """
     n_blocks = tl.cdiv(n_noted, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         unit, block = locate_tile(pick_tile(turn, n_tiles, False, INDEX), n_units, n_blocks, section)
@@ -77,7 +92,6 @@ def query_gradients(
         levels, logs = load_statistics(stats_ptr, unit, queries, n_queries, FOLDED)
         means = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
         notes = notes_ptr + unit * N_NOTES * n_noted + queries
-        tl.store(notes, means, queries < n_noted)
         tl.store(notes + n_noted, levels, queries < n_noted)
         if not FOLDED:
             tl.store(notes + 2 * n_noted, logs, queries < n_noted)
@@ -94,11 +108,13 @@ def query_gradients(
                 bounds_ptr, batch, queries, n_queries, n_inner, mask_outer_stride, mask_inner_stride
             )
         start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
-        for EDGE in tl.static_range(0 if dq_ptr is None and dmask_ptr is None else 2):
-            n_steps = count_steps(start, low, high, stop, EDGE)
+        # Loops 0 and 1 refine the means, and 2 and 3 make the gradients. The odd ones take the edges.
+        shortfall = tl.zeros([BLOCK_M], tl.float32)
+        for LOOP in tl.static_range(0 if REFINES else 2, 2 if dq_ptr is None and dmask_ptr is None else 4):
+            n_steps = count_steps(start, low, high, stop, LOOP % 2)
             if n_steps > 0:
                 for index in range(n_steps):
-                    step = find_step(index, start, low, high, EDGE, BLOCK_N)
+                    step = find_step(index, start, low, high, LOOP % 2, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]
                     k = READ(
                         k_source, batch, head // group, step, n_keys,
@@ -111,18 +127,23 @@ def query_gradients(
                     mask = load_mask(
                         mask_ptr, mask_at, mask_rows, inside[:, None], keys, n_keys, mask_key_stride,
                         BY_QUERY, BY_KEY, MASK_VECTOR,
-                    ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
+                    ) if mask_ptr is not None and (LOOP % 2 or bounds_ptr is None) else None  # fmt: skip
                     scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
-                    if EDGE:
+                    if LOOP % 2:
                         scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
                     weights = to_weights(scores, levels[:, None], logs[:, None], factor, FOLDED)
                     dscores = weights * (dot(dy, tl.trans(v), None, TF32) - means[:, None])
-                    if dmask_ptr is not None:
+                    if LOOP < 2:
+                        shortfall += tl.sum(dscores, 1)
+                    if LOOP >= 2 and dmask_ptr is not None:
                         width = known_multiple(n_keys, MASK_VECTOR)
                         dmask_at = (unit * n_queries + queries[:, None]) * width + keys
                         tl.store(dmask_ptr + dmask_at, dscores, inside[:, None] & (keys < width))
-                    if dq_ptr is not None:
-                        dq = dot(dscores.to(k.dtype), k, dq, TF32)
+                    if LOOP >= 2 and dq_ptr is not None:
+                        dq = _add_products(dq, dscores, k, TF32, REFINES)
+            if LOOP == 1:
+                means += shortfall
+        tl.store(notes, means, queries < n_noted)
         if dq_ptr is not None:
             dq_at = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)
             store_rows(dq_ptr + dq_at, inside, dq * scale, K_WIDTH)
@@ -146,7 +167,7 @@ def key_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, REFINES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
@@ -215,11 +236,12 @@ def key_gradients(
                     # The products that only add to the sums come last, so that they overlap.
                     if dk_ptr is not None:
                         means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
-                        dscores = (weights * (dot(v, tl.trans(dy), None, TF32) - means)).to(q.dtype)
+                        dscores = weights * (dot(v, tl.trans(dy), None, TF32) - means)
+                        dscores = dscores if REFINES else dscores.to(q.dtype)
                     if dv_ptr is not None:
                         dv = dot(weights.to(dy.dtype), dy, dv, TF32)
                     if dk_ptr is not None:
-                        dk = dot(dscores, q, dk, TF32)
+                        dk = _add_products(dk, dscores, q, TF32, REFINES)
 
         batch += share * (n_units // n_shared)
         if dk_ptr is not None:

@@ -24,6 +24,7 @@ from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, 
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _LEAST_SPAN = 256
+_FEW_KEYS = 128
 _MERGED_PARTS = 16
 _PROGRAMS_PER_CORE = 2
 
@@ -193,6 +194,8 @@ class Gradients(Attention):
         grid, tiles = tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         tensors = [dy, q, *self.sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
+        # Few keys make that pass cheap, and a dominant key likely. float32 is chosen for its accuracy.
+        scalars["REFINES"] = sizes["keys"] <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
         by_queries, allocate = (
             bind(query_gradients, grid, tensors, **scalars, **tiles),
             bind.allocator(layout),

@@ -1,16 +1,14 @@
 """The host side of the sweep: its arguments, and the chain of launches that makes a call."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 
+from kernport.kernels.chains import Chain
 from kernport.kernels.channel_norms.engine import GROWTH_BITS, sweep
 from kernport.kernels.channel_norms.finishes import merge_parts, sum_groups
-from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
@@ -88,7 +86,6 @@ def _arguments(launch: Launch, config: Config) -> dict[str, Any]:
         "LONE": has_registers(launch) and config.meta["BLOCK_CHANNELS"] == 1,
         "DEPTH": min(config.meta["DEPTH"], config.meta["BLOCK_N"]),
         "STAGES": config.num_stages or 1,
-        "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
     }
     for name in "x", "dy", "out":
         for axis, step in zip(_AXES, launch.scalars["strides"].get(name, (0, 0, 0, 0)), strict=True):
@@ -99,29 +96,23 @@ def _arguments(launch: Launch, config: Config) -> dict[str, Any]:
     return arguments
 
 
-class Chain:
-    """Launches that run one after the other. They pick the call's tensors, and scratch ones, by name."""
-
+class Sweeps(Chain):
     def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
-        self._launch, self._config, self._bind = launch, config, bind
+        super().__init__(launch, config, bind)
         self._arguments = _arguments(launch, config)
-        self._infos: dict[str | None, TensorInfo | None] = {None: None}
-        self._infos.update(launch.tensors.items())
-        self._allocators: list[Callable[[], torch.Tensor]] = []
-        self._links: list[tuple[Runner, Callable[[Any], Any]]] = []
 
     def fold(self, n_parts: int) -> str:
         """Leaves the totals in parts, and gives their name. With given statistics it writes as well."""
-        parts = self._parts("parts", n_parts)
-        out = "out" if self._launch.scalars["GIVEN"] else None
+        parts = self._parts(n_parts)
+        out = "out" if self.launch.scalars["GIVEN"] else None
         self._sweep([*_INPUTS, None, None, out, None, None, parts], n_parts, n_parts, FOLDS=True)
         return parts
 
     def merge(self, parts: str, n_parts: int) -> str:
-        merged, (channels, lanes) = self._parts("merged", 1), self._small_tile(1024)
+        merged, (channels, lanes) = self._parts(1), self._small_tile(1024)
         self._add(
             merge_parts,
-            count_tiles(self._launch, channels),
+            count_tiles(self.launch, channels),
             [parts, merged],
             n_parts=n_parts,
             BLOCK_CHANNELS=channels,
@@ -140,21 +131,19 @@ class Chain:
     ) -> Runner:
         """The sweep that leaves the call's results, and the runner of the whole chain."""
         names = [*_INPUTS, *_RUNNING, "out" if writes else None, "first", "second", parts]
-        flags["FOLDS"] = parts is None and needs_totals(self._launch)
-        backward, groups, channels = (
-            self._launch.kernel.backward,
-            *map(self._launch.sizes.get, ("groups", "channels")),
-        )
+        flags["FOLDS"] = parts is None and needs_totals(self.launch)
+        backward, sizes = self.launch.kernel.backward, self.launch.sizes
+        groups, channels = sizes["groups"], sizes["channels"]
         across = ("first", "second") if backward else _RUNNING
-        if groups == 1 or not any(map(self._infos.get, across)):
+        if groups == 1 or not any(map(self.has, across)):
             self._sweep(names, n_shares, n_parts, **flags)
-            return self._runner()
+            return self.runner()
         # Each group leaves its own, and another launch adds them up.
         layout = TensorInfo.dense([groups, channels], torch.float32)
         each = {name: name for name in ("first", "second")}
         for name in each:
-            if bool(self._infos.get(name)) == backward:
-                each[name] = self._scratch(f"{name} of each group", layout)
+            if self.has(name) == backward:
+                each[name] = self.scratch(layout)
         self._sweep(
             [None if n in _RUNNING else each.get(n or "", n) for n in names], n_shares, n_parts, **flags
         )
@@ -166,43 +155,24 @@ class Chain:
             BLOCK_CHANNELS=block_channels,
             BLOCK_GROUPS=lanes,
         )
-        return self._runner()
+        return self.runner()
 
     def _sweep(self, names: Sequence[str | None], n_shares: int, n_parts: int, **flags: Any) -> None:
         defaults: Mapping[str, Any] = {"ONE_STEP": False, "BLOCK_PARTS": 1}
-        n_tiles = count_tiles(self._launch, self._config.meta["BLOCK_CHANNELS"]) * n_shares
+        n_tiles = count_tiles(self.launch, self.config.meta["BLOCK_CHANNELS"]) * n_shares
         own_steps = ceil_div(self._arguments["n_steps"], n_shares)
         flags["n_laps"] = ceil_div((own_steps - 1).bit_length(), GROWTH_BITS.value)
         self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
 
     def _small_tile(self, most_lanes: int) -> tuple[int, int]:
         """Few channels, so that there are enough programs, and each has all its loads in flight at once."""
-        elements = clamp_to_power_of_two(self._launch.tile_elements(self._config) // 2, 1, 4096)
-        channels = min(8, next_power_of_two(self._launch.sizes["channels"]), elements)
+        elements = clamp_to_power_of_two(self.launch.tile_elements(self.config) // 2, 1, 4096)
+        channels = min(8, next_power_of_two(self.launch.sizes["channels"]), elements)
         return channels, min(most_lanes, elements // channels)
 
-    def _parts(self, name: str, n_parts: int) -> str:
-        shape = [self._launch.sizes["groups"], 2 * self._launch.sizes["channels"] + 1, n_parts]
-        return self._scratch(name, TensorInfo.dense(shape, torch.float32))
-
-    def _scratch(self, name: str, layout: TensorInfo) -> str:
-        self._infos[name] = layout
-        self._allocators.append(self._bind.allocator(layout))
-        return name
+    def _parts(self, n_parts: int) -> str:
+        shape = [self.launch.sizes["groups"], 2 * self.launch.sizes["channels"] + 1, n_parts]
+        return self.scratch(TensorInfo.dense(shape, torch.float32))
 
     def _add(self, function: Any, n_tiles: int, names: Sequence[str | None], **scalars: Any) -> None:
-        grid, turns = limited_grid(self._launch, self._config, n_tiles)
-        positions = {name: at for at, name in enumerate(self._infos)}
-        infos = [self._infos.get(name) for name in names]
-        runner = self._bind(function, grid, infos, **{**self._arguments, **turns, **scalars})
-        self._links.append((runner, itemgetter(*(positions.get(name, 0) for name in names))))
-
-    def _runner(self) -> Runner:
-        links, allocators = self._links, self._allocators
-
-        def run(*tensors: Any) -> None:
-            everything = None, *tensors, *[allocate() for allocate in allocators]
-            for runner, pick in links:
-                runner(*pick(everything))
-
-        return run
+        self.add(function, n_tiles, names, **{**self._arguments, **scalars})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kernport.kernels.channel_norms.launches import (
-    Chain,
+    Sweeps,
     count_steps,
     count_terms,
     count_tiles,
@@ -108,7 +108,7 @@ class Given(_Sweeping):
         return [self.shaped(launch, 4, _run(launch, _LINE_BYTES))]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        return Chain(launch, config, bind).finish(count_steps(launch, config.meta["BLOCK_N"]), ONE_STEP=True)
+        return Sweeps(launch, config, bind).finish(count_steps(launch, config.meta["BLOCK_N"]), ONE_STEP=True)
 
 
 class Tiled(_Sweeping):
@@ -131,8 +131,11 @@ class Tiled(_Sweeping):
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_CHANNELS": self.most_channels(launch)}
 
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_CHANNELS" if launch.scalars["interleaved"] else None
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        return Chain(launch, config, bind).finish(ONE_STEP=True)
+        return Sweeps(launch, config, bind).finish(ONE_STEP=True)
 
 
 class Looped(_Sweeping):
@@ -155,7 +158,7 @@ class Looped(_Sweeping):
         return [self.shaped(launch, clamp_to_power_of_two(warps, 4, most), run)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        return Chain(launch, config, bind).finish()
+        return Sweeps(launch, config, bind).finish()
 
 
 class Split(_Sweeping):
@@ -169,13 +172,13 @@ class Split(_Sweeping):
         return [self.shaped(launch, 4, _run(launch, _LINE_BYTES), PARTS_PER_CORE=per_core)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        channels, chain = config.meta["BLOCK_CHANNELS"], Chain(launch, config, bind)
+        channels, sweeps = config.meta["BLOCK_CHANNELS"], Sweeps(launch, config, bind)
         n_steps = count_steps(launch, config.meta["BLOCK_N"])
         programs = config.meta["PARTS_PER_CORE"] * launch.profile.cores
         n_parts = max(1, min(n_steps, programs // count_tiles(launch, channels)))
-        parts, lanes = chain.fold(n_parts), _MERGED_BY_WRITERS if channels == 1 else 1
+        parts, lanes = sweeps.fold(n_parts), _MERGED_BY_WRITERS if channels == 1 else 1
         if n_parts > lanes:
-            parts, n_parts, lanes = chain.merge(parts, n_parts), 1, 1
+            parts, n_parts, lanes = sweeps.merge(parts, n_parts), 1, 1
         if launch.scalars["GIVEN"] or not launch.tensors["out"]:
-            return chain.finish(1, parts, n_parts, writes=False, BLOCK_PARTS=lanes)
-        return chain.finish(n_steps, parts, n_parts, ONE_STEP=True, BLOCK_PARTS=lanes)
+            return sweeps.finish(1, parts, n_parts, writes=False, BLOCK_PARTS=lanes)
+        return sweeps.finish(n_steps, parts, n_parts, ONE_STEP=True, BLOCK_PARTS=lanes)

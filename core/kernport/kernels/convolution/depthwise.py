@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.packing import Operand, grouped, packed, permuted, vector_of
 from kernport.kernels.convolution.parts import finish, parts_of, split
-from kernport.kernels.convolution.steps import Steps
 from kernport.kernels.convolution.windows import MOST_UNROLLED, TAPS_A_PROGRAM, slide, sum_pixels, sum_taps
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import ceil_div, next_power_of_two
@@ -14,15 +14,15 @@ _MOST_FILTERS = 8
 _SUMMED_ELEMENTS = 4096
 
 
-def add_bias_gradient(steps: Steps, dy: Operand, geometry: Geometry) -> None:
-    depth, profile = geometry.groups * dy.channels, steps.launch.profile
-    elements = steps.elements(_SUMMED_ELEMENTS)
+def add_bias_gradient(chain: Chain, dy: Operand, geometry: Geometry) -> None:
+    depth, profile = geometry.groups * dy.channels, chain.launch.profile
+    elements = chain.elements(_SUMMED_ELEMENTS)
     block_channels = min(next_power_of_two(depth), 4 if dy.planar else 64)
     across, block_pixels = ceil_div(depth, block_channels), elements // block_channels
-    programs = steps.launch.cores * (8 if profile.register_bytes else 1)
+    programs = chain.launch.cores * (8 if profile.register_bytes else 1)
     n_parts, steps_a_part = split(ceil_div(geometry.pixels, block_pixels), across, programs)
-    parts = parts_of(steps, n_parts, geometry.groups, 1, dy.channels)
-    steps.add(
+    parts = parts_of(chain, n_parts, geometry.groups, 1, dy.channels)
+    chain.add(
         sum_pixels,
         n_parts * across,
         [dy.name, parts],
@@ -31,11 +31,11 @@ def add_bias_gradient(steps: Steps, dy: Operand, geometry: Geometry) -> None:
         depth=depth,
         steps_a_part=steps_a_part,
         PLANAR=dy.planar,
-        VECTOR=vector_of(steps.info(dy.name), geometry.plane if dy.planar else depth),
+        VECTOR=vector_of(chain.info(dy.name), geometry.plane if dy.planar else depth),
         BLOCK_CHANNELS=block_channels,
         BLOCK_PIXELS=block_pixels,
     )
-    finish(steps, parts, "dbias", geometry.filters, (geometry.filters, 0, 1))
+    finish(chain, parts, "dbias", geometry.filters, (geometry.filters, 0, 1))
 
 
 class Depthwise(Schedule):
@@ -74,54 +74,54 @@ class Depthwise(Schedule):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        steps, geometry, planar = Steps(launch, config, bind), Geometry.of(launch), launch.scalars["planar"]
+        chain, geometry, planar = Chain(launch, config, bind), Geometry.of(launch), launch.scalars["planar"]
 
         def operand(name: str) -> Operand:
-            return packed(steps, name, grouped(launch.tensor(name), geometry.groups), planar=planar)
+            return packed(chain, name, grouped(launch.tensor(name), geometry.groups), planar=planar)
 
         if not launch.kernel.backward:
-            _add_slide(steps, geometry, operand("x"), "y")
-            return steps.runner()
+            _add_slide(chain, geometry, operand("x"), "y")
+            return chain.runner()
         dy = operand("dy")
-        if steps.has("dx"):
-            _add_slide(steps, geometry.transposed(), dy, "dx")
-        if steps.has("dweight"):
-            _add_weight_gradient(steps, geometry, dy, operand("x"))
-        if steps.has("dbias"):
-            add_bias_gradient(steps, dy, geometry)
-        return steps.runner()
+        if chain.has("dx"):
+            _add_slide(chain, geometry.transposed(), dy, "dx")
+        if chain.has("dweight"):
+            _add_weight_gradient(chain, geometry, dy, operand("x"))
+        if chain.has("dbias"):
+            add_bias_gradient(chain, dy, geometry)
+        return chain.runner()
 
 
-def _vector(steps: Steps, geometry: Geometry, x: Operand) -> int:
-    return 1 if x.planar else vector_of(steps.info(x.name), geometry.groups)
+def _vector(chain: Chain, geometry: Geometry, x: Operand) -> int:
+    return 1 if x.planar else vector_of(chain.info(x.name), geometry.groups)
 
 
-def _add_slide(steps: Steps, geometry: Geometry, x: Operand, result: str) -> None:
-    meta, bias = steps.config.meta, steps.launch.tensors.get("bias")
-    weight = packed(steps, "weight", permuted(grouped(steps.info("weight"), 1), 1, 2, 0, 3, 4))
+def _add_slide(chain: Chain, geometry: Geometry, x: Operand, result: str) -> None:
+    meta, bias = chain.config.meta, chain.launch.tensors.get("bias")
+    weight = packed(chain, "weight", permuted(grouped(chain.info("weight"), 1), 1, 2, 0, 3, 4))
     across = ceil_div(geometry.groups * geometry.filters, meta["BLOCK_CHANNELS"])
     col_taps = ceil_div(geometry.cols.taps, geometry.cols.period)
-    steps.add(
+    chain.add(
         slide,
         ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]) * geometry.phases * across,
-        [x.name, weight.name, bias and "bias", result],
+        [x.name, weight.name, "bias", result],
         **geometry.arguments(),
         bias_stride=bias.strides[0] if bias else 0,
         CHANNELS=geometry.channels,
         FILTERS=geometry.filters,
         PLANAR=x.planar,
-        VECTOR=_vector(steps, geometry, x),
+        VECTOR=_vector(chain, geometry, x),
         UNROLLED=min(col_taps, MOST_UNROLLED.value),
     )
 
 
-def _add_weight_gradient(steps: Steps, geometry: Geometry, dy: Operand, x: Operand) -> None:
-    meta, depth = steps.config.meta, geometry.groups * geometry.filters
+def _add_weight_gradient(chain: Chain, geometry: Geometry, dy: Operand, x: Operand) -> None:
+    meta, depth = chain.config.meta, geometry.groups * geometry.filters
     tiles = ceil_div(depth, meta["BLOCK_CHANNELS"]) * ceil_div(geometry.taps, TAPS_A_PROGRAM)
-    programs = steps.launch.profile.cores * meta["PARTS_PER_CORE"]
+    programs = chain.launch.profile.cores * meta["PARTS_PER_CORE"]
     n_parts, steps_a_part = split(ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]), tiles, programs)
-    parts = parts_of(steps, n_parts, 1, geometry.taps, depth)
-    steps.add(
+    parts = parts_of(chain, n_parts, 1, geometry.taps, depth)
+    chain.add(
         sum_taps,
         n_parts * tiles,
         [dy.name, x.name, parts],
@@ -129,6 +129,6 @@ def _add_weight_gradient(steps: Steps, geometry: Geometry, dy: Operand, x: Opera
         steps_a_part=steps_a_part,
         FILTERS=geometry.filters,
         PLANAR=x.planar,
-        VECTOR=_vector(steps, geometry, x),
+        VECTOR=_vector(chain, geometry, x),
     )
-    finish(steps, parts, "dweight", depth, (0, 1, geometry.taps))
+    finish(chain, parts, "dweight", depth, (0, 1, geometry.taps))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.depthwise import add_bias_gradient
 from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.packing import (
@@ -16,7 +17,6 @@ from kernport.kernels.convolution.packing import (
 )
 from kernport.kernels.convolution.parts import finish_weight, parts_of, split
 from kernport.kernels.convolution.products import convolve, correlate
-from kernport.kernels.convolution.steps import Steps
 from kernport.kernels.convolution.tiling import (
     AXES,
     LEAST_VECTOR,
@@ -57,41 +57,41 @@ class Implicit(Schedule):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        steps, geometry, weight = Steps(launch, config, bind), Geometry.of(launch), launch.tensor("weight")
+        chain, geometry, weight = Chain(launch, config, bind), Geometry.of(launch), launch.tensor("weight")
         if not launch.kernel.backward:
-            self._add_convolution(steps, *self._source(steps, geometry), grouped(weight, 1), "y")
-            return steps.runner()
+            self._add_convolution(chain, *self._source(chain, geometry), grouped(weight, 1), "y")
+            return chain.runner()
         view = grouped(launch.tensor("dy"), geometry.groups)
-        dy = self._operand(steps, "dy", view, shifted=steps.has("dx") and not geometry.is_pointwise)
-        if steps.has("dx"):
+        dy = self._operand(chain, "dy", view, shifted=chain.has("dx") and not geometry.is_pointwise)
+        if chain.has("dx"):
             by_channel = permuted(grouped(weight, geometry.groups, 0), 2, 0, 1, 3, 4)
-            self._add_convolution(steps, geometry.transposed(), dy, by_channel, "dx")
-        if steps.has("dbias"):
-            exact = packed(steps, "dy", view, planar=launch.scalars["planar"]) if dy.is_rounded else dy
-            add_bias_gradient(steps, exact, geometry)
-        if steps.has("dweight"):
-            finish_weight(steps, self.add_correlation(steps, *self._source(steps, geometry), dy))
-        return steps.runner()
+            self._add_convolution(chain, geometry.transposed(), dy, by_channel, "dx")
+        if chain.has("dbias"):
+            exact = packed(chain, "dy", view, planar=launch.scalars["planar"]) if dy.is_rounded else dy
+            add_bias_gradient(chain, exact, geometry)
+        if chain.has("dweight"):
+            finish_weight(chain, self.add_correlation(chain, *self._source(chain, geometry), dy))
+        return chain.runner()
 
     def reads_planes(self, plane: int) -> bool:
         """Whether the products take a planar image that no tap shifts."""
         return plane % LEAST_VECTOR == 0
 
-    def writes_planes(self, steps: Steps, geometry: Geometry) -> bool:
+    def writes_planes(self, chain: Chain, geometry: Geometry) -> bool:
         """If not, a further pass makes them. That costs less than storing single elements from a product."""
         return geometry.phases == 1 and geometry.plane % 2 == 0
 
-    def add_product(self, steps: Steps, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
+    def add_product(self, chain: Chain, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
         """The weight is [groups * filters, taps, channels], for `dx` [filters, taps, groups * channels]."""
-        launch, info, bias = steps.launch, steps.info(y.name), steps.launch.tensors.get("bias")
+        launch, info, bias = chain.launch, chain.info(y.name), chain.launch.tensors.get("bias")
         tap_stride = x.channels * (geometry.groups if launch.kernel.backward else 1)
         filter_stride = geometry.taps * tap_stride
-        filters, pixels, terms = _blocks(steps, convolution_extents(launch, geometry))
+        filters, pixels, terms = _blocks(chain, convolution_extents(launch, geometry))
         across = geometry.phases * geometry.groups * ceil_div(geometry.filters, filters)
-        steps.add(
+        chain.add(
             convolve,
             ceil_div(geometry.pixels, pixels) * across,
-            [x.name, weight.name, bias and "bias", y.name],
+            [x.name, weight.name, "bias", y.name],
             **geometry.arguments(),
             channels=x.channels,
             filters=geometry.filters,
@@ -111,16 +111,16 @@ class Implicit(Schedule):
             ROUNDED=x.is_rounded,
         )
 
-    def add_correlation(self, steps: Steps, geometry: Geometry, x: Operand, dy: Operand) -> str:
+    def add_correlation(self, chain: Chain, geometry: Geometry, x: Operand, dy: Operand) -> str:
         """Gives the parts of the weight's gradient."""
-        launch, dweight = steps.launch, steps.info("dweight")
+        launch, dweight = chain.launch, chain.info("dweight")
         _, n_terms, n_pixels = extents = correlation_extents(launch, geometry)
-        filters, terms, pixels = _blocks(steps, extents)
+        filters, terms, pixels = _blocks(chain, extents)
         tiles = geometry.groups * ceil_div(geometry.filters, filters) * ceil_div(n_terms, terms)
-        programs = launch.cores * steps.config.meta["PARTS_PER_CORE"]
+        programs = launch.cores * chain.config.meta["PARTS_PER_CORE"]
         n_parts, steps_a_part = split(ceil_div(n_pixels, pixels), tiles, programs)
-        parts = parts_of(steps, n_parts, dweight.shape[0], geometry.taps, x.channels)
-        steps.add(
+        parts = parts_of(chain, n_parts, dweight.shape[0], geometry.taps, x.channels)
+        chain.add(
             correlate,
             n_parts * tiles,
             [dy.name, x.name, parts],
@@ -142,39 +142,39 @@ class Implicit(Schedule):
         )
         return parts
 
-    def _operand(self, steps: Steps, name: str, view: TensorInfo, *, shifted: bool) -> Operand:
+    def _operand(self, chain: Chain, name: str, view: TensorInfo, *, shifted: bool) -> Operand:
         _, _, channels, height, width = view.shape
         padded = padded_channels(view, channels)
         if not shifted and padded == channels and self.reads_planes(height * width) and is_dense(view, True):
             return Operand(name=name, planar=True, channels=channels)
         # Each tap would round the same element again.
-        rounded = shifted and rounds_to_tf32(steps.launch)
-        return packed(steps, name, view, padded=padded, rounded=rounded)
+        rounded = shifted and rounds_to_tf32(chain.launch)
+        return packed(chain, name, view, padded=padded, rounded=rounded)
 
-    def _source(self, steps: Steps, geometry: Geometry) -> tuple[Geometry, Operand]:
+    def _source(self, chain: Chain, geometry: Geometry) -> tuple[Geometry, Operand]:
         """The input. If it must be packed, then without the pixels that a stride skips."""
-        view = grouped(steps.info("x"), geometry.groups)
+        view = grouped(chain.info("x"), geometry.groups)
         if (thinned := geometry.thinned()) and not is_dense(view, planar=False):
             *outer, row_stride, col_stride = view.strides
             strides = *outer, row_stride * geometry.rows.stride, col_stride * geometry.cols.stride
             shape = *view.shape[:3], thinned.rows.size, thinned.cols.size
             geometry, view = thinned, replace(view, shape=shape, strides=strides)
-        return geometry, self._operand(steps, "x", view, shifted=not geometry.is_pointwise)
+        return geometry, self._operand(chain, "x", view, shifted=not geometry.is_pointwise)
 
     def _add_convolution(
-        self, steps: Steps, geometry: Geometry, x: Operand, weights: TensorInfo, result: str
+        self, chain: Chain, geometry: Geometry, x: Operand, weights: TensorInfo, result: str
     ) -> None:
-        y = Operand(name=result, planar=steps.launch.scalars["planar"], channels=geometry.filters)
-        weight = packed(steps, "weight", weights, padded=x.channels, rounded=x.is_rounded)
-        if not y.planar or self.writes_planes(steps, geometry):
-            self.add_product(steps, geometry, x, weight, y)
+        y = Operand(name=result, planar=chain.launch.scalars["planar"], channels=geometry.filters)
+        weight = packed(chain, "weight", weights, padded=x.channels, rounded=x.is_rounded)
+        if not y.planar or self.writes_planes(chain, geometry):
+            self.add_product(chain, geometry, x, weight, y)
             return
-        images, depth, height, width = steps.info(result).shape
+        images, depth, height, width = chain.info(result).shape
         layout = TensorInfo.dense([images, height, width, depth], weights.dtype)
-        staged = replace(y, name=steps.scratch(layout), planar=False)
-        self.add_product(steps, geometry, x, weight, staged)
-        add_copy(steps, staged.name, grouped(permuted(layout, 0, 3, 1, 2), geometry.groups), y)
+        staged = replace(y, name=chain.scratch(layout), planar=False)
+        self.add_product(chain, geometry, x, weight, staged)
+        add_copy(chain, staged.name, grouped(permuted(layout, 0, 3, 1, 2), geometry.groups), y)
 
 
-def _blocks(steps: Steps, extents: Extents) -> Extents:
-    return cut(steps.launch, [steps.config.meta[axis] for axis in AXES], extents)
+def _blocks(chain: Chain, extents: Extents) -> Extents:
+    return cut(chain.launch, [chain.config.meta[axis] for axis in AXES], extents)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import triton
 import triton.language as tl
 
+from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.addressing import (
     block_of,
     channel_offsets,
@@ -18,7 +19,6 @@ from kernport.kernels.convolution.addressing import (
     plane_of,
     unravel,
 )
-from kernport.kernels.convolution.steps import Steps
 from kernport.kernels.dots import nearest_tf32
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
@@ -108,19 +108,19 @@ def is_dense(view: TensorInfo, planar: bool) -> bool:
 
 
 def packed(
-    steps: Steps, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0, rounded: bool = False
+    chain: Chain, name: str, view: TensorInfo, *, planar: bool = False, padded: int = 0, rounded: bool = False
 ) -> Operand:
     """The tensor itself if it will do, or else a copy."""
     operand = Operand(name=name, planar=planar, channels=padded or view.shape[2], is_rounded=rounded)
     if operand.channels == view.shape[2] and is_dense(view, planar) and not rounded:
         return operand
     layout = TensorInfo.dense([math.prod(view.shape) // view.shape[2] * operand.channels], view.dtype)
-    operand = replace(operand, name=steps.scratch(layout))
-    add_copy(steps, name, view, operand)
+    operand = replace(operand, name=chain.scratch(layout))
+    add_copy(chain, name, view, operand)
     return operand
 
 
-def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
+def add_copy(chain: Chain, source: str, view: TensorInfo, to: Operand) -> None:
     images, groups, channels, height, width = view.shape
     depth, plane = groups * to.channels, height * width
     strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
@@ -134,10 +134,10 @@ def add_copy(steps: Steps, source: str, view: TensorInfo, to: Operand) -> None:
         has_runs = (group_stride, channel_stride) == (to.channels * (groups > 1), int(channels > 1))
         run = math.gcd(depth, image_stride, row_stride, col_stride) if channels == to.channels else 1
     vector = vector_of(view, run) if has_runs and view.aligned else 1
-    elements = steps.elements(_MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2) // (1 + to.planar)
+    elements = chain.elements(_MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2) // (1 + to.planar)
     block_channels = min(next_power_of_two(depth), _MOST_CHANNELS)
     block_pixels = elements // block_channels
-    steps.add(
+    chain.add(
         pack,
         ceil_div(images * plane, block_pixels) * ceil_div(depth, block_channels),
         [source, to.name],

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.addressing import block_of, load_where, unravel
-from kernport.kernels.convolution.steps import Steps
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
 from kernport.tuning.sizes import ceil_div
@@ -50,22 +50,22 @@ def split(n_steps: int, tiles: int, programs: int) -> tuple[int, int]:
     return ceil_div(n_steps, steps_a_part), steps_a_part
 
 
-def parts_of(steps: Steps, n_parts: int, filters: int, taps: int, padded: int) -> str:
-    return steps.scratch(TensorInfo.dense([n_parts, filters, taps, padded], torch.float32))
+def parts_of(chain: Chain, n_parts: int, filters: int, taps: int, padded: int) -> str:
+    return chain.scratch(TensorInfo.dense([n_parts, filters, taps, padded], torch.float32))
 
 
-def finish_weight(steps: Steps, parts: str) -> None:
-    dweight = steps.info("dweight")
+def finish_weight(chain: Chain, parts: str) -> None:
+    dweight = chain.info("dweight")
     filter_stride, channel_stride, _, tap_stride = dweight.strides
-    finish(steps, parts, "dweight", dweight.shape[1], (filter_stride, tap_stride, channel_stride))
+    finish(chain, parts, "dweight", dweight.shape[1], (filter_stride, tap_stride, channel_stride))
 
 
-def finish(steps: Steps, parts: str, name: str, channels: int, strides: Sequence[int]) -> None:
+def finish(chain: Chain, parts: str, name: str, channels: int, strides: Sequence[int]) -> None:
     """The gradient has these strides between filters, taps and channels."""
-    n_parts, filters, taps, padded = steps.info(parts).shape
-    width, elements = filters * taps * channels, steps.elements(_MOST_ELEMENTS)
+    n_parts, filters, taps, padded = chain.info(parts).shape
+    width, elements = filters * taps * channels, chain.elements(_MOST_ELEMENTS)
     block_parts = min(4 if n_parts <= 8 else 16 if n_parts <= 64 else 128, elements // 16)
-    steps.add(
+    chain.add(
         add_parts,
         ceil_div(width, elements // block_parts),
         [parts, name],

@@ -77,7 +77,9 @@ def _batch_norm_arguments(
     if not is_floating(input):
         return NOT_FLOATING
     are_numbers = isinstance(momentum, _NUMBERS) and isinstance(eps, _NUMBERS)
-    if input.dim() < 2 or type(training) is not bool or not are_numbers:
+    if input.dim() < 2:
+        return "the input has no channels"
+    if type(training) is not bool or not are_numbers:
         return IRREGULAR
     if wants_gradient(running_mean, running_var):
         return "the running statistics require a gradient"
@@ -152,7 +154,7 @@ def _forward(
     running_mean: Tensor | None, running_var: Tensor | None,
     training: bool, momentum: float, eps: float, keeps: bool,
 ) -> Tensors:  # fmt: skip
-    statistics = (running_mean, running_var) if training else (mean, variance)
+    statistics: tuple[Any, Any] = (running_mean, running_var) if training else (mean, variance)
     function = _instance_norm if per_sample else _batch_norm
     output = function(input, *statistics, weight, bias, training, momentum, eps)
     output = output.contiguous(memory_format=_format(input, not per_sample))

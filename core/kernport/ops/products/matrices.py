@@ -163,15 +163,12 @@ def _gradients(
     """The gradient of a transposed factor is laid out like it, which saves autograd a copy."""
     upstream = upstream.to(dtype)
 
-    def times(left: Tensor, right: Tensor) -> Tensor:
-        result: Tensor
+    def times(left: Tensor, right: Tensor) -> Any:
         if alpha == 1:
-            result = call(mm if left.dim() == 2 else bmm, left, right)
-        else:
-            result = call(addmm, left.new_empty(()), left, right, beta=0, alpha=alpha)
-        return result
+            return call(mm if left.dim() == 2 else bmm, left, right)
+        return call(addmm, left.new_empty(()), left, right, beta=0, alpha=alpha)
 
-    def laid_out(which: int, left: Tensor, right: Tensor) -> Tensor:
+    def laid_out(which: int, left: Tensor, right: Tensor) -> Any:
         return times(right.mT, left.mT).mT if turned[which] else times(left, right)
 
     return (

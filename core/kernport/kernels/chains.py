@@ -1,7 +1,7 @@
 """A runner that is several launches, on the stage's tensors and on scratch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -17,8 +17,8 @@ _INT32_SPAN = 2**30
 _BYTES_AN_ELEMENT = 56
 
 
-class Steps:
-    """Binds the launches in their order. They name their tensors; None is an absent one."""
+class Chain:
+    """Binds the launches in their order. They name their tensors, and a name that the call lacks is None."""
 
     def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
         self.launch, self.config, self._bind = launch, config, bind
@@ -46,18 +46,20 @@ class Steps:
         return name
 
     def add(
-        self, function: Any, n_tiles: int, tensors: Sequence[str | None],
-        views: Mapping[str, TensorInfo] | None = None, *, per_core: int = 0, **arguments: Any,
+        self, function: Any, n_tiles: int, tensors: Sequence[str | tuple[str, TensorInfo] | None],
+        /, **arguments: Any,
     ) -> None:  # fmt: skip
-        """`views` stand in for some tensors' own layouts, as descriptors do. `per_core` caps the grid."""
+        """A name may come with another layout, such as a descriptor. `PROGRAMS_PER_CORE` caps this grid."""
+        per_core = arguments.get("PROGRAMS_PER_CORE")
         config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
         grid, turns = limited_grid(self.launch, config, n_tiles)
-        infos = [(views or {}).get(name or "", self._infos[name]) for name in tensors]
+        pairs = [item if isinstance(item, tuple) else (item, self._infos.get(item)) for item in tensors]
+        infos, positions = [info for _, info in pairs], {name: at for at, name in enumerate(self._infos)}
         is_large = any(info and max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks
         run = self._bind(function, grid, infos, **turns, INDEX=index, ANY_MASKS=any_masks, **arguments)
-        self._launches.append((run, itemgetter(*map(list(self._infos).index, tensors))))
+        self._launches.append((run, itemgetter(*(positions.get(name, 0) for name, _ in pairs))))
 
     def runner(self) -> Runner:
         allocators, launches = self._allocators, self._launches

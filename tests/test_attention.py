@@ -1,0 +1,161 @@
+"""What scaled_dot_product_attention promises beyond its samples."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import kernport
+from kernport.explanation import explain_on
+from kernport.ops import scaled_dot_product_attention as attention
+from kernport.runtime.binding import list_bindings, load_nothing, prepare
+from kernport.testing import compare_with_pytorch, observe
+
+OP = "scaled_dot_product_attention"
+
+
+def inputs(device, query, key, dtype=torch.float32):
+    return [(torch.randn(shape, device=device) / 2).to(dtype) for shape in (query, key, key)]
+
+
+def planned(chip, length, **keywords):
+    x = torch.empty(2, 8, length, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with kernport.simulate(chip), kernport.strict():
+        found = explain_on(torch.device("cpu"), OP, x, x, x, keywords, load=load_nothing)
+    return found.forward, found.backward
+
+
+def test_four_query_heads_share_two_key_heads(device):
+    value = torch.tensor([1.0, 5.0], device=device).view(1, 2, 1, 1).expand(1, 2, 3, 8)
+    query, key, _ = inputs(device, (1, 4, 2, 8), (1, 2, 3, 8))
+    assert_close(attention(query, key, value, enable_gqa=True)[0, :, 0, 0].tolist(), [1.0, 1.0, 5.0, 5.0])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 4), (4, 2)])
+def test_causal_mask_starts_at_the_top_left(device, queries, keys):
+    value = torch.arange(keys, dtype=torch.float32, device=device)[:, None]
+    output = attention(value.new_zeros(queries, 1), torch.zeros_like(value), value, is_causal=True)
+    assert_close(output.flatten().tolist(), [min(row, keys - 1) / 2 for row in range(queries)])
+
+
+@pytest.mark.parametrize("hidden", [False, -math.inf])
+def test_query_that_sees_no_key_gives_zeros_and_no_nan_gradient(device, hidden):
+    tensors = [x.requires_grad_() for x in inputs(device, (1, 1, 3, 8), (1, 1, 5, 8))]
+    mask = torch.full((3, 5), True if hidden is False else 0.0, device=device)
+    mask[1] = hidden
+    output = attention(*tensors, mask)
+    gradients = torch.autograd.grad(output.sum(), tensors)
+    assert output[0, 0, 1].tolist() == gradients[0][0, 0, 1].tolist() == [0] * 8
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+def test_row_of_the_lowest_finite_bias_keeps_its_gradient(device):
+    query, key, value = inputs(device, (1, 1, 1, 8), (1, 1, 4, 8))
+    mask = torch.full((1, 4), torch.finfo().min, device=device)
+    (gradient,) = torch.autograd.grad(attention(query, key, value.requires_grad_(), mask).sum(), value)
+    assert_close(gradient, torch.full_like(value, 0.25))
+
+
+@pytest.mark.parametrize("shape", [(7, 9), (2, 1, 1, 9), (1, 3, 7, 1), (2, 3, 7, 9)], ids=str)
+def test_broadcast_bias_and_its_gradient_match_pytorch(device, shape):
+    tensors = *inputs(device, (2, 3, 7, 16), (2, 3, 9, 16)), torch.randn(shape, device=device)
+    # A bias that is the same for every key has a gradient of 0, and so only rounding errors.
+    assert compare_with_pytorch(OP, tensors, frozen=["attn_mask"] * (shape[-1] == 1)) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
+def test_surveyed_mask_with_a_hole_matches_pytorch(plans, device, dtype):
+    seen = torch.ones(256, 330, dtype=torch.bool, device=device).tril(140).triu(-70)
+    seen[200:, 200] = False
+    mask = seen if dtype == torch.bool else torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -math.inf)
+    tensors = *inputs(device, (1, 1, 256, 16), (1, 1, 330, 16), torch.float16), mask
+    assert compare_with_pytorch(OP, tensors, frozen=["attn_mask"]) == []
+    for plan in plans:
+        assert list_bindings(plan.launch, plan.config)[0].function.fn.__name__ == "survey_mask"
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 6), (torch.float32, 200)], ids=str)
+def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys):
+    query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, keys, 8), dtype))
+    assert compare_with_pytorch(OP, (query, key, value)) == []
+
+
+def test_many_queries_share_out_the_gradients_of_few_keys(device):
+    assert (
+        compare_with_pytorch(OP, (*inputs(device, (1, 4, 160, 16), (1, 1, 5, 16)), {"enable_gqa": True}))
+        == []
+    )
+
+
+@pytest.mark.parametrize("chip", ["h100", "mi300x", "mlu590", "ascend910b"])
+def test_memory_is_linear_in_the_length(chip):
+    def allocated(length):
+        layouts = []
+        for plan in planned(chip, length, is_causal=True):
+            layouts += filter(None, plan.problem.outputs)
+            prepare(plan.launch, plan.config, load_nothing, layouts.append)
+        return sum(layout.span * layout.dtype.itemsize for layout in layouts)
+
+    inputs_bytes = 3 * 2 * 8 * 128 * 2
+    assert allocated(2**16) == 8 * allocated(2**13) < 1.5 * inputs_bytes * 2**16
+
+
+@pytest.mark.parametrize("chip", [None, "h100"])
+def test_call_that_gets_no_kernel_keeps_pytorchs_backward_and_so_its_memory(chip):
+    tensors = [x.requires_grad_() for x in inputs("cpu", (1, 2, 64, 8), (1, 2, 64, 8))]
+
+    def step(function, *tensors):
+        return torch.autograd.grad(function(*tensors).sum(), tensors)
+
+    with kernport.simulate(chip), torch.profiler.profile() as profile:
+        actual = step(attention, *tensors)
+    assert "aten::matmul" not in {event.name for event in profile.events()}
+    assert all(map(torch.equal, actual, step(F.scaled_dot_product_attention, *tensors)))
+
+
+def test_traced_call_that_the_library_gets_holds_no_scores():
+    tensors = [x.requires_grad_() for x in inputs("cpu", (1, 2, 64, 8), (1, 2, 64, 8))]
+    with kernport.simulate("h100"):
+        graph = make_fx(lambda *tensors: attention(*tensors), tracing_mode="fake")(*tensors)
+    assert "flash_attention" in graph.code
+    assert "bmm" not in graph.code
+
+
+@pytest.mark.parametrize(
+    ("width", "keywords", "reason"), [(8, {"dropout_p": 0.5}, "dropout"), (264, {}, "wider than 256")]
+)
+def test_dropout_and_wide_heads_go_to_pytorch(width, keywords, reason):
+    tensors, results = inputs("cpu", (1, 2, 3, width), (1, 2, 5, width)), []
+    with kernport.simulate("mi300x"):
+        assert reason in kernport.explain(OP, *tensors, **keywords).forward.reason
+        for function in attention, F.scaled_dot_product_attention:
+            torch.manual_seed(1)
+            results.append(function(*tensors, **keywords))
+    assert torch.equal(*results)
+
+
+def test_missing_values_raise_before_any_launch(plans, device):
+    query, key, value = inputs(device, (1, 2, 3, 8), (1, 2, 5, 8))
+    with pytest.raises(RuntimeError, match="expects a value for each key, but got 4 for 5"):
+        attention(query, key, value[:, :, :4])
+    assert plans == []
+
+
+def test_second_derivative(device):
+    tensors = [x.requires_grad_() for x in inputs(device, (2, 3, 8), (2, 4, 8))]
+
+    def penalty_gradients(function):
+        first = torch.autograd.grad(function(*tensors).sin().sum(), tensors, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), tensors)
+
+    assert_close(penalty_gradients(attention), penalty_gradients(F.scaled_dot_product_attention))
+
+
+def test_autocast_lowers_the_inputs(device):
+    tensors = inputs(device, (1, 2, 3, 16), (1, 2, 5, 16))
+    with torch.autocast(device.type, torch.bfloat16), observe() as plans:
+        assert_close(attention(*tensors), F.scaled_dot_product_attention(*tensors), rtol=0.02, atol=0.01)
+    assert plans[0].launch.tensor("q").dtype == torch.bfloat16
