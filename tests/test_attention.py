@@ -83,6 +83,17 @@ def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys):
     assert compare_with_pytorch(OP, (query, key, value)) == []
 
 
+def test_gradient_of_a_broadcast_query_is_rounded_once(device):
+    query, key, value = inputs(device, (2, 3, 16), (24, 2, 5, 16), torch.float16)
+    gradients = [
+        torch.autograd.grad(
+            function(*(x.to(dtype) for x in (query.requires_grad_(), key, value))).sum(), query
+        )
+        for function, dtype in ((attention, torch.float16), (F.scaled_dot_product_attention, torch.float64))
+    ]
+    assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
 def test_many_queries_share_out_the_gradients_of_few_keys(device):
     assert (
         compare_with_pytorch(OP, (*inputs(device, (1, 4, 160, 16), (1, 1, 5, 16)), {"enable_gqa": True}))

@@ -82,7 +82,7 @@ def test_training_benchmarks_compile_to_wide_loads_within_limits_and_without_spi
 def test_general_ops_compile_within_limits_and_their_benchmarks_without_spills(op):
     """The simulator lets a branch change a variable's type, and the compiler does not."""
     h100, mi300x = (Target(backend=GPUS[device], simulated=device) for device in ("h100", "mi300x"))
-    builds = built(h100, [call for call in spec_calls(h100, op) if "bfloat16" in call.name])
+    builds = built(h100, [call for call in spec_calls(h100, op) if re.search("bfloat16|e4m3", call.name)])
     builds += built(mi300x, [call for call in spec_calls(mi300x, op) if call.is_benchmark])
     assert builds
     assert [(build.calls[0].name, build.problems) for build in builds if build.problems] == []

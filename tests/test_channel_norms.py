@@ -143,7 +143,7 @@ def test_call_that_enable_declines_updates_once(monkeypatch):
         return F.batch_norm(x, mean, variance, weight[None], training=True), mean, variance
 
     expected = call()
-    monkeypatch.setattr("kernport.integrations.overrides._policy", lambda *given: (1, False))
+    monkeypatch.setattr("kernport.integrations.overrides._policy", lambda *given, is_alone: (1, False))
     with kernport.simulate("h100"), kernport.enable("batch_norm"):
         assert_close(call(), expected)
 

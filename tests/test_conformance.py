@@ -86,7 +86,7 @@ def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_rig
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [*TRAINING_OPS, *GENERAL_OPS])
+@pytest.mark.parametrize("op", sorted({*TRAINING_OPS, *GENERAL_OPS} - {"scaled_mm"}))
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [
@@ -106,3 +106,11 @@ def test_samples_reach_and_pass_every_other_kernel_of_an_absent_vendor(backend, 
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear"))
     assert unreached_kernels(outcomes) == never_early
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["mi300x", "mi355x"])
+def test_scaled_mm_passes_in_each_fp8_flavour_of_amd(chip):
+    outcomes = list(map(run_case, cases(find_targets("rocm", chip)[0], "scaled_mm")))
+    assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
+    assert {kernel for o in outcomes for kernel in o.kernels} == {"scaled_mm_chiplets"}

@@ -30,6 +30,8 @@ def choose_warps(launch: Launch, config: Config) -> int:
     elif _is_fold(launch, config):
         # It keeps a state for each element, and unrolls its loop: one vector a thread is enough.
         threads = launch.footprint(config).loaded // config.meta["UNROLL"] // 16
+    elif launch.kernel.op == "mv":  # each thread should have several vectors of the matrix in flight
+        threads = 32 if launch.tile_elements(config) * launch.dtypes[0].itemsize <= 4096 else 128
     elif launch.kernel.op in ("nonzero", "masked_select"):
         threads = launch.tile_elements(config) // 32  # within one warp, a scan needs no barrier
     else:

@@ -51,11 +51,10 @@ class Streamed(Schedule):
     def configs(self, launch: Launch) -> list[Config]:
         b, profile, (depth, columns) = launch.tensor("b"), launch.profile, launch.tensor("b").shape[1:]
         wanted = profile.cores * (_PROGRAMS_PER_SM if profile.register_bytes else 1)
-        warps = None
         if is_transposed(b):
-            # Rows that one warp covers are summed without a barrier.
+            # One warp can take a small tile of short rows, and sum them without a barrier.
             is_short = profile.register_bytes and depth * b.dtype.itemsize <= _SHORT_ROW_BYTES
-            elements, warps = (4096 if is_short else 8192) // b.dtype.itemsize, 1 if is_short else None
+            elements = (4096 if is_short else 8192) // b.dtype.itemsize
             block_k = min(next_power_of_two(depth), elements // 2)
             block_n = min(elements // block_k, next_power_of_two(columns))
         else:
@@ -67,9 +66,7 @@ class Streamed(Schedule):
             block_k = min(16384 // b.dtype.itemsize // block_n, next_power_of_two(depth))
         parts = min(wanted // ceil_div(columns, block_n), depth // (_LEAST_STEPS_A_PART * block_k))
         meta = {"BLOCK_N": block_n, "BLOCK_K": block_k, "PARTS": max(1, parts), "CACHE_HINTS": False}
-        return [
-            Config(meta={**meta, "PROGRAMS_PER_CORE": 0 if profile.register_bytes else 1}, num_warps=warps)
-        ]
+        return [Config(meta={**meta, "PROGRAMS_PER_CORE": 0 if profile.register_bytes else 1})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         meta, sizes = self.configs(launch)[0].meta, launch.sizes

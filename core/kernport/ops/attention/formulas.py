@@ -69,7 +69,7 @@ def _exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    allows_tf32: bool, keeps: bool,
+    allows_tf32: bool, keeps: bool, result_dtype: torch.dtype,
 ) -> Tensors:  # fmt: skip
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=_shares_heads(query, key)

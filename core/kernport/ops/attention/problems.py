@@ -14,7 +14,7 @@ from kernport.records import Problem, TensorInfo
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    allows_tf32: bool, keeps: bool,
+    allows_tf32: bool, keeps: bool, result_dtype: torch.dtype,
 ) -> Problem | str:  # fmt: skip
     planes = 1 if folds_scale(query, mask, scale) else 2
     stats = TensorInfo.dense([math.prod(query.shape[:-2]), planes, query.shape[-2]], torch.float32)

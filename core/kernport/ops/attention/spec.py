@@ -99,7 +99,11 @@ def _arguments(
     if k[-1] > _MAX_WIDTH or v[-1] > _MAX_WIDTH:
         return f"a head is wider than {_MAX_WIDTH}"
     is_grouped = enable_gqa and len(q) == len(k) and q[:-3] == k[:-3] and k[-3] > 0 and q[-3] % k[-3] == 0
+    dtype = query.dtype
     if k[:-2] != v[:-2] or not (is_grouped or q[:-2] == k[:-2]):
+        if _sums_gradients(query, key, value):  # of copies, which must not each be rounded first
+            query, key, value = query.float(), key.float(), value.float()
+            attn_mask = attn_mask.float() if attn_mask is not None and attn_mask.dtype == dtype else attn_mask
         if not (broadcast := _with_one_batch(query, key, value, enable_gqa)):
             return _IRREGULAR
         query, key, value = broadcast
@@ -107,7 +111,13 @@ def _arguments(
         attn_mask = attn_mask.expand(*query.shape[:-1], k[-2])
     keeps = wants_gradient(query, key, value, attn_mask)
     options = is_causal, None if scale is None else float(scale), allows_tf32(query, "matmul")
-    return (query, key, value, attn_mask), (*options, keeps)
+    return (query, key, value, attn_mask), (*options, keeps, dtype)
+
+
+def _sums_gradients(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether autograd would add up a broadcast input's. Over heads that share keys, the kernels do."""
+    only_shares_heads = key.shape[:-2] == value.shape[:-2] == (*query.shape[:-3], 1)
+    return wants_gradient(query, key, value) and not only_shares_heads
 
 
 def _is_ordinary_mask(mask: Any, query: Tensor, key: Tensor) -> bool:
@@ -176,7 +186,7 @@ scaled_dot_product_attention = define(
         arguments=_arguments,
         forward=Stage(
             schema="(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale, "
-            "bool allows_tf32, bool keeps) -> (Tensor, Tensor?)",
+            "bool allows_tf32, bool keeps, ScalarType result_dtype) -> (Tensor, Tensor?)",
             reference=formulas.forward,
             describe=problems.describe,
         ),
@@ -189,6 +199,7 @@ scaled_dot_product_attention = define(
             save=_save,
         ),
         results=1,
+        present=lambda output, options: output.to(options[-1]),
         falls_back_whole=True,
         kernels=[
             _kernel("split", "Split"),

@@ -34,7 +34,6 @@ kl_div_backward_blocks:
 linear_cross_entropy_chunked:
   - META: {FUSED_ROWS: true}
 
-# The matrix is read once, and each thread should have several vectors of it in flight.
+# The matrix is read once.
 mv_streamed:
   - META: {CACHE_HINTS: true}
-    num_warps: 4
