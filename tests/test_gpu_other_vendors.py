@@ -43,9 +43,10 @@ def test_samples_pass_on_the_vendors_own_kernels(install, op, vendor):
     [
         *(("mlu", op) for op in ("layer_norm", "add_rms_norm", "cross_entropy")),
         *(("ascend", op) for op in ("cross_entropy", "jsd", "linear_jsd")),
+        ("rocm", "mm"),
     ],
 )
-def test_samples_pass_on_the_vendors_training_kernels(install, vendor, op):
+def test_samples_pass_on_the_vendors_other_kernels(install, vendor, op):
     install("borrower", BORROWER.format(vendor=vendor, limits=LIMITS[vendor]), priority=1)
     target = Target(backend="borrower", device=torch.device("cuda"))
     outcomes = [run_case(case) for case in cases(target, op) if case.dtype == torch.bfloat16]

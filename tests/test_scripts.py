@@ -1,4 +1,4 @@
-"""The example scripts and the training benchmark, run as their users run them."""
+"""The example scripts and the model benchmarks, run as their users run them."""
 
 import json
 import os
@@ -62,3 +62,10 @@ def test_own_kernel_runs_unchanged_on_each_vendor():
         ("mi300x", "rocm", "2"),
         ("mlu590", "mlu", "1"),
     ]
+
+
+@pytest.mark.gpu
+def test_resnet_benchmark_times_each_setting_on_the_same_loss():
+    output = output_of("benchmarks/resnet_step.py", "--batch", "8", "--side", "64")
+    losses = [float(loss) for loss in re.findall(r"ms a step, loss (\S+)", output)]
+    assert losses == pytest.approx([losses[0]] * 3, abs=0.05)

@@ -41,6 +41,8 @@ class DeviceProfile:
     portable kernels neither skip ignored rows nor peel unaligned ends."""
     has_tf32: bool = False
     """Whether `tl.dot` takes `input_precision="tf32"`. If not, float32 products keep every bit."""
+    dots_read_shared: bool = False
+    """Whether the matrix units read operands straight from shared memory, which leaves registers to sums."""
     matrix_cores: int | None = None
     """How many units run the programs that have a `tl.dot`, where those are not the `cores`."""
 

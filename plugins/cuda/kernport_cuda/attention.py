@@ -70,4 +70,8 @@ class Tiled(_Described, schedules.Tiled):
 class Gradients(_Described, schedules.Gradients):
     def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
         width = max(padded_widths(launch))
-        return (64, 64, 4, 3) if width <= 64 else (64, 64, 4, 2) if width <= 128 else (128, 32, 8, 2)
+        if width > 128:
+            return 128, 32, 8, 2
+        if width <= 64:
+            return 64, 64, 4, 3
+        return 64, 32 if all(mask_varies(launch)) else 64, 4, 2  # the sums leave no room for more of a mask

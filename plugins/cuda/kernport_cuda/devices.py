@@ -42,6 +42,7 @@ def _profile(name: str, *, capability: int, cores: int, shared_bytes: int, cache
         dtypes=_dtypes(capability),
         launch_options=("maxnreg",),
         has_tf32=True,
+        dots_read_shared=capability // 10 in (9, 10),
     )
 
 

@@ -36,7 +36,16 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    return [*_OWN_KERNELS, *map(_with_own_product, kernport.portable_kernels())]
+    kernels = map(_with_own_product, kernport.portable_kernels())
+    return [*_OWN_KERNELS, *(map(_for_radeon, kernels) if profile.warp_size == 32 else kernels)]
+
+
+def _for_radeon(kernel: Kernel) -> Kernel:
+    """It declines most heads in training, and a traced call could then not keep PyTorch's backward."""
+    if kernel.op != "scaled_dot_product_attention":
+        return kernel
+    code = f"kernport_rocm.attention:{kernel.code.partition(':')[2]}"
+    return replace(kernel, name=f"{kernel.name}_wmma", code=code, portable=False, seldom_faster=True)
 
 
 def _with_own_product(kernel: Kernel) -> Kernel:

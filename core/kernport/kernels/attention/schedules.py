@@ -49,8 +49,9 @@ class Attention(Schedule):
         if not is_half:
             return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width <= 128 else (16, 16, 4, 2)
         if launch.kernel.backward:
-            return (64, 64, 4, 3) if width <= 64 else (128, 32, 8, 3) if width <= 128 else (64, 32, 8, 2)
-        return (128, 64, 8, 3) if width <= 128 else (128, 32, 8, 2)
+            return (64, 64, 4, 3) if width <= 64 else (64, 32, 4, 2) if width <= 128 else (64, 32, 8, 2)
+        widest = 64 if launch.tensors["mask"] else 128  # its tile takes registers
+        return (128, 64, 8, 3) if width <= widest else (128, 32, 8, 2)
 
     def configs(self, launch: Launch) -> list[Config]:
         held, step, warps, stages = self.preferred(launch)

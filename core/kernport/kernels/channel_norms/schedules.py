@@ -20,7 +20,7 @@ _SECTOR_BYTES = 32
 # Up to here, one more launch costs more than the idle cores do.
 _SMALL_TILE_BYTES = 128 * 1024
 _MERGED_BY_WRITERS = 128
-_BYTES_A_WARP = 8 * 1024
+_BYTES_A_WARP = 4 * 1024
 
 
 def _itemsize(launch: Launch) -> int:

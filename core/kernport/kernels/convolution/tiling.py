@@ -22,6 +22,8 @@ _LONGEST_STEP = 128
 _STAGE_BYTES = 40 * 1024
 _SHORT_SUM = 256
 _NARROW = 64
+# Beside operands that pass through registers.
+_SUMS_A_LANE = 32
 
 Extents = tuple[int, ...]
 
@@ -77,4 +79,7 @@ def default_config(launch: Launch) -> Config:
         ):
             terms *= 2
     meta = dict(zip(AXES, (filters, pixels, terms), strict=True))
-    return Config(meta={**meta, "PARTS_PER_CORE": 2, "PROGRAMS_PER_CORE": 0}, num_warps=4, num_stages=3)
+    profile = launch.profile
+    is_crowded = not profile.dots_read_shared and filters * pixels > 4 * profile.warp_size * _SUMS_A_LANE
+    meta |= {"PARTS_PER_CORE": 2, "PROGRAMS_PER_CORE": 0}
+    return Config(meta=meta, num_warps=8 if is_crowded else 4, num_stages=3)

@@ -137,7 +137,7 @@ class Tiled(Schedule):
         return launch.tensor("a").dtype == torch.float32 and precision(launch) == "plain"
 
     def most_elements(self, launch: Launch) -> int:
-        """Half of a GPU's registers hold the sums. A scratchpad also holds the operands."""
+        """Up to half of a GPU's registers hold the sums. A scratchpad also holds the operands."""
         profile = launch.profile
         if not profile.register_bytes:
             return profile.budget_bytes // 12
@@ -145,7 +145,7 @@ class Tiled(Schedule):
         is_direct = precision(packed) in ("plain", "rounded") and not self.is_on_vector_units(packed)
         # Otherwise the operands pass through registers, or a second set of sums is kept there.
         is_lean = is_direct and all(has_wide_loads(packed.tensor(name)) for name in "ab")
-        return profile.register_bytes // (8 if is_lean else 16)
+        return profile.register_bytes // (8 if is_lean and profile.dots_read_shared else 16)
 
     def tiling(self, launch: Launch) -> Tiling:
         limits = {
