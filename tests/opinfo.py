@@ -187,6 +187,8 @@ def _report(name, outcomes):
 
 if __name__ == "__main__":
     device, totals = "cuda" if torch.cuda.is_available() else "cpu", Counter()
+    if others := set(sys.argv[1:]) - NAMES.keys():
+        sys.exit(f"PyTorch has no samples for {', '.join(sorted(others))}")
     # In shares, because on a GPU nearly every sample waits for the compiler.
     shares = [(device, dtype, 3, first) for first in range(3) for dtype in DTYPES]
     with ProcessPoolExecutor(min(16, os.cpu_count()), get_context("spawn")) as pool:

@@ -181,7 +181,7 @@ def test_float32_precision_setting_is_read_on_each_call(setting, allowed):
     finally:
         torch.set_float32_matmul_precision("highest")
     used = [list_bindings(plan.launch, plan.config)[0].scalars["PRECISION"] for plan in calls]
-    assert used == ["tf32" if allowed else "plain", "plain"]
+    assert used == ["tf32" if allowed else "stepwise", "stepwise"]
 
 
 @pytest.mark.parametrize(

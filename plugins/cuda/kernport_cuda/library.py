@@ -16,6 +16,7 @@ _LARGE_PIECE_BYTES = 64 * 2**20
 _LONG_SIDE = 256
 _MANY_MULTIPLIES = 2**29
 _MANY_ROWS = 1024
+_SHORT_ROW = 128
 _FEW_CHANNELS = 4
 _PIXELS_A_CHANNEL = 4
 
@@ -81,9 +82,13 @@ def _multiplies_matrices(launch: Launch) -> str | None:
 
 def _multiplies_a_vector(launch: Launch) -> str | None:
     matrix = launch.tensor("b")
-    if matrix.strides[1] == 1 and launch.sizes["columns"] >= _MANY_ROWS:
+    if (
+        matrix.strides[1] == 1
+        and launch.sizes["columns"] >= _MANY_ROWS
+        and launch.sizes["depth"] >= _SHORT_ROW
+    ):
         return None
-    return "cuBLAS loses only on a matrix of many contiguous rows"
+    return "cuBLAS loses only on a matrix of many contiguous rows that are not short"
 
 
 def _attends(launch: Launch) -> str | None:

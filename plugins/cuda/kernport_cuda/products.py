@@ -110,7 +110,7 @@ class Persistent(Tiled):
         if not all(Descriptor.can_describe(_in_memory_order(matrices)) for matrices in (a, b, y)):
             return "a matrix's rows are not aligned runs"
         is_along_depth = is_transposed(b) and not is_transposed(a)
-        is_direct = precision(packed) not in ("tf32", "widened") and not self.is_on_vector_units(packed)
+        is_direct = precision(packed) not in ("stepwise", "tf32", "widened")
         if not (is_direct and (is_along_depth or a.dtype.itemsize == 2)):
             return "the matrix units cannot read these operands straight from shared memory"
         return old_triton()

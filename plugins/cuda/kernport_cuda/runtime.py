@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,19 @@ import torch
 from kernport import DeviceProfile, Runtime, TensorInfo
 
 _SPIN_CYCLES = 8_000_000  # about 4 ms
+_thread = threading.local()
+
+
+def _with_context(run: Callable[..., None]) -> Callable[..., None]:
+    """Triton encodes tensor descriptors before it gives a new thread, such as autograd's, a context."""
+
+    def launch(*arguments: Any) -> None:
+        if not hasattr(_thread, "has_context"):
+            torch.ones(1, device="cuda")  # any launch through the CUDA runtime binds one
+            _thread.has_context = True
+        run(*arguments)
+
+    return launch
 
 
 class CudaRuntime(Runtime):
@@ -27,6 +41,10 @@ class CudaRuntime(Runtime):
                 setattr(self, method, getattr(torch._C, getter))
 
     def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        run, handles = self._bare_launcher(binary)
+        return _with_context(run) if getattr(binary.metadata, "tensordesc_meta", None) else run, handles
+
+    def _bare_launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """Triton 3.6 wraps its C launcher in a microsecond of Python, which only allocates scratch."""
         import triton
 

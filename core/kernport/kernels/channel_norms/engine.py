@@ -27,9 +27,16 @@ from kernport.kernels.channel_norms.totals import (
 )
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
-GROWTH_BITS = tl.constexpr(3)
-"""Squares are summed about the mean so far, found anew whenever the steps have grown by so many bits.
-Whatever the order of the terms, a variance then loses no more than those to cancellation."""
+FIRST_LAP = tl.constexpr(8)
+LONGEST_LAP = tl.constexpr(64)
+
+
+@triton.jit
+def _lap_start(lap: tl.tensor) -> tl.tensor:
+    """Each lap sums about the mean so far. None makes the steps over eight times as many, so whatever their
+    order, a variance loses at most three bits to cancellation. And no sum grows to swallow its terms' bits.
+    """
+    return tl.where(lap == 0, 1, tl.where(lap == 1, FIRST_LAP, (lap - 1) * LONGEST_LAP))
 
 
 @triton.jit
@@ -103,8 +110,8 @@ def sweep(
         if LOOPS:
             for lap in range(n_laps if MOMENTS else 1):
                 # Not carried from lap to lap: Triton 3.6 drops a carried value that only bounds a loop.
-                done = tl.cast(1 if MOMENTS else 0, INDEX) << (GROWTH_BITS * lap)
-                stop = tl.minimum(done << GROWTH_BITS, own_steps) if MOMENTS else own_steps
+                done = tl.cast(_lap_start(lap) if MOMENTS else 0, INDEX)
+                stop = tl.minimum(_lap_start(lap + 1), own_steps) if MOMENTS else own_steps
                 pivot, added = first if MOMENTS else mean, tl.cast(0, INDEX)
                 firsts, seconds = no_sums(BLOCK_CHANNELS, BLOCK_N // DEPTH, AXIS)
                 for ahead in tl.range(done, stop, num_stages=STAGES):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernport.kernels.chains import Chain
-from kernport.kernels.channel_norms.engine import GROWTH_BITS, sweep
+from kernport.kernels.channel_norms.engine import FIRST_LAP, LONGEST_LAP, sweep
 from kernport.kernels.channel_norms.finishes import merge_parts, sum_groups
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
@@ -161,7 +161,7 @@ class Sweeps(Chain):
         defaults: Mapping[str, Any] = {"ONE_STEP": False, "BLOCK_PARTS": 1}
         n_tiles = count_tiles(self.launch, self.config.meta["BLOCK_CHANNELS"]) * n_shares
         own_steps = ceil_div(self._arguments["n_steps"], n_shares)
-        flags["n_laps"] = ceil_div((own_steps - 1).bit_length(), GROWTH_BITS.value)
+        flags["n_laps"] = 1 + (own_steps > FIRST_LAP.value) * ceil_div(own_steps, LONGEST_LAP.value)
         self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
 
     def _small_tile(self, most_lanes: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from kernport.kernels.channel_norms.launches import (
     longest_step,
     needs_totals,
     vectors,
+    wraps,
 )
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
@@ -20,6 +21,7 @@ _SECTOR_BYTES = 32
 # Up to here, one more launch costs more than the idle cores do.
 _SMALL_TILE_BYTES = 128 * 1024
 _MERGED_BY_WRITERS = 128
+_FEW_THREADS = 128
 _BYTES_A_WARP = 4 * 1024
 
 
@@ -121,6 +123,9 @@ class Tiled(_Sweeping):
         most = launch.profile.max_threads * _per_thread(launch) if has_registers(launch) else 0
         if not launch.fits_on_chip(config) or 0 < most < launch.tile_elements(config):
             return "a tile cannot hold all of its channels' terms"
+        is_large = wraps(launch) and launch.tile_elements(config) > _FEW_THREADS * _per_thread(launch)
+        if is_large and count_tiles(launch, config.meta["BLOCK_CHANNELS"]) >= 2 * launch.profile.cores:
+            return "several small programs a core hide one another's waits, and read again from the cache"
         return None
 
     def configs(self, launch: Launch) -> list[Config]:

@@ -58,6 +58,8 @@ def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.conste
         return dot(a.to(tl.float16), b.to(tl.float16), sums, False)
     elif PRECISION == "promoted":
         return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
+    elif PRECISION == "stepwise":  # Triton would turn a plain sum back into one chain
+        return sums - dot(a, b, None, False) * -1.0
     elif PRECISION == "rounded":
         return tl.dot(a, b, sums, input_precision="tf32")
     else:
@@ -122,19 +124,18 @@ def multiply_tiles(
 
 def precision(launch: Launch) -> str:
     """For `accumulate`. fp8 units keep fewer bits than float32: their sums move to float32 after each step,
-    unless the caller asks for speed, and a float32 result does without them."""
+    unless the caller asks for speed, and a float32 result does without them. A GPU adds float32 products in
+    one chain, whose error grows with the depth, so each step gets a chain of its own."""
+    is_chained = launch.tensor("a").dtype == torch.float32 and launch.profile.register_bytes
     if launch.scalars.get("is_rounded"):
         return "rounded"
     if launch.tensor("a").dtype.itemsize > 1 or launch.scalars["fast_accumulation"]:
-        return "tf32" if rounds_to_tf32(launch) else "plain"
+        return "tf32" if rounds_to_tf32(launch) else "stepwise" if is_chained else "plain"
     return "widened" if launch.tensor("y").dtype == torch.float32 else "promoted"
 
 
 class Tiled(Schedule):
     """It takes any call."""
-
-    def is_on_vector_units(self, launch: Launch) -> bool:
-        return launch.tensor("a").dtype == torch.float32 and precision(launch) == "plain"
 
     def most_elements(self, launch: Launch) -> int:
         """Up to half of a GPU's registers hold the sums. A scratchpad also holds the operands."""
@@ -142,7 +143,7 @@ class Tiled(Schedule):
         if not profile.register_bytes:
             return profile.budget_bytes // 12
         packed = with_packed_operands(launch)
-        is_direct = precision(packed) in ("plain", "rounded") and not self.is_on_vector_units(packed)
+        is_direct = precision(packed) in ("plain", "rounded")
         # Otherwise the operands pass through registers, or a second set of sums is kept there.
         is_lean = is_direct and all(has_wide_loads(packed.tensor(name)) for name in "ab")
         return profile.register_bytes // (8 if is_lean and profile.dots_read_shared else 16)
@@ -162,7 +163,7 @@ class Tiled(Schedule):
         itemsize, least = launch.tensor("a").dtype.itemsize, launch.least_tile
         # A thin tile takes deeper steps, to have as many bytes in flight.
         step = clamp_to_power_of_two(32768 // (rows + columns), 128, 512) // itemsize
-        if profile.register_bytes and self.is_on_vector_units(launch):
+        if precision(launch) == "stepwise":
             step = least
         step = clamp_to_power_of_two(step, least, next_power_of_two(launch.sizes["depth"]))
         meta = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step, "GROUP_M": 8, "PARTS": parts}
