@@ -14,6 +14,8 @@ import typer
 import kernport
 
 ROUNDS, STEPS = 3, 5
+SETTINGS: dict[str, list[str | None]] = {"eager": [], "enable()": [None], 'with "conv2d"': [None, "conv2d"]}
+"""The calls of `enable` in each."""
 
 
 def main(batch: int = 256, channels_last: bool = False, side: int = 224) -> None:
@@ -36,7 +38,7 @@ def main(batch: int = 256, channels_last: bool = False, side: int = 224) -> None
         torch.cuda.synchronize()
         return 1e3 * (time.perf_counter() - start) / steps, loss.item()
 
-    for name, calls in {"eager": [], "enable()": [None], 'and enable("conv2d")': [None, "conv2d"]}.items():
+    for name, calls in SETTINGS.items():
         with ExitStack() as stack:
             for ops in calls:
                 stack.enter_context(kernport.enable(ops))
