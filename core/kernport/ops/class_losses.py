@@ -23,7 +23,6 @@ from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
     check_result_dtype,
-    dense_in_order,
     is_floating,
     loss_dtype,
     wants_gradient,
@@ -343,7 +342,7 @@ def _describe_backward(
         dim=dim,
         scalars=backward_scalars(settings, shard, input.shape[dim]),
     )
-    problem = describe({"dx": dense_in_order(input.shape, input.dtype, order)})
+    problem = describe({"dx": TensorInfo.dense(input.shape, input.dtype, order)})
     if overwrite and "x" not in problem.copied and _has_no_shared_elements(input):
         return describe({"dx": TensorInfo.of(input)}, reused={"dx": "x"})
     return problem

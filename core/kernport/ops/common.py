@@ -1,6 +1,5 @@
 """What the specs share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,14 +57,6 @@ def as_gradient_of(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor
 
 def dense_like(tensor: torch.Tensor | None, wanted: bool = True) -> TensorInfo | None:
     return TensorInfo.dense(tensor.shape, tensor.dtype) if wanted and tensor is not None else None
-
-
-def dense_in_order(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorInfo:
-    """A fresh tensor whose dims lie in memory in this order, the outermost first."""
-    strides = TensorInfo.dense([shape[dim] for dim in order], dtype).strides
-    return TensorInfo(
-        shape=tuple(shape), strides=tuple(strides[order.index(dim)] for dim in range(len(shape))), dtype=dtype
-    )
 
 
 def check_same_shape(op: str, **tensors: torch.Tensor) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from kernport.ops.catalog import define
-from kernport.ops.common import NOT_FLOATING, another_like, dense_in_order, is_floating
+from kernport.ops.common import NOT_FLOATING, another_like, is_floating
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import convolution as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer
@@ -105,7 +105,7 @@ def _laid_out(images: Tensor, planar: bool) -> Tensor:
 
 def _layout(shape: Sequence[int], dtype: torch.dtype, planar: bool) -> TensorInfo:
     dims = list(range(len(shape)))
-    return dense_in_order(shape, dtype, dims if planar else [*dims[:-3], *dims[-2:], dims[-3]])
+    return TensorInfo.dense(shape, dtype, dims if planar else [*dims[:-3], *dims[-2:], dims[-3]])
 
 
 def _margins(weight: Tensor, padding: Pair, dilation: Pair) -> tuple[Pair, Pair]:

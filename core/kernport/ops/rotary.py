@@ -13,7 +13,6 @@ from kernport.ops.common import (
     another_like,
     check_floating,
     check_same_shape,
-    dense_in_order,
     is_floating,
     wants_gradient,
 )
@@ -111,7 +110,7 @@ def _describe(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, 
         strides = (outer[0] if outer and cos.shape[0] > 1 else 0, 0, token_stride, 1)
         infos[name] = replace(infos[name], shape=(batch, 1, tokens, size), strides=strides)
     outputs = {
-        f"{name}_out": dense_in_order(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
+        f"{name}_out": TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
         for name, x, by_token in (("q", q, q_by_token), ("k", k, k_by_token))
     }
     return Problem(

@@ -7,10 +7,11 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from kernport.ops import pixel_scales
 from kernport.ops.catalog import define
-from kernport.ops.common import dense_in_order, is_autocast
+from kernport.ops.common import is_autocast
 from kernport.ops.pixel_scales import Scale
 from kernport.ops.samples import upsampling as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, kernels_for, refused
@@ -108,15 +109,7 @@ def _as_side(side: Any) -> int | torch.SymInt | None:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """As ATen's `suggest_memory_format`: C, W, H and N lie ever further apart, with or without gaps."""
-    if tensor.dim() != 4 or tensor.stride(1) == 0:
-        return False
-    least = tensor.stride(1)
-    for dim in 1, 3, 2, 0:
-        if tensor.size(dim) == 0 or tensor.stride(dim) < least or (dim == 0 and least == tensor.stride(1)):
-            return False
-        least = tensor.stride(dim) * tensor.size(dim)
-    return True
+    return bool(suggest_memory_format(tensor) == torch.channels_last)
 
 
 def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -157,7 +150,7 @@ def _problem(
         return "a side is too long for 32-bit indices"
     if any(scale and scale > 0 and not 2**-30 < scale < 2**30 for scale in others[-2:]):
         return IRREGULAR
-    result = dense_in_order((*source.shape[:2], *size), dtype, (0, 2, 3, 1) if channels_last else range(4))
+    result = TensorInfo.dense((*source.shape[:2], *size), dtype, (0, 2, 3, 1) if channels_last else range(4))
     scalars = find_scalars(source.is_cuda, source, tuple(size), *others)
     return Problem(
         sizes=dict(zip(("images", "channels", "height", "width"), result.shape, strict=True)),

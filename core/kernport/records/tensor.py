@@ -29,9 +29,11 @@ class TensorInfo:
         return cls(shape=tuple(tensor.shape), strides=tensor.stride(), dtype=tensor.dtype, aligned=aligned)
 
     @classmethod
-    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> TensorInfo:
-        """A fresh contiguous tensor."""
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] = ()) -> TensorInfo:
+        """A fresh tensor. It is contiguous, unless `order` lists its dims, the outermost in memory first."""
+        order = list(order or range(len(shape)))
+        inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
+        strides = tuple(math.prod(shape[dim] for dim in dims) for dims in inner)
         return cls(shape=tuple(shape), strides=strides, dtype=dtype)
 
     @property

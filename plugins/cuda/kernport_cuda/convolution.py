@@ -10,14 +10,13 @@ import math
 import triton
 import triton.language as tl
 
-from kernport import Config, Descriptor, Launch, TensorInfo, ceil_div
+from kernport import Config, Descriptor, Launch, TensorInfo, ceil_div, clamp_to_power_of_two
 from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.addressing import SIZES, block_of, carried, unravel
 from kernport.kernels.convolution.geometry import Geometry, Sweep
 from kernport.kernels.convolution.implicit import Implicit
 from kernport.kernels.convolution.packing import Operand, permuted
 from kernport.kernels.convolution.parts import parts_of, split
-from kernport.tuning.sizes import clamp_to_power_of_two
 from kernport_cuda.hopper import old_triton
 
 _CHANNELS = 64

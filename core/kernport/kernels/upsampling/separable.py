@@ -23,7 +23,6 @@ from kernport.kernels.upsampling.tiling import (
     source_and_result,
     tiled,
 )
-from kernport.ops.common import dense_in_order
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
 
@@ -78,7 +77,7 @@ def _passes(launch: Launch) -> list[_Pass]:
     dims = [dim for dim in _dims_in_order(source, result) if scalars["supports"][dim - HEIGHT] > 1]
     dims = dims or [HEIGHT]
     shape = [(result if dim == dims[0] else source).shape[dim] for dim in range(4)]
-    between = dense_in_order(shape, torch.float32, (0, 2, 3, 1) if scalars["channels_last"] else range(4))
+    between = TensorInfo.dense(shape, torch.float32, (0, 2, 3, 1) if scalars["channels_last"] else range(4))
     images = [source, between, result] if len(dims) == 2 else [source, result]
     return [
         _Pass(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops.attention.formulas import folds_scale, interleaves_heads, scale_of
-from kernport.ops.common import NOTHING_KEPT, dense_in_order, dense_like
+from kernport.ops.common import NOTHING_KEPT, dense_like
 from kernport.records import Problem, TensorInfo
 
 
@@ -41,7 +41,7 @@ def describe_backward(
 
 def _fresh_like(tensor: Tensor, width: int) -> TensorInfo:
     order = (0, 2, 1, 3) if interleaves_heads(tensor) else range(tensor.dim())
-    return dense_in_order((*tensor.shape[:-1], width), tensor.dtype, order)
+    return TensorInfo.dense((*tensor.shape[:-1], width), tensor.dtype, order)
 
 
 def _problem(

@@ -20,7 +20,6 @@ from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
     another_like,
-    dense_in_order,
     dense_like,
     is_floating,
     wants_gradient,
@@ -146,7 +145,7 @@ def _format(x: Tensor, keeps_layout: bool = True) -> torch.memory_format:
 def _layout_like(x: Tensor, keeps_layout: bool = True) -> TensorInfo:
     if _format(x, keeps_layout) == torch.contiguous_format:
         return TensorInfo.dense(x.shape, x.dtype)
-    return dense_in_order(x.shape, x.dtype, [0, *range(2, x.dim()), 1])
+    return TensorInfo.dense(x.shape, x.dtype, [0, *range(2, x.dim()), 1])
 
 
 def _forward(
