@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from fakes import PORTABLE_ON_MLU, planned, planned_example, seeded
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
+from kernport.testing import Target
+from kernport.testing.compilation import spec_calls
 from kernport_mlu import kernport_kernels, tuning
 from kernport_mlu.devices import KNOWN_DEVICES
 from live_tiles import optimised_module, peak_float_bytes
@@ -195,3 +198,27 @@ def test_training_op_runs_on_one_program_a_core_within_an_estimate_that_covers_i
         estimate = plan.launch.on_chip_bytes(dataclasses.replace(plan.config, num_stages=1))
         assert max(map(peak_float_bytes, modules)) <= estimate <= 0.9 * 524288
         assert not any("f64" in str(module) for module in modules)
+
+
+@pytest.mark.slow
+@pytest.mark.triton32
+@pytest.mark.parametrize(
+    "op",
+    [
+        "addmm",
+        "batch_norm",
+        "conv2d",
+        "mv",
+        "scaled_dot_product_attention",
+        "upsample_bicubic2d_aa",
+        "upsample_nearest2d",
+        "weight_norm",
+    ],
+)
+def test_benchmark_shapes_lower_to_ir_without_float64(op):
+    """The interpreter takes code that the front end refuses."""
+    target = Target(backend="mlu", simulated="mlu590")
+    plans = [plan for call in spec_calls(target, op) if call.is_benchmark for plan in call.plans(target)]
+    bindings = [binding for plan in plans for binding in list_bindings(plan.launch, plan.config)]
+    assert bindings
+    assert not any(re.search(r"\bf64|xf64", str(optimised_module(binding))) for binding in bindings)

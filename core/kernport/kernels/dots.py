@@ -10,6 +10,8 @@ from kernport.records import Launch
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """`sums + a @ b`, where `sums` is float32 or None."""
+    if sums is None:  # Triton 3.2 cannot pass that on
+        sums = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
     if TF32:
         return tl.dot(nearest_tf32(a), nearest_tf32(b), sums, input_precision="tf32")
     else:

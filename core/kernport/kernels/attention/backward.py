@@ -68,7 +68,8 @@ def query_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, REFINES: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    REFINES: tl.constexpr, GUARDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The means come from the rounded result. Where one key has nearly all the weight, that rounding is as
     large as the scores' gradients. Those add up to 0, so a pass that `REFINES` finds the error as their sum.
@@ -112,7 +113,7 @@ def query_gradients(
         shortfall = tl.zeros([BLOCK_M], tl.float32)
         for LOOP in tl.static_range(0 if REFINES else 2, 2 if dq_ptr is None and dmask_ptr is None else 4):
             n_steps = count_steps(start, low, high, stop, LOOP % 2)
-            if n_steps > 0:
+            if n_steps > 0 if GUARDS else True:
                 for index in range(n_steps):
                     step = find_step(index, start, low, high, LOOP % 2, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]
@@ -167,7 +168,8 @@ def key_gradients(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, REFINES: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    REFINES: tl.constexpr, GUARDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
@@ -202,7 +204,7 @@ def key_gradients(
         start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
         for EDGE in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
             n_steps = GROUP * count_steps(start, low, high, stop, EDGE)
-            if n_steps > share:
+            if n_steps > share if GUARDS else True:
                 for index in range(share, n_steps, n_shares):
                     step = find_step(index // GROUP, start, low, high, EDGE, BLOCK_N)
                     head, q_unit = shared * GROUP + index % GROUP, unit * GROUP + index % GROUP

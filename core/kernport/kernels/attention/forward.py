@@ -56,7 +56,7 @@ def attend(
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, GUARDS: tl.constexpr,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_queries * PACK, BLOCK_M)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -98,7 +98,7 @@ def attend(
         start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
         for EDGE in tl.static_range(2):
             n_steps = count_steps(start, low, high, stop, EDGE)
-            if n_steps > 0:
+            if n_steps > 0 if GUARDS else True:
                 for index in range(n_steps):
                     step = find_step(index, start, low, high, EDGE, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]

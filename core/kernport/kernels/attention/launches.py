@@ -72,6 +72,7 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         "factor": math.log2(math.e) * (scalars["scale"] if scalars["FOLDED"] else 1),
         "K_WIDTH": sizes["k_width"],
         "V_WIDTH": sizes["v_width"],
+        "GUARDS": launch.profile.register_bytes > 0,
         "TF32": rounds_to_tf32(launch),
         "VECTOR": math.gcd(8, *strides.values()),
         "MASK_VECTOR": mask_vector if mask_vector >= 8 else 1,

@@ -27,7 +27,8 @@ def in_steps(
 def count_steps(
     start: tl.tensor, low: tl.tensor, high: tl.tensor, stop: tl.tensor, EDGE: tl.constexpr
 ) -> tl.tensor:
-    """Callers skip their loop if there is none. Where a loop might not run, ptxas serializes its products."""
+    """With `GUARDS`, callers skip a loop of none: where it might not run, a GPU's assembler serializes its
+    products. A scratchpad's compiler cannot place sums that pass through such a branch."""
     return low - start + stop - high if EDGE else high - low
 
 

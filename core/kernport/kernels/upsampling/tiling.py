@@ -143,6 +143,8 @@ def tiled(
         columns //= 2
     most_rows = next_power_of_two(n_rows) if launch.profile.register_bytes else _MAX_SCRATCHPAD_ROWS
     columns = max(columns, least_columns, min(elements // most_rows, next_power_of_two(n_cols)))
+    if not launch.profile.register_bytes:  # not every such compiler can scale the index of a lone row
+        columns = max(least_columns, min(columns, elements // 2))
     tile = clamp_to_power_of_two(elements // columns, 1, most_rows), columns
     return Tiling(gather=gather, split=split, run=min(run, columns), vector=min(vector, columns), tile=tile)
 
