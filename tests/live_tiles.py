@@ -11,7 +11,14 @@ from triton.compiler import ASTSource, make_backend
 
 from kernport import TensorInfo
 
-TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
+TYPES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "int64": "i64",
+    "int32": "i32",
+    "bool": "i1",
+}
 TARGET = GPUTarget("cuda", 90, 32)  # this stage is the same for every vendor
 # These give a name to values that are stored once, or not at all.
 VIEWS = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
