@@ -13,6 +13,7 @@ import kernport
 from kernport.explanation import explain_on
 from kernport.ops import scaled_dot_product_attention as attention
 from kernport.runtime.binding import list_bindings, load_nothing, prepare
+from kernport.runtime.scope import current_token
 from kernport.testing import compare_with_pytorch, observe
 
 OP = "scaled_dot_product_attention"
@@ -149,6 +150,21 @@ def test_dropout_and_wide_heads_go_to_pytorch(width, keywords, reason):
     assert torch.equal(*results)
 
 
+def test_radeon_leaves_training_with_wide_heads_to_pytorch_in_both_directions():
+    forward, backward = planned("rx7900xtx", 512)
+    assert (forward.kernel, backward) == (None, None)
+    assert "do not fit a Radeon's VGPRs" in forward.refusals[0].reason
+    with torch.no_grad():
+        assert planned("rx7900xtx", 4096)[0].kernel == f"{OP}_tiled_wmma"
+
+
+@pytest.mark.parametrize(("dtype", "is_contiguous"), [(torch.float16, False), (torch.float32, True)], ids=str)
+def test_result_of_a_projection_with_shared_keys_lies_as_pytorchs_on_a_gpu(device, dtype, is_contiguous):
+    tensors = [x.transpose(1, 2) for x in inputs(device, (1, 5, 4, 16), (1, 5, 2, 16), dtype)]
+    output = attention(*tensors, enable_gqa=True)
+    assert (output if is_contiguous else output.transpose(1, 2)).is_contiguous()
+
+
 def test_missing_values_raise_before_any_launch(plans, device):
     query, key, value = inputs(device, (1, 2, 3, 8), (1, 2, 5, 8))
     with pytest.raises(RuntimeError, match="expects a value for each key, but got 4 for 5"):
@@ -164,6 +180,14 @@ def test_second_derivative(device):
         return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), tensors)
 
     assert_close(penalty_gradients(attention), penalty_gradients(F.scaled_dot_product_attention))
+
+
+def test_registered_ops_pass_opcheck(device):
+    spec = kernport.get_op(OP).spec
+    leaves = [x.transpose(1, 2).requires_grad_() for x in inputs(device, (1, 5, 4, 16), (1, 5, 2, 16))]
+    tensors, options = spec.arguments(*leaves, is_causal=True, enable_gqa=True)
+    results = torch.library.opcheck(getattr(torch.ops.kernport, OP), (*tensors, *options, current_token()))
+    assert list(results.values()) == ["SUCCESS"] * 4
 
 
 def test_autocast_lowers_the_inputs(device):

@@ -92,6 +92,8 @@ def _with_backward(
     # A forward with further outputs fills them only for a gradient that is wanted.
     if not (spec.backward and forward.problem) or (spec.results and not any(needs)):
         return Explanation(forward=forward, backward=None)
+    if spec.falls_back_whole and not forward.launch:
+        return Explanation(forward=forward, backward=None)
     outputs: Tensors = tuple(output and output.empty("meta") for output in forward.problem.outputs)
     needs = needs if any(needs) else [tensor is not None for tensor in tensors]
     saved, options = spec.backward.save(tensors, options, outputs, needs)

@@ -33,8 +33,13 @@ def interleaves_heads(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and min(tensor.shape[1:3]) > 1 and 0 < tensor.stride(1) < tensor.stride(2)
 
 
-def _laid_out_as(tensor: Tensor, values: Tensor) -> Tensor:
-    if interleaves_heads(tensor):
+def result_interleaves(query: Tensor, key: Tensor) -> bool:
+    """On a GPU, PyTorch has no fused kernel for float32 heads that share keys, and gives those contiguous."""
+    return interleaves_heads(query) and not (query.dtype == torch.float32 and _shares_heads(query, key))
+
+
+def _laid_out_as(tensor: Tensor, values: Tensor, interleaved: bool = True) -> Tensor:
+    if interleaved and interleaves_heads(tensor):
         return values.to(tensor.dtype).transpose(1, 2).contiguous().transpose(1, 2)
     return values.to(tensor.dtype).contiguous()
 
@@ -74,7 +79,7 @@ def forward(
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=_shares_heads(query, key)
     )
-    output = _laid_out_as(query, output)
+    output = _laid_out_as(query, output, result_interleaves(query, key))
     if not keeps or output.requires_grad:  # then PyTorch's own backward follows
         return output, None
     _, peaks, totals = _exponentials(_scores(query.detach(), key.detach(), mask, causal, scale).detach())

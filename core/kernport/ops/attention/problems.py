@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernport.ops.attention.formulas import folds_scale, interleaves_heads, scale_of
+from kernport.ops.attention.formulas import folds_scale, interleaves_heads, result_interleaves, scale_of
 from kernport.ops.common import NOTHING_KEPT, dense_like
 from kernport.records import Problem, TensorInfo
 
@@ -18,7 +18,8 @@ def describe(
 ) -> Problem | str:  # fmt: skip
     planes = 1 if folds_scale(query, mask, scale) else 2
     stats = TensorInfo.dense([math.prod(query.shape[:-2]), planes, query.shape[-2]], torch.float32)
-    outputs = {"y": _fresh_like(query, value.shape[-1]), "stats": stats if keeps else None}
+    y = _fresh_like(query, value.shape[-1], result_interleaves(query, key))
+    outputs = {"y": y, "stats": stats if keeps else None}
     inputs = {"q": query, "k": key, "v": value, "mask": mask}
     return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
 
@@ -32,15 +33,15 @@ def describe_backward(
         return NOTHING_KEPT
     inputs = {"dy": upstream, "q": query, "k": key, "v": value, "mask": mask, "y": output, "stats": stats}
     gradients = {
-        name: _fresh_like(tensor, tensor.shape[-1]) if needed else None
+        name: _fresh_like(tensor, tensor.shape[-1], interleaves_heads(tensor)) if needed else None
         for name, tensor, needed in zip(("dq", "dk", "dv"), (query, key, value), needs, strict=False)
     }
     outputs = {**gradients, "dmask": dense_like(mask, needs[3])}
     return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
 
 
-def _fresh_like(tensor: Tensor, width: int) -> TensorInfo:
-    order = (0, 2, 1, 3) if interleaves_heads(tensor) else range(tensor.dim())
+def _fresh_like(tensor: Tensor, width: int, interleaved: bool) -> TensorInfo:
+    order = (0, 2, 1, 3) if interleaved else ()
     return TensorInfo.dense((*tensor.shape[:-1], width), tensor.dtype, order)
 
 
