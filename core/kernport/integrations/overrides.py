@@ -87,9 +87,9 @@ def _policy(op: str, aten: AtenOp, token: str, device: torch.device, *, is_alone
     scope = Scope.decode(token)
     if not (ownership := find_server(op, device, scope)):
         return math.inf, False
-    return (
-        1 if scope.strict else 0 if is_alone else aten.elements_per_core * ownership.profile.cores
-    ), scope.strict
+    if scope.strict:
+        return 1, True
+    return 0 if is_alone else aten.elements_per_core * ownership.profile.cores, False
 
 
 def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], strict: bool) -> bool:

@@ -110,11 +110,8 @@ class Operator(Generic[P, R]):
         wants_gradient = records and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
         def recorded(run: Run) -> Run:
-            if (
-                spec.is_differentiable
-                and wants_gradient
-                and not (spec.falls_back_whole and not has_kernel(spec, token, tensors, options))
-            ):
+            has_backward = spec.is_differentiable and wants_gradient
+            if has_backward and (not spec.falls_back_whole or has_kernel(spec, token, tensors, options)):
                 apply, call = self._apply, (run, options, token)
                 return lambda *tensors: apply(*tensors, call)
             return run if visible is None else lambda *tensors: run(*tensors)[visible]

@@ -77,7 +77,7 @@ def _multiplies_matrices(launch: Launch) -> str | None:
     is_on_matrix_units = dtype.itemsize == 2 or (dtype.itemsize == 4 and launch.scalars["allows_tf32"])
     if is_large and is_on_matrix_units and not all(_is_aligned(launch.tensor(name)) for name in "aby"):
         return None
-    return "cuBLAS loses only on large matrices whose rows are not aligned"
+    return "ours takes only large matrices whose rows are not aligned"
 
 
 def _multiplies_a_vector(launch: Launch) -> str | None:
@@ -88,7 +88,7 @@ def _multiplies_a_vector(launch: Launch) -> str | None:
         and launch.sizes["depth"] >= _SHORT_ROW
     ):
         return None
-    return "cuBLAS loses only on a matrix of many contiguous rows that are not short"
+    return "ours takes only a matrix of many contiguous rows that are not short"
 
 
 def _attends(launch: Launch) -> str | None:
@@ -99,7 +99,7 @@ def _attends(launch: Launch) -> str | None:
     is_tuned = launch.kernel.name.endswith("_described") and max(sizes["k_width"], sizes["v_width"]) <= 128
     if is_shared and is_long and is_tuned:
         return None
-    return "cuDNN loses only on long sequences with a bool mask that all heads share"
+    return "ours takes only long sequences with a bool mask that all heads share"
 
 
 def _convolves(launch: Launch) -> str | None:
@@ -113,13 +113,13 @@ def _convolves(launch: Launch) -> str | None:
         has_planes = scalars["planar"] and pixels >= _PIXELS_A_CHANNEL * sizes["channels"]
         is_ordinary = weight.dtype.itemsize == 2 and sizes["groups"] == 1 and not is_pointwise
         wins = is_ordinary and (has_planes or sizes["channels"] <= _FEW_CHANNELS)
-    return None if wins else "cuDNN loses only on some calls whose channels come first, or are few"
+    return None if wins else "ours takes only some calls whose channels come first, or are few"
 
 
 def _normalizes_channels_last(launch: Launch) -> str | None:
     if launch.scalars["GIVEN"] or not launch.scalars["interleaved"] or launch.dtypes[0] == torch.bfloat16:
         return None
-    return "cuDNN trains on channels-last float16 and float32 in one launch"
+    return "cuDNN mostly leads in training on channels-last float16 and float32"
 
 
 _VERDICTS: dict[str, Verdict | str] = {
