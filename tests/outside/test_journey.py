@@ -71,6 +71,7 @@ def test_new_backend_installs_and_passes_the_kit_unedited(shell):
     )
     assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 0 skipped", output)
     assert "No kernel was offered" not in output
+    assert "\nNo device has a dtype for scaled_mm\n" in output
     assert output.endswith("\nok\n")
     tested = shell("cd kernport-acme && pytest -k 'test_tuning or (acme-example-softmax and float32)'")
     assert "ran: softmax" in tested

@@ -25,6 +25,7 @@ from kernport.testing.workers import run_cases
 
 _NOTES = {
     "unclaimed": "No kernel was offered for",
+    "without_dtype": "No device has a dtype for",
     "unreached": "No sample reached",
     "unknown_in_table": "A table names kernels that do not exist:",
 }
@@ -61,7 +62,7 @@ def check_command(
         if case:
             report["unreached"] = []
         if op or dtype or case:
-            report["unclaimed"] = []
+            report["unclaimed"], report["without_dtype"] = [], []
     report["faults"][:0] = [f"{info.name} is broken: {info.reason}" for info in broken]
     passed = not report["faults"] and not any(summary["failed"] for summary in report["targets"])
     if as_json:
@@ -91,6 +92,7 @@ def _check_results(
     ops = list_ops()
     # Selection ignores entries for unknown kernels, so a misspelt name would go unnoticed.
     tabled = {name for target in targets for name in target.table()}
+    offered = {kernel.op for target in targets for kernel in target.kernels().values()}
     unknown_in_table = sorted(tabled - {kernel.name for info in ops for kernel in info.kernels})
     outcomes: list[Outcome] = []
     summaries, lost = [], set()
@@ -110,7 +112,8 @@ def _check_results(
     return {
         "targets": summaries,
         "faults": [] if any(outcome.kernels for outcome in outcomes) else [NO_KERNEL_RAN],
-        "unclaimed": [info.name for info in ops if info.name not in claimed],
+        "unclaimed": [info.name for info in ops if info.name not in offered],
+        "without_dtype": sorted(offered - claimed),
         "unreached": unreached_kernels(o for o in outcomes if o.case.target.backend not in lost),
         "unknown_in_table": unknown_in_table,
     }
