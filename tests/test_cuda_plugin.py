@@ -212,3 +212,20 @@ def test_batch_norm_that_is_left_to_cudnn_keeps_its_backward_unless_it_is_traced
         assert normalize(x).grad_fn.name() == "NativeBatchNormBackward0"
         torch.compile(normalize, backend="aot_eager", fullgraph=True)(x).sum().backward()
     assert [bool(plan.kernel) for plan in plans] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "kernels"),
+    [
+        ("mm", (half(2048, 2048), half(2048, 2048)), ["persistent", "tiled"]),
+        ("conv2d", (half(8, 64, 16, 16), half(64, 64, 3, 3)), ["boxes", "implicit"]),
+        ("scaled_dot_product_attention", [half(1, 2, 256, 64)] * 3, ["described", "tiled"]),
+    ],
+)
+def test_descriptor_kernels_give_way_to_portable_ones_on_an_old_triton(monkeypatch, op, arguments, kernels):
+    chosen = []
+    with kernport.simulate("h100"), kernport.strict():
+        for version in "3.6.0", "3.5.1":
+            monkeypatch.setattr("triton.__version__", version)
+            chosen.append(kernport.explain(op, *arguments).kernel)
+    assert chosen == [f"{op}_{kernel}" for kernel in kernels]

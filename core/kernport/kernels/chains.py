@@ -1,6 +1,5 @@
 """A runner that is several launches, on the stage's tensors and on scratch."""
 
-import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -12,7 +11,6 @@ from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import clamp_to_power_of_two
 
-_INT32_SPAN = 2**30
 # With its addresses and masks, which a scratchpad keeps as tiles.
 _BYTES_AN_ELEMENT = 56
 
@@ -55,7 +53,7 @@ class Chain:
         grid, turns = limited_grid(self.launch, config, n_tiles)
         pairs = [item if isinstance(item, tuple) else (item, self._infos.get(item)) for item in tensors]
         infos, positions = [info for _, info in pairs], {name: at for at, name in enumerate(self._infos)}
-        is_large = any(info and max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
+        is_large = any(info.needs_int64 for info in infos if info)
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks
         run = self._bind(function, grid, infos, **turns, INDEX=index, ANY_MASKS=any_masks, **arguments)

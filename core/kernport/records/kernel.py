@@ -19,8 +19,6 @@ from kernport.records.tensor import TensorInfo
 Grid = tuple[int, ...]
 Runner = Callable[..., Any]
 
-# Half the range, so that a tile which overhangs the end does not wrap either.
-_INT32_SPAN = 2**30
 _LEAST_DOT = 16
 _LEAST_DOT_BYTES = 32
 
@@ -97,8 +95,7 @@ class Launch:
     @property
     def needs_int64(self) -> bool:
         """Whether 32 bits are too few for an offset or an element count."""
-        infos = [info for info in self.tensors.values() if info]
-        return any(max(info.span, math.prod(info.shape)) >= _INT32_SPAN for info in infos)
+        return any(info.needs_int64 for info in self.tensors.values() if info)
 
     def elements_in(self, run_bytes: int) -> int:
         """The fewest elements that make a run of so many bytes in each of the tensors."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 
 ALIGNMENT_BYTES = 16
+# Half the range, so that a tile which overhangs the end does not wrap either.
+_INT32_SPAN = 2**30
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,6 +44,11 @@ class TensorInfo:
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def needs_int64(self) -> bool:
+        """Whether 32 bits are too few for an offset or the element count."""
+        return max(self.span, math.prod(self.shape)) >= _INT32_SPAN
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)

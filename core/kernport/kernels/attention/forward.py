@@ -22,19 +22,8 @@ from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, pick_tile
 
 VARYING = [
-    *(
-        "n_tiles",
-        "n_units",
-        "n_heads",
-        "n_queries",
-        "n_keys",
-        "n_noted",
-        "n_parts",
-        "span",
-        "section",
-        "n_inner",
-    ),
-    *("mask_outer_stride", "mask_inner_stride", "mask_head_stride", "mask_row_stride"),
+    *("n_tiles", "n_units", "n_heads", "n_queries", "n_keys", "n_noted", "n_parts", "span", "section"),
+    *("n_inner", "mask_outer_stride", "mask_inner_stride", "mask_head_stride", "mask_row_stride"),
 ]
 """A new length or batch size must not cost a compile."""
 

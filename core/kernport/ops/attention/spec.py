@@ -14,6 +14,7 @@ from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, is_floating, wants_gradient
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import attention as samples
+from kernport.ops.walking import IRREGULAR
 from kernport.records import (
     FLOAT_DTYPES,
     AtenOp,
@@ -28,7 +29,6 @@ from kernport.records import (
 )
 
 _NAME = "scaled_dot_product_attention"
-_IRREGULAR = "PyTorch reads these arguments in a way of its own"
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Matrix units get through about so many products while memory delivers one element.
 _PRODUCTS_AN_ELEMENT = 128
@@ -92,7 +92,7 @@ def _arguments(
         and k[-2] == v[-2]
         and (attn_mask is None or (not is_causal and _is_ordinary_mask(attn_mask, query, key)))
     ):
-        return _IRREGULAR
+        return IRREGULAR
     # Refused this early so that a traced call, too, keeps PyTorch's backward and its linear memory.
     if query.dtype not in FLOAT_DTYPES:
         return f"no kernel takes {dtype_name(query.dtype)}"
@@ -105,7 +105,7 @@ def _arguments(
             query, key, value = query.float(), key.float(), value.float()
             attn_mask = attn_mask.float() if attn_mask is not None and attn_mask.dtype == dtype else attn_mask
         if not (broadcast := _with_one_batch(query, key, value, enable_gqa)):
-            return _IRREGULAR
+            return IRREGULAR
         query, key, value = broadcast
     if attn_mask is not None and wants_gradient(attn_mask):  # autograd sums it back
         attn_mask = attn_mask.expand(*query.shape[:-1], k[-2])
