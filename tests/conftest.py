@@ -6,19 +6,25 @@ import textwrap
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import kernport
 from kernport.cli import main
 from kernport.runtime import discovery
 from kernport.testing import observe
+from layouts import HAS_GPU
 
-HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
 _numbers = itertools.count()
 
 # Several workers share few cores.
 torch.set_num_threads(1)
 # Inductor would spend most of a minute on probing the CPU's vector units, which no test is about.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+# The same examples in every run. `--hypothesis-profile explore` draws others.
+settings.register_profile("explore", deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True)
+settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,6 @@ import textwrap
 from pathlib import Path
 
 import torch
-from hypothesis import HealthCheck, settings
 
 import kernport
 from kernport import DeviceProfile, Kernel
@@ -17,9 +16,6 @@ from kernport.runtime.binding import load_nothing
 
 __all__ = ["chip", "faulty_kernel"]
 
-seeded = settings(
-    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
 
 KNOWS_A_CHIP = """
 @hookimpl

@@ -1,16 +1,29 @@
-"""Hypothesis strategies for small tensors of any layout."""
+"""Hypothesis strategies for small tensors of any layout, and the check that the property tests share."""
+
+import math
 
 import torch
 from hypothesis import strategies as st
 
+import kernport
+from kernport.testing import compare_with_pytorch, observe
+
+HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
+DEVICE = "cuda" if HAS_GPU else "cpu"
+SPECIAL_VALUES = (0.0, -0.0, math.inf, -math.inf, math.nan)
+
+dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+upstreams = st.sampled_from(["dense", "transposed", "strided", "broadcast"])
+chips = st.just(None) if HAS_GPU else st.sampled_from(["h100", "mi300x", "mlu590", "ascend910b"])
+
 
 @st.composite
-def strided(draw, device, shape=None, max_dims=4):
-    """Permuted, sliced, shifted and broadcast at random. Its values are small integers, so sums are exact."""
-    if shape is None:
-        shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8]), min_size=1, max_size=max_dims))
-    order = draw(st.permutations(range(len(shape))))
-    kinds = [draw(st.sampled_from(["whole", "whole", "every other", "shifted", "broadcast"])) for _ in shape]
+def laid_out(draw, shape, make, *, may_broadcast=True):
+    """A view of `make(stored shape, generator)`: permuted, sliced, shifted and broadcast at random."""
+    is_dense = draw(st.integers(0, 2)) == 0  # the fast paths need their share
+    order = range(len(shape)) if is_dense else draw(st.permutations(range(len(shape))))
+    choices = ["whole", "whole", "every other", "shifted", *["broadcast"] * may_broadcast]
+    kinds = ["whole" if is_dense else draw(st.sampled_from(choices)) for _ in shape]
     stored = {
         "whole": lambda n: n,
         "every other": lambda n: 2 * n,
@@ -19,6 +32,43 @@ def strided(draw, device, shape=None, max_dims=4):
     }
     cuts = {"every other": slice(None, None, 2), "shifted": slice(1, None)}
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    values = torch.randint(-4, 5, [stored[kinds[dim]](shape[dim]) for dim in order], generator=generator)
-    values = values.to(device, torch.float32).permute([order.index(dim) for dim in range(len(shape))])
+    values = make([stored[kinds[dim]](shape[dim]) for dim in order], generator)
+    values = values.permute([order.index(dim) for dim in range(len(shape))])
     return values[tuple(cuts.get(kind, slice(None)) for kind in kinds)].expand(shape)
+
+
+@st.composite
+def strided(draw, device, shape=None, max_dims=4):
+    """Its values are small integers, so sums are exact."""
+    if shape is None:
+        shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8]), min_size=1, max_size=max_dims))
+
+    def make(stored, generator):
+        return torch.randint(-4, 5, stored, generator=generator).to(device, torch.float32)
+
+    return draw(laid_out(shape, make))
+
+
+@st.composite
+def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True):
+    """Normal values on `DEVICE`. In one tensor of three, a few are replaced by `specials`."""
+
+    def make(stored, generator):
+        return torch.randn(stored, generator=generator).to(DEVICE, dtype)
+
+    values = draw(laid_out(shape, make, may_broadcast=may_broadcast))
+    if specials and values.numel() and draw(st.integers(0, 2)) == 0:
+        places = st.tuples(*(st.integers(0, size - 1) for size in shape))
+        for place, value in draw(
+            st.lists(st.tuples(places, st.sampled_from(specials)), min_size=1, max_size=3)
+        ):
+            values[place] = value
+    return values
+
+
+def assert_as_pytorch(chip, op, *args, upstream="dense", frozen=()):
+    """Kernels ran on that simulated chip, or on the GPU, and all that the kit checks holds."""
+    with kernport.simulate(chip), kernport.strict(), observe() as plans:
+        assert compare_with_pytorch(op, args, upstream, frozen) == []
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    assert any(plan.kernel for plan in plans) or not all(tensor.numel() for tensor in tensors)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import on_host_device, planned, planned_example, seeded
+from fakes import on_host_device, planned, planned_example
 from general_calls import GENERAL_OPS
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
@@ -33,7 +33,7 @@ def test_it_has_every_op_that_the_other_backends_have_and_its_own_row_kernel():
     assert {op.name for op in ops if any(kernel.own for kernel in op.kernels)} == {"softmax", "log_softmax"}
 
 
-@settings(seeded, max_examples=100)
+@settings(max_examples=100)
 @given(
     op=st.sampled_from([op for op in OF_ANY_MATRIX if op not in GENERAL_OPS])
     | st.sampled_from(OF_ANY_MATRIX),
@@ -121,7 +121,7 @@ def test_ignored_row_that_has_to_be_read_spoils_nothing(op):
 
 
 @pytest.mark.triton32
-@settings(seeded, max_examples=12)
+@settings(max_examples=12)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(4, 12), st.integers(1, 1500)),
     dtype=st.sampled_from(FLOAT_DTYPES),

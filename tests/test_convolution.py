@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -14,7 +14,6 @@ from kernport.runtime.binding import list_bindings, load_nothing
 from kernport.testing import compare_with_pytorch, observe
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-FUZZ = settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 PLANAR, LAST = torch.contiguous_format, torch.channels_last
 
 
@@ -35,7 +34,7 @@ def launches(plan):
     return [binding.function.fn.__name__ for binding in list_bindings(plan.launch, plan.config)]
 
 
-@FUZZ
+@settings(max_examples=25)
 @given(
     pairs(1, 7), pairs(1, 3), pairs(1, 4), pairs(0, 3), pairs(1, 3), st.sampled_from([PLANAR, LAST]),
     st.sampled_from([(1, 3, 2), (2, 5, 3), (3, 1, 1), (2, 1, 3), (2, 1, 9), (1, 8, 1)]),

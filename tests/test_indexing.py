@@ -6,7 +6,7 @@ from math import copysign
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -15,8 +15,6 @@ from kernport import ops
 from kernport.runtime import plan_cache
 from kernport.testing import compare_with_pytorch
 from layouts import strided
-
-FUZZ = settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 
 def same(actual, expected):
@@ -36,7 +34,7 @@ def as_index(values, bound):
     return (values.long() + 4) % bound
 
 
-@FUZZ
+@settings(max_examples=40)
 @given(st.data())
 def test_subscripts_of_any_layout_read_and_add_as_in_pytorch(device, data):
     x = data.draw(strided(device))
@@ -52,7 +50,7 @@ def test_subscripts_of_any_layout_read_and_add_as_in_pytorch(device, data):
     same(ops.index_put(x, indices, values, True), torch.ops.aten.index_put(x.clone(), indices, values, True))
 
 
-@FUZZ
+@settings(max_examples=40)
 @given(st.data())
 def test_ops_along_a_dim_of_any_layout_match_pytorch(device, data):
     x = data.draw(strided(device))
@@ -66,7 +64,7 @@ def test_ops_along_a_dim_of_any_layout_match_pytorch(device, data):
     same(ops.index_add(x.long(), dim, rows, source.long()), x.index_add(dim, rows, source).long())
 
 
-@FUZZ
+@settings(max_examples=40)
 @given(st.data())
 def test_masks_and_shapes_of_any_layout_match_pytorch(device, data):
     x = data.draw(strided(device, max_dims=5))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import PORTABLE_ON_MLU, planned, seeded
+from fakes import PORTABLE_ON_MLU, planned
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
 from kernport.testing import compare_with_pytorch, observe
@@ -62,7 +62,7 @@ def test_partials_follow_the_strides(plans, op, view, upstream):
     assert ran(plans) == {"partials"}
 
 
-@settings(seeded, max_examples=20)
+@settings(max_examples=20)
 @given(
     shape=st.tuples(st.integers(1, 40), st.integers(1, 1500))
     | st.tuples(st.integers(1, 4), st.integers(1, 70), st.integers(2, 150)),

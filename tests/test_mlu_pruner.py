@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import PORTABLE_ON_MLU, planned, planned_example, seeded
+from fakes import PORTABLE_ON_MLU, planned, planned_example
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
@@ -43,7 +43,7 @@ table_configs = st.builds(
 )
 
 
-@settings(seeded, max_examples=300)
+@settings(max_examples=300)
 @given(call=calls, configs=st.lists(table_configs, max_size=3), data=st.data())
 def test_pruner_gives_distinct_legal_configs_for_any_kernel_that_accepts(call, configs, data):
     explanation = planned("mlu590", **call)
@@ -70,7 +70,7 @@ def test_pruner_gives_distinct_legal_configs_for_any_kernel_that_accepts(call, c
             )
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(call=calls)
 def test_plan_fills_nram_with_aligned_tiles_on_one_program_a_core(call):
     assume(call["on_chip_bytes"] >= 2**15)

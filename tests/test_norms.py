@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import kernport
-from fakes import seeded
 from kernport.ops import add_rms_norm, layer_norm, rms_norm
 from kernport.testing import compare_with_pytorch, observe
 
@@ -116,7 +115,7 @@ def test_each_backward_sums_over_several_turns_and_groups(chip, width, dtype, sc
     )
 
 
-@settings(seeded, max_examples=25)
+@settings(max_examples=25)
 @given(
     chip=st.sampled_from(["h100", "mi300x", "mlu590"]),
     shape=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(8, 700)),

@@ -4,7 +4,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -14,14 +14,13 @@ from kernport.testing import compare_with_pytorch
 from layouts import strided
 
 INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-FUZZ = settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 
 def same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@FUZZ
+@settings(max_examples=60)
 @given(st.data())
 def test_any_layout_and_any_dims_give_pytorchs_result(device, data):
     x = data.draw(strided(device, max_dims=5))

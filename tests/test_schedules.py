@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import VENDOR, seeded
+from fakes import VENDOR
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import Binder
 from kernport.testing import compare_with_pytorch, observe
@@ -56,7 +56,7 @@ def strided_calls(draw):
 
 
 @pytest.mark.triton32
-@seeded
+@settings(max_examples=40)
 @given(call=strided_calls(), on_chip=st.sampled_from([2048, 65536]), cores=st.sampled_from([1, 16]))
 def test_any_strides_match_pytorch_on_any_chip(install, op, call, on_chip, cores):
     if not any(backend.name == "acme" for backend in kernport.list_backends()):
@@ -66,7 +66,7 @@ def test_any_strides_match_pytorch_on_any_chip(install, op, call, on_chip, cores
 
 
 @pytest.mark.triton32
-@seeded
+@settings(max_examples=40)
 @given(
     call=strided_calls(), nram=st.sampled_from([1500, 8192, 30000, 524288]), cores=st.sampled_from([1, 3, 8])
 )
@@ -75,7 +75,7 @@ def test_any_strides_match_pytorch_on_any_mlu(op, call, nram, cores):
         assert compare_with_pytorch(op, call) == []
 
 
-@seeded
+@settings(max_examples=40)
 @given(call=strided_calls())
 def test_any_strides_match_pytorch_on_cuda(device, op, call):
     x, *options = call
