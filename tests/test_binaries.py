@@ -9,9 +9,9 @@ import torch
 import kernport
 from fakes import meta
 from general_calls import GENERAL_OPS
-from kernport.testing import Target
 from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
+from kernport.testing.targets import Target
 from training_calls import TRAINING_OPS
 
 pytestmark = pytest.mark.slow

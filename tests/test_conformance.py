@@ -9,8 +9,9 @@ import torch
 import kernport
 from conftest import HAS_GPU
 from general_calls import GENERAL_OPS
-from kernport.testing import cases, find_targets, run_case, unreached_kernels
 from kernport.testing.accuracy import find_inaccuracy
+from kernport.testing.conformance import cases, run_case, unreached_kernels
+from kernport.testing.targets import find_targets
 from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")

@@ -9,7 +9,9 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from kernport.testing import Target, cases, compare_with_pytorch, observe, run_case, unreached_kernels
+from kernport.testing import compare_with_pytorch, observe
+from kernport.testing.conformance import cases, run_case, unreached_kernels
+from kernport.testing.targets import Target
 from test_mlu_kernels import MODES
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,8 @@ import torch
 
 from conftest import HAS_GPU
 from fakes import KNOWS_A_CHIP, PORTABLE, VENDOR, hook, kernels
-from kernport.testing import Target, cases, run_case
+from kernport.testing.conformance import cases, run_case
+from kernport.testing.targets import Target
 
 ON_THE_GPU = """
 from kernport_cuda import kernport_match_device, kernport_runtime

@@ -93,7 +93,8 @@ kernport.cli.main(["backends", "--json"])
 
 def test_kit_runs_on_the_device_with_its_fences():
     result = on_mlu("""
-        from kernport.testing import cases, find_targets, run_case
+        from kernport.testing.conformance import cases, run_case
+        from kernport.testing.targets import find_targets
         target = find_targets("mlu")[0]
         (outcome,) = map(run_case, cases(target, "softmax", torch.float16, "odd rows"))
         print(json.dumps([str(target), outcome.status, outcome.problems]))

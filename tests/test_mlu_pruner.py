@@ -14,8 +14,8 @@ from fakes import PORTABLE_ON_MLU, planned, planned_example
 from kernport import Config
 from kernport.records import FLOAT_DTYPES
 from kernport.runtime.binding import list_bindings
-from kernport.testing import Target
 from kernport.testing.compilation import spec_calls
+from kernport.testing.targets import Target
 from kernport_mlu import kernport_kernels, tuning
 from kernport_mlu.devices import KNOWN_DEVICES
 from live_tiles import optimised_module, peak_float_bytes

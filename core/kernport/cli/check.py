@@ -19,8 +19,9 @@ from kernport.cli.common import (
 )
 from kernport.errors import unknown_name
 from kernport.registry import find_dtype, list_backends, list_ops
-from kernport.testing import Case, Outcome, Target, cases, find_targets, unreached_kernels
+from kernport.testing.conformance import Case, Outcome, cases, unreached_kernels
 from kernport.testing.summary import NO_KERNEL_RAN, as_record, summarize_target, summary_lines
+from kernport.testing.targets import Target, find_targets
 from kernport.testing.workers import run_cases
 
 _NOTES = {

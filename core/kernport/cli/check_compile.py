@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from kernport.cli.common import CommandError, print_table, with_progress
-from kernport.testing import Target
 from kernport.testing.compilation import Build, can_compile, compile_builds, plan_builds, spec_calls
 from kernport.testing.conformance import claimed_kernels
+from kernport.testing.targets import Target
 
 _RESOURCES = {
     "threads": "threads",
