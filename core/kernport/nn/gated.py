@@ -14,7 +14,7 @@ from kernport.nn.inspection import is_plain_linear
 from kernport.ops import geglu, swiglu
 from kernport.ops.catalog import built_in
 from kernport.ops.common import as_matrix
-from kernport.ops.heads import autocast_head
+from kernport.ops.linear_losses.heads import autocast_head
 from kernport.runtime.dispatch import is_eager
 from kernport.runtime.scope import current_token
 

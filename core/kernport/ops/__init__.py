@@ -9,8 +9,7 @@ from kernport.ops import catalog as _catalog
 from kernport.ops.class_losses import cross_entropy
 from kernport.ops.divergences import jsd, kl_div
 from kernport.ops.gated import geglu, swiglu
-from kernport.ops.linear_class_losses import linear_cross_entropy
-from kernport.ops.linear_divergences import linear_jsd
+from kernport.ops.linear_losses import linear_cross_entropy, linear_jsd
 from kernport.ops.norms import add_rms_norm, layer_norm, rms_norm
 from kernport.ops.rotary import rope
 from kernport.ops.softmaxes import log_softmax, softmax

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from kernport.integrations.distributed.sharded_loss import Layout, sharded_loss
 from kernport.integrations.distributed.shards import joined, local, replicated, share_a_mesh
-from kernport.ops.class_losses import class_dim
+from kernport.ops.class_losses.formulas import class_dim
 from kernport.records import FLOAT_DTYPES, Options, Tensors
 from kernport.runtime.dispatch import Operator
 from kernport.tuning.sizes import ceil_div

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from kernport.ops.class_losses import class_dim
-from kernport.ops.heads import LATE
+from kernport.ops.class_losses.formulas import class_dim
+from kernport.ops.linear_losses.heads import LATE
 from kernport.records import Options, Tensors
 from kernport.runtime.dispatch import Operator, as_tuple
 

@@ -5,8 +5,15 @@ from typing import Any
 
 import torch
 
+from kernport.ops.common import another_like
 from kernport.ops.samples.common import error, labels, sample
 from kernport.records import MakeTensor
+
+
+def distributions(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For examples: a student's log-probabilities, and a frozen teacher's."""
+    student, teacher = (values.log_softmax(-1) for values in (logits.detach(), another_like(logits.detach())))
+    return student.requires_grad_(logits.requires_grad), teacher
 
 
 def _logs(make: MakeTensor, *shape: int) -> torch.Tensor:

@@ -12,18 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.ops import divergences, heads
 from kernport.ops.catalog import define
 from kernport.ops.common import (
     NOT_FLOATING,
-    NOTHING_KEPT,
     another_like,
-    dense_like,
     is_floating,
     loss_dtype,
     wants_gradient,
     widened,
 )
+from kernport.ops.divergences.jensen_shannon import (
+    check_jsd_settings,
+    count_labeled,
+    jsd_gradients,
+    plain_jsd,
+)
+from kernport.ops.linear_losses import heads
 from kernport.ops.samples import linear_losses as samples
 from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
@@ -52,7 +56,7 @@ def _linear_jsd(
     tensors = student_input, student_weight, teacher_input, teacher_weight
     _check(*tensors, labels, beta, ignore_index, temperature)
     student, teacher = (logits.log_softmax(-1) for logits in _tempered_logits(tensors, temperature))
-    loss = divergences.plain_jsd(student, teacher, beta, labels, ignore_index)
+    loss = plain_jsd(student, teacher, beta, labels, ignore_index)
     return loss.to(loss_dtype(student_input, student_input))
 
 
@@ -72,7 +76,7 @@ def _check(
         )
     if not temperature > 0:
         raise ValueError(f"linear_jsd expects a positive temperature, but got {temperature}")
-    divergences.check_jsd_settings("linear_jsd", input.shape[:-1], beta, labels)
+    check_jsd_settings("linear_jsd", input.shape[:-1], beta, labels)
 
 
 def _tempered_logits(tensors: Tensors, temperature: float) -> list[Tensor]:
@@ -109,7 +113,7 @@ def _logit_gradients(
 ) -> list[tuple[Tensor, Tensor]]:
     """For each model: the gradient of its logits, and the row sums of that of its log-probabilities."""
     student, teacher = (tempered.log_softmax(-1) for tempered in logits)
-    slopes = divergences.jsd_gradients(scale, student, teacher, labels, beta, ignore_index)
+    slopes = jsd_gradients(scale, student, teacher, labels, beta, ignore_index)
     sums = [slope.sum(-1, keepdim=True) for slope in slopes]
     return [
         ((slope - logs.exp() * row_sum) / temperature, row_sum)
@@ -122,9 +126,7 @@ def _forward(*arguments: Any) -> Tensors:
     beta, ignore_index, temperature = settings
     _check(*arguments[:8])
     logits = _tempered_logits(tensors, temperature)
-    loss = divergences.plain_jsd(
-        logits[0].log_softmax(-1), logits[1].log_softmax(-1), beta, labels, ignore_index
-    )
+    loss = plain_jsd(logits[0].log_softmax(-1), logits[1].log_softmax(-1), beta, labels, ignore_index)
     logits = [tempered.detach() for tempered in logits]
     stats, gradients = None, (None,) * 4
     if keeps:
@@ -137,7 +139,7 @@ def _forward(*arguments: Any) -> Tensors:
     return (
         loss.to(dtype),
         stats,
-        divergences.count_rows(logits[0], labels, ignore_index).float().view(1),
+        count_labeled(logits[0], labels, ignore_index).float().view(1),
         *gradients,
     )
 
@@ -176,14 +178,7 @@ def _describe(*arguments: Any) -> Problem:
 def _describe_backward(upstream: Tensor, *rest: Any) -> Problem | str:
     saved, early, (*settings, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
     inputs = dict(zip((*_NAMES, "stats", "totals"), saved, strict=True))
-    if inputs["stats"] is None:
-        return NOTHING_KEPT
-    outputs = {
-        f"d{name}": dense_like(inputs[name], needed) for name, needed in zip(inputs, needs, strict=False)
-    }
-    return heads.head_backward_problem(
-        {"upstream": upstream, **inputs}, early, outputs, overwrite, _scalars(*settings)
-    )
+    return heads.head_backward_problem(upstream, inputs, early, needs, overwrite, _scalars(*settings))
 
 
 def _save(
@@ -226,7 +221,7 @@ linear_jsd = define(
             overwrites=True,
         ),
         results=1,
-        kernels=heads.portable_kernels("linear_jsd", "kernport.kernels.linear_losses.divergence_rows"),
+        kernels=heads.head_kernels("linear_jsd", "kernport.kernels.linear_losses.divergence_rows"),
         samples=samples.JSD_SAMPLES,
         error_samples=samples.JSD_ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(4096, 2048), variant={"classes": 128256})],

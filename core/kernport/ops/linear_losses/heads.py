@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops.common import (
+    NOTHING_KEPT,
     another_like,
     as_gradient_of,
     as_matrix,
@@ -155,20 +156,26 @@ def head_problem(
 
 
 def head_backward_problem(
-    inputs: Mapping[str, Tensor | None],
+    upstream: Tensor,
+    saved: Mapping[str, Tensor | None],
     early: Tensors,
-    outputs: Mapping[str, TensorInfo | None],
+    needs: Sequence[bool],
     overwrite: bool,
     scalars: Mapping[str, Any],
-) -> Problem:
-    """`early` follows the other inputs. With `overwrite`, each is scaled where it lies."""
+) -> Problem | str:
+    """`needs` is for the first of the `saved`. With `overwrite`, early gradients are scaled in place."""
+    if saved["stats"] is None:
+        return NOTHING_KEPT
+    outputs = {
+        f"d{name}": dense_like(saved[name], needed) for name, needed in zip(saved, needs, strict=False)
+    }
     kept = dict(zip(_EARLY_NAMES, early, strict=True))
     reused = {
         name: f"early_{name}"
         for name, info in outputs.items()
         if overwrite and info and info.dtype == getattr(kept.get(f"early_{name}"), "dtype", None)
     }
-    return head_problem({**inputs, **kept}, outputs, reused=reused, scalars=scalars)
+    return head_problem({"upstream": upstream, **saved, **kept}, outputs, reused=reused, scalars=scalars)
 
 
 def example_head(hidden: Tensor, classes: int) -> Tensor:
@@ -176,7 +183,7 @@ def example_head(hidden: Tensor, classes: int) -> Tensor:
     return another_like(hidden, classes, hidden.shape[-1], scale=hidden.shape[-1] ** -0.5)
 
 
-def portable_kernels(op: str, module: str) -> list[Kernel]:
+def head_kernels(op: str, module: str) -> list[Kernel]:
     scaled = "kernport.kernels.linear_losses.scaled:Scaled"
     return [
         Kernel(name=f"{op}_chunked", op=op, code=f"{module}:Chunked", portable=True),

@@ -1,8 +1,4 @@
-"""kl_div and jsd, between log-probabilities.
-
-kl_div's forward hands its backward the target, and the input if the target needs a gradient. jsd's hands on
-its inputs and `totals`, the count of rows as one float32.
-"""
+"""jsd. The forward hands its backward the inputs and `totals`, the count of rows as one float32."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +9,7 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.common import (
-    ATEN_REDUCTIONS,
     NOT_FLOATING,
-    another_like,
     as_gradient_of,
     check_floating,
     check_same_shape,
@@ -24,10 +18,9 @@ from kernport.ops.common import (
     loss_dtype,
     widened,
 )
-from kernport.ops.rows import elementwise_problem, ordered_problem
+from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import divergences as samples
 from kernport.records import (
-    AtenOp,
     Backward,
     Benchmark,
     OpSpec,
@@ -43,121 +36,6 @@ from kernport.records import (
 _IMPOSSIBLE = -1e30
 
 
-def _kl_div(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
-) -> Tensor:
-    """As `torch.nn.functional.kl_div`, without its warning about "mean"."""
-    if size_average is None and reduce is None and reduction == "mean":
-        return torch.kl_div(input, target, 1, log_target=log_target)
-    return torch.nn.functional.kl_div(input, target, size_average, reduce, reduction, log_target)
-
-
-def _kl_arguments(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
-) -> tuple[Tensors, Options] | str:
-    if not is_floating(input, target):
-        return NOT_FLOATING
-    if size_average is not None or reduce is not None:
-        if reduction == "batchmean":
-            return "it mixes batchmean with the deprecated size_average or reduce"
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    if reduction not in ("none", "mean", "sum", "batchmean") or not isinstance(log_target, bool):
-        return "reduction or log_target is unknown"
-    if input.shape != target.shape:
-        if torch.broadcast_shapes(input.shape, target.shape) != input.shape or input.dim() == 0:
-            return "the input is broadcast"
-        target = target.expand_as(input)
-    return (input, target), (reduction, log_target, loss_dtype(input, target))
-
-
-def _kl_from_aten(
-    input: Tensor, target: Tensor, reduction: int = 1, *, log_target: bool = False
-) -> dict[str, Any]:
-    return {
-        "input": input,
-        "target": target,
-        "reduction": ATEN_REDUCTIONS.get(reduction),
-        "log_target": log_target,
-    }
-
-
-def _kl_forward(
-    input: Tensor, target: Tensor, reduction: str, log_target: bool, dtype: torch.dtype
-) -> Tensor:
-    return _kl_div(input.to(dtype), target.to(dtype), reduction=reduction, log_target=log_target).contiguous()
-
-
-def _kl_divisor(target: Tensor, reduction: str) -> int:
-    if reduction == "batchmean" and target.dim():
-        return target.shape[0]
-    return target.numel() if reduction == "mean" else 1
-
-
-def _kl_backward(
-    upstream: Tensor, input: Tensor | None, target: Tensor,
-    reduction: str, log_target: bool, input_dtype: torch.dtype | None,
-) -> Tensors:  # fmt: skip
-    scale, given = widened(upstream) / _kl_divisor(target, reduction), widened(target)
-    probability = given.exp() if log_target else given
-    dx = dtarget = None
-    if input_dtype:
-        dx = (-scale * probability).to(input_dtype).contiguous()
-    if input is not None:
-        slope = probability * (given - input + 1) if log_target else given.log() + given / given - input
-        dtarget = as_gradient_of(target, scale * slope)
-    return dx, dtarget
-
-
-def _kl_scalars(target: Tensor, reduction: str, log_target: bool) -> dict[str, Any]:
-    divisor = float(_kl_divisor(target, reduction))
-    return {"REDUCES": reduction != "none", "LOG_TARGET": log_target, "divisor": divisor}
-
-
-def _describe_kl(
-    input: Tensor, target: Tensor, reduction: str, log_target: bool, dtype: torch.dtype
-) -> Problem:
-    check_same_shape("kl_div", input=input, target=target)
-    reduces = reduction != "none"
-    return elementwise_problem(
-        {"x": input, "target": target},
-        {"loss": TensorInfo.dense(() if reduces else input.shape, dtype)},
-        by_rows=("x", "target") if reduces else ("x", "target", "loss"),
-        scalars=_kl_scalars(target, reduction, log_target),
-    )
-
-
-def _describe_kl_backward(
-    upstream: Tensor, input: Tensor | None, target: Tensor,
-    reduction: str, log_target: bool, input_dtype: torch.dtype | None,
-) -> Problem:  # fmt: skip
-    return elementwise_problem(
-        {"upstream": upstream, "x": input, "target": target},
-        {
-            "dx": TensorInfo.dense(target.shape, input_dtype) if input_dtype else None,
-            "dtarget": dense_like(target, input is not None),
-        },
-        by_rows=("x", "target", "dx", "dtarget", *["upstream"] * (reduction == "none")),
-        scalars=_kl_scalars(target, reduction, log_target),
-    )
-
-
-def _save_kl(
-    tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
-) -> tuple[Tensors, Options]:
-    input, target = tensors
-    return (input if needs[1] else None, target), (*options[:2], input.dtype if needs[0] else None)
-
-
 def plain_jsd(
     input: Tensor, target: Tensor, beta: float = 0.5, labels: Tensor | None = None, ignore_index: int = -100
 ) -> Tensor:
@@ -167,14 +45,14 @@ def plain_jsd(
     beta KL(P || M) + (1 - beta) KL(Q || M). A `beta` of 0 gives KL(P || Q), and 1 gives KL(Q || P).
     The result is the mean over the rows whose entry in `labels` is not `ignore_index`.
     """
-    _check_jsd(input, target, beta, labels)
+    _check(input, target, beta, labels)
     log_q, log_p = _counted_rows(input, target, labels, ignore_index)
     if beta in (0, 1):
         terms = _kl_terms(log_q, log_p) if beta else _kl_terms(log_p, log_q)
     else:
         student, teacher = _mixture_terms(log_q, log_p, beta)
         terms = student + teacher
-    return (terms.sum() / count_rows(terms, labels, ignore_index)).to(loss_dtype(input, target))
+    return (terms.sum() / count_labeled(terms, labels, ignore_index)).to(loss_dtype(input, target))
 
 
 def check_jsd_settings(op: str, rows: Sequence[int], beta: float, labels: Any) -> None:
@@ -189,7 +67,7 @@ def check_jsd_settings(op: str, rows: Sequence[int], beta: float, labels: Any) -
         raise RuntimeError(f"{op} expects one label a row, {list(rows)}, but got {list(labels.shape)}")
 
 
-def _check_jsd(input: Tensor, target: Tensor, beta: float, labels: Tensor | None) -> None:
+def _check(input: Tensor, target: Tensor, beta: float, labels: Tensor | None) -> None:
     check_floating("jsd", input=input, target=target)
     check_same_shape("jsd", input=input, target=target)
     if input.dim() == 0:
@@ -204,7 +82,8 @@ def _counted_rows(input: Tensor, target: Tensor, labels: Tensor | None, ignore_i
     return pair if labels is None else [logs.where(labels[..., None] != ignore_index, 0) for logs in pair]
 
 
-def count_rows(rows: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
+def count_labeled(rows: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
+    """How many of the rows are not ignored, in their dtype."""
     if labels is None:
         return rows.new_full((), math.prod(rows.shape[:-1]))
     return (labels != ignore_index).sum().to(rows.dtype)
@@ -239,7 +118,7 @@ def jsd_gradients(
     return scale * student, scale * teacher
 
 
-def _jsd_arguments(
+def _arguments(
     input: Tensor, target: Tensor, beta: float = 0.5, labels: Tensor | None = None, ignore_index: int = -100
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input, target):
@@ -247,14 +126,14 @@ def _jsd_arguments(
     return (input, target, labels), (float(beta), ignore_index, loss_dtype(input, target))
 
 
-def _jsd_forward(
+def _forward(
     input: Tensor, target: Tensor, labels: Tensor | None, beta: float, ignore_index: int, dtype: torch.dtype
 ) -> Tensors:
     loss = plain_jsd(input.to(dtype), target, beta, labels, ignore_index)
-    return loss, count_rows(input.detach()[..., :0].float(), labels, ignore_index).view(1)
+    return loss, count_labeled(input.detach()[..., :0].float(), labels, ignore_index).view(1)
 
 
-def _jsd_backward(
+def _backward(
     upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, totals: Tensor,
     beta: float, ignore_index: int, needs_input: bool, needs_target: bool,
 ) -> Tensors:  # fmt: skip
@@ -266,10 +145,10 @@ def _jsd_backward(
     )
 
 
-def _describe_jsd(
+def _describe(
     input: Tensor, target: Tensor, labels: Tensor | None, beta: float, ignore_index: int, dtype: torch.dtype
 ) -> Problem:
-    _check_jsd(input, target, beta, labels)
+    _check(input, target, beta, labels)
     return ordered_problem(
         {"x": input, "target": target, "labels": labels},
         {"loss": TensorInfo.dense((), dtype), "totals": TensorInfo.dense([1], torch.float32)},
@@ -278,7 +157,7 @@ def _describe_jsd(
     )
 
 
-def _describe_jsd_backward(
+def _describe_backward(
     upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, totals: Tensor,
     beta: float, ignore_index: int, needs_input: bool, needs_target: bool,
 ) -> Problem:  # fmt: skip
@@ -290,67 +169,29 @@ def _describe_jsd_backward(
     )
 
 
-def _save_jsd(
+def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     return (*tensors, outputs[1]), (*options[:2], *needs[:2])
 
 
-def _distributions(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """A student's log-probabilities, and a frozen teacher's."""
-    student, teacher = (values.log_softmax(-1) for values in (logits.detach(), another_like(logits.detach())))
-    return student.requires_grad_(logits.requires_grad), teacher
-
-
-def _kl_example(logits: Tensor, dim: int) -> Tensors:
-    student, teacher = _distributions(logits)
-    return student, teacher.exp(), {"reduction": "batchmean"}
-
-
-kl_div = define(
-    OpSpec(
-        name="kl_div",
-        reference=_kl_div,
-        arguments=_kl_arguments,
-        aten=[AtenOp(name="kl_div", arguments=_kl_from_aten)],
-        forward=Stage(
-            schema="(Tensor input, Tensor target, str reduction, bool log_target, ScalarType dtype) "
-            "-> Tensor",
-            reference=_kl_forward,
-            describe=_describe_kl,
-        ),
-        backward=Backward(
-            schema="(Tensor upstream, Tensor? input, Tensor target, str reduction, bool log_target, "
-            "ScalarType? input_dtype) -> (Tensor?, Tensor?)",
-            reference=_kl_backward,
-            describe=_describe_kl_backward,
-            save=_save_kl,
-        ),
-        kernels=kernel_family(["kl_div"], blocks="kernport.kernels.divergences.kullback_leibler:KlDiv"),
-        samples=samples.KL_SAMPLES,
-        error_samples=samples.KL_ERROR_SAMPLES,
-        benchmarks=[Benchmark(shape=(4096, 32000), dtype=torch.float32)],
-        traffic=lambda input, *others: (2 * input.nbytes, 2 * input.nbytes),
-        example=_kl_example,
-    )
-)
 jsd = define(
     OpSpec(
         name="jsd",
         reference=plain_jsd,
-        arguments=_jsd_arguments,
+        arguments=_arguments,
         forward=Stage(
             schema="(Tensor input, Tensor target, Tensor? labels, float beta, int ignore_index, "
             "ScalarType dtype) -> (Tensor, Tensor)",
-            reference=_jsd_forward,
-            describe=_describe_jsd,
+            reference=_forward,
+            describe=_describe,
         ),
         backward=Backward(
             schema="(Tensor upstream, Tensor input, Tensor target, Tensor? labels, Tensor totals, "
             "float beta, int ignore_index, bool needs_input, bool needs_target) -> (Tensor?, Tensor?)",
-            reference=_jsd_backward,
-            describe=_describe_jsd_backward,
-            save=_save_jsd,
+            reference=_backward,
+            describe=_describe_backward,
+            save=_save,
         ),
         results=1,
         kernels=kernel_family(["jsd"], blocks="kernport.kernels.divergences.jensen_shannon:Jsd"),
@@ -358,6 +199,6 @@ jsd = define(
         error_samples=samples.JSD_ERROR_SAMPLES,
         benchmarks=[Benchmark(shape=(4096, 32000), dtype=torch.float32)],
         traffic=lambda input, *others: (2 * input.nbytes, 3 * input.nbytes),
-        example=lambda logits, dim: _distributions(logits),
+        example=lambda logits, dim: samples.distributions(logits),
     )
 )

@@ -8,19 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.ops import class_losses, heads
 from kernport.ops.catalog import define
-from kernport.ops.class_losses import SETTINGS_SCHEMA
+from kernport.ops.class_losses import formulas, problems
+from kernport.ops.class_losses.problems import SETTINGS_SCHEMA
 from kernport.ops.common import (
     NOT_FLOATING,
-    NOTHING_KEPT,
     as_matrix,
     check_result_dtype,
-    dense_like,
     is_floating,
     loss_dtype,
     wants_gradient,
 )
+from kernport.ops.linear_losses import heads
 from kernport.ops.samples import linear_losses as samples
 from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, Tensors
 
@@ -62,7 +61,7 @@ def _linear_cross_entropy(
     if is_floating(target) and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
     loss = partial(
-        class_losses.plain_cross_entropy, weight=weight, reduction=reduction, label_smoothing=label_smoothing,
+        formulas.plain_cross_entropy, weight=weight, reduction=reduction, label_smoothing=label_smoothing,
         ignore_index=-100 if ignore_index is None else ignore_index, softcap=softcap, z_loss=z_loss,
         dtype=dtype,
     )  # fmt: skip
@@ -104,9 +103,7 @@ def _arguments(
     if linear_weight.dim() > 2:
         return "the linear weight has further dims of classes"
     ignore_index = -100 if ignore_index is None else ignore_index
-    settings = class_losses.settings_of(
-        target, weight, reduction, ignore_index, label_smoothing, softcap, z_loss
-    )
+    settings = problems.settings_of(target, weight, reduction, ignore_index, label_smoothing, softcap, z_loss)
     if isinstance(settings, str):
         return settings
     if input.dim() == 1 and target.shape == (1,):
@@ -141,13 +138,11 @@ def _forward(
     settings, early = options[:5], options[-1]
     _check(input, linear_weight, bias, target, weight)
     logits, target_rows = as_matrix(F.linear(input, linear_weight, bias)), target.flatten()
-    loss, *kept = class_losses.forward_reference(logits, target_rows, weight, *options[:-1])
+    loss, *kept = formulas.forward_reference(logits, target_rows, weight, *options[:-1])
     gradients: Tensors = (None,) * 4
     if any(early):
         ones = logits.new_ones(())
-        gradient = class_losses.logit_gradient(
-            ones, logits.detach(), target_rows, weight, "sum", *settings[1:]
-        )
+        gradient = formulas.logit_gradient(ones, logits.detach(), target_rows, weight, "sum", *settings[1:])
         gradients = heads.early_reference(gradient, input.detach(), linear_weight.detach(), early)
     return loss.view(target.shape).clone() if settings[0] == "none" else loss, *kept, *gradients
 
@@ -160,8 +155,8 @@ def _backward(
     if heads.can_finish(early, needs) and not torch.is_grad_enabled():
         divisor = totals[0].where(totals[0] != 0, 1) if settings[0] == "mean" else 1
         return heads.finished_reference(upstream / divisor, early, head, needs)
-    settings.append(class_losses.shard_of(shard, stats, totals))
-    gradient = class_losses.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
+    settings.append(formulas.shard_of(shard, stats, totals))
+    gradient = formulas.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
     return heads.head_gradients(gradient, head, needs)
 
 
@@ -177,23 +172,18 @@ def _describe(
     _check(input, linear_weight, bias, target, weight)
     return heads.head_problem(
         {"x": input, "w": linear_weight, "bias": bias, "target": target, "weight": weight},
-        class_losses.forward_outputs(target, settings[0], dtype, keeps)
+        problems.forward_outputs(target, settings[0], dtype, keeps)
         | heads.early_outputs(input, linear_weight, early),
-        scalars=class_losses.scalars_of(*settings),
-        verify=partial(class_losses.verify_targets, 3, linear_weight.shape[0], settings[1]),
+        scalars=problems.scalars_of(*settings),
+        verify=partial(problems.verify_targets, 3, linear_weight.shape[0], settings[1]),
     )
 
 
 def _describe_backward(upstream: Tensor, *rest: Any) -> Problem | str:
     saved, early, (*settings, shard, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
     inputs = dict(zip(("x", "w", "bias", "target", "weight", "stats", "totals"), saved, strict=True))
-    if inputs["stats"] is None:
-        return NOTHING_KEPT
-    outputs = {
-        f"d{name}": dense_like(inputs[name], needed) for name, needed in zip(inputs, needs, strict=False)
-    }
-    scalars = class_losses.backward_scalars(settings, shard, inputs["w"].shape[0])
-    return heads.head_backward_problem({"upstream": upstream, **inputs}, early, outputs, overwrite, scalars)
+    scalars = problems.backward_scalars(settings, shard, inputs["w"].shape[0])
+    return heads.head_backward_problem(upstream, inputs, early, needs, overwrite, scalars)
 
 
 def _save(
@@ -230,7 +220,7 @@ linear_cross_entropy = define(
         ),
         results=1,
         constants=("weight",),
-        kernels=heads.portable_kernels(_NAME, "kernport.kernels.linear_losses.class_rows"),
+        kernels=heads.head_kernels(_NAME, "kernport.kernels.linear_losses.class_rows"),
         samples=samples.CROSS_ENTROPY_SAMPLES,
         error_samples=samples.CROSS_ENTROPY_ERROR_SAMPLES,
         benchmarks=[
