@@ -9,14 +9,13 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
-from kernport.tuning.sizes import clamp_to_power_of_two
-
-# With its addresses and masks, which a scratchpad keeps as tiles.
-_BYTES_AN_ELEMENT = 56
 
 
 class Chain:
-    """Binds the launches in their order. They name their tensors, and a name that the call lacks is None."""
+    """Builds a schedule's runner from launches that name their tensors.
+
+    In `prepare`, `add` the launches in their order, and return `runner()`.
+    """
 
     def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
         self.launch, self.config, self._bind = launch, config, bind
@@ -26,18 +25,17 @@ class Chain:
         self._launches: list[tuple[Runner, Callable[[Any], Any]]] = []
 
     def has(self, name: str) -> bool:
+        """Whether the call has this tensor, and it is not None."""
         return self._infos.get(name) is not None
 
     def info(self, name: str) -> TensorInfo:
+        """The layout of a tensor that the chain `has`."""
         info = self._infos[name]
         assert info
         return info
 
-    def elements(self, most: int) -> int:
-        """For the tile of a launch that only moves or adds."""
-        return clamp_to_power_of_two(self.launch.profile.budget_bytes // _BYTES_AN_ELEMENT, 256, most)
-
     def scratch(self, layout: TensorInfo) -> str:
+        """The name of a tensor that each call allocates, and does not fill."""
         name = f"scratch {len(self._allocators)}"
         self._infos[name] = layout
         self._allocators.append(self._bind.allocator(layout))
@@ -47,7 +45,12 @@ class Chain:
         self, function: Any, n_tiles: int, tensors: Sequence[str | tuple[str, TensorInfo] | None],
         /, **arguments: Any,
     ) -> None:  # fmt: skip
-        """A name may come with another layout, such as a descriptor. `PROGRAMS_PER_CORE` caps this grid."""
+        """Binds a Triton function, with a program for each tile as far as the device's grid allows.
+
+        A name that the call lacks gives None, and one may come with another layout, such as a descriptor.
+        Besides its `arguments` and the config's keys, the function may take `n_tiles`, `PERSISTENT`, `INDEX`
+        and `ANY_MASKS`. A `PROGRAMS_PER_CORE` among the arguments overrules the config's for this grid.
+        """
         per_core = arguments.get("PROGRAMS_PER_CORE")
         config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
         grid, turns = limited_grid(self.launch, config, n_tiles)
@@ -60,6 +63,7 @@ class Chain:
         self._launches.append((run, itemgetter(*(positions.get(name, 0) for name, _ in pairs))))
 
     def runner(self) -> Runner:
+        """It takes the stage's tensors, allocates the scratch, and launches."""
         allocators, launches = self._allocators, self._launches
 
         def run(*given: Any) -> None:

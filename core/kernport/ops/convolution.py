@@ -5,6 +5,7 @@ The result and the gradients have their channels last if the input or the weight
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, another_like, is_floating
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import convolution as samples
-from kernport.ops.walking import IRREGULAR, Staged, as_integer
+from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, refused
 from kernport.records import (
     FLOAT_DTYPES,
     AtenOp,
@@ -36,7 +37,7 @@ Pair = Sequence[int]
 
 _SAME = ()
 """As the padding."""
-_NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 # About as many multiply-adds as take the time of moving one element.
 _TERMS_AN_ELEMENT = 256
 _LONGEST_SIDE = 2**30
@@ -185,9 +186,7 @@ def _problem(
 def _with_batch(info: TensorInfo) -> TensorInfo:
     if len(info.shape) != 3:
         return info
-    return TensorInfo(
-        shape=(1, *info.shape), strides=(0, *info.strides), dtype=info.dtype, aligned=info.aligned
-    )
+    return replace(info, shape=(1, *info.shape), strides=(0, *info.strides))
 
 
 def _describe(
@@ -206,8 +205,7 @@ def _describe(
         and min(size := _result_size(input, weight, stride, padding, dilation)) > 0
     )
     if not ordinary:
-        _forward(input, weight, bias, stride, padding, dilation, groups, tf32)  # PyTorch's error
-        return IRREGULAR
+        return refused(_forward, input, weight, bias, stride, padding, dilation, groups, tf32)
     y = _layout([*input.shape[:-3], weight.shape[0], *size], input.dtype, _is_planar(input, weight))
     inputs = {"x": input, "weight": weight, "bias": bias}
     return _problem(inputs, {"y": y}, stride, padding, dilation, groups, tf32)
@@ -253,7 +251,7 @@ def _example(
     return x, weight, None, stride, size // 2, 1, groups
 
 
-_OPTIONS = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, bool tf32"
+_OPTIONS = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, bool allows_tf32"
 _IMAGES = (64, 128, 56, 56)
 
 conv2d = define(
@@ -286,7 +284,7 @@ conv2d = define(
             for name in ("depthwise", "implicit")
         ],
         aten=[
-            AtenOp(name=name, arguments=lambda *args: dict(zip(_NAMES, args, strict=False)), work=_work)
+            AtenOp(name=name, arguments=by_position(*_PARAMETERS), work=_work)
             for name in ("conv2d", "conv2d.padding")
         ],
         samples=samples.SAMPLES,

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from kernport import Descriptor, Launch, TensorInfo
-from kernport.kernels.attention import schedules
-from kernport.kernels.attention.launches import mask_varies, padded_widths
+from kernport.kernels.attention.launches import mask_fills_tile, widest_head
+from kernport.kernels.attention.schedules import Attention, Gradients, Split, Tiled
 from kernport_cuda.hopper import old_triton
 
 
@@ -33,7 +33,7 @@ def _view(info: TensorInfo) -> TensorInfo:
     return replace(info, strides=(*strides[:-1], 1))
 
 
-class _Described(schedules.Attention):
+class _Described(Attention):
     read = read_described
 
     def cannot(self, launch: Launch) -> str | None:
@@ -42,14 +42,14 @@ class _Described(schedules.Attention):
             return "a tensor is broadcast, or its rows are not aligned"
         return old_triton() or super().cannot(launch)
 
-    def source(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
+    def source_layout(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
         return Descriptor.over(_view(info), 1, 1, rows, width)
 
 
-class Tiled(_Described, schedules.Tiled):
-    def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
+class DescribedTiled(_Described, Tiled):
+    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
         """Two programs an SM, where they fit: one's softmax then hides under the other's products."""
-        width, mask = max(padded_widths(launch)), launch.tensors["mask"]
+        width, mask = widest_head(launch), launch.tensors["mask"]
         if width > 128:
             return 128, 64, 8, 2
         if self.tile_axes(launch)["BLOCK_M"] < 64:  # memory is the limit, and small programs fill one wave
@@ -59,19 +59,19 @@ class Tiled(_Described, schedules.Tiled):
         if not mask:
             return 64, 64, 4, 3
         # Small tiles skip more of what a mask hides, and a bias must be read whatever it holds.
-        return (64, 64, 4, 2) if mask.dtype == torch.bool and all(mask_varies(launch)) else (128, 64, 8, 3)
+        return (64, 64, 4, 2) if mask.dtype == torch.bool and mask_fills_tile(launch) else (128, 64, 8, 3)
 
     def cannot(self, launch: Launch) -> str | None:
-        if schedules.Split().cannot(launch) is None:
+        if Split().cannot(launch) is None:
             return "its few tiles are better split, and then memory is the limit"
         return super().cannot(launch)
 
 
-class Gradients(_Described, schedules.Gradients):
-    def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
-        width = max(padded_widths(launch))
+class DescribedGradients(_Described, Gradients):
+    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
+        width = widest_head(launch)
         if width > 128:
             return 128, 32, 8, 2
         if width <= 64:
             return 64, 64, 4, 3
-        return 64, 32 if all(mask_varies(launch)) else 64, 4, 2  # the sums leave no room for more of a mask
+        return 64, 32 if mask_fills_tile(launch) else 64, 4, 2  # the sums leave no room for more of a mask

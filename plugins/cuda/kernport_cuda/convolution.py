@@ -12,11 +12,11 @@ import triton.language as tl
 
 from kernport import Config, Descriptor, Launch, TensorInfo, ceil_div, clamp_to_power_of_two
 from kernport.kernels.chains import Chain
-from kernport.kernels.convolution.addressing import SIZES, block_of, carried, unravel
-from kernport.kernels.convolution.geometry import Geometry, Sweep
+from kernport.kernels.convolution.addressing import carry, unravel
+from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.implicit import Implicit
-from kernport.kernels.convolution.packing import Operand, permuted
-from kernport.kernels.convolution.parts import parts_of, split
+from kernport.kernels.convolution.packing import Operand
+from kernport.kernels.convolution.parts import split_sum
 from kernport_cuda.hopper import old_triton
 
 _CHANNELS = 64
@@ -27,12 +27,15 @@ _VECTOR = 8
 _LEAST_RUN = 32
 # Boxes that overhang the image by more lose what the copy engine gains.
 _MOST_COVER = 1.15
+_VARYING = ["row_taps", "row_origin", "row_reach", "col_taps", "col_origin", "col_reach"]
 
 Box = tuple[int, ...]
 """Images, rows and columns."""
 
 
-@triton.jit(do_not_specialize=[*SIZES, "channels", "filters", "bias_stride"])
+@triton.jit(
+    do_not_specialize=[*_VARYING, "n_tiles", "row_count", "col_count", "channels", "filters", "bias_stride"]
+)
 def convolve_boxes(
     x: tl.tensor, weight: tl.tensor, bias_ptr: tl.tensor, y: tl.tensor,
     n_tiles: tl.tensor, channels: tl.tensor, filters: tl.tensor, bias_stride: tl.tensor,
@@ -53,9 +56,9 @@ def convolve_boxes(
             row, col = top + row_origin + row_tap * row_reach, left + col_origin + col_tap * col_reach
             box = x.load([image, row, col, block * CHANNELS]).reshape(PIXELS, CHANNELS)
             sums = tl.dot(weight.load([first, step * CHANNELS]), box.T, sums)
-            row_tap, col_tap, block = carried(row_tap, col_tap, block + 1, col_taps, n_blocks)
+            row_tap, col_tap, block = carry(row_tap, col_tap, block + 1, col_taps, n_blocks)
         if bias_ptr is not None:
-            kept = first + block_of(0, FILTERS, False)
+            kept = first + tl.arange(0, FILTERS)[:, None]
             sums += tl.load(bias_ptr + kept.to(tl.int64) * bias_stride, kept < filters).to(tl.float32)
         if Y_PLANAR:
             y.store([image, first, top, left], sums.to(y.dtype).reshape(1, FILTERS, ROWS, COLS))
@@ -63,7 +66,7 @@ def convolve_boxes(
             y.store([image, top, left, first], sums.to(y.dtype).T.reshape(IMAGES, ROWS, COLS, FILTERS))
 
 
-@triton.jit(do_not_specialize=[*SIZES, "n_steps", "n_middle", "n_lines", "filters", "steps_a_part"])
+@triton.jit(do_not_specialize=[*_VARYING, "n_steps", "n_middle", "n_lines", "filters", "steps_a_part"])
 def correlate_lines(
     dy: tl.tensor, x: tl.tensor, parts_ptr: tl.tensor, n_steps: tl.tensor, n_middle: tl.tensor,
     n_lines: tl.tensor, channels: tl.tensor, filters: tl.tensor, steps_a_part: tl.tensor,
@@ -85,8 +88,9 @@ def correlate_lines(
         else:
             shifted = x.load([outer, middle + down, line * LINE + right, block * CHANNELS])
         sums = tl.dot(upstream.T, shifted.reshape(LINE, CHANNELS), sums)
-        outer, middle, line = carried(outer, middle, line + 1, n_middle, n_lines)
-    kept, read = block_of(filter_block, FILTERS, False), block_of(block, CHANNELS, True)
+        outer, middle, line = carry(outer, middle, line + 1, n_middle, n_lines)
+    kept = (filter_block * FILTERS + tl.arange(0, FILTERS))[:, None]
+    read = (block * CHANNELS + tl.arange(0, CHANNELS))[None, :]
     at = ((part.to(tl.int64) * filters + kept) * n_taps + tap) * channels + read
     tl.store(parts_ptr + at, sums, (kept < filters) & (read < channels))
 
@@ -122,12 +126,15 @@ def _planar_box(geometry: Geometry, pixels: int) -> Box | None:
     )
 
 
-def _images(chain: Chain, geometry: Geometry, operand: Operand, *, is_source: bool) -> TensorInfo:
-    def side(axis: Sweep) -> int:
-        return axis.size if is_source else axis.count
-
-    shape = geometry.images, side(geometry.rows), side(geometry.cols), operand.channels
-    return TensorInfo.dense(shape, chain.info(operand.name).dtype)
+def _images(
+    chain: Chain, geometry: Geometry, operand: Operand, *, is_source: bool, along_images: bool = False
+) -> TensorInfo:
+    """[images, rows, columns, channels]; or the same memory as [rows, columns, images, channels]."""
+    rows, cols = (axis.size if is_source else axis.count for axis in (geometry.rows, geometry.cols))
+    dtype = chain.info(operand.name).dtype
+    if along_images:
+        return TensorInfo.dense([rows, cols, geometry.images, operand.channels], dtype, (2, 0, 1, 3))
+    return TensorInfo.dense([geometry.images, rows, cols, operand.channels], dtype)
 
 
 class Boxes(Implicit):
@@ -137,11 +144,9 @@ class Boxes(Implicit):
             return "it has groups or a stride"
         if geometry.channels % _CHANNELS or geometry.filters % _CHANNELS:
             return f"its channels or filters are no multiple of {_CHANNELS}"
-        return (
-            "its planes need no packing"
-            if geometry.is_pointwise and launch.scalars["planar"]
-            else old_triton()
-        )
+        if geometry.is_pointwise and launch.scalars["planar"]:
+            return "its planes need no packing"
+        return old_triton()
 
     def configs(self, launch: Launch) -> list[Config]:
         meta = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _CHANNELS, "PARTS_PER_CORE": 2}
@@ -189,13 +194,14 @@ class Boxes(Implicit):
         if box is None or x.channels < meta["BLOCK_N"]:
             return super().add_correlation(chain, geometry, x, dy)
         filters, channels, line = _tile(chain.config, geometry)[0], meta["BLOCK_N"], max(box)
-        order = (1, 2, 0, 3) if box[0] > 1 else (0, 1, 2, 3)
-        upstream = permuted(_images(chain, geometry, dy, is_source=False), *order)
-        source = permuted(_images(chain, geometry, x, is_source=True), *order)
+        upstream = _images(chain, geometry, dy, is_source=False, along_images=box[0] > 1)
+        source = _images(chain, geometry, x, is_source=True, along_images=box[0] > 1)
         tiles = ceil_div(geometry.filters, filters) * geometry.taps * ceil_div(x.channels, channels)
-        n_steps = _count_boxes(geometry, box)
-        n_parts, steps_a_part = split(n_steps, tiles, chain.launch.cores * meta["PARTS_PER_CORE"])
-        parts = parts_of(chain, n_parts, geometry.filters, geometry.taps, x.channels)
+        shape, n_steps = (geometry.filters, geometry.taps, x.channels), _count_boxes(geometry, box)
+        programs = chain.launch.cores * meta["PARTS_PER_CORE"]
+        parts, n_parts, steps_a_part = split_sum(
+            chain, shape, n_steps=n_steps, n_tiles=tiles, programs=programs
+        )
         chain.add(
             correlate_lines,
             n_parts * tiles,

@@ -45,7 +45,7 @@ KERNELS = [
     *_both_ways(
         "scaled_dot_product_attention",
         "described",
-        "kernport_cuda.attention:Tiled",
-        "kernport_cuda.attention:Gradients",
+        "kernport_cuda.attention:DescribedTiled",
+        "kernport_cuda.attention:DescribedGradients",
     ),
 ]

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo, clamp_to_power_of_two
-from kernport.kernels.products.finishing import TERMS, finish, layouts, picker
-from kernport.kernels.products.operands import is_transposed, turned, with_packed_operands
-from kernport.kernels.products.tiled import Tiled, accumulate, place_tile, precision
+from kernport.kernels.products.finishing import bind_with_terms, finish_sums
+from kernport.kernels.products.operands import in_memory_order, is_transposed, with_packed_operands
+from kernport.kernels.products.tiled import Tiled, accumulate, choose_precision, place_tile
 from kernport.kernels.rows import limited_grid
 from kernport_cuda.hopper import old_triton
 
@@ -79,7 +79,7 @@ def multiply_persistently(
         rows = (top + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
         for piece in tl.static_range(PIECES):
             cols = (left + piece * WIDTH + tl.arange(0, WIDTH)[None, :]).to(INDEX)
-            y = finish(
+            y = finish_sums(
                 pieces[piece], rows, cols, n_rows, n_cols, bias_ptr, a_scale_ptr, b_scale_ptr,
                 bias_row_stride, bias_col_stride, alpha, beta, BIAS, A_SCALE, B_SCALE, LIMIT,
             )  # fmt: skip
@@ -88,9 +88,9 @@ def multiply_persistently(
             )
 
 
-def _in_memory_order(matrices: TensorInfo) -> TensorInfo:
+def _view(matrices: TensorInfo) -> TensorInfo:
     """A descriptor has no stride of 0, so a broadcast batch becomes one matrix."""
-    runs = turned(matrices, is_transposed(matrices))
+    runs = in_memory_order(matrices)
     if runs.strides[0]:
         return runs
     return replace(runs, shape=(1, *runs.shape[1:]), strides=(runs.strides[1], *runs.strides[1:]))
@@ -98,7 +98,7 @@ def _in_memory_order(matrices: TensorInfo) -> TensorInfo:
 
 def _describe(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
     block = (columns, rows) if is_transposed(matrices) else (rows, columns)
-    return Descriptor.over(_in_memory_order(matrices), 1, *block)
+    return Descriptor.over(_view(matrices), 1, *block)
 
 
 class Persistent(Tiled):
@@ -107,10 +107,10 @@ class Persistent(Tiled):
         a, b, y = (packed.tensor(name) for name in "aby")
         if parts > 1 or min(rows, columns) < _WARP_GROUP_ROWS:
             return "the result has too few tiles of a warp group's size"
-        if not all(Descriptor.can_describe(_in_memory_order(matrices)) for matrices in (a, b, y)):
+        if not all(Descriptor.can_describe(_view(matrices)) for matrices in (a, b, y)):
             return "a matrix's rows are not aligned runs"
         is_along_depth = is_transposed(b) and not is_transposed(a)
-        is_direct = precision(packed) not in ("stepwise", "tf32", "widened")
+        is_direct = choose_precision(packed) not in ("stepwise", "tf32", "widened")
         if not (is_direct and (is_along_depth or a.dtype.itemsize == 2)):
             return "the matrix units cannot read these operands straight from shared memory"
         return old_triton()
@@ -119,7 +119,7 @@ class Persistent(Tiled):
         (config,) = super().configs(launch)
         elements, profile = launch.tile_elements(config), launch.profile
         # Two programs of one warp group each hide one another's waits, where their sums fit in its registers.
-        most_elements = _WARP_GROUP_SUMS // (2 if precision(launch) == "promoted" else 1)
+        most_elements = _WARP_GROUP_SUMS // (2 if choose_precision(launch) == "promoted" else 1)
         programs = 2 if elements <= most_elements and self.count_tiles(launch, config) > profile.cores else 1
         result_bytes = elements * launch.tensor("y").dtype.itemsize
         pieces = clamp_to_power_of_two(result_bytes * programs // _STAGED_BYTES, 1, 4)
@@ -137,14 +137,14 @@ class Persistent(Tiled):
         a, b, y = (launch.tensor(name) for name in "aby")
         grid, turns = limited_grid(launch, config, self.count_tiles(launch, config))
         result = _describe(y, rows, columns // config.meta["PIECES"])
-        multiply = bind(
+        return bind_with_terms(
+            launch,
+            bind,
             multiply_persistently,
             grid,
-            [_describe(a, rows, step), _describe(b, step, columns), *layouts(launch, *TERMS), result],
+            [_describe(a, rows, step), _describe(b, step, columns), result],
             **self.arguments(launch, config),
             **turns,
             a_batch_step=int(a.strides[0] > 0),
             b_batch_step=int(b.strides[0] > 0),
         )
-        pick = picker(launch, "a", "b", *TERMS, "y")
-        return lambda *tensors: multiply(*pick((*tensors, None)))

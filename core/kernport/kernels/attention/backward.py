@@ -18,7 +18,8 @@ from kernport.kernels.attention.scores import (
     to_scores,
     to_weights,
 )
-from kernport.kernels.attention.steps import count_steps, find_step, in_steps, surveyed_bounds
+from kernport.kernels.attention.steps import count_steps, find_step, in_steps
+from kernport.kernels.attention.survey import surveyed_bounds
 from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 

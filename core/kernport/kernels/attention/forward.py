@@ -17,7 +17,8 @@ from kernport.kernels.attention.scores import (
     normalize,
     to_scores,
 )
-from kernport.kernels.attention.steps import count_steps, find_step, in_steps, surveyed_bounds
+from kernport.kernels.attention.steps import count_steps, find_step, in_steps
+from kernport.kernels.attention.survey import surveyed_bounds
 from kernport.kernels.dots import dot
 from kernport.kernels.tiles import count_turns, pick_tile
 
@@ -26,6 +27,8 @@ VARYING = [
     *("n_inner", "mask_outer_stride", "mask_inner_stride", "mask_head_stride", "mask_row_stride"),
 ]
 """A new length or batch size must not cost a compile."""
+PART_TAIL = tl.constexpr(16)
+"""After a part's sums come its peak and its total, and a gap that keeps the next part aligned."""
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -119,10 +122,6 @@ def attend(
             store_rows(parts, inside, sums, BLOCK_V)
             tl.store(parts + BLOCK_V, peaks, inside)
             tl.store(parts + BLOCK_V + 1, totals, inside)
-
-
-PART_TAIL = tl.constexpr(16)
-"""After a part's sums come its peak and its total, and a gap that keeps the next part aligned."""
 
 
 @triton.jit

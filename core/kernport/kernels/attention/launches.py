@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from kernport.kernels.attention.steps import N_BOUNDS, survey_mask
+from kernport.kernels.attention.survey import N_BOUNDS, survey_mask
 from kernport.kernels.dots import rounds_to_tf32
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Grid, Launch, TensorInfo
@@ -27,6 +27,11 @@ def padded_widths(launch: Launch) -> tuple[int, int]:
     return k, v
 
 
+def widest_head(launch: Launch) -> int:
+    """The size of a key or of a value, whichever is larger, as a tile pads it."""
+    return max(padded_widths(launch))
+
+
 def packed_heads(launch: Launch) -> int:
     """How many heads share a tile of the forward."""
     packs = launch.sizes["queries"] <= _PACKED_QUERIES and launch.profile.any_masks
@@ -37,10 +42,15 @@ def _mask_strides(launch: Launch) -> tuple[int, ...]:
     return mask.strides if (mask := launch.tensors["mask"]) else (0,) * len(_MASK_AXES)
 
 
-def mask_varies(launch: Launch) -> tuple[bool, bool]:
+def _mask_varies(launch: Launch) -> tuple[bool, bool]:
     """Whether it does along a tile's queries, and along its keys."""
     *_, head, row, key = _mask_strides(launch)
     return bool(row or (head and packed_heads(launch) > 1)), bool(key)
+
+
+def mask_fills_tile(launch: Launch) -> bool:
+    """Whether there is a mask that varies along both sides of a tile, and so takes as much room as scores."""
+    return all(_mask_varies(launch))
 
 
 def _index_type(launch: Launch) -> Any:
@@ -65,7 +75,7 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         **{f"mask_{axis}_stride": stride for axis, stride in zip(_MASK_AXES, mask_strides, strict=True)},
         **{f"n_{name}": sizes[name] for name in ("heads", "queries", "keys")},
         **dict(zip(("BLOCK_K", "BLOCK_V"), padded_widths(launch), strict=True)),
-        **dict(zip(("BY_QUERY", "BY_KEY"), mask_varies(launch), strict=True)),
+        **dict(zip(("BY_QUERY", "BY_KEY"), _mask_varies(launch), strict=True)),
         **scalars,
         "group": sizes["group"],
         "n_inner": mask.shape[1] if mask else 1,
@@ -85,7 +95,7 @@ def count_tiles(launch: Launch, config: Config, heads_a_unit: int, held_rows: in
     return n_units * ceil_div(held_rows, config.meta["BLOCK_M"])
 
 
-def tiling(
+def attention_grid(
     launch: Launch, config: Config, heads_a_unit: int, held_rows: int, stepped_rows: float, n_parts: int = 1
 ) -> tuple[Grid, dict[str, Any]]:
     """The grid, and the arguments of `locate_tile`. A unit is the heads that one tile may span."""

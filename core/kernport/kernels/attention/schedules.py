@@ -11,12 +11,13 @@ from kernport.kernels.attention.backward import N_NOTES, key_gradients, query_gr
 from kernport.kernels.attention.forward import PART_TAIL, attend, merge_parts
 from kernport.kernels.attention.launches import (
     attention_arguments,
+    attention_grid,
     bind_survey,
     count_tiles,
-    mask_varies,
+    mask_fills_tile,
     packed_heads,
     padded_widths,
-    tiling,
+    widest_head,
 )
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.sums import bind_finish_columns
@@ -35,17 +36,23 @@ def _sums_apart(launch: Launch) -> bool:
 
 
 class Attention(Schedule):
-    """A program holds `BLOCK_M` rows, and steps through the other side's `BLOCK_N` at a time."""
+    """A program holds `BLOCK_M` rows, and steps through the other side's `BLOCK_N` at a time.
+
+    The launch has `q`, `k`, `v` and `dy` as [batch, heads, rows, width], and may have a `mask`. A vendor's
+    subclass of this, placed before one of the three schedules, may set `preferred_tile`, or bring another
+    way to read with `read` and `source_layout`.
+    """
 
     read: Any = read_rows
+    """A Triton function with the parameters of `read_rows`."""
 
-    def source(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
-        """A tensor that `read` steps through in such tiles, as it is bound."""
+    def source_layout(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
+        """How a tensor is bound that `read` steps through in such tiles, for example as a descriptor."""
         return info
 
-    def preferred(self, launch: Launch) -> tuple[int, int, int, int]:
+    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
         """Rows held, rows a step, warps and stages, where shared memory is ample."""
-        width, is_half = max(padded_widths(launch)), launch.tensor("q").dtype.itemsize == 2
+        width, is_half = widest_head(launch), launch.tensor("q").dtype.itemsize == 2
         if not is_half:
             return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width <= 128 else (16, 16, 4, 2)
         if launch.kernel.backward:
@@ -54,7 +61,7 @@ class Attention(Schedule):
         return (128, 64, 8, 3) if width <= widest else (128, 32, 8, 2)
 
     def configs(self, launch: Launch) -> list[Config]:
-        held, step, warps, stages = self.preferred(launch)
+        held, step, warps, stages = self.preferred_tile(launch)
         fitted = min(held, max(launch.least_tile, next_power_of_two(self.tile_axes(launch)["BLOCK_M"])))
         first = Config(
             meta={"BLOCK_M": fitted, "BLOCK_N": step, "PROGRAMS_PER_CORE": 0},
@@ -92,17 +99,17 @@ class Attention(Schedule):
         scores = 4 * held * step * (2 if launch.kernel.backward else 1)
         loaded = step * (k_width + v_width) * launch.tensor("q").dtype.itemsize
         if mask := launch.tensors["mask"]:
-            loaded += mask.dtype.itemsize * (held * step if all(mask_varies(launch)) else max(held, step))
+            loaded += mask.dtype.itemsize * (held * step if mask_fills_tile(launch) else max(held, step))
         if launch.profile.register_bytes:
             return Footprint(held=sums, temporary=scores, loaded=loaded)
         return Footprint(
             held=sums + self._operand_bytes(launch, config), temporary=sums + 2 * scores, loaded=loaded
         )
 
-    def sources(self, launch: Launch, rows: int, narrow: str, wide: str) -> list[TensorInfo]:
+    def _sources(self, launch: Launch, rows: int, narrow: str, wide: str) -> list[TensorInfo]:
         """Those of a key's width and of a value's."""
         pairs = zip((narrow, wide), padded_widths(launch), strict=True)
-        return [self.source(launch.tensor(name), rows, width) for name, width in pairs]
+        return [self.source_layout(launch.tensor(name), rows, width) for name, width in pairs]
 
 
 def _ever_smaller(config: Config, least: int) -> Iterator[Config]:
@@ -118,41 +125,45 @@ def _ever_smaller(config: Config, least: int) -> Iterator[Config]:
 
 
 class Tiled(Attention):
-    def cut(self, launch: Launch, config: Config) -> tuple[int, int]:
+    """The forward, with one program for all the keys of a tile of queries. It takes any call."""
+
+    def _cut(self, launch: Launch, config: Config) -> tuple[int, int]:
         """How many parts the keys make, and how many keys each spans."""
         return 1, launch.sizes["keys"]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        return self.bind_attend(
+        return self._bind_attend(
             launch, config, bind, [launch.tensor("y"), launch.tensors["stats"]], parts_ptr=None
         )
 
-    def bind_attend(
+    def _bind_attend(
         self, launch: Launch, config: Config, bind: Bind, outputs: list[TensorInfo | None], **scalars: Any
     ) -> Runner:
-        sizes, pack, (n_parts, span) = launch.sizes, packed_heads(launch), self.cut(launch, config)
+        sizes, pack, (n_parts, span) = launch.sizes, packed_heads(launch), self._cut(launch, config)
         stepped = sizes["keys"] * pack / sizes["group"]
-        grid, tiles = tiling(launch, config, pack, sizes["queries"] * pack, stepped, n_parts)
+        grid, tiles = attention_grid(launch, config, pack, sizes["queries"] * pack, stepped, n_parts)
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         (held, step), q = self.tile(launch, config), launch.tensor("q")
-        q = self.source(q, held, padded_widths(launch)[0]) if pack == 1 else q
-        tensors = [q, *self.sources(launch, step, "k", "v"), launch.tensors["mask"], bounds, *outputs]
+        q = self.source_layout(q, held, padded_widths(launch)[0]) if pack == 1 else q
+        tensors = [q, *self._sources(launch, step, "k", "v"), launch.tensors["mask"], bounds, *outputs]
         scalars |= {**attention_arguments(launch), **tiles, "n_parts": n_parts, "span": span}
         run = bind(attend, grid, tensors, **scalars, BLOCK_N=step, PACK=pack, READ=self.read)
         return lambda q, k, v, mask, *outputs: run(q, k, v, mask, find_bounds(mask), *outputs)
 
 
 class Split(Tiled):
+    """The forward for few queries: each program takes a span of the keys, and a second launch merges."""
+
     def cannot(self, launch: Launch) -> str | None:
         if launch.scalars["CAUSAL"]:
             return "causal queries see no more keys than there are queries"
-        n_parts, _ = self.cut(launch, self.configs(launch)[0])
+        n_parts, _ = self._cut(launch, self.configs(launch)[0])
         return None if n_parts > 1 else "its tiles fill the device, or its keys are few"
 
     def configs(self, launch: Launch) -> list[Config]:
         return [config.with_meta(PARTS_PER_CORE=_PROGRAMS_PER_CORE) for config in super().configs(launch)]
 
-    def cut(self, launch: Launch, config: Config) -> tuple[int, int]:
+    def _cut(self, launch: Launch, config: Config) -> tuple[int, int]:
         sizes, pack, (_, step) = launch.sizes, packed_heads(launch), self.tile(launch, config)
         n_tiles = count_tiles(launch, config, pack, sizes["queries"] * pack)
         wanted = max(1, launch.cores * config.meta["PARTS_PER_CORE"] // n_tiles)
@@ -160,10 +171,10 @@ class Split(Tiled):
         return ceil_div(sizes["keys"], span), span
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        sizes, (n_parts, _) = launch.sizes, self.cut(launch, config)
+        sizes, (n_parts, _) = launch.sizes, self._cut(launch, config)
         n_rows, width = sizes["batch"] * sizes["heads"] * sizes["queries"], padded_widths(launch)[1]
         layout = TensorInfo.dense([n_rows, n_parts, width + PART_TAIL.value], torch.float32)
-        write_parts = self.bind_attend(launch, config, bind, [None, None, layout])
+        write_parts = self._bind_attend(launch, config, bind, [None, None, layout])
         grid, turns = limited_grid(launch, config, n_rows)
         scalars = {**attention_arguments(launch), **turns, "n_parts": n_parts, "BLOCK_PARTS": _MERGED_PARTS}
         merge = bind(merge_parts, grid, [layout, launch.tensor("y"), launch.tensors["stats"]], **scalars)
@@ -178,9 +189,11 @@ class Split(Tiled):
 
 
 class Gradients(Attention):
+    """The backward: a launch that holds queries, and then one that holds keys. It takes any call."""
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         sizes, (held, step) = launch.sizes, self.tile(launch, config)
-        q, dy = self.sources(launch, held, "q", "dy")
+        q, dy = self._sources(launch, held, "q", "dy")
         *_, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
         n_steps = ceil_div(sizes["queries"], step)
         layout = TensorInfo.dense(
@@ -192,15 +205,13 @@ class Gradients(Attention):
             "BLOCK_N": step,
             "n_noted": n_steps * step,
         }
-        grid, tiles = tiling(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
+        grid, tiles = attention_grid(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
-        tensors = [dy, q, *self.sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
-        # Few keys make that pass cheap, and a dominant key likely. float32 is chosen for its accuracy.
+        tensors = [dy, q, *self._sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
+        # Few keys make the refining pass cheap, and a dominant key likely. float32 is chosen for its accuracy.
         scalars["REFINES"] = sizes["keys"] <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
-        by_queries, allocate = (
-            bind(query_gradients, grid, tensors, **scalars, **tiles),
-            bind.allocator(layout),
-        )
+        by_queries = bind(query_gradients, grid, tensors, **scalars, **tiles)
+        allocate = bind.allocator(layout)
         by_keys = self._bind_by_keys(launch, config, bind, layout, scalars) if dk or dv else None
 
         def run(*tensors: Any) -> None:
@@ -220,7 +231,7 @@ class Gradients(Attention):
         # Few keys for many queries, as in cross-attention or with one head of keys, would leave cores idle.
         wanted = _PROGRAMS_PER_CORE * launch.cores // count_tiles(launch, config, group, sizes["keys"])
         n_shares = max(1, min(wanted, group * sizes["queries"] // _LEAST_SPAN))
-        grid, tiles = tiling(launch, config, group, sizes["keys"], group * sizes["queries"], n_shares)
+        grid, tiles = attention_grid(launch, config, group, sizes["keys"], group * sizes["queries"], n_shares)
         scalars = {**scalars, **tiles, "n_shares": n_shares, "GROUP": group}
         written, finishers = [dk, dv], {}
         for at, (name, gradient) in enumerate([("dk", dk), ("dv", dv)]):
@@ -232,23 +243,31 @@ class Gradients(Attention):
                 )
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=True)
-        q, dy = self.sources(launch, step, "q", "dy")
-        read = [dy, q, *self.sources(launch, held, "k", "v"), mask, bounds, self.source(notes, 1, step)]
-        turns = [(True, False), (False, True)] if dk and dv and _sums_apart(launch) else [(True, True)]
+        q, dy = self._sources(launch, step, "q", "dy")
+        read = [
+            dy,
+            q,
+            *self._sources(launch, held, "k", "v"),
+            mask,
+            bounds,
+            self.source_layout(notes, 1, step),
+        ]
+        passes = [(True, False), (False, True)] if dk and dv and _sums_apart(launch) else [(True, True)]
         runners = [
-            (bind(key_gradients, grid, [*read, *_picked(written, turn)], **scalars), turn) for turn in turns
+            (bind(key_gradients, grid, [*read, *_picked(written, wants)], **scalars), wants)
+            for wants in passes
         ]
 
         def run(inputs: list[Any], notes: Any, gradients: tuple[Any, Any]) -> None:
             bounds = find_bounds(inputs[-1])
             targets = [finishers[at][0]() if at in finishers else gradients[at] for at in range(2)]
-            for runner, turn in runners:
-                runner(*inputs, bounds, notes, *_picked(targets, turn))
+            for runner, wants in runners:
+                runner(*inputs, bounds, notes, *_picked(targets, wants))
             for at, (_, finish) in finishers.items():
                 finish(targets[at], gradients[at], None)
 
         return run
 
 
-def _picked(pair: list[Any], turn: tuple[bool, bool]) -> list[Any]:
-    return [item if is_picked else None for item, is_picked in zip(pair, turn, strict=True)]
+def _picked(pair: list[Any], wants: tuple[bool, bool]) -> list[Any]:
+    return [item if is_picked else None for item, is_picked in zip(pair, wants, strict=True)]

@@ -6,7 +6,7 @@ With `dy` it is a backward. `GIVEN` statistics do not depend on `x`, as in evalu
 import triton
 import triton.language as tl
 
-from kernport.kernels.channel_norms.finishes import store_pair, update_running
+from kernport.kernels.channel_norms.finishing import store_pair, update_running
 from kernport.kernels.channel_norms.steps import (
     as_uniform,
     load_or,

@@ -8,7 +8,7 @@ import torch
 
 from kernport.kernels.chains import Chain
 from kernport.kernels.channel_norms.engine import FIRST_LAP, LONGEST_LAP, sweep
-from kernport.kernels.channel_norms.finishes import merge_parts, sum_groups
+from kernport.kernels.channel_norms.finishing import merge_parts, sum_groups
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 

@@ -34,22 +34,22 @@ def plane_of(rows: tl.tensor, cols: tl.tensor, VECTOR: tl.constexpr, INDEX: tl.c
 
 
 @triton.jit
-def unravel(pixels: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Each one's image, row and column."""
-    lines = pixels // cols
-    images = lines // rows
-    return images, lines - images * rows, pixels - lines * cols
+def unravel(number: tl.tensor, n_middle: tl.tensor, n_low: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its high, middle and low digit, of which the last two count so far: a pixel's image, row and column."""
+    upper = number // n_low
+    high = upper // n_middle
+    return high, upper - high * n_middle, number - upper * n_low
 
 
 @triton.jit
-def carried(
-    high: tl.tensor, middle: tl.tensor, low: tl.tensor, middles: tl.tensor, lows: tl.tensor
+def carry(
+    high: tl.tensor, middle: tl.tensor, low: tl.tensor, n_middle: tl.tensor, n_low: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Mends the sum of two `unravel`ed numbers. In a loop, that costs a fraction of two divisions."""
-    is_over = low >= lows
-    middle, low = tl.where(is_over, middle + 1, middle), tl.where(is_over, low - lows, low)
-    is_over = middle >= middles
-    return tl.where(is_over, high + 1, high), tl.where(is_over, middle - middles, middle), low
+    """The digits of a sum, from the sums of two `unravel`ed numbers' digits. It needs no division."""
+    is_over = low >= n_low
+    middle, low = tl.where(is_over, middle + 1, middle), tl.where(is_over, low - n_low, low)
+    is_over = middle >= n_middle
+    return tl.where(is_over, high + 1, high), tl.where(is_over, middle - n_middle, middle), low
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def axis_phase(
     phase: tl.tensor, count: tl.tensor, taps: tl.tensor, stride: tl.tensor, origin: tl.tensor,
     reach: tl.tensor, period: tl.tensor, inverse: tl.tensor, PHASED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The results, taps, first tap, stride and origin of one phase of a `Sweep`."""
+    """The results, taps, first tap, stride and origin of one phase of a `Stencil`."""
     if PHASED:
         common = stride // period
         shifted = (phase + origin) // common

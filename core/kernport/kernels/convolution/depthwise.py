@@ -1,41 +1,17 @@
-"""The schedule for groups of one channel, and the bias's gradient, which is the same kind of sum."""
+"""The schedule for groups of one channel."""
 
 from collections.abc import Mapping
 
 from kernport.kernels.chains import Chain
+from kernport.kernels.convolution.bias import add_bias_gradient
 from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.packing import Operand, grouped, packed, permuted, vector_of
-from kernport.kernels.convolution.parts import finish, parts_of, split
-from kernport.kernels.convolution.windows import MOST_UNROLLED, TAPS_A_PROGRAM, slide, sum_pixels, sum_taps
+from kernport.kernels.convolution.parts import finish_gradient, split_sum
+from kernport.kernels.convolution.windows import MOST_UNROLLED, TAPS_A_PROGRAM, slide, sum_taps
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _MOST_FILTERS = 8
-_SUMMED_ELEMENTS = 4096
-
-
-def add_bias_gradient(chain: Chain, dy: Operand, geometry: Geometry) -> None:
-    depth, profile = geometry.groups * dy.channels, chain.launch.profile
-    elements = chain.elements(_SUMMED_ELEMENTS)
-    block_channels = min(next_power_of_two(depth), 4 if dy.planar else 64)
-    across, block_pixels = ceil_div(depth, block_channels), elements // block_channels
-    programs = chain.launch.cores * (8 if profile.register_bytes else 1)
-    n_parts, steps_a_part = split(ceil_div(geometry.pixels, block_pixels), across, programs)
-    parts = parts_of(chain, n_parts, geometry.groups, 1, dy.channels)
-    chain.add(
-        sum_pixels,
-        n_parts * across,
-        [dy.name, parts],
-        n_images=geometry.images,
-        plane=geometry.plane,
-        depth=depth,
-        steps_a_part=steps_a_part,
-        PLANAR=dy.planar,
-        VECTOR=vector_of(chain.info(dy.name), geometry.plane if dy.planar else depth),
-        BLOCK_CHANNELS=block_channels,
-        BLOCK_PIXELS=block_pixels,
-    )
-    finish(chain, parts, "dbias", geometry.filters, (geometry.filters, 0, 1))
 
 
 class Depthwise(Schedule):
@@ -120,8 +96,8 @@ def _add_weight_gradient(chain: Chain, geometry: Geometry, dy: Operand, x: Opera
     meta, depth = chain.config.meta, geometry.groups * geometry.filters
     tiles = ceil_div(depth, meta["BLOCK_CHANNELS"]) * ceil_div(geometry.taps, TAPS_A_PROGRAM)
     programs = chain.launch.profile.cores * meta["PARTS_PER_CORE"]
-    n_parts, steps_a_part = split(ceil_div(geometry.pixels, meta["BLOCK_PIXELS"]), tiles, programs)
-    parts = parts_of(chain, n_parts, 1, geometry.taps, depth)
+    shape, n_steps = (1, geometry.taps, depth), ceil_div(geometry.pixels, meta["BLOCK_PIXELS"])
+    parts, n_parts, steps_a_part = split_sum(chain, shape, n_steps=n_steps, n_tiles=tiles, programs=programs)
     chain.add(
         sum_taps,
         n_parts * tiles,
@@ -132,4 +108,4 @@ def _add_weight_gradient(chain: Chain, geometry: Geometry, dy: Operand, x: Opera
         PLANAR=x.planar,
         VECTOR=_vector(chain, geometry, x),
     )
-    finish(chain, parts, "dweight", depth, (0, 1, geometry.taps))
+    finish_gradient(chain, parts, "dweight", depth, (0, 1, geometry.taps))

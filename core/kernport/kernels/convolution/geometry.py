@@ -8,7 +8,7 @@ from kernport.tuning.sizes import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep:
+class Stencil:
     """Along one axis, tap `t` of result `i` reads the source at `origin + i * stride + t * reach`.
 
     The gradient of a strided convolution is *phased* instead. Results that are `stride` apart meet the same
@@ -16,7 +16,9 @@ class Sweep:
     """
 
     size: int
+    """The source's length."""
     count: int
+    """The result's."""
     taps: int
     stride: int
     origin: int
@@ -25,10 +27,10 @@ class Sweep:
     inverse: int = 0
     """Of the dilation, modulo `period`. It gives a phase's first tap."""
 
-    def transposed(self) -> "Sweep":
+    def transposed(self) -> "Stencil":
         common = math.gcd(self.stride, self.reach)
         period, reach = self.stride // common, self.reach // common
-        return Sweep(
+        return Stencil(
             size=self.count,
             count=self.size,
             taps=self.taps,
@@ -48,15 +50,16 @@ class Geometry:
     groups: int
     channels: int
     filters: int
-    rows: Sweep
-    cols: Sweep
+    rows: Stencil
+    cols: Stencil
     phases: int = 1
 
     @classmethod
     def of(cls, launch: Launch) -> "Geometry":
+        """The forward's, from a launch of either stage."""
         x, weight, scalars = launch.tensor("x"), launch.tensor("weight"), launch.scalars
         rows, cols = (
-            Sweep(size=size, count=count, taps=taps, stride=stride, origin=-padding, reach=dilation)
+            Stencil(size=size, count=count, taps=taps, stride=stride, origin=-padding, reach=dilation)
             for size, taps, count, stride, padding, dilation in zip(
                 x.shape[2:],
                 weight.shape[2:],
@@ -96,6 +99,7 @@ class Geometry:
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether each result reads only the source's pixel at its own place."""
         return all((axis.taps, axis.stride, axis.origin) == (1, 1, 0) for axis in (self.rows, self.cols))
 
     def thinned(self) -> "Geometry | None":
@@ -106,9 +110,12 @@ class Geometry:
         return replace(self, rows=rows, cols=cols)
 
     def arguments(self) -> dict[str, int]:
-        sweeps = {"row": asdict(self.rows), "col": asdict(self.cols)}
+        """A kernel's scalars: `row_<field>` and `col_<field>` for each field of a stencil, among others."""
+        stencils = {"row": asdict(self.rows), "col": asdict(self.cols)}
         return {
-            **{f"{axis}_{name}": value for axis, sweep in sweeps.items() for name, value in sweep.items()},
+            **{
+                f"{axis}_{name}": value for axis, fields in stencils.items() for name, value in fields.items()
+            },
             "n_images": self.images,
             "n_groups": self.groups,
             "PHASED": self.phases > 1,

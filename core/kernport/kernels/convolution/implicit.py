@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kernport.kernels.chains import Chain
-from kernport.kernels.convolution.depthwise import add_bias_gradient
+from kernport.kernels.convolution.bias import add_bias_gradient
 from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.packing import (
     Operand,
@@ -15,7 +15,7 @@ from kernport.kernels.convolution.packing import (
     permuted,
     vector_of,
 )
-from kernport.kernels.convolution.parts import finish_weight, parts_of, split
+from kernport.kernels.convolution.parts import finish_weight, split_sum
 from kernport.kernels.convolution.products import convolve, correlate
 from kernport.kernels.convolution.tiling import (
     AXES,
@@ -37,7 +37,11 @@ _GATHER_BYTES = 32
 
 
 class Implicit(Schedule):
-    """A vendor's subclass may replace either product, and keep the packing around it."""
+    """conv2d in both directions. It takes any call.
+
+    A vendor's subclass may replace `add_product` or `add_correlation`, and keep the packing around them.
+    `reads_planes` and `writes_planes` then say which of their operands may be planar.
+    """
 
     def configs(self, launch: Launch) -> list[Config]:
         return [default_config(launch)]
@@ -78,11 +82,15 @@ class Implicit(Schedule):
         return plane % LEAST_VECTOR == 0
 
     def writes_planes(self, chain: Chain, geometry: Geometry) -> bool:
-        """If not, a further pass makes them. That costs less than storing single elements from a product."""
+        """Whether `add_product` can. If not, a further pass does, which beats storing single elements."""
         return geometry.phases == 1 and geometry.plane % 2 == 0
 
     def add_product(self, chain: Chain, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
-        """The weight is [groups * filters, taps, channels], for `dx` [filters, taps, groups * channels]."""
+        """Adds the launch that convolves `x` into `y`, with the chain's `bias` if it has one.
+
+        The weight is [groups * filters, taps, channels]. In a backward, `x` is the upstream gradient, `y` the
+        input's, and the weight [filters, taps, groups * channels], all as `geometry` counts them.
+        """
         launch, info, bias = chain.launch, chain.info(y.name), chain.launch.tensors.get("bias")
         tap_stride = x.channels * (geometry.groups if launch.kernel.backward else 1)
         filter_stride = geometry.taps * tap_stride
@@ -112,14 +120,19 @@ class Implicit(Schedule):
         )
 
     def add_correlation(self, chain: Chain, geometry: Geometry, x: Operand, dy: Operand) -> str:
-        """Gives the parts of the weight's gradient."""
+        """Adds the launch that sums the weight's gradient, and gives the name of the parts that it leaves.
+
+        They come from `split_sum`, each as [groups * filters, taps, `x.channels`].
+        """
         launch, dweight = chain.launch, chain.info("dweight")
         _, n_terms, n_pixels = extents = correlation_extents(launch, geometry)
         filters, terms, pixels = _blocks(chain, extents)
         tiles = geometry.groups * ceil_div(geometry.filters, filters) * ceil_div(n_terms, terms)
         programs = launch.cores * chain.config.meta["PARTS_PER_CORE"]
-        n_parts, steps_a_part = split(ceil_div(n_pixels, pixels), tiles, programs)
-        parts = parts_of(chain, n_parts, dweight.shape[0], geometry.taps, x.channels)
+        shape, n_steps = (dweight.shape[0], geometry.taps, x.channels), ceil_div(n_pixels, pixels)
+        parts, n_parts, steps_a_part = split_sum(
+            chain, shape, n_steps=n_steps, n_tiles=tiles, programs=programs
+        )
         chain.add(
             correlate,
             n_parts * tiles,

@@ -21,12 +21,14 @@ from kernport.kernels.convolution.addressing import (
 )
 from kernport.kernels.dots import nearest_tf32
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
-from kernport.records import TensorInfo
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.records import Launch, TensorInfo
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _VECTOR_BYTES = 16
 _MOST_ELEMENTS = 8192
 _MOST_CHANNELS = 64
+# With its addresses and masks, which a scratchpad keeps as tiles.
+_BYTES_AN_ELEMENT = 56
 _SIZES = ["n_tiles", "n_images", "n_groups", "channels", "padded", "height", "width"]
 _STRIDES = ["image_stride", "group_stride", "channel_stride", "row_stride", "col_stride"]
 
@@ -68,14 +70,20 @@ def pack(
 
 @dataclass(frozen=True, kw_only=True)
 class Operand:
-    """Dense and aligned images."""
+    """Dense and aligned images among a chain's tensors."""
 
     name: str
     planar: bool
+    """Whether they lie as NCHW, and not with their channels last."""
     channels: int
     """A group's, padding included."""
     is_rounded: bool = False
     """To TF32."""
+
+
+def plain_tile(launch: Launch, most: int) -> int:
+    """The elements in the tile of a launch that only moves or adds."""
+    return clamp_to_power_of_two(launch.profile.budget_bytes // _BYTES_AN_ELEMENT, 256, most)
 
 
 def vector_of(info: TensorInfo, run: int) -> int:
@@ -86,17 +94,13 @@ def vector_of(info: TensorInfo, run: int) -> int:
 def grouped(info: TensorInfo, groups: int, dim: int = 1) -> TensorInfo:
     """With `dim` split into the groups and each one's share."""
     size, stride = info.shape[dim] // groups, info.strides[dim]
-    return TensorInfo(
-        shape=(*info.shape[:dim], groups, size, *info.shape[dim + 1 :]),
-        strides=(*info.strides[:dim], size * stride, *info.strides[dim:]),
-        dtype=info.dtype,
-        aligned=info.aligned,
-    )
+    shape = *info.shape[:dim], groups, size, *info.shape[dim + 1 :]
+    return replace(info, shape=shape, strides=(*info.strides[:dim], size * stride, *info.strides[dim:]))
 
 
 def permuted(info: TensorInfo, *dims: int) -> TensorInfo:
     shape, strides = (tuple(values[dim] for dim in dims) for values in (info.shape, info.strides))
-    return TensorInfo(shape=shape, strides=strides, dtype=info.dtype, aligned=info.aligned)
+    return replace(info, shape=shape, strides=strides)
 
 
 def is_dense(view: TensorInfo, planar: bool) -> bool:
@@ -134,7 +138,9 @@ def add_copy(chain: Chain, source: str, view: TensorInfo, to: Operand) -> None:
         has_runs = (group_stride, channel_stride) == (to.channels * (groups > 1), int(channels > 1))
         run = math.gcd(depth, image_stride, row_stride, col_stride) if channels == to.channels else 1
     vector = vector_of(view, run) if has_runs and view.aligned else 1
-    elements = chain.elements(_MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2) // (1 + to.planar)
+    elements = plain_tile(chain.launch, _MOST_ELEMENTS if vector > 1 else _MOST_ELEMENTS // 2) // (
+        1 + to.planar
+    )
     block_channels = min(next_power_of_two(depth), _MOST_CHANNELS)
     block_pixels = elements // block_channels
     chain.add(

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kernport.kernels.chains import Chain
 from kernport.kernels.convolution.addressing import block_of, load_where, unravel
+from kernport.kernels.convolution.packing import plain_tile
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
 from kernport.tuning.sizes import ceil_div
@@ -16,6 +17,11 @@ from kernport.tuning.sizes import ceil_div
 _MOST_ELEMENTS = 4096
 _LEAST_STEPS = 4
 _SIZES = ["n_tiles", "n_parts", "width", "taps", "padded", "channels"]
+
+
+@triton.jit
+def store_part(part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor) -> None:
+    tl.store(part_ptr + kept, tl.sum(sums, 0, keep_dims=True), kept < depth)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "filter_stride", "tap_stride", "channel_stride"])
@@ -44,26 +50,28 @@ def add_parts(
         tl.store(sums_ptr + to, tl.sum(lanes, 0, keep_dims=True), sums < width)
 
 
-def split(n_steps: int, tiles: int, programs: int) -> tuple[int, int]:
-    """How many parts keep so many programs busy in one wave, and the steps of each."""
-    steps_a_part = max(_LEAST_STEPS, ceil_div(n_steps, max(1, programs // tiles)))
-    return ceil_div(n_steps, steps_a_part), steps_a_part
+def split_sum(
+    chain: Chain, shape: Sequence[int], *, n_steps: int, n_tiles: int, programs: int
+) -> tuple[str, int, int]:
+    """Cuts the steps of each of `n_tiles` sums into parts, to keep so many `programs` busy in one wave.
 
-
-def parts_of(chain: Chain, n_parts: int, filters: int, taps: int, padded: int) -> str:
-    return chain.scratch(TensorInfo.dense([n_parts, filters, taps, padded], torch.float32))
+    It gives the name of their float32 scratch, [parts, *shape], the count of parts, and the steps of each.
+    """
+    steps_a_part = max(_LEAST_STEPS, ceil_div(n_steps, max(1, programs // n_tiles)))
+    n_parts = ceil_div(n_steps, steps_a_part)
+    return chain.scratch(TensorInfo.dense([n_parts, *shape], torch.float32)), n_parts, steps_a_part
 
 
 def finish_weight(chain: Chain, parts: str) -> None:
     dweight = chain.info("dweight")
     filter_stride, channel_stride, _, tap_stride = dweight.strides
-    finish(chain, parts, "dweight", dweight.shape[1], (filter_stride, tap_stride, channel_stride))
+    finish_gradient(chain, parts, "dweight", dweight.shape[1], (filter_stride, tap_stride, channel_stride))
 
 
-def finish(chain: Chain, parts: str, name: str, channels: int, strides: Sequence[int]) -> None:
+def finish_gradient(chain: Chain, parts: str, name: str, channels: int, strides: Sequence[int]) -> None:
     """The gradient has these strides between filters, taps and channels."""
     n_parts, filters, taps, padded = chain.info(parts).shape
-    width, elements = filters * taps * channels, chain.elements(_MOST_ELEMENTS)
+    width, elements = filters * taps * channels, plain_tile(chain.launch, _MOST_ELEMENTS)
     block_parts = min(4 if n_parts <= 8 else 16 if n_parts <= 64 else 128, elements // 16)
     chain.add(
         add_parts,

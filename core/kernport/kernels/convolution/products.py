@@ -11,7 +11,7 @@ from kernport.kernels.convolution.addressing import (
     SIZES,
     axis_phase,
     block_of,
-    carried,
+    carry,
     channel_offsets,
     load_where,
     pixel_offsets,
@@ -102,7 +102,7 @@ def convolve(
                 shift = (tl.cast(down, INDEX) * col_size + right) * depth
                 at = x_at + (shift + x_vector * CHANNEL_VECTOR + x_terms % CHANNEL_VECTOR)
                 inside = within(rows + down, row_size) & within(cols + right, col_size)
-                x_row, x_col, x_vector = carried(
+                x_row, x_col, x_vector = carry(
                     x_row + more_rows, x_col + more_cols, x_vector + more, n_col_taps, vectors
                 )
             x = load_where(x_ptr, at, inside & (first + x_terms < n_terms), ANY_MASKS)
@@ -112,9 +112,7 @@ def convolve(
                 taps = (first_row_tap + row * row_period) * col_taps + first_col_tap + col * col_period
                 shift = taps * known_multiple(tap_stride, CHANNEL_VECTOR)
                 at = weights_at + (shift + vector * CHANNEL_VECTOR + terms % CHANNEL_VECTOR)
-                row, col, vector = carried(
-                    row + more_rows, col + more_cols, vector + more, n_col_taps, vectors
-                )
+                row, col, vector = carry(row + more_rows, col + more_cols, vector + more, n_col_taps, vectors)
             weights = load_where(weight_ptr, at, (kept < filters) & (first + terms < n_terms), ANY_MASKS)
             if Y_PLANAR:
                 sums = _multiply(weights, x, sums, TF32, ROUNDED)
@@ -182,7 +180,7 @@ def correlate(
                 top, left = rows * row_stride, cols * col_stride
                 at = x_at + ((images * row_size + top) * col_size + left) * depth
                 inside &= within(top + down, row_size) & within(left + right, col_size)
-                images, rows, cols = carried(
+                images, rows, cols = carry(
                     images + more_images, rows + more_rows, cols + more_cols, row_count, col_count
                 )
             sums = _multiply(dy, load_where(x_ptr, at, inside, ANY_MASKS), sums, TF32, ROUNDED)

@@ -13,12 +13,12 @@ from kernport.kernels.convolution.addressing import (
     block_of,
     channel_offsets,
     load_where,
-    pixel_offsets,
     place_offsets,
     plane_of,
     unravel,
     within,
 )
+from kernport.kernels.convolution.parts import store_part
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 TAPS_A_PROGRAM = 3
@@ -104,11 +104,6 @@ def _tap(
     )
 
 
-@triton.jit
-def _store_part(part_ptr: tl.tensor, sums: tl.tensor, kept: tl.tensor, depth: tl.tensor) -> None:
-    tl.store(part_ptr + kept, tl.sum(sums, 0, keep_dims=True), kept < depth)
-
-
 @triton.jit(do_not_specialize=[*SIZES, "n_groups", "steps_a_part"])
 def sum_taps(
     dy_ptr: tl.tensor, x_ptr: tl.tensor, parts_ptr: tl.tensor,
@@ -160,29 +155,6 @@ def sum_taps(
                 x_ptrs, at, mask, top, left, tap2, pixel_stride,
                 row_size, row_reach, col_size, col_reach, col_taps, ANY_MASKS,
             )  # fmt: skip
-        _store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth)
-        _store_part(parts_ptr + (part * n_taps + tap1) * depth, sums1, kept, depth)
-        _store_part(parts_ptr + (part * n_taps + tap2) * depth, sums2, kept, depth)
-
-
-@triton.jit(do_not_specialize=["n_tiles", "n_images", "plane", "depth", "steps_a_part"])
-def sum_pixels(
-    dy_ptr: tl.tensor, parts_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_images: tl.tensor, plane: tl.tensor, depth: tl.tensor, steps_a_part: tl.tensor,
-    PLANAR: tl.constexpr, VECTOR: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_PIXELS: tl.constexpr,
-    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """The bias's gradient, as [parts, filters]."""
-    plane = known_multiple(tl.cast(plane, INDEX), VECTOR if PLANAR else 1)
-    depth = known_multiple(depth, 1 if PLANAR else VECTOR)
-    across = tl.cdiv(depth, BLOCK_CHANNELS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
-        kept, start = block_of(tile % across, BLOCK_CHANNELS, True), tile // across * steps_a_part
-        sums = tl.zeros([BLOCK_PIXELS, BLOCK_CHANNELS], tl.float32)
-        for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
-            pixels = block_of(tl.cast(step, INDEX), BLOCK_PIXELS, False)
-            at = pixel_offsets(pixels, plane, depth, PLANAR) + channel_offsets(kept, plane, PLANAR)
-            mask = (pixels < n_images * plane) & (kept < depth)
-            sums += load_where(dy_ptr, at, mask, ANY_MASKS).to(tl.float32)
-        _store_part(parts_ptr + tile // across * depth, sums, kept, depth)
+        store_part(parts_ptr + (part * n_taps + tap0) * depth, sums0, kept, depth)
+        store_part(parts_ptr + (part * n_taps + tap1) * depth, sums1, kept, depth)
+        store_part(parts_ptr + (part * n_taps + tap2) * depth, sums2, kept, depth)

@@ -70,19 +70,25 @@ def pack(
 
 
 def is_transposed(matrices: TensorInfo) -> bool:
+    """Whether the elements of a column are neighbours, in a tensor of [batches, rows, columns]."""
     return matrices.strides[1] == 1 != matrices.strides[2]
 
 
-def turned(matrices: TensorInfo, wanted: bool = True) -> TensorInfo:
+def _turned(matrices: TensorInfo, wanted: bool = True) -> TensorInfo:
     if not wanted:
         return matrices
     (batches, *sides), (batch_stride, *strides) = matrices.shape, matrices.strides
     return replace(matrices, shape=(batches, *sides[::-1]), strides=(batch_stride, *strides[::-1]))
 
 
+def in_memory_order(matrices: TensorInfo) -> TensorInfo:
+    """With the last two dims swapped if it `is_transposed`."""
+    return _turned(matrices, is_transposed(matrices))
+
+
 def vector_of(matrices: TensorInfo) -> int:
     """The most elements, up to 16 bytes, that divide every run and its start."""
-    runs = turned(matrices, is_transposed(matrices))
+    runs = in_memory_order(matrices)
     return math.gcd(16 // runs.dtype.itemsize, runs.shape[2], *runs.strides[:2])
 
 
@@ -93,7 +99,10 @@ def has_wide_loads(matrices: TensorInfo) -> bool:
 
 
 def with_packed_operands(launch: Launch) -> Launch:
-    """The call as the product sees it. The scalar `packed` names the operands that are copies."""
+    """The call as the product sees it, with the layouts of any copies that `Tiled` makes first.
+
+    The scalar `packed` names the operands that are copies.
+    """
     sizes, profile = launch.sizes, launch.profile
     is_large = math.prod(sizes.values()) >= _LEAST_MULTIPLIES_A_CORE * profile.cores
     reused = [name for name, side in (("a", "columns"), ("b", "rows")) if sizes[side] >= _LEAST_REUSE]
@@ -107,7 +116,7 @@ def with_packed_operands(launch: Launch) -> Launch:
         given = launch.tensor(name)
         transposed = name == "b" if along_depth else is_transposed(given)
         if rounds or transposed != is_transposed(given) or not has_wide_loads(given):
-            packed[name] = turned(_padded(turned(given, transposed)), transposed)
+            packed[name] = _turned(_padded(_turned(given, transposed)), transposed)
     scalars = {**launch.scalars, "packed": tuple(packed), "is_rounded": rounds}
     return replace(launch, tensors={**launch.tensors, **packed}, scalars=scalars)
 
@@ -143,7 +152,7 @@ def after_packing(launch: Launch, packed: Launch, config: Config, bind: Bind, mu
 
 def _bind_pack(launch: Launch, packed: Launch, name: str, config: Config, bind: Bind) -> Runner:
     transposed = is_transposed(packed.tensor(name))
-    source, target = (turned(call.tensor(name), transposed) for call in (launch, packed))
+    source, target = (_turned(call.tensor(name), transposed) for call in (launch, packed))
     batches, n_runs, padded = target.shape
     n_tiles = batches * math.prod(map(ceil_div, (n_runs, padded), _PACKED_TILE))
     grid, turns = limited_grid(launch, config.with_meta(PROGRAMS_PER_CORE=0), n_tiles)

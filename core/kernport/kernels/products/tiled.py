@@ -9,15 +9,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.dots import dot, rounds_to_tf32
-from kernport.kernels.products.finishing import (
-    TERMS,
-    bind_in_parts,
-    cut_depth,
-    finish,
-    layouts,
-    picker,
-    product_arguments,
-)
+from kernport.kernels.products.finishing import bind_with_terms, finish_sums, layouts, product_arguments
 from kernport.kernels.products.operands import (
     after_packing,
     has_wide_loads,
@@ -26,6 +18,7 @@ from kernport.kernels.products.operands import (
     vector_of,
     with_packed_operands,
 )
+from kernport.kernels.products.parts import bind_in_parts, cut_depth
 from kernport.kernels.products.tiling import Tiling, choose_tiling
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
@@ -54,6 +47,7 @@ def place_tile(
 
 @triton.jit
 def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`sums + a @ b` in float32, with the `PRECISION` from `choose_precision`."""
     if PRECISION == "widened":
         return dot(a.to(tl.float16), b.to(tl.float16), sums, False)
     elif PRECISION == "promoted":
@@ -107,14 +101,12 @@ def multiply_tiles(
             first = (part * part_steps + step) * BLOCK_K
             in_a, in_b = rows < a_height, cols < b_width
             if not EVEN:
-                in_a, in_b = (
-                    in_a & (first + near[None, :] < a_width),
-                    in_b & (first + near[:, None] < b_height),
-                )
+                in_a = in_a & (first + near[None, :] < a_width)
+                in_b = in_b & (first + near[:, None] < b_height)
             a = tl.load(a_ptr + first * a_col_step + a_at, in_a, 0.0)
             b = tl.load(b_ptr + first * b_row_step + b_at, in_b, 0.0)
             sums = accumulate(a, b, sums, PRECISION)
-        y = finish(
+        y = finish_sums(
             sums, rows, cols, n_rows, y_width, bias_ptr, a_scale_ptr, b_scale_ptr,
             bias_row_stride, bias_col_stride, alpha, beta, BIAS, A_SCALE, B_SCALE, LIMIT,
         )  # fmt: skip
@@ -122,10 +114,15 @@ def multiply_tiles(
         tl.store(y_ptr + y_at, y.to(y_ptr.dtype.element_ty), (rows < n_rows) & (cols < y_width))
 
 
-def precision(launch: Launch) -> str:
-    """For `accumulate`. fp8 units keep fewer bits than float32: their sums move to float32 after each step,
-    unless the caller asks for speed, and a float32 result does without them. A GPU adds float32 products in
-    one chain, whose error grows with the depth, so each step gets a chain of its own."""
+def choose_precision(launch: Launch) -> str:
+    """How `accumulate` is to multiply this call's operands, as they are after any packing.
+
+    "plain": as they are, into the sums.
+    "tf32": rounded to TF32 first. "rounded": likewise, but packing has done that.
+    "stepwise": each step by itself, for a GPU adds float32 in one chain, whose error grows with the depth.
+    "promoted": fp8 units keep fewer bits than float32, so their sums move to float32 after each step.
+    "widened": fp8 as float16, for a float32 result.
+    """
     is_chained = launch.tensor("a").dtype == torch.float32 and launch.profile.register_bytes
     if launch.scalars.get("is_rounded"):
         return "rounded"
@@ -135,35 +132,35 @@ def precision(launch: Launch) -> str:
 
 
 class Tiled(Schedule):
-    """It takes any call."""
+    """The schedule of mm, bmm, addmm and scaled_mm. It takes any call.
+
+    The launch has `a` [batches, rows, depth], `b` [batches, depth, columns] and `y`, and those four sizes. A
+    subclass may change `most_elements`, add to `arguments`, or bring a kernel of its own in `bind_product`.
+    """
 
     def most_elements(self, launch: Launch) -> int:
-        """Up to half of a GPU's registers hold the sums. A scratchpad also holds the operands."""
+        """Of a tile. Up to half of a GPU's registers hold the sums; a scratchpad also holds the operands."""
         profile = launch.profile
         if not profile.register_bytes:
             return profile.budget_bytes // 12
         packed = with_packed_operands(launch)
-        is_direct = precision(packed) in ("plain", "rounded")
+        is_direct = choose_precision(packed) in ("plain", "rounded")
         # Otherwise the operands pass through registers, or a second set of sums is kept there.
         is_lean = is_direct and all(has_wide_loads(packed.tensor(name)) for name in "ab")
         return profile.register_bytes // (8 if is_lean and profile.dots_read_shared else 16)
 
     def tiling(self, launch: Launch) -> Tiling:
-        limits = {
-            "cores": launch.cores,
-            "least": launch.least_tile,
-            "most_elements": self.most_elements(launch),
-        }
-        return choose_tiling(
-            *(launch.sizes[name] for name in ("batches", "rows", "columns", "depth")), **limits
-        )
+        """The default tile's rows and columns, and the parts that the depth comes in."""
+        sizes = [launch.sizes[name] for name in ("batches", "rows", "columns", "depth")]
+        most = self.most_elements(launch)
+        return choose_tiling(*sizes, cores=launch.cores, least=launch.least_tile, most_elements=most)
 
     def configs(self, launch: Launch) -> list[Config]:
         (rows, columns, parts), profile = self.tiling(launch), launch.profile
         itemsize, least = launch.tensor("a").dtype.itemsize, launch.least_tile
         # A thin tile takes deeper steps, to have as many bytes in flight.
         step = clamp_to_power_of_two(32768 // (rows + columns), 128, 512) // itemsize
-        if precision(launch) == "stepwise":
+        if choose_precision(launch) == "stepwise":
             step = least
         step = clamp_to_power_of_two(step, least, next_power_of_two(launch.sizes["depth"]))
         meta = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step, "GROUP_M": 8, "PARTS": parts}
@@ -185,6 +182,7 @@ class Tiled(Schedule):
         return Footprint(held=4 * launch.tile_elements(config), temporary=operands, loaded=operands)
 
     def arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
+        """The kernel's scalars, but for those of its grid and the config's own."""
         a, b = launch.tensor("a"), launch.tensor("b")
         strides = {
             f"{name}_{axis}_stride": stride
@@ -200,10 +198,11 @@ class Tiled(Schedule):
             "B_VECTOR": vector_of(b),
             "Y_VECTOR": math.gcd(16 // launch.tensor("y").dtype.itemsize, launch.sizes["columns"]),
             "EVEN": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
-            "PRECISION": precision(launch),
+            "PRECISION": choose_precision(launch),
         }
 
     def count_tiles(self, launch: Launch, config: Config) -> int:
+        """Of the whole result."""
         batches, *sides = launch.tensor("y").shape
         return batches * math.prod(map(ceil_div, sides, self.tile(launch, config)))
 
@@ -212,6 +211,7 @@ class Tiled(Schedule):
         return after_packing(launch, packed, config, bind, self.bind_product(packed, config, bind))
 
     def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        """The runner that multiplies, for a launch that is `with_packed_operands`."""
         n_parts, part_steps = cut_depth(launch, config)
         grid, turns = limited_grid(launch, config, self.count_tiles(launch, config) * n_parts)
         arguments = self.arguments(launch, config) | turns | {"n_parts": n_parts, "part_steps": part_steps}
@@ -223,9 +223,5 @@ class Tiled(Schedule):
 
         if n_parts > 1:
             return bind_in_parts(launch, config, bind, n_parts, bind_sums)
-        names = "a", "b", *TERMS, "y"
-        multiply, pick = (
-            bind(multiply_tiles, grid, layouts(launch, *names), **arguments),
-            picker(launch, *names),
-        )
-        return lambda *tensors: multiply(*pick((*tensors, None)))
+        matrices = [launch.tensor(name) for name in "aby"]
+        return bind_with_terms(launch, bind, multiply_tiles, grid, matrices, **arguments)

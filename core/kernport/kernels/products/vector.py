@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.products.finishing import bind_in_parts, cut_depth, layouts, product_arguments
+from kernport.kernels.products.finishing import layouts, product_arguments
 from kernport.kernels.products.operands import hinted, is_transposed, vector_of
+from kernport.kernels.products.parts import bind_in_parts, cut_depth
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo

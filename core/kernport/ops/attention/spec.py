@@ -14,7 +14,7 @@ from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, is_floating, wants_gradient
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import attention as samples
-from kernport.ops.walking import IRREGULAR
+from kernport.ops.walking import IRREGULAR, Staged, by_position
 from kernport.records import (
     FLOAT_DTYPES,
     AtenOp,
@@ -73,7 +73,7 @@ def _arguments(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Tensors, Options] | str:
+) -> Staged:
     if not is_floating(query, key, value):
         return NOT_FLOATING
     if dropout_p != 0:
@@ -124,11 +124,11 @@ def _is_ordinary_mask(mask: Any, query: Tensor, key: Tensor) -> bool:
     """It may not have dims that the scores lack. PyTorch's subclasses stand for masks that have no values."""
     if not isinstance(mask, Tensor) or mask.is_nested or hasattr(mask, "variant"):
         return False
-    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or not 2 <= mask.dim() <= max(
-        query.dim(), key.dim()
-    ):
-        return False
     q, k = query.shape, key.shape
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return False
+    if not 2 <= mask.dim() <= max(len(q), len(k)):
+        return False
     for dim in range(-mask.dim(), 0):
         of_query, of_key = q[dim] if dim >= -len(q) else 1, k[dim] if dim >= -len(k) else 1
         size = k[-2] if dim == -1 else of_query if dim == -2 or of_query != 1 else of_key
@@ -206,13 +206,7 @@ scaled_dot_product_attention = define(
             _kernel("tiled", "Tiled"),
             _kernel("backward_tiled", "Gradients"),
         ],
-        aten=[
-            AtenOp(
-                name=_NAME,
-                arguments=lambda *args, **keywords: dict(zip(_PARAMETERS, args, strict=False), **keywords),
-                work=_work,
-            )
-        ],
+        aten=[AtenOp(name=_NAME, arguments=by_position(*_PARAMETERS), work=_work)],
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         example=samples.example,

@@ -107,9 +107,8 @@ def _from_aten(
     per_sample: bool, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any,
     training: bool, momentum: float, eps: float, cudnn_enabled: bool,
 ) -> dict[str, Any] | None:  # fmt: skip
-    if not _is_plain_call(
-        per_sample, input, training, eps
-    ):  # ATen takes some calls that the function refuses
+    # ATen takes some calls that the function refuses.
+    if not _is_plain_call(per_sample, input, training, eps):
         return None
     tensors = {"input": input, "weight": weight, "bias": bias, "running_mean": running_mean}
     flag = "use_input_stats" if per_sample else "training"
@@ -248,13 +247,8 @@ def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     (input, weight, bias, *_), (training, _, eps, _) = tensors, options
-    return (input, weight, *outputs[1:3]), (
-        training,
-        eps,
-        needs[0],
-        needs[1],
-        bias.dtype if needs[2] else None,
-    )
+    bias_dtype = bias.dtype if needs[2] else None
+    return (input, weight, *outputs[1:3]), (training, eps, needs[0], needs[1], bias_dtype)
 
 
 def _example(x: Tensor, dim: int, training: bool = True, channels_last: bool = False) -> tuple[Any, ...]:

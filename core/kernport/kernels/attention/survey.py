@@ -1,0 +1,72 @@
+"""A pass over a mask that finds each row's four bounds, so that tiles skip what it hides."""
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.tiles import count_turns, pick_tile
+
+N_BOUNDS = tl.constexpr(4)
+
+
+@triton.jit
+def surveyed_bounds(
+    bounds_ptr: tl.tensor, batch: tl.tensor, rows: tl.tensor, n_rows: tl.tensor,
+    n_inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A tile's, from its rows'. The strides are the mask's, which was not surveyed where they are 0."""
+    outer, inner = (
+        tl.where(outer_stride == 0, 0, batch // n_inner),
+        tl.where(inner_stride == 0, 0, batch % n_inner),
+    )
+    matrix = outer * tl.where(inner_stride == 0, 1, n_inner) + inner
+    bounds = bounds_ptr + matrix * N_BOUNDS * n_rows + tl.minimum(rows, n_rows - 1)
+    start, low = tl.min(tl.load(bounds), 0), tl.max(tl.load(bounds + n_rows), 0)
+    high, stop = tl.min(tl.load(bounds + 2 * n_rows), 0), tl.max(tl.load(bounds + 3 * n_rows), 0)
+    return start.to(batch.dtype), low.to(batch.dtype), high.to(batch.dtype), stop.to(batch.dtype)
+
+
+@triton.jit
+def _extended(
+    first: tl.tensor, end: tl.tensor, found: tl.tensor, cols: tl.tensor, n_cols: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.minimum(first, tl.min(tl.where(found, cols, n_cols), 1))
+    return first, tl.maximum(end, tl.max(tl.where(found, cols + 1, 0), 1))
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_inner"])
+def survey_mask(
+    mask_ptr: tl.tensor, bounds_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_inner: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
+    outer_stride: tl.tensor, inner_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
+    ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's bounds. Unless the scores that its mask leaves as they are make one run, `high` is 0."""
+    n_blocks = tl.cdiv(n_rows, ROWS)
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        matrix, rows = tile // n_blocks, tile % n_blocks * ROWS + tl.arange(0, ROWS)
+        starts = (
+            mask_ptr + matrix // n_inner * outer_stride + matrix % n_inner * inner_stride + rows * row_stride
+        )
+        high, stop, count = tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32)
+        start, low = count + n_cols, count + n_cols
+        for first in tl.range(0, n_cols, COLS, num_stages=1):
+            cols = first + tl.arange(0, COLS)[None, :]
+            inside = (rows[:, None] < n_rows) & (cols < n_cols)
+            mask = tl.load(starts[:, None] + cols.to(INDEX) * col_stride, inside, 0)
+            if mask.dtype.is_floating():
+                plain = inside & (mask.to(tl.float32) == 0)
+                start, stop = _extended(
+                    start, stop, inside & (mask.to(tl.float32) != -float("inf")), cols, n_cols
+                )
+                low, high = _extended(low, high, plain, cols, n_cols)
+            else:
+                plain = mask != 0
+                low, high = _extended(low, high, plain, cols, n_cols)
+                start, stop = low, high
+            count += tl.sum(plain.to(tl.int32), 1)
+        bounds = bounds_ptr + matrix * N_BOUNDS * n_rows + rows
+        tl.store(bounds, start, rows < n_rows)
+        tl.store(bounds + n_rows, low, rows < n_rows)
+        tl.store(bounds + 2 * n_rows, tl.where(count == high - low, high, 0), rows < n_rows)
+        tl.store(bounds + 3 * n_rows, stop, rows < n_rows)
