@@ -14,19 +14,23 @@ import triton.language as tl
 
 from kernport.kernels.rows import (
     count_rows,
+    elements_that_fit,
+    moved_bytes,
     row_arguments,
+    row_tensors,
     rows_for_bytes,
+    rows_in_tile,
     rows_interleave,
     rows_per_core,
-    tensor_infos,
     tile_grid,
 )
 from kernport.kernels.tiles import block_columns, known_multiple, locate_rows
 from kernport.kernels.vectors import body_start, cut_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
+"""For `do_not_specialize`, so that a new size compiles nothing."""
 
 _VECTOR = 8
 _MIN_PEELED_WIDTH = 512
@@ -46,6 +50,7 @@ def row_starts(
     group: tl.tensor, rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor,
     VECTOR: tl.constexpr, PEEL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Each row's offset: that of its first element, or with `PEEL` of its first aligned one."""
     if PEEL:
         return body_start(group * group_stride + rows * row_stride, VECTOR)
     else:
@@ -54,7 +59,7 @@ def row_starts(
 
 @triton.jit
 def dense_starts(index: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
-    """For a contiguous tensor. `index` counts the rows of all groups."""
+    """`row_starts` for a contiguous tensor. `index` counts the rows of all groups."""
     return row_starts(0, index, 0, width, VECTOR, PEEL)
 
 
@@ -99,7 +104,7 @@ def load_counted(
 
 def common_vector(launch: Launch) -> int:
     """The most elements, up to 8, that divide the width and every row's start."""
-    strides = [info.strides for info in tensor_infos(launch)]
+    strides = [info.strides for info in row_tensors(launch)]
     if any(col != 1 for _, _, col in strides):
         return 1
     return math.gcd(_VECTOR, launch.sizes["width"], *(math.gcd(group, row) for group, row, _ in strides))
@@ -107,7 +112,7 @@ def common_vector(launch: Launch) -> int:
 
 def block_arguments(launch: Launch) -> dict[str, Any]:
     """`row_arguments`, the call's scalars, `VECTOR`, `PEEL` and `SKIPS`."""
-    infos, vector, any_masks = tensor_infos(launch), common_vector(launch), launch.profile.any_masks
+    infos, vector, any_masks = row_tensors(launch), common_vector(launch), launch.profile.any_masks
     can_peel = len(row_phases(launch, _VECTOR)) == 1 and all(
         info.aligned and info.strides[2] == 1 for info in infos
     )
@@ -123,15 +128,11 @@ def block_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     return grid, {**block_arguments(launch), **turns, "n_blocks": n_blocks}
 
 
-def moved_bytes(launch: Launch) -> int:
-    """The bytes an element that a kernel loads and stores."""
-    return sum(info.dtype.itemsize for info in tensor_infos(launch))
-
-
 class Blockwise(Schedule):
     """For a kernel that works on one such tile at a time, and takes any call."""
 
     def tile_elements(self, launch: Launch) -> int:
+        """The most that a tile should have, where the chip has room for them."""
         return 4096
 
     def sums_parts(self, launch: Launch) -> bool:
@@ -146,8 +147,7 @@ class Blockwise(Schedule):
         # Enough programs to balance the load, and few enough parts for one program to add up.
         per_core = 64 if self.sums_parts(launch) else 0
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": per_core})
-        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
-        elements = clamp_to_power_of_two(room, 1, self.tile_elements(launch))
+        elements = elements_that_fit(launch, one, self.tile_elements(launch))
         if count_rows(launch) == 1:  # so that a new length compiles nothing
             return [one.with_meta(BLOCK_N=elements)]
         least_rows = min(rows_for_bytes(launch, 128), elements) if rows_interleave(launch) else 1
@@ -171,8 +171,3 @@ class Blockwise(Schedule):
         return Footprint(
             held=8 * elements, temporary=temporary * elements, loaded=moved_bytes(launch) * elements
         )
-
-
-def rows_in_tile(launch: Launch, wanted: int) -> int:
-    """A tile ends with its group. A lone group's length is ignored, so a new batch size compiles nothing."""
-    return wanted if launch.sizes["groups"] == 1 else min(wanted, next_power_of_two(launch.sizes["rows"]))

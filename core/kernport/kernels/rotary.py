@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.rows import all_tensors, limited_grid
+from kernport.kernels.rows import all_tensors, elements_that_fit, index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _TILE_PAIRS = 1024
 _MAX_HEADS = 8
@@ -95,9 +95,7 @@ class Rotary(Schedule):
     def configs(self, launch: Launch) -> list[Config]:
         sizes = launch.sizes
         one = Config(meta={"BLOCK_TOKENS": 1, "BLOCK_HEADS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})
-        pairs = clamp_to_power_of_two(
-            launch.profile.budget_bytes // launch.on_chip_bytes(one), 1, _TILE_PAIRS
-        )
+        pairs = elements_that_fit(launch, one, _TILE_PAIRS)
         block_n = min(pairs, next_power_of_two(sizes["half"]))
         heads = min(pairs // block_n, _MAX_HEADS, next_power_of_two(min(sizes["q_heads"], sizes["k_heads"])))
         return [one.with_meta(BLOCK_TOKENS=pairs // (block_n * heads), BLOCK_HEADS=heads, BLOCK_N=block_n)]
@@ -147,5 +145,5 @@ class Rotary(Schedule):
             TRANSPOSED=launch.kernel.backward,
             SPREADS_TABLES=launch.profile.register_bytes > 0,
             VECTOR=math.gcd(8, *strides.values()),
-            INDEX=tl.int64 if launch.needs_int64 else tl.int32,
+            INDEX=index_type(launch),
         )

@@ -6,16 +6,22 @@ from typing import Any
 import triton.language as tl
 
 from kernport.records import Config, Grid, Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 
-def tensor_infos(launch: Launch) -> list[TensorInfo]:
-    """Those that are seen as rows, which leaves out absent ones and flat ones, such as a weight."""
+def row_tensors(launch: Launch) -> list[TensorInfo]:
+    """The tensors that are seen as rows, which leaves out absent ones and flat ones, such as a weight."""
     return [info for info in launch.tensors.values() if info and len(info.shape) == 3]
 
 
 def all_tensors(launch: Launch) -> list[TensorInfo | None]:
+    """Inputs and then outputs, with None for an absent one: what `bind` takes."""
     return list(launch.tensors.values())
+
+
+def index_type(launch: Launch) -> tl.dtype:
+    """The `INDEX` argument: the type in which a kernel computes its offsets."""
+    return tl.int64 if launch.needs_int64 else tl.int32
 
 
 def row_arguments(launch: Launch) -> dict[str, Any]:
@@ -24,7 +30,7 @@ def row_arguments(launch: Launch) -> dict[str, Any]:
     arguments = {
         "n_rows": sizes["rows"],
         "width": sizes["width"],
-        "INDEX": tl.int64 if launch.needs_int64 else tl.int32,
+        "INDEX": index_type(launch),
     }
     for name, info in launch.tensors.items():
         strides = info.strides if info and len(info.shape) == 3 else (0, 0, 0)
@@ -35,12 +41,12 @@ def row_arguments(launch: Launch) -> dict[str, Any]:
 
 def rows_interleave(launch: Launch) -> bool:
     """Whether neighbours in memory belong to different rows, as along a middle dim."""
-    return any(0 < info.strides[1] < info.strides[2] for info in tensor_infos(launch))
+    return any(0 < info.strides[1] < info.strides[2] for info in row_tensors(launch))
 
 
 def row_vector(launch: Launch) -> int:
     """How many interleaved rows are always adjacent and aligned, so that one access can move them."""
-    strides = [info.strides for info in tensor_infos(launch)]
+    strides = [info.strides for info in row_tensors(launch)]
     if any(row != 1 for _, row, _ in strides):
         return 1
     return math.gcd(8, launch.sizes["rows"], *(math.gcd(group, col) for group, _, col in strides))
@@ -51,7 +57,13 @@ def rows_for_bytes(launch: Launch, run_bytes: int) -> int:
     return min(launch.elements_in(run_bytes), next_power_of_two(launch.sizes["rows"]))
 
 
+def elements_that_fit(launch: Launch, smallest: Config, most: int) -> int:
+    """How often the `smallest` tile, of one element, fits on chip: a power of two up to `most`."""
+    return clamp_to_power_of_two(launch.profile.budget_bytes // launch.on_chip_bytes(smallest), 1, most)
+
+
 def count_rows(launch: Launch) -> int:
+    """Those of all groups."""
     return launch.sizes["groups"] * launch.sizes["rows"]
 
 
@@ -60,7 +72,18 @@ def rows_per_core(launch: Launch) -> int:
     return min(launch.sizes["rows"], ceil_div(count_rows(launch), launch.profile.cores))
 
 
+def moved_bytes(launch: Launch) -> int:
+    """The bytes an element that a kernel loads and stores."""
+    return sum(info.dtype.itemsize for info in row_tensors(launch))
+
+
+def rows_in_tile(launch: Launch, wanted: int) -> int:
+    """A tile ends with its group. A lone group's length is ignored, so a new batch size compiles nothing."""
+    return wanted if launch.sizes["groups"] == 1 else min(wanted, next_power_of_two(launch.sizes["rows"]))
+
+
 def count_tiles(launch: Launch, block_rows: int) -> int:
+    """How many tiles of `block_rows` cover the rows. No tile spans two groups."""
     return launch.sizes["groups"] * ceil_div(launch.sizes["rows"], block_rows)
 
 

@@ -76,6 +76,7 @@ def finish_columns(
 
 
 def loss_parts(programs: int, kinds: int) -> TensorInfo:
+    """The scratch that `finish_loss` adds up: so many kinds of sum from each program."""
     return TensorInfo.dense([programs, kinds], torch.float32)
 
 

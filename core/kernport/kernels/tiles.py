@@ -17,7 +17,10 @@ def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
 def pick_tile(
     turn: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
-    """A backward goes last tile first: the end of what was just written is still in the cache."""
+    """The program's tile in this turn.
+
+    A backward goes `LAST_FIRST`: the end of what was just written is still in the cache.
+    """
     tile = tl.cast(turn, INDEX) * tl.num_programs(0) + tl.program_id(0)
     if LAST_FIRST:
         tile = n_tiles - 1 - tile
@@ -34,12 +37,13 @@ def locate_rows(tile: tl.tensor, n_rows: tl.tensor, BLOCK_ROWS: tl.constexpr) ->
 
 @triton.jit
 def block_columns(block: tl.tensor, BLOCK_N: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    """The block's columns, as a row."""
     return tl.cast(block, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
 
 
 @triton.jit
 def known_multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """Tells the compiler what the host knows. By itself it notices only multiples of 16."""
+    """Tells the compiler that `FACTOR` divides `value`. By itself it notices only multiples of 16."""
     return value // FACTOR * FACTOR
 
 
@@ -48,6 +52,7 @@ def tile_offsets(
     group: tl.tensor, rows: tl.tensor, cols: tl.tensor,
     group_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, ROW_VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Each element's offset. `ROW_VECTOR` is the host's `row_vector`, or 1."""
     if ROW_VECTOR > 1:
         group_stride = known_multiple(group_stride, ROW_VECTOR)
         col_stride = known_multiple(col_stride, ROW_VECTOR)

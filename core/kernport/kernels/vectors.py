@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import count_rows, row_arguments, tensor_infos
+from kernport.kernels.rows import count_rows, row_arguments, row_tensors
 from kernport.records import Launch
 
 _MAX_WIDTH = 2**30
@@ -19,11 +19,13 @@ _MAX_WIDTH = 2**30
 def row_offset(
     row: tl.tensor, n_rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor
 ) -> tl.tensor:
+    """In 64 bits. `row` counts the rows of all groups."""
     return (row // n_rows).to(tl.int64) * group_stride + (row % n_rows).to(tl.int64) * row_stride
 
 
 @triton.jit
 def body_start(offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """The first offset from here on that `ALIGN` divides."""
     return (offset + (ALIGN - 1)) // ALIGN * ALIGN
 
 
@@ -56,7 +58,8 @@ def still_packed(tile: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 def cannot_vectorize(launch: Launch) -> str | None:
-    infos = tensor_infos(launch)
+    """Why the call cannot run as one program a row with these helpers, or None."""
+    infos = row_tensors(launch)
     if any(info.strides[2] != 1 for info in infos):
         return "the rows are not contiguous"
     if not all(info.aligned for info in infos) or len(row_phases(launch, _alignment(launch))) > 1:
@@ -67,13 +70,14 @@ def cannot_vectorize(launch: Launch) -> str | None:
 
 
 def vector_arguments(launch: Launch) -> dict[str, Any]:
+    """`row_arguments`, `VECTOR`, `ALIGN` and `PEEL`."""
     vector = 16 // max(dtype.itemsize for dtype in launch.dtypes)
     return {**row_arguments(launch), "VECTOR": vector, "ALIGN": _alignment(launch), "PEEL": _peels(launch)}
 
 
 def row_phases(launch: Launch, elements: int) -> set[tuple[int, int]]:
     """One entry, if all the tensors' rows start equally far past a multiple of `elements`."""
-    return {(info.strides[0] % elements, info.strides[1] % elements) for info in tensor_infos(launch)}
+    return {(info.strides[0] % elements, info.strides[1] % elements) for info in row_tensors(launch)}
 
 
 def _peels(launch: Launch) -> bool:

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
-from kernport.kernels.blocks import moved_bytes
 from kernport.kernels.rows import (
     all_tensors,
     count_rows,
+    moved_bytes,
     row_arguments,
+    row_tensors,
     rows_per_core,
-    tensor_infos,
     tile_grid,
 )
 from kernport.kernels.softmaxes.formulas import (
@@ -107,7 +107,7 @@ def core_share_backward(
 
 class CoreShare(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        if any(info.strides[2] != 1 for info in tensor_infos(launch)):
+        if any(info.strides[2] != 1 for info in row_tensors(launch)):
             return "the rows are not contiguous"
         # From about this width on, a row takes several blocks anyway.
         is_wide = launch.sizes["width"] > launch.profile.on_chip_bytes // 24

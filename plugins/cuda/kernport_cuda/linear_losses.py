@@ -12,7 +12,7 @@ from kernport import Bind, Config, Footprint, Launch, ceil_div
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale
 from kernport.kernels.linear_losses.schedules import Named, PartRunner, tail_shape
-from kernport.kernels.rows import limited_grid
+from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 _VECTOR = 8
@@ -89,7 +89,7 @@ class FusedTail(Scaled):
             tail_stride=stride,
             MEAN=launch.scalars["REDUCTION"] == "mean",
             VECTOR=_VECTOR,
-            INDEX=tl.int64 if launch.needs_int64 else tl.int32,
+            INDEX=index_type(launch),
         )
 
         def run(named: Named) -> None:

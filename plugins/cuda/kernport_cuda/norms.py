@@ -12,7 +12,7 @@ import triton.language as tl
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
 from kernport.kernels.blocks import dense_starts, row_starts
 from kernport.kernels.norms.formulas import input_gradient, load_statistics, store_parts
-from kernport.kernels.norms.launches import count_sums, norm_arguments, with_parameter_sums
+from kernport.kernels.norms.launches import bind_parameter_sums, count_sums, norm_arguments
 from kernport.kernels.rows import tile_grid
 from kernport.kernels.running import run_sums
 from kernport.kernels.tiles import block_columns, known_multiple
@@ -160,7 +160,7 @@ class Resident(Schedule):
             "TILES": _count_tiles(launch, config),
             "RUN": min(arguments["VECTOR"], 16 // launch.tensor("x").dtype.itemsize),
         }
-        return with_parameter_sums(
+        return bind_parameter_sums(
             launch, config, bind, grid[0], lambda tensors: bind(resident_backward, grid, tensors, **arguments)
         )
 

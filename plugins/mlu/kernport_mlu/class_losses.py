@@ -6,22 +6,19 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner
-from kernport.kernels.blocks import moved_bytes
 from kernport.kernels.class_losses.formulas import (
     class_weights,
     finish_rows,
-    live_tiles,
     load_logits,
     load_targets,
     logit_gradient,
-    loss_flags,
     row_factors,
     smoothing_origin,
     store_part,
     target_weights,
 )
-from kernport.kernels.class_losses.streamed import bind_forward
-from kernport.kernels.rows import all_tensors, rows_per_core
+from kernport.kernels.class_losses.launches import bind_forward, live_tiles, loss_flags
+from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport.kernels.softmaxes.formulas import LOWEST, fold_block
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
 

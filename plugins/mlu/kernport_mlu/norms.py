@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, next_power_of_two
-from kernport.kernels.blocks import load_wide, moved_bytes
+from kernport.kernels.blocks import load_wide
 from kernport.kernels.norms.formulas import (
     gradient_means,
     input_gradient,
@@ -21,8 +21,8 @@ from kernport.kernels.norms.formulas import (
     store_statistics,
     with_bias,
 )
-from kernport.kernels.norms.launches import count_parameters, count_sums, norm_arguments, with_parameter_sums
-from kernport.kernels.rows import all_tensors, rows_per_core
+from kernport.kernels.norms.launches import bind_parameter_sums, count_parameters, count_sums, norm_arguments
+from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
 
 
@@ -112,6 +112,6 @@ class RowLoop(PerCore):
         arguments = {**norm_arguments(launch), **dealt, "BLOCK_N": self.tile(launch, config)[1]}
         if not launch.kernel.backward:
             return bind(row_loop_forward, grid, all_tensors(launch), **arguments)
-        return with_parameter_sums(
+        return bind_parameter_sums(
             launch, config, bind, grid[0], lambda tensors: bind(row_loop_backward, grid, tensors, **arguments)
         )

@@ -18,7 +18,7 @@ from kernport import (
     clamp_to_power_of_two,
     next_power_of_two,
 )
-from kernport.kernels.rows import count_rows, tensor_infos
+from kernport.kernels.rows import count_rows, row_tensors
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
@@ -142,7 +142,7 @@ class Waves(Schedule):
         return bind(
             waves_backward if launch.kernel.backward else waves_forward,
             (count_rows(launch),),
-            tensor_infos(launch),
+            row_tensors(launch),
             **vector_arguments(launch),
             LOG=is_log(launch),
             BLOCK_N=_block_n(launch),

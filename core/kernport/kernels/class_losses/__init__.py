@@ -1,1 +1,1 @@
-"""cross_entropy: the arithmetic of a row, and the schedule around it."""
+"""cross_entropy: the arithmetic of a row, its host side, and the portable schedule with its tiles."""

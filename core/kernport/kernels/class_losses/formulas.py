@@ -3,38 +3,16 @@
 A row's `peak` is its largest capped logit, and its `total` the sum of exp(logit - peak).
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.softmaxes.formulas import PADDING
 from kernport.kernels.sums import STRAY
-from kernport.records import Launch
-
-PART_KINDS = 4
-"""A program's part of the loss: its sum, the z-loss's, and the weights and the count of the targets."""
-
-
-def loss_flags(launch: Launch) -> dict[str, Any]:
-    scalars = launch.scalars
-    return {
-        "CAPS": scalars["softcap"] > 0,
-        "SMOOTHS": scalars["smoothing"] > 0,
-        "MEAN": scalars["REDUCTION"] == "mean",
-        "PER_ROW": scalars["REDUCTION"] == "none",
-    }
-
-
-def live_tiles(launch: Launch) -> int:
-    """How many float32 tiles the arithmetic has at once, where each step makes a new one."""
-    flags = loss_flags(launch)
-    return 4 + 3 * int(flags["CAPS"]) + 2 * int(flags["SMOOTHS"])
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, where 1 - exp(-2 x) cancels, it is five terms of Lambert's continued fraction."""
     square, decay = x * x, tl.exp2(tl.abs(x) * -2.8853900817779268)
     near = square < 0.36
@@ -43,12 +21,18 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _capped(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    return softcap * _tanh(x * (1.0 / softcap))
+
+
+@triton.jit
 def load_logits(
     pointers: tl.tensor, mask: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
+    """Capped, with `PADDING` where the mask is off. `POLICY` is the load's eviction policy."""
     x = tl.load(pointers, mask, PADDING, eviction_policy=POLICY).to(tl.float32)
     if CAPS:
-        x = tl.where(mask, softcap * tanh(x * (1.0 / softcap)), PADDING)
+        x = tl.where(mask, _capped(x, softcap), PADDING)
     return x
 
 
@@ -59,7 +43,7 @@ def pick_logits(
     """The targets' logits. Rows that do not count get a safe address, as not every device masks a gather."""
     x = tl.load(x_ptr + tl.where(counted, offsets, 0)).to(tl.float32)
     if CAPS:
-        x = softcap * tanh(x * (1.0 / softcap))
+        x = _capped(x, softcap)
     return tl.where(counted, x, PADDING)
 
 
@@ -80,7 +64,7 @@ def load_targets(
 
 @triton.jit
 def class_weights(weight_ptr: tl.tensor, classes: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """0 where the mask is off."""
+    """The weights of these classes, or ones; 0 where the mask is off."""
     if weight_ptr is not None:
         return load_wide(weight_ptr + tl.broadcast_to(classes, mask.shape), mask)
     else:
@@ -89,7 +73,10 @@ def class_weights(weight_ptr: tl.tensor, classes: tl.tensor, mask: tl.tensor) ->
 
 @triton.jit
 def target_weights(weight_ptr: tl.tensor, target: tl.tensor, counted: tl.tensor) -> tl.tensor:
-    """It needs no mask, because `load_targets` gives class 0 for a row that does not count."""
+    """The targets' weights, or ones; 0 in a row that does not count.
+
+    The load needs no mask, because `load_targets` gives such a row class 0.
+    """
     if weight_ptr is not None:
         return tl.where(counted, tl.load(weight_ptr + target).to(tl.float32), 0.0)
     else:
@@ -132,6 +119,7 @@ def finish_rows(
 def store_part(
     parts_ptr: tl.tensor, losses: tl.tensor, z_losses: tl.tensor, weights: tl.tensor, counts: tl.tensor
 ) -> None:
+    """This program's part of the loss, in the order of `PART_KINDS`."""
     part_ptr = parts_ptr + 4 * tl.program_id(0)
     tl.store(part_ptr, tl.sum(losses))
     tl.store(part_ptr + 1, tl.sum(z_losses))
@@ -166,6 +154,7 @@ def logit_gradient(
     factor: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, CAPS: tl.constexpr,
     SMOOTHS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """For the capped logits `x` of these `classes`, from `load_targets` and `row_factors`."""
     pull = scale * (1.0 - smoothing) * target_weights(weight_ptr, target, counted)
     # From the forward's own logit: one computed again may round otherwise, which p - 1 would magnify.
     at_target = tl.exp((picked - peak) - log_total) * factor - pull

@@ -20,25 +20,22 @@ from kernport.kernels.blocks import (
     row_starts,
 )
 from kernport.kernels.class_losses.formulas import (
-    PART_KINDS,
     class_weights,
     finish_rows,
-    live_tiles,
     load_logits,
     load_targets,
     logit_gradient,
-    loss_flags,
     pick_logits,
     row_factors,
     smoothing_origin,
     store_part,
     target_weights,
 )
-from kernport.kernels.class_losses.shapes import reshaped_for_gpu
+from kernport.kernels.class_losses.launches import bind_forward, live_tiles, loss_flags
+from kernport.kernels.class_losses.tiling import reshaped_for_gpu
 from kernport.kernels.rows import all_tensors, row_vector, rows_per_core, tile_grid
-from kernport.kernels.running import choose_run, fold_logits, run_sums
+from kernport.kernels.running import choose_run, fold_runs, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
-from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Grid, Launch, Runner
 from kernport.tuning.sizes import ceil_div
@@ -100,7 +97,7 @@ def streamed_forward(
         for block in range(n_blocks):
             cols, classes, mask = piece_columns(unpeeled, block, width, False, BLOCK_N, VECTOR, PEEL, INDEX)
             x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, KEEP)
-            peaks, totals = fold_logits(x, peaks, totals)
+            peaks, totals = fold_runs(x, peaks, totals)
             if SMOOTHS:
                 shares = class_weights(weight_ptr, classes, mask)
                 gaps += run_sums(tl.where(mask, shares * (smoothing_origin(picked) - x), 0.0), RUN)
@@ -112,7 +109,7 @@ def streamed_forward(
                 unpeeled, 0, width, True, BLOCK_N, VECTOR, PEEL, INDEX
             )
             loose = load_logits(x_rows + ends, end_mask & counted, softcap, CAPS, "")
-            peak, total = fold_logits(loose, peak, total)
+            peak, total = fold_runs(loose, peak, total)
             end_shares = class_weights(weight_ptr, end_classes, end_mask)
             gap += run_sums(
                 tl.where(end_mask, end_shares * (smoothing_origin(picked) - loose), 0.0), 2 * VECTOR
@@ -123,12 +120,8 @@ def streamed_forward(
             losses_ptr, stats_ptr, index, rows < n_rows, counted, picked, target_weight, peak, total,
             gap, mass, width, smoothing, z_loss, SMOOTHS,
         )  # fmt: skip
-        losses, z_losses, weights, counts = (
-            losses + loss,
-            z_losses + z,
-            weights + target_weight,
-            counts + count,
-        )
+        losses, z_losses = losses + loss, z_losses + z
+        weights, counts = weights + target_weight, counts + count
         if OVERWRITES:
             tl.debug_barrier()  # other threads stored the statistics
             peak, log_total, picked, scale, factor = row_factors(
@@ -195,19 +188,9 @@ def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]
 
 
 def bind_backward(launch: Launch, config: Config, bind: Bind) -> Runner:
+    """The runner of `streamed_backward`."""
     grid, arguments = block_grid(launch, config)
     return bind(streamed_backward, grid, all_tensors(launch), **arguments | _flags(launch))
-
-
-def bind_forward(
-    launch: Launch, config: Config, bind: Bind, function: Any, grid: Grid, arguments: Mapping[str, Any]
-) -> Runner:
-    """A forward's runner, from a function with the tensors of `streamed_forward`."""
-    flags = loss_flags(launch)
-    names = "x", "target", "weight", "loss" if flags["PER_ROW"] else None, "stats"
-    return bind_summed_loss(
-        launch, config, bind, function, grid, names, arguments, kinds=PART_KINDS, mean=flags["MEAN"]
-    )
 
 
 class Streamed(Blockwise):

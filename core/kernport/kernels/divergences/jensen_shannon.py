@@ -26,6 +26,7 @@ _IMPOSSIBLE = tl.constexpr(-1e30)
 
 
 def mixture_arguments(launch: Launch) -> dict[str, Any]:
+    """Those of `divergence_terms`, from `beta`."""
     beta = launch.scalars["beta"]
     return {
         "teacher_share": beta,
@@ -66,6 +67,7 @@ def divergence_terms(
 def counted_rows(
     labels_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor
 ) -> tl.tensor:
+    """The rows in use whose label is not ignored."""
     if labels_ptr is not None:
         in_use &= tl.load(labels_ptr + index, in_use, 0) != ignore_index
     return in_use

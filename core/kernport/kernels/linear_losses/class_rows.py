@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernport.kernels.class_losses import streamed
-from kernport.kernels.class_losses.formulas import PART_KINDS, live_tiles
+from kernport.kernels.class_losses.launches import PART_KINDS, live_tiles
 from kernport.kernels.linear_losses.schedules import (
     ChunkedHead,
     HeadLoss,
@@ -40,14 +40,8 @@ class _ClassRows(HeadLoss):
         )
 
         def run(named: Named, parts: Any, logits: Any) -> None:
-            forward(
-                logits,
-                named["target"],
-                named["weight"],
-                named["loss"] if per_row else None,
-                named["stats"],
-                parts,
-            )
+            losses = named["loss"] if per_row else None
+            forward(logits, named["target"], named["weight"], losses, named["stats"], parts)
 
         return run, grid[0]
 

@@ -13,7 +13,7 @@ from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_counted, lo
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
 from kernport.kernels.linear_losses.schedules import ChunkedHead, HeadLoss, Named, PartRunner, RecomputedHead
 from kernport.kernels.rows import tile_grid
-from kernport.kernels.running import choose_run, fold_logits, run_sums
+from kernport.kernels.running import choose_run, fold_runs, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, merge_statistics
 from kernport.kernels.sums import loss_parts
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
@@ -67,12 +67,12 @@ def divergence_rows(
         p_peaks, q_totals, p_totals = q_peaks, zeros, zeros
         for block in range(n_blocks):
             cols = block_columns(block, BLOCK_N, INDEX)
-            q_peaks, q_totals = fold_logits(
+            q_peaks, q_totals = fold_runs(
                 _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
                 q_peaks,
                 q_totals,
             )
-            p_peaks, p_totals = fold_logits(
+            p_peaks, p_totals = fold_runs(
                 _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
                 p_peaks,
                 p_totals,

@@ -10,6 +10,7 @@ _torch: Any = torch  # `out_dtype` is newer than the oldest PyTorch that this ru
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """Writes the logits to `out`."""
     for classes in _aligned_parts(len(weight)):
         if bias is None:
             torch.mm(x, weight[classes].T, out=out[:, classes])
@@ -24,6 +25,7 @@ def input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, *, adds: boo
 
 
 def weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, *, adds: bool = False) -> None:
+    """As `input_gradient`, for the weight. With `adds`, both add to what `total` holds."""
     for classes in _aligned_parts(len(total)):
         _multiply(total[classes], gradient[:, classes].T, x, adds)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.linear_losses.products import weight_gradient
 from kernport.kernels.linear_losses.schedules import Named, PartRunner
-from kernport.kernels.rows import limited_grid
+from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
@@ -21,6 +21,7 @@ _BYTES_AN_ELEMENT = 16
 
 @triton.jit
 def gradient_scale(upstream_ptr: tl.tensor, totals_ptr: tl.tensor, MEAN: tl.constexpr) -> tl.tensor:
+    """What turns an early gradient, which is that of the sum, into the one asked for."""
     scale = tl.load(upstream_ptr).to(tl.float32)
     if MEAN:  # where no label counts, the gradient is zero and must stay so
         total = tl.load(totals_ptr)
@@ -44,6 +45,8 @@ def scale_gradient(
 
 
 class Scaled(Schedule):
+    """A backend with a product of its own for the tail overrides `bind_tail`."""
+
     def cannot(self, launch: Launch) -> str | None:
         return None if _wanted(launch) else "the forward computed no gradient"
 
@@ -69,6 +72,7 @@ class Scaled(Schedule):
         return Footprint(held=half, temporary=half, loaded=half)
 
     def adds_tail(self, launch: Launch) -> bool:
+        """Whether the weight's gradient still lacks the tail's product."""
         return bool(launch.tensors["tail"] and launch.tensors["dw"])
 
     def bind_tail(self, launch: Launch, config: Config, bind: Bind) -> PartRunner:
@@ -120,7 +124,7 @@ def _bind_scale(
         **turns,
         count=count,
         MEAN=launch.scalars["REDUCTION"] == "mean",
-        INDEX=tl.int64 if launch.needs_int64 else tl.int32,
+        INDEX=index_type(launch),
     )
 
 

@@ -29,6 +29,8 @@ _PER_TOKEN = ("target", "labels", "stats", "loss")
 
 
 class HeadLoss(Blockwise):
+    """A loss's kernels for a part of the logits. Mix it into one of the two ways through them."""
+
     models: tuple[str, ...] = ("",)
     """The prefix of each model's tensors."""
     part_kinds: int
@@ -76,6 +78,8 @@ class HeadLoss(Blockwise):
 
 
 class ChunkedHead(HeadLoss):
+    """The forward, with any early gradients."""
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         stride, chunks = padded_width(n_classes), _token_chunks(launch, config)
@@ -119,13 +123,8 @@ class ChunkedHead(HeadLoss):
                 if find_gradient:
                     find_gradient(cut, *logits)
                 if early:
-                    _add_early(
-                        named,
-                        heads[0],
-                        logits[0][:, :n_classes],
-                        first,
-                        is_tail=tail is not None and end == n_tokens,
-                    )
+                    is_tail = tail is not None and end == n_tokens
+                    _add_early(named, heads[0], logits[0][:, :n_classes], first, is_tail)
             if tail is not None and stride > n_classes:
                 tail[:, n_classes:].zero_()
             finish(parts, None if reduction == "none" else named["loss"], named["totals"], named.get("valid"))
@@ -134,6 +133,8 @@ class ChunkedHead(HeadLoss):
 
 
 class RecomputedHead(HeadLoss):
+    """The backward that computes the logits again."""
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         # Fewer classes would leave the products waiting for the float32 gradient of the input.
@@ -175,11 +176,12 @@ class RecomputedHead(HeadLoss):
 
 
 def is_early(launch: Launch) -> bool:
+    """Whether the forward computes a gradient."""
     return any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
 
 
 def tail_shape(launch: Launch) -> tuple[int, int]:
-    """Its tokens, and its padded width."""
+    """The tail's tokens, and its padded width."""
     width = padded_width(launch.sizes["width"])
     return launch.tensor("tail").span // width, width
 

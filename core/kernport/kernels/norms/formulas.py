@@ -25,6 +25,7 @@ def load_input(
 
 @triton.jit
 def load_scale(weight_ptr: tl.tensor, cols: tl.tensor, width: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """`offset + weight` at these columns, or 1 without a weight."""
     if weight_ptr is not None:
         return load_wide(weight_ptr + cols, cols < width) + offset
     else:
@@ -33,6 +34,7 @@ def load_scale(weight_ptr: tl.tensor, cols: tl.tensor, width: tl.tensor, offset:
 
 @triton.jit
 def with_bias(y: tl.tensor, bias_ptr: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """`y` plus the bias at these columns, if there is one."""
     if bias_ptr is not None:
         y += load_wide(bias_ptr + cols, cols < width)
     return y
@@ -48,6 +50,7 @@ def exact_mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse_deviation(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """From the row's sum of `squares`."""
     return 1.0 / tl.sqrt(squares / width + eps)
 
 
@@ -69,6 +72,7 @@ def store_statistics(
     stats_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, mean: tl.tensor, factor: tl.tensor,
     CENTERS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """For the rows that `index` counts, if the call keeps them."""
     if stats_ptr is not None:
         if CENTERS:
             tl.store(stats_ptr + 2 * index, mean, in_use)
@@ -79,6 +83,7 @@ def store_statistics(
 def load_statistics(
     stats_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, CENTERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """The rows' means, or 0 without `CENTERS`, and their inverse deviations."""
     if CENTERS:
         return load_wide(stats_ptr + 2 * index, in_use), load_wide(stats_ptr + 2 * index + 1, in_use)
     else:
@@ -102,7 +107,7 @@ def input_gradient(
     scaled: tl.tensor, unit: tl.tensor, along: tl.tensor, level: tl.tensor, factor: tl.tensor,
     dsum_ptr: tl.tensor, dsum_at: tl.tensor, mask: tl.tensor, width: tl.tensor, CENTERS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`along` and `level` are those means."""
+    """With the sum's upstream gradient, if there is one. `along` and `level` are the `gradient_means`."""
     if CENTERS:  # a lone element has none, but a fused multiply-add would leave it the rounding of `scaled`
         factor *= tl.minimum(width - 1, 1)
     dx = (scaled - level - unit * along) * factor

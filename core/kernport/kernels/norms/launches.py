@@ -14,6 +14,7 @@ _SUMS = ("dweight", "dbias")
 
 
 def norm_arguments(launch: Launch) -> dict[str, Any]:
+    """`row_arguments`, the call's scalars, `SUMS_WEIGHT`, `SUMS_BIAS` and `VECTOR`."""
     weight, bias = (launch.tensors.get(name) is not None for name in _SUMS)
     sums = {"SUMS_WEIGHT": weight, "SUMS_BIAS": bias}
     return {**row_arguments(launch), **launch.scalars, **sums, "VECTOR": common_vector(launch)}
@@ -29,7 +30,7 @@ def count_parameters(launch: Launch) -> int:
     return sum(launch.tensors.get(name) is not None for name in ("weight", "bias"))
 
 
-def with_parameter_sums(
+def bind_parameter_sums(
     launch: Launch,
     config: Config,
     bind: Bind,

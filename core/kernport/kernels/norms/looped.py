@@ -20,12 +20,12 @@ from kernport.kernels.norms.formulas import (
     store_statistics,
     with_bias,
 )
-from kernport.kernels.norms.launches import norm_arguments, with_parameter_sums
+from kernport.kernels.norms.launches import bind_parameter_sums, norm_arguments
 from kernport.kernels.norms.tiled import tile_footprint, tiled_backward
-from kernport.kernels.rows import all_tensors, count_rows, tile_grid
+from kernport.kernels.rows import all_tensors, count_rows, elements_that_fit, tile_grid
 from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _PROGRAMS_PER_CORE = 4
 
@@ -52,14 +52,9 @@ def looped_forward(
         for block in range(n_blocks):
             cols = block_columns(block, BLOCK_N, INDEX)
             x = load_input(
-                x_ptr,
-                x_start + cols,
-                residual_ptr,
-                residual_start + cols,
-                sum_ptr,
-                start + cols,
+                x_ptr, x_start + cols, residual_ptr, residual_start + cols, sum_ptr, start + cols,
                 cols < width,
-            )
+            )  # fmt: skip
             if CENTERS:
                 step = tl.where(cols < width, x - means, 0.0)
                 means += step * (1.0 / (block + 1))
@@ -114,8 +109,7 @@ class Looped(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})
-        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
-        block_n = clamp_to_power_of_two(room, 1, 2048 if launch.kernel.backward else 8192)
+        block_n = elements_that_fit(launch, one, 2048 if launch.kernel.backward else 8192)
         return [one.with_meta(BLOCK_N=min(block_n, next_power_of_two(launch.sizes["width"])))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
@@ -164,4 +158,4 @@ class Looped(Schedule):
 
             return run
 
-        return with_parameter_sums(launch, config, bind, n_parts, bind_backward)
+        return bind_parameter_sums(launch, config, bind, n_parts, bind_backward)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import dense_starts, load_wide, moved_bytes, row_starts, rows_in_tile
+from kernport.kernels.blocks import dense_starts, load_wide, row_starts
 from kernport.kernels.norms.formulas import (
     gradient_means,
     input_gradient,
@@ -20,8 +20,8 @@ from kernport.kernels.norms.formulas import (
     store_statistics,
     with_bias,
 )
-from kernport.kernels.norms.launches import count_parameters, count_sums, norm_arguments, with_parameter_sums
-from kernport.kernels.rows import all_tensors, rows_per_core, tile_grid
+from kernport.kernels.norms.launches import bind_parameter_sums, count_parameters, count_sums, norm_arguments
+from kernport.kernels.rows import all_tensors, moved_bytes, rows_in_tile, rows_per_core, tile_grid
 from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
@@ -147,6 +147,6 @@ class Tiled(Schedule):
             "WHOLE_ROWS": True,
             "STAGES": config.num_stages or 1,
         }
-        return with_parameter_sums(
+        return bind_parameter_sums(
             launch, config, bind, grid[0], lambda tensors: bind(tiled_backward, grid, tensors, **arguments)
         )

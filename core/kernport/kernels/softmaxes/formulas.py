@@ -8,12 +8,14 @@ import triton.language as tl
 
 from kernport.records import Config, Footprint, Launch
 
-# A running peak starts here and not at -inf, where exp(-inf - -inf) would turn a masked stretch into NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+"""A running peak starts here and not at -inf, where exp(-inf - -inf) would turn a masked stretch into NaN."""
 PADDING = tl.constexpr(float("-inf"))
+"""The logit of a lane past the row's end."""
 
 
 def is_log(launch: Launch) -> bool:
+    """The `LOG` argument."""
     return launch.kernel.op == "log_softmax"
 
 
@@ -41,7 +43,7 @@ def gradient_sum_bytes(launch: Launch) -> int:
 
 @triton.jit
 def as_logits(x: tl.tensor, y_ptr: tl.tensor) -> tl.tensor:
-    """PyTorch casts the input to the output's dtype before it computes."""
+    """In float32, after a cast to the output's dtype, which PyTorch makes before it computes."""
     if x.dtype != y_ptr.dtype.element_ty:
         x = x.to(tl.float32).to(y_ptr.dtype.element_ty)
     return x.to(tl.float32)
@@ -55,7 +57,7 @@ def exp_for_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def total_terms(x: tl.tensor, peak: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
-    """For a tile that stays on chip. softmax's are those of `normalize`, so they are computed only once."""
+    """exp(x - peak), for a tile that stays on chip. softmax's are those of `normalize`, and computed once."""
     if LOG:
         return exp_for_sum(x - peak)
     else:
@@ -80,6 +82,7 @@ def merge_statistics(peaks: tl.tensor, totals: tl.tensor, AXIS: tl.constexpr) ->
 
 @triton.jit
 def normalize(x: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    """The result, from the row's statistics."""
     if LOG:
         # In this order: adding the logarithm to a large peak first would round it away.
         return (x - peak) - tl.log(total)
@@ -98,6 +101,7 @@ def gradient_terms(dy: tl.tensor, y: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def input_gradient(dy: tl.tensor, y: tl.tensor, row_sum: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    """`row_sum` is the sum of the row's `gradient_terms`."""
     if LOG:
         return dy.to(tl.float32) - tl.exp(y.to(tl.float32)) * row_sum
     else:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import row_arguments, tensor_infos, tile_grid
+from kernport.kernels.rows import row_arguments, row_tensors, tile_grid
 from kernport.kernels.softmaxes.formulas import is_log
 from kernport.kernels.softmaxes.sweeps import (
     Swept,
@@ -77,7 +77,7 @@ class Looped(Swept):
         return bind(
             looped_backward if launch.kernel.backward else looped_forward,
             grid,
-            tensor_infos(launch),
+            row_tensors(launch),
             **row_arguments(launch),
             **turns,
             n_blocks=ceil_div(launch.sizes["width"], block_n),

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import count_tiles, row_arguments, tensor_infos
+from kernport.kernels.rows import count_tiles, row_arguments, row_tensors
 from kernport.kernels.softmaxes.formulas import LOWEST, is_log, merge_statistics
 from kernport.kernels.softmaxes.sweeps import (
     Swept,
@@ -160,7 +160,7 @@ class Split(Swept):
             bind(
                 split_backward if launch.kernel.backward else split_forward,
                 (n_tiles * n_parts,),
-                [*tensor_infos(launch), scratch],
+                [*row_tensors(launch), scratch],
                 **row_arguments(launch),
                 **placement,
                 n_parts=n_parts,
@@ -186,7 +186,7 @@ class Split(Swept):
 
 def _room_in_output(launch: Launch, part_width: int, slots: int) -> dict[str, Any] | None:
     """The strides of float32 slots laid over the output, if every part of it is contiguous and holds them."""
-    output, width = tensor_infos(launch)[-1], launch.sizes["width"]
+    output, width = row_tensors(launch)[-1], launch.sizes["width"]
     per_slot = 4 // output.dtype.itemsize
     rows_in_order = output.strides[2] == 1 and output.strides[1] in (0, width)
     shortest_part = width % part_width or part_width

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from kernport.kernels.rows import rows_for_bytes, rows_interleave, rows_per_core
+from kernport.kernels.rows import elements_that_fit, rows_for_bytes, rows_interleave, rows_per_core
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -24,7 +24,7 @@ from kernport.kernels.softmaxes.formulas import (
 )
 from kernport.kernels.tiles import block_columns
 from kernport.records import Config, Footprint, Launch, Schedule
-from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import next_power_of_two
 
 
 @triton.jit
@@ -108,8 +108,7 @@ class Swept(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "CACHE_HINTS": False})
-        room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
-        elements = clamp_to_power_of_two(room, 1, self.tile_elements)
+        elements = elements_that_fit(launch, one, self.tile_elements)
         block_rows = min(rows_for_bytes(launch, self.run_bytes), elements) if rows_interleave(launch) else 1
         block_n = min(elements // block_rows, next_power_of_two(launch.sizes["width"]))
         return [one.with_meta(BLOCK_ROWS=block_rows, BLOCK_N=block_n)]

@@ -7,11 +7,11 @@ import triton.language as tl
 
 from kernport.kernels.rows import (
     row_arguments,
+    row_tensors,
     row_vector,
     rows_for_bytes,
     rows_interleave,
     rows_per_core,
-    tensor_infos,
     tile_grid,
 )
 from kernport.kernels.softmaxes.formulas import (
@@ -100,7 +100,7 @@ class _Tiled(Schedule):
         return bind(
             tiled_backward if launch.kernel.backward else tiled_forward,
             grid,
-            tensor_infos(launch),
+            row_tensors(launch),
             **row_arguments(launch),
             **turns,
             LOG=is_log(launch),

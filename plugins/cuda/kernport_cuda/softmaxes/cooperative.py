@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, LaunchLimitError, Runner, Schedule, TensorInfo, ceil_div
-from kernport.kernels.rows import count_rows, tensor_infos
+from kernport.kernels.rows import count_rows, row_tensors
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -241,7 +241,7 @@ class Cooperative(Schedule):
         program = bind(
             cooperative_backward if launch.kernel.backward else cooperative_forward,
             slots.shape,
-            [*tensor_infos(launch), slots],
+            [*row_tensors(launch), slots],
             **vector_arguments(launch),
             n_parts=n_parts,
             LOG=is_log(launch),

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div, next_power_of_two
-from kernport.kernels.rows import count_rows, tensor_infos
+from kernport.kernels.rows import count_rows, row_tensors
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
@@ -203,7 +203,7 @@ class Resident(Schedule):
         return bind(
             resident_backward if launch.kernel.backward else resident_forward,
             (count_rows(launch),),
-            tensor_infos(launch),
+            row_tensors(launch),
             **vector_arguments(launch),
             LOG=is_log(launch),
             STREAMS=_streamed_columns(launch, config) > 0,

@@ -21,7 +21,7 @@ from kernport import (
     clamp_to_power_of_two,
     next_power_of_two,
 )
-from kernport.kernels.rows import count_rows, count_tiles, row_arguments, rows_per_core, tensor_infos
+from kernport.kernels.rows import count_rows, count_tiles, row_arguments, row_tensors, rows_per_core
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
@@ -118,7 +118,7 @@ class Short(Schedule):
         width, profile = launch.sizes["width"], launch.profile
         if width >= MIN_WIDTH or (width % 16 == 0 and 4 * width >= 3 * next_power_of_two(width)):
             return "the rows are long, or fill one aligned tile"
-        if any(info.strides[2] != 1 for info in tensor_infos(launch)):
+        if any(info.strides[2] != 1 for info in row_tensors(launch)):
             return "the rows are not contiguous"
         # It compiles for each few widths, which a small call, such as a decoding step, would never earn back.
         if count_rows(launch) < _MIN_ROWS_PER_CORE * profile.cores:
@@ -148,7 +148,7 @@ class Short(Schedule):
         return bind(
             short_backward if launch.kernel.backward else short_forward,
             (count_tiles(launch, block_rows),),
-            tensor_infos(launch),
+            row_tensors(launch),
             **row_arguments(launch),
             LOG=is_log(launch),
             TILES=tiles,
@@ -158,7 +158,7 @@ class Short(Schedule):
 
 def _vector(launch: Launch) -> int:
     """The elements that one access can move, in every row of every tensor."""
-    infos = tensor_infos(launch)
+    infos = row_tensors(launch)
     if not all(info.aligned for info in infos):
         return 1
     widest = 16 // max(dtype.itemsize for dtype in launch.dtypes)

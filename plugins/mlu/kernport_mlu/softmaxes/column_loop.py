@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Launch, Runner
-from kernport.kernels.rows import tensor_infos
+from kernport.kernels.rows import row_tensors
 from kernport.kernels.softmaxes.formulas import is_log
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, deal_tiles, locate_tile
 from kernport_mlu.softmaxes.passes import (
@@ -66,7 +66,7 @@ class _ColumnLoop(TwoPass):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, arguments = deal_tiles(launch, config)
         function = column_loop_backward if launch.kernel.backward else column_loop_forward
-        return bind(function, grid, tensor_infos(launch), **arguments, LOG=is_log(launch))
+        return bind(function, grid, row_tensors(launch), **arguments, LOG=is_log(launch))
 
 
 class InnerColumnLoop(_ColumnLoop):

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Launch, Runner, TensorInfo, ceil_div, next_power_of_two
-from kernport.kernels.rows import count_rows, count_tiles, tensor_infos
+from kernport.kernels.rows import count_rows, count_tiles, row_tensors
 from kernport.kernels.softmaxes.formulas import LOWEST, is_log, merge_statistics
 from kernport_mlu.row_tiles import (
     VARY_WITH_ROWS,
@@ -131,7 +131,7 @@ class Partials(TwoPass):
             bind(
                 partials_backward if launch.kernel.backward else partials_forward,
                 (min(count_programs(launch, config), arguments["n_tiles"] * n_parts),),
-                [*tensor_infos(launch), scratch],
+                [*row_tensors(launch), scratch],
                 **arguments,
                 n_parts=n_parts,
                 part_width=part_width,
@@ -142,9 +142,10 @@ class Partials(TwoPass):
             )
             for merging in (False, True)
         ]
+        allocate = bind.allocator(scratch)
 
         def run(*tensors: torch.Tensor) -> None:
-            statistics = scratch.empty(tensors[0].device)
+            statistics = allocate()
             reduce(*tensors, statistics)
             merge(*tensors, statistics)
 

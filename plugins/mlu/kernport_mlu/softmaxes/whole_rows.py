@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, ceil_div, next_power_of_two
-from kernport.kernels.rows import count_tiles, rows_per_core, tensor_infos
+from kernport.kernels.rows import count_tiles, row_tensors, rows_per_core
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
@@ -97,7 +97,7 @@ class _RowLoop(PerCore):
         return bind(
             whole_rows_backward if launch.kernel.backward else whole_rows_forward,
             grid,
-            tensor_infos(launch),
+            row_tensors(launch),
             **arguments,
             LOG=is_log(launch),
             BLOCK_N=_block_n(launch),

@@ -4,13 +4,14 @@ Every thread works out a row's target, statistics and loss for each row that it 
 get few threads each, and a thread gets few rows.
 """
 
-from kernport.kernels.blocks import block_arguments, rows_in_tile
-from kernport.kernels.rows import count_rows, row_vector, rows_interleave
+from kernport.kernels.blocks import block_arguments
+from kernport.kernels.rows import count_rows, row_vector, rows_in_tile, rows_interleave
 from kernport.records import Config, Launch
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
 
 def reshaped_for_gpu(launch: Launch, usual: Config) -> Config:
+    """A better config for such logits, or else the `usual` one."""
     if not launch.profile.register_bytes:
         return usual
     if rows_interleave(launch):
