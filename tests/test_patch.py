@@ -105,6 +105,18 @@ def test_mlp_takes_its_activation_from_the_module(plans, device, activation):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize(("activation", "is_fused"), [("gelu_new", True), ("gelu", False), ("relu", False)])
+def test_gpt2s_activation_becomes_one_launch(device, activation, is_fused):
+    x = 3 * torch.randn(5, 32, device=device)
+    patched, original = with_patched_copy("gpt2", device, activation_function=activation)
+    ours, theirs = (model.transformer.h[0].mlp for model in (patched, original))
+    assert_alike({"y": ours(x)}, {"y": theirs(x)}, tolerance=2e-6)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        ours(x)
+    assert "aten::tanh" not in {event.name for event in profiler.events()}
+    assert ("transformer.h.0.mlp" in reasons(kernport.patch(patched))) != is_fused
+
+
 def test_micro_batches_add_up_to_the_loss_of_one_batch(device):
     patched, original = with_patched_copy("llama", device)
     inputs = batch(device, tokens=4)
@@ -168,7 +180,8 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
     before, classes = facts(), list(map(type, model.modules()))
     report = kernport.patch(model)
     assert facts() == before
-    assert {entry.op for entry in report.replaced} == set(OPS[family])
+    pytorchs = ["torch.nn.functional.gelu"] * (family == "gpt2")
+    assert {entry.op for entry in report.replaced} == {*OPS[family], *pytorchs}
     assert kernport.patch(model) == report
     kernport.unpatch(model)
     assert (facts(), list(map(type, model.modules()))) == (before, classes)

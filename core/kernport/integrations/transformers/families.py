@@ -32,6 +32,8 @@ class Family:
     """The MLP's attribute."""
     gate_up: str | None = None
     """Its attribute for one projection that gives the gate and then `up`."""
+    is_gated: bool = True
+    """If not, the MLP is GPT-2's."""
 
     output: str = "CausalLMOutputWithPast"
     softcap: str | None = None
@@ -61,7 +63,9 @@ FAMILIES = (
         name="GPT-2",
         package="gpt2",
         prefix="GPT2",
-        classes=(("LMHeadModel", "loss"),),
+        classes=(("MLP", "mlp"), ("LMHeadModel", "loss")),
+        activation="act",
+        is_gated=False,
         output="CausalLMOutputWithCrossAttentions",
     ),
 )

@@ -69,19 +69,23 @@ def norm_forward(family: Family, original: Forward) -> Forward:
     return forward
 
 
-def find_activation(module: Any) -> str | None:
-    return _ACTIVATIONS.get((type(module).__module__, type(module).__name__))
+def find_activation(module: Any, is_gated: bool) -> str | None:
+    """Without a gate, only one is worth replacing."""
+    name = _ACTIVATIONS.get((type(module).__module__, type(module).__name__))
+    return name if is_gated or name == "gelu_tanh" else None
 
 
 def mlp_forward(family: Family, original: Forward) -> Forward:
-    attribute, gate_up = family.activation, family.gate_up
+    attribute, gate_up, is_gated = family.activation, family.gate_up, family.is_gated
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Any:
         module = getattr(self, attribute)
-        activation = find_activation(module)
+        activation = find_activation(module, is_gated)
         if activation is None or module._forward_hooks or module._forward_pre_hooks:
             return original(self, *args, **kwargs)
         (x,) = (*args, *kwargs.values())
+        if not is_gated:  # transformers spells this activation out in eight launches
+            return self.dropout(self.c_proj(torch.nn.functional.gelu(self.c_fc(x), approximate="tanh")))
         gate, up = getattr(self, gate_up)(x).chunk(2, -1) if gate_up else (self.gate_proj(x), self.up_proj(x))
         return project_gated(gate, up, activation, self.down_proj)
 

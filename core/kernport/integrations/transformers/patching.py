@@ -128,8 +128,8 @@ def _with_op(entry: PatchEntry, module: Any, base: Any, family: Family) -> Patch
         return replace(entry, op="rms_norm")
     if entry.part == "mlp":
         activation = getattr(module, family.activation)
-        if name := layers.find_activation(activation):
-            return replace(entry, op=OPS[name])
+        if name := layers.find_activation(activation, family.is_gated):
+            return replace(entry, op=OPS[name] if family.is_gated else "torch.nn.functional.gelu")
         return replace(entry, reason=f"no kernel has the activation {type(activation).__name__}")
     if entry.part == "rope":
         reason = attention.why_rotation_stays(base.forward)
