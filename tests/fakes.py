@@ -86,13 +86,13 @@ def planned_example(device, op, shape, dtype=torch.bfloat16, **keywords):
         return explain_on(torch.device("cpu"), op, named | keywords, load=load_nothing)
 
 
-def run_python(source, **environment):
+def run_python(source, timeout=300, **environment):
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
