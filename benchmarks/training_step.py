@@ -1,4 +1,4 @@
-"""Times a Llama's training step, and batch-1 `generate`, beside the peers. It needs an NVIDIA GPU.
+"""Times a Llama's training step beside the peers. It needs an NVIDIA GPU.
 
     python benchmarks/training_step.py [--peer liger --peer kernport] [--tokens 4096] [--profile]
 
@@ -23,7 +23,7 @@ from rich.table import Table
 
 import kernport
 
-WARM_UP_STEPS, TIMED_STEPS, NEW_TOKENS = 3, 8, 64
+WARM_UP_STEPS, TIMED_STEPS = 3, 8
 PEERS = ("eager", "enable", "compile", "liger", "kernport", "kernport+compile")
 
 
@@ -116,28 +116,12 @@ def kernel_times(step: Callable[[], None]) -> dict[str, float]:
     }
 
 
-def time_generate(workload: Workload, rounds: int) -> dict[str, float]:
-    """Tokens a second. The two take turns on one model, because the host's speed drifts."""
-    model, prompt = workload.model().eval(), torch.randint(workload.vocabulary, (1, 32), device="cuda")
-    speeds: dict[str, list[float]] = {"eager": [], "kernport": []}
-
-    def generate() -> None:
-        model.generate(prompt, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False)
-
-    for _ in range(1 + rounds):
-        kernport.unpatch(model)
-        speeds["eager"].append(NEW_TOKENS / seconds(generate))
-        kernport.patch(model)
-        speeds["kernport"].append(NEW_TOKENS / seconds(generate))
-    return {peer: statistics.median(values[1:]) for peer, values in speeds.items()}
-
-
 def in_own_process(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
 
-def show(training: list[dict[str, Any]], generating: dict[str, float]) -> None:
+def show(training: list[dict[str, Any]]) -> None:
     console = Console()
     table = Table("peer", "tokens/s", "spread", "peak GiB", "first three steps", "loss after 11")
     for row in training:
@@ -149,8 +133,6 @@ def show(training: list[dict[str, Any]], generating: dict[str, float]) -> None:
         for kernel, milliseconds in list(row["kernel_ms"].items())[:30]:
             console.print(f"{row['peer']} {milliseconds:7.2f} ms  {kernel}", markup=False, no_wrap=True)
     console.print(table)
-    for peer, speed in generating.items():
-        console.print(f"generate, batch 1, {peer}: {speed:.1f} tokens/s")
 
 
 def main(
@@ -162,7 +144,6 @@ def main(
     vocabulary: int = 128256,
     checkpointing: bool = False,
     rounds: Annotated[int, typer.Option(min=1, help="How often to time eight steps.")] = 3,
-    generate: bool = True,
     profile: Annotated[bool, typer.Option(help="List each kernel's share of a step.")] = False,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
@@ -180,11 +161,10 @@ def main(
         checkpointing=checkpointing,
     )
     training = [in_own_process(time_training, name, workload, rounds, profile) for name in peers]
-    generating = in_own_process(time_generate, workload, rounds) if generate else {}
     if as_json:
-        print(json.dumps({"workload": asdict(workload), "training": training, "generate": generating}))
+        print(json.dumps({"workload": asdict(workload), "training": training}))
     else:
-        show(training, generating)
+        show(training)
 
 
 if __name__ == "__main__":

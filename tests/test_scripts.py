@@ -50,7 +50,7 @@ def test_example_lowers_the_loss_and_saves_the_model(launcher, tmp_path):
 @pytest.mark.gpu
 def test_benchmark_gives_each_peers_speed_memory_and_loss():
     command = "benchmarks/training_step.py --peer eager --peer kernport --layers 1 --hidden 512 --tokens 256"
-    eager, ours = json.loads(output_of(*command.split(), "--rounds=1", "--no-generate", "--json"))["training"]
+    eager, ours = json.loads(output_of(*command.split(), "--rounds=1", "--json"))["training"]
     assert ours["loss"] == pytest.approx(eager["loss"], rel=1e-3)
     assert ours["peak_gib"] < eager["peak_gib"]
 
@@ -69,3 +69,12 @@ def test_resnet_benchmark_times_each_setting_on_the_same_loss():
     output = output_of("benchmarks/resnet_step.py", "--batch", "8", "--side", "64")
     losses = [float(loss) for loss in re.findall(r"ms a step, loss (\S+)", output)]
     assert losses == pytest.approx([losses[0]] * 3, abs=0.05)
+
+
+@pytest.mark.gpu
+def test_generate_benchmark_times_a_model_patched_and_not():
+    output = output_of("benchmarks/generate.py", "--model", "gpt2", "--rounds", "1")
+    patched, unpatched, ratio = map(
+        float, re.fullmatch(r"gpt2: (\S+) .*, (\S+) unpatched: (\S+)x\n", output).groups()
+    )
+    assert ratio == pytest.approx(patched / unpatched, abs=0.01)

@@ -56,6 +56,10 @@ class Row:
         peers = [timing.forward_us for name, timing in self.timings.items() if name != OURS]
         return min(peers) / self.timings[OURS].forward_us if peers else None
 
+    @property
+    def forward_floor_share(self) -> float | None:
+        return self.floor and self.floor.forward_us / self.timings[OURS].forward_us
+
     def floor_share(self, name: str = OURS) -> float | None:
         least, taken = self.floor and self.floor.both_us, self.timings[name].both_us
         return least / taken if least and taken else None

@@ -77,7 +77,7 @@ def print_report(report: Report) -> None:
     print_table(
         ["", "floor", *timed_names(report.rows), "share of floor", "speed-up"],
         (
-            [row.label, _times(row.floor), *_cells(row, report.rows, _times), *_ratios(row)]
+            [row.label, format_times(row.floor), *_cells(row, report.rows, format_times), *_ratios(row)]
             for row in report.rows
         ),
         "Device time in microseconds, forward / forward+backward",
@@ -89,7 +89,7 @@ def print_report(report: Report) -> None:
         (
             "Host cost in microseconds a warm call: no gradient / forward / forward+backward",
             report.host,
-            _times,
+            format_times,
         ),
     ):
         if rows:
@@ -139,7 +139,7 @@ def _ratios(row: Row) -> list[str]:
     ]
 
 
-def _times(timing: Timing | None) -> str:
+def format_times(timing: Timing | None) -> str:
     if timing is None:
         return ""
     times = (timing.no_grad_us, timing.forward_us, timing.both_us)
