@@ -64,6 +64,10 @@ class Walk:
     def fits(self) -> bool:
         return max(len(self.rows), len(self.cols)) <= MAX_AXES
 
+    def moves_in(self, operand: str) -> bool:
+        """Whether any step leads to another element of it."""
+        return any(axis.strides[operand] for axis in (*self.rows, *self.cols))
+
     @property
     def sizes(self) -> dict[str, int]:
         return {"rows": self.n_rows, "width": self.width}

@@ -37,8 +37,7 @@ def _copies_long_rows(launch: Launch) -> str | None:
 
 
 def _combines_indices(launch: Launch) -> str | None:
-    walk = launch.scalars["walk"]
-    if len(launch.scalars["bounds"]) == 1 or any(axis.strides["table"] for axis in (*walk.rows, *walk.cols)):
+    if len(launch.scalars["bounds"]) == 1 or launch.scalars["walk"].moves_in("table"):
         return None
     return "it combines several indices in the launch that moves their single elements"
 

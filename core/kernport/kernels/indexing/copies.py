@@ -1,5 +1,6 @@
 """One strided copy, which may replace some elements on the way."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,40 +72,43 @@ def copy_tiles(
             deposit(y_ptr + known_multiple(start, VECTOR) + at, x, row_mask, col_mask)
 
 
-def copy_arguments(launch: Launch, walk: Walk, change: str = "", start: int = 0) -> dict[str, Any]:
+def _copy_arguments(launch: Launch, walk: Walk, change: str = "", start: int = 0) -> dict[str, Any]:
     operands = ("x", "y", "mask") if change == "fill" else ("x", "y")
     arguments = walk_arguments(launch, walk, *operands, also_added=[start], loose_end=True)
     flags = {"start": start, "diagonal": 0, "CHANGE": change, "SKIPS": False}
     return arguments | strides_of(walk, "mask") | flags
 
 
+def _bind_unmasked(
+    launch: Launch, config: Config, bind: Bind, walk: Walk, x: TensorInfo, y: TensorInfo,
+    arguments: Mapping[str, Any],
+) -> Runner:  # fmt: skip
+    copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
+    return lambda x, y: copy(x, None, None, y)
+
+
 def bind_copy(
     launch: Launch, config: Config, bind: Bind, walk: Walk, x: TensorInfo, y: TensorInfo, start: int = 0
 ) -> Runner:
     """The runner takes x and y. It casts, and writes from y's element `start` on."""
-    arguments = copy_arguments(launch, walk, start=start)
-    copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
-    return lambda x, y: copy(x, None, None, y)
+    return _bind_unmasked(launch, config, bind, walk, x, y, _copy_arguments(launch, walk, start=start))
 
 
 class Fill(Walking):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk = self.walk(launch)
-        arguments = copy_arguments(launch, walk, "fill")
+        arguments = _copy_arguments(launch, walk, "fill")
         return bind_walk(launch, config, bind, copy_tiles, walk, all_tensors(launch), arguments)
 
 
 class Triangle(Walking):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        walk, (x, y) = self.walk(launch), all_tensors(launch)
-        arguments = copy_arguments(launch, walk, "triangle") | {"diagonal": launch.scalars["diagonal"]}
-        is_plain = (arguments["mask_c0"], arguments["mask_c1"]) == (1, None) and None not in (
-            arguments["x_r0"],
-            arguments["x_c0"],
-        )
-        arguments["SKIPS"] = is_plain and has_vectors(launch)
-        copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
-        return lambda x, y: copy(x, None, None, y)
+        walk, x, y = self.walk(launch), launch.tensor("x"), launch.tensor("y")
+        arguments = _copy_arguments(launch, walk, "triangle") | {"diagonal": launch.scalars["diagonal"]}
+        has_plain_columns = (arguments["mask_c0"], arguments["mask_c1"]) == (1, None)
+        is_broadcast = None in (arguments["x_r0"], arguments["x_c0"])
+        arguments["SKIPS"] = has_plain_columns and not is_broadcast and has_vectors(launch)
+        return _bind_unmasked(launch, config, bind, walk, x, y, arguments)
 
 
 class Conjugate(Walking):
@@ -113,7 +117,7 @@ class Conjugate(Walking):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk = self.walk(launch)
         x, y = (replace(launch.tensor(name), dtype=torch.int64) for name in "xy")
-        arguments = copy_arguments(launch, walk, "conjugate")
+        arguments = _copy_arguments(launch, walk, "conjugate")
         copy = bind_walk(launch, config, bind, copy_tiles, walk, [x, None, None, y], arguments)
         return lambda x, y: copy(x.view(torch.int64), None, None, y.view(torch.int64))
 

@@ -121,9 +121,8 @@ class _Moving(Walking):
         arguments |= {"MOVE": move, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
         is_single = len(indices) == 1
         arguments |= {"bound": scalars["bounds"][0], "step": scalars["steps"][0] if is_single else 1}
-        layouts = [table, indices[0], values, launch.tensors["valid"]]
-        if not is_single:
-            layouts = [table, key_layout(launch), values, None]
+        index, valid = (indices[0], launch.tensors["valid"]) if is_single else (key_layout(launch), None)
+        layouts = [table, index, values, valid]
         most_columns = self._most_columns(launch, config)
         run = bind_walk(launch, config, bind, move_tiles, walk, layouts, arguments, most_columns)
         if is_single:
@@ -136,8 +135,7 @@ class _Moving(Walking):
 
 class Take(_Moving):
     def elements(self, launch: Launch) -> int:
-        walk = self.walk(launch)
-        if has_vectors(launch) and not any(axis.strides["table"] for axis in (*walk.rows, *walk.cols)):
+        if has_vectors(launch) and not self.walk(launch).moves_in("table"):
             return 512  # its reads are all over the table, so a larger tile would find no more in the cache
         return super().elements(launch)
 

@@ -1,14 +1,16 @@
-"""How a reduction's input is read: along which axis, in what units, and how many at a time."""
+"""How a reduction's input is read: along which axis, in what units, and in what tiles."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from kernport.kernels.reductions.combiners import find_combiner
-from kernport.kernels.walks import has_vectors, walk_arguments
-from kernport.records import Axis, Launch, Walk
+from kernport.kernels.walks import has_vectors, shape_tile, walk_arguments
+from kernport.records import Axis, Config, Launch, Walk
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 LINE_BYTES = 128
+TILES_PER_CORE = 16
 _VECTOR_BYTES = 16
 _MIN_PEELED_WIDTH = 256
 # From here on, a row repays the wider ends of a body that starts on a cache line.
@@ -44,6 +46,32 @@ class Reading:
         if is_one_run and itemsize == 1 and vector_bytes == _VECTOR_BYTES and _only_tests_for_zero(launch):
             return cls(walk=_in_words(walk), is_inner=True, itemsize=4, in_words=True, in_vectors=True)
         return cls(walk=walk, is_inner=is_inner, itemsize=itemsize, in_vectors=vector_bytes >= 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    block_rows: int
+    block_n: int
+    kept_tiles: int
+    """How many tiles the results make."""
+    steps: int
+    """How many tiles of terms each of those folds."""
+
+    @classmethod
+    def of(cls, launch: Launch, reading: Reading, config: Config) -> Tiling:
+        walk, elements, wanted_steps = reading.walk, config.meta["BLOCK"], config.meta["STEPS"]
+        if reading.is_inner:
+            # The fewer lanes share a row, the less they exchange; but the rows must still fill the device.
+            most_rows = walk.n_rows // (TILES_PER_CORE * launch.profile.cores)
+            columns = max(next_power_of_two(walk.width) // wanted_steps, LINE_BYTES // reading.itemsize)
+        else:
+            most_rows = next_power_of_two(walk.n_rows) // wanted_steps
+            columns = config.meta["RUN"] // reading.itemsize
+        most_rows = clamp_to_power_of_two(most_rows, 1, elements)
+        block_rows, block_n = shape_tile(launch, walk, elements, max(columns, elements // most_rows))
+        down, across = ceil_div(walk.n_rows, block_rows), ceil_div(walk.width, block_n)
+        kept_tiles, steps = (down, across) if reading.is_inner else (across, down)
+        return cls(block_rows=block_rows, block_n=block_n, kept_tiles=kept_tiles, steps=steps)
 
 
 def _reduces_inner(walk: Walk) -> bool:

@@ -9,13 +9,12 @@ import triton.language as tl
 
 from kernport.kernels.reductions.combiners import Combiner, find_combiner
 from kernport.kernels.reductions.engine import fold_parts, fold_tiles
-from kernport.kernels.reductions.layouts import LINE_BYTES, Reading
+from kernport.kernels.reductions.layouts import LINE_BYTES, TILES_PER_CORE, Reading, Tiling
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.walks import Walking, has_vectors, shape_tile, walk_arguments
+from kernport.kernels.walks import Walking, has_vectors, walk_arguments
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo, Walk, dtype_name
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-_TILES_PER_CORE = 16
 _LONG_ROW_BYTES = 16384
 # Lanes of different warps meet through shared memory, which so many terms for each of them repay.
 _OUTER_STEPS = 64
@@ -29,7 +28,7 @@ class Reducing(Walking):
         reading = Reading.of(launch)
         if reading.is_inner:
             is_long = reading.walk.width * reading.itemsize >= _LONG_ROW_BYTES
-            has_few_rows = reading.walk.n_rows < _TILES_PER_CORE * launch.profile.cores
+            has_few_rows = reading.walk.n_rows < TILES_PER_CORE * launch.profile.cores
             is_wide = has_few_rows or (is_long and find_combiner(launch).states < 3)
         else:
             is_wide = reading.walk.n_rows > _OUTER_STEPS
@@ -66,31 +65,14 @@ class Reducing(Walking):
         return Reading.of(launch).walk
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        reading, elements, steps = Reading.of(launch), config.meta["BLOCK"], config.meta["STEPS"]
-        walk = reading.walk
-        if reading.is_inner:
-            # The fewer lanes share a row, the less they exchange; but the rows must still fill the device.
-            most_rows = walk.n_rows // (_TILES_PER_CORE * launch.profile.cores)
-            columns = max(next_power_of_two(walk.width) // steps, LINE_BYTES // reading.itemsize)
-        else:
-            most_rows, columns = (
-                next_power_of_two(walk.n_rows) // steps,
-                config.meta["RUN"] // reading.itemsize,
-            )
-        most_rows = clamp_to_power_of_two(most_rows, 1, elements)
-        return shape_tile(launch, walk, elements, max(columns, elements // most_rows))
-
-    def counts(self, launch: Launch, config: Config) -> tuple[int, int]:
-        """How many tiles the results make, and in how many steps each is folded."""
-        reading, (block_rows, block_n) = Reading.of(launch), self.tile(launch, config)
-        down, across = ceil_div(reading.walk.n_rows, block_rows), ceil_div(reading.walk.width, block_n)
-        return (down, across) if reading.is_inner else (across, down)
+        tiling = Tiling.of(launch, Reading.of(launch), config)
+        return tiling.block_rows, tiling.block_n
 
     def wants_parts(self, launch: Launch) -> bool:
         config = self.configs(launch)[0]
-        kept_tiles, steps = self.counts(launch, config)
-        has_room = 2 * kept_tiles <= config.meta["PARTS_PER_CORE"] * launch.profile.cores
-        return has_room and steps >= (16 if has_vectors(launch) else 4)
+        tiling = Tiling.of(launch, Reading.of(launch), config)
+        has_room = 2 * tiling.kept_tiles <= config.meta["PARTS_PER_CORE"] * launch.profile.cores
+        return has_room and tiling.steps >= (16 if has_vectors(launch) else 4)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         outputs, combiner = [launch.tensors["y"], launch.tensors.get("second")], find_combiner(launch)
@@ -130,31 +112,29 @@ class Reducing(Walking):
 
     def _arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
         reading, x, scalars = Reading.of(launch), launch.tensor("x"), launch.scalars
-        (kept_tiles, steps), (block_rows, block_n) = self.counts(launch, config), self.tile(launch, config)
-        n_laps, n_parts = ceil_div(steps, config.meta["UNROLL"]), 1
-        unroll = ceil_div(steps, n_laps)
+        walk, tiling = reading.walk, Tiling.of(launch, reading, config)
+        n_laps, n_parts = ceil_div(tiling.steps, config.meta["UNROLL"]), 1
+        unroll = ceil_div(tiling.steps, n_laps)
         if self.wants_parts(launch):
-            wanted = config.meta["PARTS_PER_CORE"] * launch.profile.cores // kept_tiles
-            n_parts = max(
-                1, min(wanted, n_laps, 4096 if has_vectors(launch) else min(config.meta["BLOCK"], 64))
-            )
-        length, step = (
-            (reading.walk.width, block_n) if reading.is_inner else (reading.walk.n_rows, block_rows)
-        )
+            wanted = config.meta["PARTS_PER_CORE"] * launch.profile.cores // tiling.kept_tiles
+            # The merge holds all the parts in one tile.
+            most_parts = 4096 if has_vectors(launch) else min(config.meta["BLOCK"], 64)
+            n_parts = max(1, min(wanted, n_laps, most_parts))
+        length, step = (walk.width, tiling.block_n) if reading.is_inner else (walk.n_rows, tiling.block_rows)
         # What the cache could not keep anyway need not push other data out.
         streams = config.meta["CACHE_HINTS"] and 2 * x.span * x.dtype.itemsize > launch.profile.cache_bytes
-        return walk_arguments(launch, reading.walk, "x") | {
-            "n_kept_tiles": kept_tiles,
+        return walk_arguments(launch, walk, "x") | {
+            "n_kept_tiles": tiling.kept_tiles,
             "n_laps": n_laps,
             "n_parts": n_parts,
             "order": float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,
             "scale": float(scalars["scale"]),
             "AXIS": int(reading.is_inner),
-            "BLOCK_ROWS": block_rows,
-            "BLOCK_N": block_n,
+            "BLOCK_ROWS": tiling.block_rows,
+            "BLOCK_N": tiling.block_n,
             "UNROLL": unroll,
             "EVEN": length % (unroll * step) == 0,
-            "PEEL": min(reading.peel, block_n // 2),
+            "PEEL": min(reading.peel, tiling.block_n // 2),
             "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
         }

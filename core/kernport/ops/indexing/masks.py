@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.indexing.compacting import compacting_problem, expanding_problem
-from kernport.ops.reductions import sum
+from kernport.ops.reductions import sum as sum_over
 from kernport.ops.samples import shapes as samples
 from kernport.ops.walking import (
     IRREGULAR,
@@ -96,7 +96,8 @@ def _describe_triu(input: Tensor, diagonal: int) -> Problem | str:
 
 def _fill_gradients(call: Any, needs_grad: Any, upstream: Tensor, mask: Tensor) -> Tensors:
     of_input = call(masked_fill, upstream, mask, 0) if needs_grad[0] else None
-    return of_input, None, call(sum, call(masked_fill, upstream, ~mask, 0)) if needs_grad[2] else None
+    of_value = call(sum_over, call(masked_fill, upstream, ~mask, 0)) if needs_grad[2] else None
+    return of_input, None, of_value
 
 
 def _save_select(tensors: Tensors, *_: Any) -> tuple[Tensors, Options]:

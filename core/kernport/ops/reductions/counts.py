@@ -10,6 +10,7 @@ from torch import Tensor
 from kernport.ops.catalog import define
 from kernport.ops.reductions.stages import (
     ALONG_ROWS,
+    IN_ORDER,
     Dims,
     Reduced,
     along_dim,
@@ -45,7 +46,7 @@ def _settle_truth(input: Tensor, *_: Any) -> Reduced:
 
 
 def _truth_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
-    function, from_aten = getattr(torch, name), by_position("input", "dim", "keepdim")
+    function = getattr(torch, name)
     return OpSpec(
         name=name,
         reference=reference,
@@ -54,7 +55,7 @@ def _truth_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
             lambda x, dims, keepdim, *_: function(x, dims, keepdim), _settle_truth, empty_is_all=False
         ),
         kernels=reduction_kernels(name),
-        aten=[AtenOp(name=name + overload, arguments=from_aten) for overload in ("", ".dim", ".dims")],
+        aten=[AtenOp(name=name + overload, arguments=IN_ORDER) for overload in ("", ".dim", ".dims")],
         samples=samples.TRUTH,
         error_samples=samples.BAD_DIMS,
         benchmarks=[replace(benchmark, dtype=torch.bool) for benchmark in ALONG_ROWS],

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernport.ops.catalog import define
 from kernport.ops.reductions.stages import (
     ALONG_ROWS,
+    IN_ORDER,
     Dims,
     Reduced,
     along_dim,
@@ -19,12 +20,10 @@ from kernport.ops.reductions.stages import (
     staged,
 )
 from kernport.ops.samples import reductions as samples
-from kernport.ops.walking import IRREGULAR, Staged, by_position
+from kernport.ops.walking import IRREGULAR, Staged
 from kernport.records import AtenOp, OpSpec
 
 P = ParamSpec("P")
-
-_IN_ORDER = by_position("input", "dim", "keepdim")
 
 
 def _amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
@@ -114,7 +113,7 @@ def _extreme_spec(name: str, reference: Callable[P, Any]) -> OpSpec[P, Any]:
         ),
         present=lambda outputs, _: outputs[0] if outputs[1] is None else named_tuple(outputs),
         kernels=reduction_kernels(name, backward=True),
-        aten=[AtenOp(name=name + overload, arguments=_IN_ORDER) for overload in ("", ".dim")],
+        aten=[AtenOp(name=name + overload, arguments=IN_ORDER) for overload in ("", ".dim")],
         samples=[*samples.POSITIONS, samples.OF_BOOLS],
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
@@ -133,7 +132,7 @@ def _position_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tenso
             lambda x, dims, keepdim, *_: function(x, dims[0] if dims else None, keepdim), _settle_position
         ),
         kernels=reduction_kernels(name),
-        aten=[AtenOp(name=name, arguments=_IN_ORDER)],
+        aten=[AtenOp(name=name, arguments=IN_ORDER)],
         samples=samples.POSITIONS,
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
@@ -154,7 +153,7 @@ amax = define(
             lambda input, outputs: (input, outputs[0]),
         ),
         kernels=reduction_kernels("amax", backward=True),
-        aten=[AtenOp(name="amax", arguments=_IN_ORDER)],
+        aten=[AtenOp(name="amax", arguments=IN_ORDER)],
         samples=samples.AMAX,
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,

@@ -21,6 +21,7 @@ from kernport.ops.walking import (
     Layouts,
     Staged,
     as_integer,
+    by_position,
     kernels_for,
     refused,
     strides_in,
@@ -44,6 +45,7 @@ from kernport.records import (
 Dims = int | tuple[int, ...] | list[int] | None
 _MOST_DIMS = 64  # PyTorch's
 ALONG_ROWS = [Benchmark(shape=SQUARE)]
+IN_ORDER = by_position("input", "dim", "keepdim")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +78,12 @@ def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parame
 
 
 def reduced_dims(ndim: int, dims: Sequence[int] | None) -> list[int]:
-    return [wrap_dim(dim, ndim) for dim in dims][: ndim and None] if dims else list(range(ndim))
+    """A 0-d tensor takes a dim of 0 or -1, and has none to reduce."""
+    return [wrap_dim(dim, ndim) for dim in dims] if dims and ndim else list(range(ndim))
 
 
-def count_terms(shape: Sequence[int], dims: Sequence[int] | None) -> int:
-    return math.prod([shape[dim] for dim in reduced_dims(len(shape), dims)])
+def count_terms(shape: Sequence[int], reduced: Sequence[int]) -> int:
+    return math.prod([shape[dim] for dim in reduced])
 
 
 def with_dims_kept(result: Tensor, shape: Sequence[int], dims: Sequence[int] | None) -> Tensor:
@@ -114,7 +117,7 @@ def _describe(
     if is_repeated or input.dim() > _MOST_DIMS:
         return refused(reference, input, *options)
     reduced = reduced_dims(input.dim(), dims) if dims != () or empty_is_all else []
-    found = settle(input, dims, math.prod(input.shape[dim] for dim in reduced), dtype, parameter)
+    found = settle(input, dims, count_terms(input.shape, reduced), dtype, parameter)
     if isinstance(found, str):
         return refused(reference, input, *options) if found == IRREGULAR else found
     if found.dtype not in REAL_DTYPES:
@@ -176,13 +179,13 @@ def backward_stage(
 
     def describe(*arguments: Any) -> Problem | str:
         *upstream, input, result, shape, dtype, dims, parameter = arguments
-        like = torch.empty(shape, dtype=dtype, device="meta")
-        found = settle(like, dims, count_terms(shape, dims), upstream[0].dtype, parameter)
+        like, reduced = torch.empty(shape, dtype=dtype, device="meta"), reduced_dims(len(shape), dims)
+        found = settle(like, dims, count_terms(shape, reduced), upstream[0].dtype, parameter)
         if isinstance(found, str):
             return found
         inputs = dict(zip(("dy", "dsecond"), upstream, strict=False)) | {"x": input, "y": result}
         operands = ("dx",) if input is None else ("x", "dx")
-        scalars = partial(_scalars, shape, reduced_dims(len(shape), dims), found, operands)
+        scalars = partial(_scalars, shape, reduced, found, operands)
         return walking_problem(
             inputs, {"dx": TensorInfo.dense(shape, dtype)}, scalars, flat=("dy", "dsecond", "y")
         )

@@ -1,6 +1,5 @@
 """sum, mean, prod and moe_sum."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,12 @@ from kernport.ops.catalog import define
 from kernport.ops.common import is_autocast, widened
 from kernport.ops.reductions.stages import (
     ALONG_ROWS,
+    IN_ORDER,
     Dims,
     Reduced,
     along_dim,
     backward_stage,
+    count_terms,
     forward_stage,
     reads,
     reduction_kernels,
@@ -23,10 +24,8 @@ from kernport.ops.reductions.stages import (
     with_dims_kept,
 )
 from kernport.ops.samples import reductions as samples
-from kernport.ops.walking import IRREGULAR, REAL_DTYPES, SQUARE, Staged, by_position, kernels_for
+from kernport.ops.walking import IRREGULAR, REAL_DTYPES, SQUARE, Staged, kernels_for
 from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Tensors
-
-_IN_ORDER = by_position("input", "dim", "keepdim")
 
 
 def _sum(
@@ -78,11 +77,9 @@ def _prod_arguments(input: Tensor, dim: Any = None, keepdim: bool = False, *, dt
 
 
 def _moe_sum_arguments(input: Tensor) -> Staged:
-    return (
-        ((input,), ((1,), False, input.dtype, 0.0))
-        if isinstance(input, Tensor) and input.dim() == 3
-        else IRREGULAR
-    )
+    if not (isinstance(input, Tensor) and input.dim() == 3):
+        return IRREGULAR
+    return (input,), ((1,), False, input.dtype, 0.0)
 
 
 def _settle_total(input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float) -> Reduced:
@@ -113,7 +110,7 @@ def _broadcast(
 def _mean_gradient(
     upstream: Tensor, input: None, result: None, shape: Any, dims: Sequence[int], _: float
 ) -> Tensor:
-    return widened(upstream) / math.prod([shape[dim] for dim in dims])
+    return widened(upstream) / count_terms(shape, dims)
 
 
 def _prod_gradient(
@@ -145,7 +142,7 @@ sum = define(
         forward=_SUM,
         formula=_BROADCAST,
         kernels=reduction_kernels("sum"),
-        aten=[AtenOp(name="sum.dim_IntList", arguments=_IN_ORDER)],
+        aten=[AtenOp(name="sum.dim_IntList", arguments=IN_ORDER)],
         samples=samples.SUM,
         error_samples=samples.BAD_DIMS,
         benchmarks=[*ALONG_ROWS, Benchmark(shape=SQUARE, dim=0)],
@@ -178,7 +175,7 @@ mean = define(
         ),
         backward=backward_stage(_mean_gradient, _settle_mean, lambda input, outputs: (None, None)),
         kernels=reduction_kernels("mean", backward=True),
-        aten=[AtenOp(name="mean.dim", arguments=_IN_ORDER)],
+        aten=[AtenOp(name="mean.dim", arguments=IN_ORDER)],
         samples=samples.MEAN,
         error_samples=[*samples.BAD_DIMS, samples.OF_INTEGERS],
         benchmarks=ALONG_ROWS,
@@ -197,7 +194,7 @@ prod = define(
         ),
         backward=backward_stage(_prod_gradient, _settle_total, lambda input, outputs: (input, None)),
         kernels=reduction_kernels("prod", backward=True),
-        aten=[AtenOp(name=name, arguments=_IN_ORDER) for name in ("prod", "prod.dim_int")],
+        aten=[AtenOp(name=name, arguments=IN_ORDER) for name in ("prod", "prod.dim_int")],
         samples=samples.PROD,
         error_samples=samples.BAD_DIM,
         benchmarks=ALONG_ROWS,
