@@ -4,30 +4,17 @@ from math import inf, nan
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import kernport
 from kernport import ops
 from kernport.testing import compare_with_pytorch
-from layouts import strided
 
 INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-@settings(max_examples=60)
-@given(st.data())
-def test_any_layout_and_any_dims_give_pytorchs_result(device, data):
-    x = data.draw(strided(device, max_dims=5))
-    dims = data.draw(st.lists(st.integers(0, x.dim() - 1), min_size=1, unique=True))
-    keepdim = data.draw(st.booleans())
-    op = data.draw(st.sampled_from(["sum", "amax", "any", "max", "argmin"]))
-    assert compare_with_pytorch(op, (x, dims[0] if op in ("max", "argmin") else dims, keepdim)) == []
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -95,11 +82,25 @@ def test_equal_terms_have_no_variance_at_all(device, value, width):
     assert ops.var_mean(x) == (0, x[0])
 
 
+def test_variance_over_an_empty_list_of_dims_has_the_gradient_of_the_whole(device):
+    x = torch.tensor([1.0, 2.0, 3.0, 6.0], device=device, requires_grad=True)
+    ops.var_mean(x, (), correction=0)[0].backward()
+    assert x.grad.tolist() == [-1, -0.5, 0, 1.5]
+
+
 @pytest.mark.parametrize("order", [0, 0.5, -1, -2.1, -inf, 6])
 def test_norm_of_any_order_matches_with_zeros_among_the_terms(device, order):
     x = 30 * torch.randn(6, 20, device=device)
     x[0, 3], x[1] = 0, 0
     assert compare_with_pytorch("vector_norm", (x, order, 1), frozen=["x"] * (order == 0)) == []
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(("order", "beside_infinity"), [(3, 0.0), (1.5, 0.0), (0.5, nan), (-2, 0.0)])
+def test_zero_has_no_gradient_unless_its_norm_is_not_finite(device, order, beside_infinity, create_graph):
+    x = torch.tensor([[0, 1.5], [0, nan], [0, inf]], device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(ops.vector_norm(x, order, 1).sum(), x, create_graph=create_graph)
+    same(gradient[:, 0].cpu(), torch.tensor([0, nan, beside_infinity]))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def _gradient(
     elif RULE == "length":
         dx = tl.where(a == 0, 0.0, x / a) * dy
     elif RULE == "power":
-        dx = tl.where((x == 0) | (a == 0), 0.0, _sign(x) * power(tl.abs(x) / a, order - 1.0) * dy)
+        # As in PyTorch, a zero gets a NaN too where its norm's power is no finite number.
+        is_flat = (a == 0) | ((x == 0) & ((a < float("inf")) | ((a == a) & (order > 1.0))))
+        dx = tl.where(is_flat, 0.0, _sign(x) * power(tl.abs(x) / a, order - 1.0) * dy)
     else:  # the elements that tie share it
         dx = dy / b.to(tl.float32) * term_of(x, a, RULE).to(tl.float32)
         if RULE == "magnitude_tie":

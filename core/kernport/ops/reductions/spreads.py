@@ -17,6 +17,7 @@ from kernport.ops.reductions.stages import (
     Reduced,
     along_dim,
     backward_stage,
+    count_terms,
     forward_stage,
     reads,
     reduction_kernels,
@@ -61,11 +62,9 @@ def _var_mean_arguments(
         correction = 1 if unbiased is None else int(unbiased) if type(unbiased) is bool else None
     elif unbiased is not None:
         return IRREGULAR
-    return (
-        staged(input, dim, keepdim, None, float(correction))
-        if isinstance(correction, int | float)
-        else IRREGULAR
-    )
+    if not isinstance(correction, int | float):
+        return IRREGULAR
+    return staged(input, dim, keepdim, None, float(correction))
 
 
 def _norm_arguments(
@@ -102,7 +101,7 @@ def _moments_gradient(
     of_variance: Tensor, of_mean: Tensor, input: Tensor, mean: Tensor, shape: Any, dims: Sequence[int],
     correction: float,
 ) -> Tensor:  # fmt: skip
-    count = math.prod([shape[dim] for dim in dims])
+    count = count_terms(shape, dims)
     return 2 * widened(of_variance) / max(count - correction, 0) * (widened(input) - mean) + of_mean / count
 
 
@@ -118,7 +117,7 @@ def _norm_gradient(
         return x.sgn() * upstream
     if order == 2:
         return (x / norm.masked_fill(norm == 0, 1)).masked_fill(norm == 0, 0) * upstream
-    flat = (x == 0) | (norm == 0)
+    flat = (norm == 0) | ((x == 0) & (norm.isfinite() if order < 1 else ~norm.isnan()))
     share = x.abs().masked_fill(flat, 1) / norm.masked_fill(norm == 0, 1)
     return (x.sgn() * share ** (order - 1) * upstream).masked_fill(flat, 0)
 
