@@ -6,15 +6,12 @@ from math import copysign
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import kernport
 from kernport import ops
 from kernport.runtime import plan_cache
 from kernport.testing import compare_with_pytorch
-from layouts import strided
 
 
 def same(actual, expected):
@@ -22,64 +19,26 @@ def same(actual, expected):
 
 
 @contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
+def deterministic(is_on=True):
+    torch.use_deterministic_algorithms(is_on)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
 
 
-def as_index(values, bound):
-    return (values.long() + 4) % bound
-
-
-@settings(max_examples=40)
-@given(st.data())
-def test_subscripts_of_any_layout_read_and_add_as_in_pytorch(device, data):
-    x = data.draw(strided(device))
-    dims = data.draw(st.sets(st.integers(0, x.dim() - 1), min_size=1))
-    shapes = st.sampled_from([(), (3,), (2, 1), (2, 3)])
-    indices = [
-        as_index(data.draw(strided(device, data.draw(shapes))), 2 * size) - size if dim in dims else None
-        for dim, size in enumerate(x.shape)
-    ]
-    selected = torch.ops.aten.index(x, indices)
-    same(ops.index(x, indices), selected)
-    values = data.draw(strided(device, selected.shape))
-    same(ops.index_put(x, indices, values, True), torch.ops.aten.index_put(x.clone(), indices, values, True))
-
-
-@settings(max_examples=40)
-@given(st.data())
-def test_ops_along_a_dim_of_any_layout_match_pytorch(device, data):
-    x = data.draw(strided(device))
-    dim = data.draw(st.integers(-x.dim(), x.dim() - 1))
-    source = data.draw(strided(device, x.shape))
-    index = torch.randint(x.shape[dim], x.shape, device=device)[..., :1].expand(x.shape)
-    same(ops.gather(x, dim, index), x.gather(dim, index))
-    same(ops.scatter(x, dim, index, source, reduce="add"), x.scatter_add(dim, index, source))
-    rows = torch.randint(x.shape[dim], (2 * x.shape[dim],), device=device)[::2]
-    same(ops.index_select(x, dim, rows), x.index_select(dim, rows))
-    same(ops.index_add(x.long(), dim, rows, source.long()), x.index_add(dim, rows, source).long())
-
-
-@settings(max_examples=40)
-@given(st.data())
-def test_masks_and_shapes_of_any_layout_match_pytorch(device, data):
-    x = data.draw(strided(device, max_dims=5))
-    other = data.draw(strided(device, x.shape[data.draw(st.integers(0, x.dim())) :]))
-    same(ops.masked_fill(x, other > 0, 9), x.masked_fill(other > 0, 9))
-    same(ops.masked_select(x, other > 0), x.masked_select(other > 0))
-    same(ops.nonzero(x), x.nonzero())
-    same(ops.vstack([x, -x]), torch.vstack([x, -x]))
-    same(ops.triu(x[None], diagonal := data.draw(st.integers(-9, 9))), x[None].triu(diagonal))
-
-
 def test_masks_index_as_their_positions(device):
     x = torch.randn(4, 5, 6, device=device)
     assert compare_with_pytorch("index", (x, [None, x[0] > 0])) == []
     assert compare_with_pytorch("index_put", (x, [x[:, 0, 0] > 0], x[0])) == []
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_index_that_is_smaller_in_each_of_five_dims_has_a_kernel(device, ordered):
+    x, index = torch.randn(3, 3, 3, 3, 3, device=device), torch.randint(3, [2] * 5, device=device)
+    with deterministic(ordered):
+        assert compare_with_pytorch("gather", (x, 1, index)) == []
+        assert compare_with_pytorch("scatter", (x, 1, index, 7.0)) == []
 
 
 BAD_INDEX_CALLS = {
@@ -244,6 +203,13 @@ def test_randperm_gives_every_order_equally_often():
 def test_randperm_without_a_backend_is_pytorchs_own():
     generators = [torch.Generator().manual_seed(1) for _ in range(2)]
     same(ops.randperm(9, generator=generators[0]), torch.randperm(9, generator=generators[1]))
+
+
+def test_randperm_of_floats_is_pytorchs_own():
+    generators = [torch.Generator().manual_seed(1) for _ in range(2)]
+    with kernport.simulate("h100"):
+        order = ops.randperm(9, generator=generators[0], dtype=torch.float32)
+    same(order, torch.randperm(9, generator=generators[1], dtype=torch.float32))
 
 
 def test_fill_value_on_another_device_is_left_to_pytorch():

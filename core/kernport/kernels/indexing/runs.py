@@ -168,17 +168,17 @@ class Sorted(Walking):
         order = TensorInfo.dense(keys.shape, torch.int64)
         chunk = max(_MIN_CHUNK, next_power_of_two(math.isqrt(walk.n_rows)))
         skips = launch.profile.any_masks
-        arguments = walk_arguments(launch, walk, "values", "table", also_added=scalars["steps"]) | {
+        keyed = scalars["keyed"][0]
+        key_steps = [*scalars["steps"], *(axis.strides["table"] for axis in (*keyed.rows, *keyed.cols))]
+        arguments = walk_arguments(launch, walk, "values", "table", also_added=key_steps) | {
             "chunk": chunk,
             "alpha": float(scalars["alpha"]) if y.dtype.is_floating_point else int(scalars["alpha"]),
             "ADDS": scalars["accumulates"],
             "IS_BOOL": y.dtype == torch.bool,
             "SKIPS": skips,
         }
-        copy, find_keys = (
-            bind_copy(launch, config, bind, scalars["copy"], x, y),
-            bind_keys(launch, config, bind),
-        )
+        copy = bind_copy(launch, config, bind, scalars["copy"], x, y)
+        find_keys = bind_keys(launch, config, bind)
         measure, allocate_lengths = self._bind_measure(launch, config, bind, keys), bind.allocator(keys)
         block_rows, block_n = self.tile(launch, config)
         sums, add_chunks, allocate_sums = None, None, None

@@ -8,6 +8,8 @@ from torch import Tensor, are_deterministic_algorithms_enabled
 from kernport.ops.catalog import define
 from kernport.ops.indexing.problems import (
     INDEX_DTYPES,
+    PUT,
+    TAKE,
     Indexing,
     checked_stage,
     random_index,
@@ -28,9 +30,6 @@ from kernport.ops.walking import (
     refused,
 )
 from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Tensors
-
-TAKE = {"take": "indexing.moves:Take"}
-PUT = {"put": "indexing.moves:Put", "sorted": "indexing.runs:Sorted"}
 
 
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -134,17 +133,15 @@ def _fits_within(index: Tensor, other: Tensor, but: int | None = None) -> bool:
 
 
 def _describe_index_select(verify: Any, input: Tensor, index: Tensor, dim: int) -> Any:
-    indexing = _by_slices(input, index, dim)
-    return (
-        read_problem(verify, input, [index], indexing)
-        if indexing
-        else refused(_index_select, input, dim, index)
-    )
+    if indexing := _by_slices(input, index, dim):
+        return read_problem(verify, input, [index], indexing)
+    return refused(_index_select, input, dim, index)
 
 
 def _describe_gather(verify: Any, input: Tensor, index: Tensor, dim: int) -> Any:
-    indexing = _by_elements(input, index, dim)
-    return read_problem(verify, input, [index], indexing) if indexing else refused(_gather, input, dim, index)
+    if indexing := _by_elements(input, index, dim):
+        return read_problem(verify, input, [index], indexing)
+    return refused(_gather, input, dim, index)
 
 
 def _describe_scatter(verify: Any, input: Tensor, src: Tensor, index: Tensor, *options: Any) -> Any:

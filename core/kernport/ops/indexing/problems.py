@@ -17,6 +17,9 @@ from kernport.ops.walking import Layouts, strides_in, walking_problem
 from kernport.records import Axis, Problem, Stage, TensorInfo, Tensors, Walk, axes_of, bypass, merged
 
 INDEX_DTYPES = (torch.int64, torch.int32)
+# The schedules that read through indices, and those that write.
+TAKE = {"take": "indexing.moves:Take"}
+PUT = {"put": "indexing.moves:Put", "sorted": "indexing.runs:Sorted"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +114,9 @@ def _scalars(indexing: Indexing, table_name: str, values_name: str, layouts: Lay
         "wraps": indexing.wraps,
     }
     if table_name == "y":
-        axes = axes_of(shape, table=moving, values=values)
-        scalars["slices"] = Walk(rows=_where(axes, is_keyed, True), cols=_where(axes, is_keyed, False))
+        # A key already has its row's place in the table, so only the values keep rows from merging.
+        rows, cols = axes_of(shape, values=values), axes_of(shape, table=moving, values=values)
+        scalars["slices"] = Walk(rows=_where(rows, is_keyed, True), cols=_where(cols, is_keyed, False))
     return scalars
 
 

@@ -31,10 +31,14 @@ def _randperm(
 
 def _arguments(n: Any, *, generator: Any = None, dtype: Any = None, device: Any = None) -> Staged:
     n, dtype = as_integer(n), dtype or torch.int64
-    if n is None or n < 0 or dtype not in REAL_DTYPES or dtype == torch.bool or n - 1 > _largest(dtype):
+    if n is None or n < 0 or dtype not in REAL_DTYPES or dtype == torch.bool:
         return IRREGULAR
     if n == 0:
         return Needless("an empty tensor needs no kernel")
+    if dtype.is_floating_point:
+        return "the kernel writes only integers"
+    if n - 1 > torch.iinfo(dtype).max:
+        return IRREGULAR
     if n > _MOST:
         return "the kernel counts in 32 bits"
     device = torch.empty(0, device=device).device
@@ -45,10 +49,6 @@ def _arguments(n: Any, *, generator: Any = None, dtype: Any = None, device: Any 
     rounds = 2 * (n - 1).bit_length() + 40
     drawn = {} if generator is None else {"generator": generator}
     return (torch.randint(n << 31, (rounds,), device=device, **drawn),), (n, dtype)
-
-
-def _largest(dtype: torch.dtype) -> float:
-    return 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
 def _shuffled(keys: Tensor, n: int, dtype: torch.dtype) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, are_deterministic_algorithms_enabled
 
 from kernport.ops.catalog import define
-from kernport.ops.indexing.along_dim import PUT, TAKE
 from kernport.ops.indexing.compacting import compacting_problem
 from kernport.ops.indexing.problems import (
     INDEX_DTYPES,
+    PUT,
+    TAKE,
     Indexing,
     checked_stage,
     random_index,
@@ -149,12 +150,10 @@ def _subscripted(input: Tensor, indices: Sequence[Tensor], dims: Sequence[int]) 
 
 
 def _describe_index(verify: Any, input: Tensor, *others: Any) -> Any:
-    indexing = _subscripted(input, others[:-1], others[-1])
-    return (
-        read_problem(verify, input, others[:-1], indexing)
-        if indexing
-        else refused(_index_stage, input, *others)
-    )
+    *indices, dims = others
+    if indexing := _subscripted(input, indices, dims):
+        return read_problem(verify, input, indices, indexing)
+    return refused(_index_stage, input, *others)
 
 
 def _describe_index_put(verify: Any, input: Tensor, values: Tensor, *others: Any) -> Any:
