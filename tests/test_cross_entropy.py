@@ -197,3 +197,18 @@ def test_classes_before_pixels_get_their_own_tiles_and_vectors(shape, forward_ro
     )
     assert (forward["BLOCK_ROWS"], forward["RUN"], forward["ROW_VECTOR"]) == (forward_rows, run, vector)
     assert (backward["BLOCK_ROWS"], backward["ROW_VECTOR"]) == (256, vector)
+
+
+def test_smoothed_mean_over_targets_that_weigh_nothing_is_nan(device):
+    logits, target = torch.randn(2, 4, device=device), torch.zeros(2, dtype=torch.int64, device=device)
+    assert cross_entropy(logits, target, torch.arange(4.0, device=device), label_smoothing=0.1).isnan()
+
+
+def test_no_classes_give_an_empty_gradient(device):
+    logits, target = (
+        torch.empty(2, 0, device=device, requires_grad=True),
+        torch.full([2], -100, device=device),
+    )
+    loss = cross_entropy(logits, target, reduction="sum")
+    loss.backward()
+    assert (loss.item(), logits.grad.shape) == (0, (2, 0))

@@ -47,6 +47,16 @@ def test_uneven_upstream_gradient(device):
     assert weight.grad.tolist() == [[0, 0.5], [0, -0.5]]
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("tokens", [6, 520])
+def test_mean_over_targets_that_weigh_nothing_has_no_finite_gradient(device, tokens, smoothing):
+    named = example("linear_cross_entropy", device, tokens, BF16) | {"label_smoothing": smoothing}
+    named["target"] = torch.zeros_like(named["target"])
+    named["weight"] = torch.arange(21.0, device=device)
+    gradients = torch.autograd.grad(linear_cross_entropy(**named), leaves_of(named))
+    assert [gradient.isfinite().any().item() for gradient in gradients] == [False] * 3
+
+
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this PyTorch does not have it")
 def test_takes_the_arguments_of_pytorchs_own(device):
     ours, theirs = (inspect.signature(f).parameters for f in (linear_cross_entropy, F.linear_cross_entropy))

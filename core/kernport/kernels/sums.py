@@ -37,7 +37,11 @@ def finish_loss(
     if loss_ptr is not None:
         loss = 0.0
         for term in tl.static_range(TERMS):
-            loss += _pick(sums, term) / (_pick(sums, TERMS + term) if MEAN else divisor)
+            if MEAN:  # over no weight it is NaN, as in PyTorch, even where smoothing leaves a sum
+                weight = _pick(sums, TERMS + term)
+                loss += tl.where(weight == 0, 0.0, _pick(sums, term)) / weight
+            else:
+                loss += _pick(sums, term) / divisor
         tl.store(loss_ptr, loss)
     if totals_ptr is not None:
         # One by one: some compilers refuse a tile whose masked lanes lie before the tensor.

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, ceil_div
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale
+from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale, scale_flags
 from kernport.kernels.linear_losses.schedules import Named, PartRunner, tail_shape
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
@@ -23,10 +23,11 @@ def finish_weight_gradient(
     upstream_ptr: tl.tensor, totals_ptr: tl.tensor, tail_ptr: tl.tensor, x_ptr: tl.tensor,
     early_ptr: tl.tensor, dw_ptr: tl.tensor,
     n_tiles: tl.tensor, n_tokens: tl.tensor, n_classes: tl.tensor, hidden: tl.tensor, tail_stride: tl.tensor,
-    MEAN: tl.constexpr, BLOCK_CLASSES: tl.constexpr, BLOCK_HIDDEN: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    MEAN: tl.constexpr, WEIGHTED: tl.constexpr,
+    BLOCK_CLASSES: tl.constexpr, BLOCK_HIDDEN: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    scale, hidden = gradient_scale(upstream_ptr, totals_ptr, MEAN), known_multiple(hidden, VECTOR)
+    scale, hidden = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED), known_multiple(hidden, VECTOR)
     # Neighbouring programs share their classes, so the tail comes from memory only once.
     across = tl.cdiv(hidden, BLOCK_HIDDEN)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -87,7 +88,7 @@ class FusedTail(Scaled):
             n_classes=n_classes,
             hidden=hidden,
             tail_stride=stride,
-            MEAN=launch.scalars["REDUCTION"] == "mean",
+            **scale_flags(launch),
             VECTOR=_VECTOR,
             INDEX=index_type(launch),
         )

@@ -20,22 +20,31 @@ _BYTES_AN_ELEMENT = 16
 
 
 @triton.jit
-def gradient_scale(upstream_ptr: tl.tensor, totals_ptr: tl.tensor, MEAN: tl.constexpr) -> tl.tensor:
+def gradient_scale(
+    upstream_ptr: tl.tensor, totals_ptr: tl.tensor, MEAN: tl.constexpr, WEIGHTED: tl.constexpr
+) -> tl.tensor:
     """What turns an early gradient, which is that of the sum, into the one asked for."""
     scale = tl.load(upstream_ptr).to(tl.float32)
     if MEAN:  # where no label counts, the gradient is zero and must stay so
         total = tl.load(totals_ptr)
-        scale /= tl.where(total == 0, 1.0, total)
+        count = tl.load(totals_ptr + 1) if WEIGHTED else total
+        scale /= tl.where(count == 0, 1.0, total)
     return scale
+
+
+def scale_flags(launch: Launch) -> dict[str, bool]:
+    """`MEAN` and `WEIGHTED`, for `gradient_scale`."""
+    return {"MEAN": launch.scalars["REDUCTION"] == "mean", "WEIGHTED": bool(launch.tensors.get("weight"))}
 
 
 @triton.jit(do_not_specialize=["n_tiles"])
 def scale_gradient(
     upstream_ptr: tl.tensor, totals_ptr: tl.tensor, early_ptr: tl.tensor, rest_ptr: tl.tensor,
     out_ptr: tl.tensor, n_tiles: tl.tensor, count: tl.tensor,
-    MEAN: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    MEAN: tl.constexpr, WEIGHTED: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    scale = gradient_scale(upstream_ptr, totals_ptr, MEAN)
+    scale = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         at = pick_tile(turn, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         gradient = load_wide(early_ptr + at, at < count)
@@ -123,7 +132,7 @@ def _bind_scale(
         [upstream, totals, early, rest, out],
         **turns,
         count=count,
-        MEAN=launch.scalars["REDUCTION"] == "mean",
+        **scale_flags(launch),
         INDEX=index_type(launch),
     )
 

@@ -88,7 +88,7 @@ def _smoothed_targets(
     """For logits with the classes last: each class's weight in the row's loss, 0 in an ignored row."""
     first, n_classes = shard[:2] if shard else (0, logits.shape[-1])
     classes = first + torch.arange(logits.shape[-1], device=logits.device)
-    shares = (classes == target[..., None]).to(logits.dtype) * (1 - smoothing) + smoothing / n_classes
+    shares = (classes == target[..., None]).to(logits.dtype) * (1 - smoothing) + smoothing / max(1, n_classes)
     return (shares if weight is None else shares * weight[classes]).where(
         target[..., None] != ignore_index, 0
     )

@@ -153,7 +153,7 @@ def _backward(
 ) -> Tensors:  # fmt: skip
     early, (*settings, shard, needs, _), head = rest[:4], rest[4:], (input, linear_weight, bias)
     if heads.can_finish(early, needs) and not torch.is_grad_enabled():
-        divisor = totals[0].where(totals[0] != 0, 1) if settings[0] == "mean" else 1
+        divisor = totals[0].where(totals[1] > 0, 1) if settings[0] == "mean" else 1
         return heads.finished_reference(upstream / divisor, early, head, needs)
     settings.append(formulas.shard_of(shard, stats, totals))
     gradient = formulas.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
