@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import kernport
 from kernport.ops import jsd, kl_div
+from training_calls import both
 
 
 def kl(log_p, log_q):
@@ -34,6 +35,14 @@ def test_beta_weighs_the_teacher_and_its_ends_are_forward_and_reverse_kl(device)
         kl(student, teacher),
     ]
     assert_close([jsd(student, teacher, beta) for beta in (0, 0.2, 1)], expected)
+
+
+@pytest.mark.parametrize("other", [-1.0, -math.inf])
+@pytest.mark.parametrize("function", both("jsd"), ids=["kernel", "reference"])
+def test_nan_reaches_both_gradients_of_its_class(device, function, other):
+    pair = [torch.tensor([-1, x], device=device, requires_grad=True) for x in (math.nan, other)]
+    gradients = torch.autograd.grad(function(*pair), pair)
+    assert [gradient.isnan().tolist() for gradient in gradients] == [[False, True]] * 2
 
 
 def test_disjoint_distributions_are_log_two_apart(device):

@@ -96,7 +96,9 @@ def _kl_terms(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 def _mixture_terms(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """The student's and the teacher's part of each term. Each is also the term's slope in that input."""
-    log_q, log_p = log_q.clamp(min=_IMPOSSIBLE), log_p.clamp(min=_IMPOSSIBLE)
+    # A bound has no gradient, so it spares the classes with a NaN, whose gradients are NaN too.
+    is_number = ~(log_q + log_p).isnan()
+    log_q, log_p = (x.masked_fill(is_number & (x < _IMPOSSIBLE), _IMPOSSIBLE) for x in (log_q, log_p))
     top = torch.maximum(log_q, log_p).detach()
     q, p = (log_q - top).exp(), (log_p - top).exp()
     log_m, unit = (beta * p + (1 - beta) * q).log(), top.exp()
