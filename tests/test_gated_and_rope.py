@@ -51,3 +51,8 @@ def test_learned_tables_get_their_gradient_from_the_reference(device):
     with kernport.strict(False):
         rope(q, q, cos, torch.zeros_like(cos))[0].sum().backward()
     assert_close(cos.grad, q[0, 0])
+
+
+def test_heads_that_are_broadcast_get_a_contiguous_result(device):
+    q, table = torch.randn(2, 1, 5, 8, device=device).expand(2, 3, 5, 8), torch.randn(5, 8, device=device)
+    assert [result.is_contiguous() for result in rope(q, q, table, table)] == [True, True]

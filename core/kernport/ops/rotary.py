@@ -79,7 +79,7 @@ def _lies_by_token(x: Tensor) -> bool:
 
     Its result and its gradient then get that layout too, so that no view of them needs a copy.
     """
-    return bool(x.dim() == 4 and not x.is_contiguous() and x.stride(1) < x.stride(2))
+    return bool(x.dim() == 4 and not x.is_contiguous() and 0 < x.stride(1) < x.stride(2))
 
 
 def _stage(
