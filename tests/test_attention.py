@@ -80,9 +80,35 @@ def test_surveyed_mask_with_a_hole_matches_pytorch(plans, device, dtype):
         assert list_bindings(plan.launch, plan.config)[0].function.fn.__name__ == "survey_mask"
 
 
-def test_gradients_stay_accurate_where_one_key_dominates(device):
-    query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, 6, 8), torch.bfloat16))
+@pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 6), (torch.float32, 200)], ids=str)
+def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys):
+    query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, keys, 8), dtype))
     assert compare_with_pytorch(OP, (query.round(), key.round(), value, {"scale": 2.0})) == []
+
+
+def test_float32_scores_in_the_hundreds_are_as_accurate_as_pytorchs(device):
+    """Rounding such a score moves a result by some 1e-5, but only where two keys nearly tie. So it takes many
+    queries for PyTorch's largest error to be a yardstick, and not luck."""
+    tensors = [10 * x for x in inputs(device, (2, 256, 8), (2, 200, 8))]
+    assert compare_with_pytorch(OP, tensors, frozen=["query", "key", "value"]) == []
+
+
+def test_float32_loses_nothing_to_large_scores_but_their_own_rounding(device):
+    query, key, value = (10 * x for x in inputs(device, (4, 32, 8), (4, 200, 8)))
+    tensors = query.round(), key.round(), value  # so the scores are exact
+    exact = F.scaled_dot_product_attention(*(x.double() for x in tensors), scale=0.5)
+    roundings = 8 * 2**-24 * exact.abs().max().item()
+    assert_close(attention(*tensors, scale=0.5).double(), exact, rtol=0, atol=roundings)
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 5), (torch.float32, 130)], ids=str)
+def test_infinite_key_that_gets_no_weight_leaves_the_gradients_of_keys_and_values_finite(device, dtype, keys):
+    query, key, value = inputs(device, (1, 3, 8), (1, keys, 8), dtype)
+    query[..., 0], key[0, 2, 0] = 1, -math.inf
+    leaves = key.requires_grad_(), value.requires_grad_()
+    for gradient in torch.autograd.grad(attention(query, *leaves).sum(), leaves):
+        assert gradient[0, 2].tolist() == [0] * 8
+        assert gradient.isfinite().all()
 
 
 def test_gradient_of_a_broadcast_query_is_rounded_once(device):

@@ -144,7 +144,7 @@ def query_gradients(
                     if LOOP >= 2 and dq_ptr is not None:
                         dq = _add_products(dq, dscores, k, TF32, REFINES)
             if LOOP == 1:
-                means += shortfall
+                means += tl.where(inside, shortfall, 0.0)
         tl.store(notes, means, queries < n_noted)
         if dq_ptr is not None:
             dq_at = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)
@@ -174,7 +174,8 @@ def key_gradients(
 ) -> None:  # fmt: skip
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
-    A query past the end has no weights and a key past the end is not stored, so neither needs hiding.
+    A key past the end is not stored. A query past the end has no weights, unless its zeros meet an infinite
+    key, so it is hidden only where the kernel `REFINES`.
     Where several programs share a tile's steps, each writes a batch of gradients of its own.
     """
     n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
@@ -235,6 +236,8 @@ def key_gradients(
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
                     if EDGE and CAUSAL:
                         scores = tl.where(keys[:, None] <= queries, scores, -float("inf"))
+                    if REFINES:
+                        scores = tl.where(queries < n_queries, scores, -float("inf"))
                     weights = to_weights(scores, levels, logs, factor, FOLDED)
                     # The products that only add to the sums come last, so that they overlap.
                     if dk_ptr is not None:

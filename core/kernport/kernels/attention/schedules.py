@@ -208,7 +208,7 @@ class Gradients(Attention):
         grid, tiles = attention_grid(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         tensors = [dy, q, *self._sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
-        # Few keys make the refining pass cheap, and a dominant key likely. float32 is chosen for its accuracy.
+        # Few keys make refining cheap, and a dominant key likely. float32 is chosen for its accuracy.
         scalars["REFINES"] = sizes["keys"] <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
         by_queries = bind(query_gradients, grid, tensors, **scalars, **tiles)
         allocate = bind.allocator(layout)
