@@ -173,6 +173,24 @@ def test_enable_sends_modules_to_the_kernels(device, name, make):
     assert ran(plans) == {(name, False), (name, True)}
 
 
+@pytest.mark.parametrize(("samples", "channels"), [(3, 1), (1, 3)])
+def test_images_of_one_row_take_a_transposed_upstream_gradient(device, samples, channels):
+    """PyTorch's CPU kernel misreads that layout."""
+    x = torch.randn(samples, channels, 1, 9, device=device, requires_grad=True)
+    upstream = torch.randn(9, channels, 1, samples, device=device).transpose(0, -1)
+    y = instance_norm(x, x.new_zeros(channels), x.new_full([channels], 4), use_input_stats=False, eps=1e-12)
+    assert_close(torch.autograd.grad(y, x, upstream)[0], upstream / 2)
+
+
+@pytest.mark.parametrize("chip", ["mlu590", "ascend910b"])
+def test_gradient_summed_over_many_short_rows_stays_accurate(chip):
+    x, bias = torch.zeros(600, 2, 2), torch.zeros(2, requires_grad=True)
+    with kernport.simulate(chip), kernport.strict():
+        y = batch_norm(x, torch.zeros(2), torch.ones(2), torch.ones(2), bias)
+        (gradient,) = torch.autograd.grad(y, bias, torch.full_like(x, 0.1))
+    assert_close(gradient, torch.full([2], 120.0), rtol=1e-6, atol=0)
+
+
 def test_kit_finds_a_wrong_update(device, monkeypatch):
     right = launches._arguments
     monkeypatch.setattr(launches, "_arguments", lambda *given: right(*given) | {"bessel": 1.0})

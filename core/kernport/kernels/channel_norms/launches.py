@@ -161,7 +161,10 @@ class Sweeps(Chain):
         defaults: Mapping[str, Any] = {"ONE_STEP": False, "BLOCK_PARTS": 1}
         n_tiles = count_tiles(self.launch, self.config.meta["BLOCK_CHANNELS"]) * n_shares
         own_steps = ceil_div(self._arguments["n_steps"], n_shares)
-        flags["n_laps"] = 1 + (own_steps > FIRST_LAP.value) * ceil_div(own_steps, LONGEST_LAP.value)
+        moments, long_laps = self._arguments["MOMENTS"], ceil_div(own_steps, LONGEST_LAP.value)
+        flags["n_laps"] = 1 + (own_steps > FIRST_LAP.value) * long_laps if moments else long_laps
+        # A scratchpad takes a step for each row, however short, so its plain sums too can grow long.
+        flags["LAPS"] = moments or (long_laps > 1 and not has_registers(self.launch))
         self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
 
     def _small_tile(self, most_lanes: int) -> tuple[int, int]:
