@@ -204,11 +204,12 @@ def test_smoothed_mean_over_targets_that_weigh_nothing_is_nan(device):
     assert cross_entropy(logits, target, torch.arange(4.0, device=device), label_smoothing=0.1).isnan()
 
 
-def test_no_classes_give_an_empty_gradient(device):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_no_classes_give_an_empty_gradient(device, weighted):
     logits, target = (
         torch.empty(2, 0, device=device, requires_grad=True),
         torch.full([2], -100, device=device),
     )
-    loss = cross_entropy(logits, target, reduction="sum")
+    loss = cross_entropy(logits, target, torch.empty(0, device=device) if weighted else None, reduction="sum")
     loss.backward()
     assert (loss.item(), logits.grad.shape) == (0, (2, 0))

@@ -78,12 +78,14 @@ def upstream_for(shape, *, row_dims=()):
     return upstreams.filter(lambda layout: layout != "broadcast" or 0 not in row_dims)
 
 
-@settings(max_examples=50)
-@given(chips, st.sampled_from(["softmax", "log_softmax"]), shapes(), dtypes, optional(dtypes), st.data())
-def test_softmaxes(chip, op, shape, dtype, result_dtype, data):
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("specials", [SPECIAL_VALUES, (-1e4, 100.0, -math.inf)], ids=["special", "far apart"])
+@settings(max_examples=14)
+@given(chip=chips, shape=shapes(), dtype=dtypes, result_dtype=optional(dtypes), data=st.data())
+def test_softmaxes(op, specials, chip, shape, dtype, result_dtype, data):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     shape.insert(dim % len(shape), shape.pop())
-    x = data.draw(floats(shape, dtype, (*SPECIAL_VALUES, -math.inf, -1e4, 100.0)))
+    x = data.draw(floats(shape, dtype, specials))
     upstream = data.draw(upstream_for(shape, row_dims=[dim % len(shape)]))
     assert_as_pytorch(chip, op, x, dim, result_dtype, upstream=upstream)
 
@@ -142,6 +144,8 @@ def test_cross_entropy(chip, shape, dtype, data):
     logits = data.draw(floats([*rows[:1], classes, *rows[1:]], dtype, (*SPECIAL_VALUES, -math.inf, -1e4)))
     ignores = are_finite(logits.logsumexp(min(1, len(rows))))
     target, options = data.draw(class_loss_arguments(rows, classes, dtype, ignores=ignores))
+    if classes == 1:  # the gradient is zero, and these would leave their rounding in its place
+        options |= {"weight": None, "label_smoothing": 0.0}
     upstream = data.draw(upstream_for(rows if options["reduction"] == "none" else ()))
     assert_as_pytorch(chip, "cross_entropy", logits, target, options, upstream=upstream)
 

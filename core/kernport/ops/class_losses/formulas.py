@@ -96,7 +96,9 @@ def _smoothed_targets(
 
 def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     counted = target != ignore_index
-    weights = counted if weight is None else weight[target.where(counted, 0).flatten()] * counted.flatten()
+    weights = counted.flatten()
+    if weight is not None and weight.numel():
+        weights = weight[target.where(counted, 0).flatten()] * weights
     return torch.stack([weights.sum(dtype=logits.dtype), counted.sum(dtype=logits.dtype)])
 
 
