@@ -103,6 +103,15 @@ def test_zero_has_no_gradient_unless_its_norm_is_not_finite(device, order, besid
     same(gradient[:, 0].cpu(), torch.tensor([0, nan, beside_infinity]))
 
 
+@pytest.mark.parametrize("order", [2, 3, 0.5, -1])
+def test_norm_of_one_term_has_a_nan_gradient_at_an_infinity_or_a_nan(device, order):
+    x = torch.tensor([[-1e30], [0], [inf], [nan]], dtype=torch.bfloat16, device=device, requires_grad=True)
+    norm = ops.vector_norm(x, order, 1)
+    norm.sum().backward()
+    same(norm, x[:, 0].abs())
+    same(x.grad.flatten().float().cpu(), torch.tensor([-1, 0, nan, nan]))
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -118,8 +118,8 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
     if op == "vector_norm" and order in (0, 1, 2):
         return ("count", "sign", "length")[int(order)], "y", None
     if op == "vector_norm" and not math.isinf(order):
-        # The power would magnify the rounding of a half-precision norm.
-        is_rounded = launch.tensor("y").dtype.itemsize < 4
+        # The power would magnify the rounding of a half-precision norm. That of one term is exact.
+        is_rounded = launch.tensor("y").dtype.itemsize < 4 and launch.sizes["width"] > 1
         return "power", Combiner("add", "power", "root") if is_rounded else "y", None
     if not launch.tensors["x"]:
         return "position", "y", None

@@ -92,9 +92,12 @@ def _settle_norm(x: Tensor, dims: Any, count: int, dtype: torch.dtype | None, or
         or torch.promote_types(x.dtype, dtype) != dtype
     ):
         return IRREGULAR
-    # One term is its own norm, even where its power would overflow.
-    order = 1.0 if count == 1 and order else order
     return Reduced(results=(dtype,), dtype=dtype, order=order, scale=1 / order if order else 1.0)
+
+
+def _settle_norm_forward(x: Tensor, dims: Any, count: int, dtype: Any, order: float) -> Reduced | str:
+    """One term is its own norm, even where its power would overflow. Its gradient still follows the order."""
+    return _settle_norm(x, dims, count, dtype, 1.0 if count == 1 and order else order)
 
 
 def _moments_gradient(
@@ -153,7 +156,7 @@ vector_norm = define(
         arguments=_norm_arguments,
         forward=forward_stage(
             lambda x, dims, keepdim, dtype, order: _vector_norm(x, order, dims, keepdim, dtype=dtype),
-            _settle_norm,
+            _settle_norm_forward,
         ),
         backward=backward_stage(_norm_gradient, _settle_norm, lambda x, outputs: (x, outputs[0])),
         kernels=reduction_kernels("vector_norm", FLOAT_DTYPES, backward=True),
