@@ -133,6 +133,12 @@ def test_triu_drops_a_nan_below_the_diagonal(device):
     same(ops.triu(x, 1), x.triu(1))
 
 
+def test_krons_reference_takes_any_stride_on_a_dim_of_size_one():
+    column = torch.tensor([[1.0, 2.0]]).t()
+    with kernport.use_backend("reference"):
+        assert ops.kron(column, torch.eye(2)).tolist() == [[1, 0], [0, 1], [2, 0], [0, 2]]
+
+
 def test_real_tensor_is_its_own_conjugate_even_under_strict(device):
     x = torch.ones(3, device=device)
     assert ops.conj_physical(x) is x

@@ -59,7 +59,12 @@ def _vstack(tensors: Sequence[Tensor]) -> Tensor:
 
 def _kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product, as `torch.kron`, for any strides."""
-    return torch.kron(*(x.contiguous() if isinstance(x, Tensor) else x for x in (input, other)))
+    return torch.kron(*(_row_major(x) if isinstance(x, Tensor) else x for x in (input, other)))
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    """`contiguous` alone would keep the stride of a dim of size 1, on which `torch.kron` can fail too."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 def _conj_physical(input: Tensor) -> Tensor:
