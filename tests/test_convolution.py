@@ -103,6 +103,17 @@ def test_nan_reaches_only_the_windows_that_hold_it(device, channels, groups):
     assert y.isnan().nonzero().tolist() == [[0, groups - 1, row, col] for row in (2, 3) for col in (2, 3)]
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (3, 2), (1, 2)])
+def test_infinite_pixel_stays_infinite_in_the_result_and_the_weights_gradient(device, channels, groups):
+    x = torch.ones(2, channels * groups, 4, 4, device=device)
+    x[0, -1, -1, -1] = torch.inf
+    weight = torch.ones(groups, channels, 3, 3, device=device, requires_grad=True)
+    y = ops.conv2d(x, weight, padding=1, groups=groups)
+    (gradient,) = torch.autograd.grad(y.sum(), weight)
+    for values, corner in (y, y[0, -1, 2:, 2:]), (gradient, gradient[-1, -1, 1:, 1:]):
+        assert (corner.isposinf().sum().item(), (~values.isfinite()).sum().item()) == (4, 4)
+
+
 def test_half_precision_sums_in_float32(device):
     x = torch.ones(1, 1024, 1, 1, dtype=torch.bfloat16, device=device)
     assert ops.conv2d(x, x).item() == 1024
