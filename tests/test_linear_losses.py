@@ -190,6 +190,13 @@ def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, lo
     assert {size for size in sizes if size % 8} == {21 % 8}
 
 
+def test_padding_of_the_logits_stays_out_of_the_gradient(device):
+    padded = torch.full([258, 64], torch.nan, dtype=BF16, device=device)
+    gradient, total = padded[:, :21].fill_(1), padded.new_empty(258, 136)
+    schedules.input_gradient(total, gradient, padded.new_ones(21, 136))
+    assert total.unique().tolist() == [21]
+
+
 def test_linear_jsd_is_jsd_of_the_tempered_log_probabilities(device):
     x, weight, teacher_x, teacher_weight = example("linear_jsd", device).values()
     student, teacher = ((h @ w.T / 2).log_softmax(-1) for h, w in ((x, weight), (teacher_x, teacher_weight)))

@@ -21,7 +21,10 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None
 def input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, *, adds: bool = False) -> None:
     """`gradient` is that of the logits. `total` may be float32 for half operands."""
     for step, classes in enumerate(_aligned_parts(len(weight))):
-        _multiply(total, gradient[:, classes], weight[classes], adds or step > 0)
+        part = gradient[:, classes]
+        if part.is_cpu:  # with AMX, a bfloat16 product lets in a NaN from the padding after an odd row
+            part = part.contiguous()
+        _multiply(total, part, weight[classes], adds or step > 0)
 
 
 def weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, *, adds: bool = False) -> None:
