@@ -86,7 +86,8 @@ def test_addmm_matches_pytorch(data, chip, dtype, upstream, frozen):
 def test_mv_matches_pytorch(data, chip, dtype, upstream, frozen):
     rows = data.draw(sides_or_none)
     depth = data.draw(sides_or_none | st.just(2100) if rows <= 8 else sides_or_none)
-    matrix, vector = (data.draw(floats(shape, dtype)) for shape in ((rows, depth), (depth,)))
+    matrix = data.draw(floats([rows, depth], dtype))
+    vector = data.draw(floats([depth, data.draw(batches)], dtype))[:, 0]  # mostly strided
     assert_as_pytorch(chip, "mv", matrix, vector, upstream=upstream, frozen=frozen)
 
 
