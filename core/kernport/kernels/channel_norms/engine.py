@@ -74,7 +74,7 @@ def sweep(
     ONE_STEP: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_PARTS: tl.constexpr,
     DEPTH: tl.constexpr, AXIS: tl.constexpr, WRAPS: tl.constexpr, LONE: tl.constexpr, VECTOR: tl.constexpr,
     CHANNEL_VECTOR: tl.constexpr, COL_VECTOR: tl.constexpr, CACHE_HINTS: tl.constexpr,
-    LAPS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    IN_LAPS: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`n_shares` programs take a tile's steps in turn. One that `FOLDS` leaves its totals among the parts, if
     there are any, and another starts from those. `x_group` to `out_col` are strides.
@@ -113,10 +113,10 @@ def sweep(
             first, second = lane_sums(x, dy, mean, inside, BACKWARD, AXIS, 1)
             first, second = channel_totals(count, first, second, mean, MOMENTS, AXIS)
         if LOOPS:
-            for lap in range(n_laps if LAPS else 1):
+            for lap in range(n_laps if IN_LAPS else 1):
                 # Not carried from lap to lap: Triton 3.6 drops a carried value that only bounds a loop.
-                done = tl.cast(_lap_start(lap, MOMENTS) if LAPS else 0, INDEX)
-                stop = tl.minimum(_lap_start(lap + 1, MOMENTS), own_steps) if LAPS else own_steps
+                done = tl.cast(_lap_start(lap, MOMENTS) if IN_LAPS else 0, INDEX)
+                stop = tl.minimum(_lap_start(lap + 1, MOMENTS), own_steps) if IN_LAPS else own_steps
                 pivot, added = first if MOMENTS else mean, tl.cast(0, INDEX)
                 firsts, seconds = no_sums(BLOCK_CHANNELS, BLOCK_N // DEPTH, AXIS)
                 for ahead in tl.range(done, stop, num_stages=STAGES):

@@ -164,7 +164,7 @@ class Sweeps(Chain):
         moments, long_laps = self._arguments["MOMENTS"], ceil_div(own_steps, LONGEST_LAP.value)
         flags["n_laps"] = 1 + (own_steps > FIRST_LAP.value) * long_laps if moments else long_laps
         # A scratchpad takes a step for each row, however short, so its plain sums too can grow long.
-        flags["LAPS"] = moments or (long_laps > 1 and not has_registers(self.launch))
+        flags["IN_LAPS"] = moments or (long_laps > 1 and not has_registers(self.launch))
         self._add(sweep, n_tiles, names, n_shares=n_shares, n_parts=n_parts, **{**defaults, **flags})
 
     def _small_tile(self, most_lanes: int) -> tuple[int, int]:
