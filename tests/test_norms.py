@@ -26,6 +26,13 @@ def test_row_of_one_element_has_no_gradient_at_all(device):
     assert torch.autograd.grad(y, x, upstream)[0].tolist() == [[0]] * 50
 
 
+@pytest.mark.parametrize("width", [7, 1000, 40_001])
+def test_constant_row_gives_exactly_the_bias(device, width):
+    x = (1 + torch.rand(6, 1, device=device)).expand(6, width).contiguous()
+    bias = torch.randn(width, device=device)
+    assert torch.equal(layer_norm(x, [width], torch.ones_like(bias), bias), bias.expand_as(x))
+
+
 def test_very_wide_row(plans, device):
     x = torch.ones(1, 65537, device=device)
     x[0, -1] = 257

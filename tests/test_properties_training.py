@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layouts import DEVICE, SPECIAL_VALUES, assert_as_pytorch, chips, dtypes, floats, laid_out, upstreams
@@ -107,8 +107,6 @@ def test_norms(op, chip, shape, dtype, data):
         "eps": draw(st.sampled_from([1e-5, 0.0, 0.5])) if distinct > 3 else 0.5,
     }
     if op == "layer_norm":
-        # A known difference: the float32 mean of equal values may be a rounding off, and PyTorch's is not.
-        assume(dtype != torch.float32 or distinct != 1 or math.prod(normalized) == 1)
         named |= {"normalized_shape": normalized, "bias": draw(parameters)}
     elif op == "rms_norm":
         named |= {"normalized_shape": normalized, "dtype": draw(optional(dtypes))}

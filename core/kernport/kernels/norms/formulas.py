@@ -8,6 +8,11 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 
+__all__ = [
+    "gradient_means", "input_gradient", "load_input", "load_scale", "load_statistics", "standardize",
+    "store_parts", "store_statistics", "with_bias",
+]  # fmt: skip
+
 
 @triton.jit
 def load_input(
@@ -41,11 +46,16 @@ def with_bias(y: tl.tensor, bias_ptr: tl.tensor, cols: tl.tensor, width: tl.tens
 
 
 @triton.jit
-def exact_mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """A GPU's division is off by up to two units in the last place, which a mean far from zero would show."""
+def recentered(residue: tl.tensor, squares: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From a row's sum and sum of squares around a rough mean: that mean's error, and the true squares.
+
+    A rounding of the mean would show in a row that is far from zero or constant, as would a GPU's division,
+    which is off by up to two units in the last place.
+    """
     count = tl.cast(width, tl.float32)
-    rough = total / count
-    return rough + tl.fma(-rough, count, total) / count
+    shift = residue / count
+    shift += tl.fma(-shift, count, residue) / count
+    return shift, tl.where(shift * residue >= squares, 0.0, squares - shift * residue)
 
 
 @triton.jit
@@ -59,11 +69,14 @@ def standardize(
     x: tl.tensor, mask: tl.tensor, width: tl.tensor, eps: tl.tensor, CENTERS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """For whole rows: their values with unit variance, their means, and their inverse deviations."""
-    mean = 0.0
     if CENTERS:
-        mean = exact_mean(tl.sum(x, 1, keep_dims=True), width)
-        x = tl.where(mask, x - mean, 0.0)
-    factor = inverse_deviation(tl.sum(x * x, 1, keep_dims=True), width, eps)
+        rough = tl.sum(x, 1, keep_dims=True) / width
+        x = tl.where(mask, x - rough, 0.0)
+        shift, squares = recentered(tl.sum(x, 1, keep_dims=True), tl.sum(x * x, 1, keep_dims=True), width)
+        x, mean = x - shift, rough + shift
+    else:
+        mean, squares = 0.0, tl.sum(x * x, 1, keep_dims=True)
+    factor = inverse_deviation(squares, width, eps)
     return x * factor, mean, factor
 
 

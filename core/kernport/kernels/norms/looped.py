@@ -12,11 +12,11 @@ import triton.language as tl
 
 from kernport.kernels.blocks import dense_starts, load_wide, row_starts
 from kernport.kernels.norms.formulas import (
-    exact_mean,
     inverse_deviation,
     load_input,
     load_scale,
     load_statistics,
+    recentered,
     store_statistics,
     with_bias,
 )
@@ -61,12 +61,18 @@ def looped_forward(
                 squares += step * (x - means)
             else:
                 squares += x * x
-        mean = 0.0
         if CENTERS:
             counts = width // BLOCK_N + (block_columns(0, BLOCK_N, INDEX) < width % BLOCK_N).to(INDEX)
-            mean = exact_mean(tl.sum(means * counts, 1, keep_dims=True), width)
-            squares += counts * (means - mean) * (means - mean)
-        factor = inverse_deviation(tl.sum(squares, 1, keep_dims=True), width, eps)
+            rough = tl.sum(means * counts, 1, keep_dims=True) / width
+            residues = counts * (means - rough)
+            squares += residues * (means - rough)
+            shift, total = recentered(
+                tl.sum(residues, 1, keep_dims=True), tl.sum(squares, 1, keep_dims=True), width
+            )
+            mean = rough + shift
+        else:
+            mean, total = 0.0, tl.sum(squares, 1, keep_dims=True)
+        factor = inverse_deviation(total, width, eps)
         store_statistics(stats_ptr, group * n_rows + row, row < n_rows, mean, factor, CENTERS)
 
         for step_back in range(n_blocks):  # what came last is still in the cache
