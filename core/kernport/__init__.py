@@ -3,6 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+import torch
+
+if torch.__version__ < "2.7.0.dev0":  # vendors often ship a pre-release
+    raise ImportError(f"Kernport needs torch 2.7 or newer, and this is {torch.__version__}")
+
 from kernport import ops, tuning
 from kernport.errors import (
     BrokenBackendError,
@@ -45,7 +50,7 @@ from kernport.records import (
     Walk,
     kernel_family,
 )
-from kernport.runtime.plan import Plan
+from kernport.runtime.plan import Plan, Refusal
 from kernport.runtime.plumbing import Runtime
 from kernport.runtime.scope import autotune, configure, simulate, strict
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
@@ -126,6 +131,7 @@ __all__ = [
     "PluginWarning",
     "PortableKernel",
     "Problem",
+    "Refusal",
     "Runner",
     "Runtime",
     "Sample",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import torch
@@ -48,6 +49,8 @@ def check_command(
     """Compare backends' kernels with PyTorch. With no hardware, it simulates their known devices."""
     if compiled and (case or jobs):
         raise CommandError("--compile takes neither --case nor --jobs")
+    if find_spec("triton") is None:
+        raise CommandError("no Triton is installed: install your vendor's, or Kernport's extra `simulate`")
     element = find_dtype(dtype) if dtype else None
     targets = find_targets(backend, simulated, hardware=not compiled)
     broken = [info for info in list_backends() if info.status == "broken" and backend in (None, info.name)]

@@ -1,0 +1,82 @@
+"""A stranger's machine: a new environment outside the checkout, and Kernport as wheels, sdists and a git URL.
+
+`make test-outside` runs these tests. They install packages, so `make test` leaves them out.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder = folder
+        self.clone, self.dist = folder / "clone", folder / "dist"
+
+    def run(self, script, *, exit_code=0):
+        """Runs a script in the folder with the environment active, and gives all that it printed."""
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        path = f"{self.folder / 'env' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        result = subprocess.run(
+            ["bash", "-ec", script],
+            cwd=self.folder,
+            env=inherited | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == exit_code, result.stdout[-5000:] + result.stderr[-5000:]
+        return result.stdout + (result.stderr if exit_code else "")
+
+    def python(self, source, **environment):
+        (self.folder / "script.py").write_text(source)
+        return self.run(" ".join([*map("=".join, environment.items()), "python script.py"]))
+
+    def packages(self):
+        return dict(line.lower().split("==") for line in self.run("pip list --format freeze").splitlines())
+
+    def blocks(self, page):
+        """A page's code blocks, each with its language."""
+        return re.findall(r"```(\w+)\n(.*?)```", (self.clone / page).read_text(), re.DOTALL)
+
+    def uninstall_kernport(self):
+        if ours := [name for name in self.packages() if name.startswith("kernport")]:
+            self.run(f"pip uninstall --yes {' '.join(ours)}")
+
+
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory):
+    """It has torch, and no Kernport."""
+    machine = Machine(tmp_path_factory.mktemp("outside"))
+    left_out = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, machine.clone, ignore=shutil.ignore_patterns(".*", *left_out))
+    # Each wheel is built from its sdist.
+    machine.run(f"""
+        git -C clone init --quiet && git -C clone add --all
+        git -C clone -c user.name=test -c user.email=test@example.invalid commit --quiet --message test
+        for source in clone clone/plugins/*; do {sys.executable} -m build --outdir dist $source; done
+        git -C clone clean -fdq
+        {sys.executable} -m venv env
+        pip install torch=={torch.__version__.split("+")[0]} pytest
+    """)
+    return machine
+
+
+@pytest.fixture
+def bare(machine):
+    yield machine
+    machine.uninstall_kernport()
+
+
+@pytest.fixture
+def with_core(bare):
+    """With the newest Triton too."""
+    bare.run('pip install "$(echo dist/kernport-*.whl)[simulate]"')
+    return bare

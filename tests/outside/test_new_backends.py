@@ -1,0 +1,48 @@
+"""Writing a backend as the README, the tutorial and the examples say."""
+
+import re
+import shutil
+
+import pytest
+
+
+def test_new_backend_installs_and_passes_the_kit_unedited(with_core):
+    (journey,) = [text for _, text in with_core.blocks("README.md") if "new-backend" in text]
+    output = with_core.run(journey)
+    assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 0 skipped", output)
+    assert "No kernel was offered" not in output
+    assert "\nNo device has a dtype for scaled_mm\n" in output
+    assert output.endswith("\nok\n")
+    tested = with_core.run(
+        "cd kernport-acme && pytest -k 'test_tuning or (acme-example-softmax and float32)'"
+    )
+    assert "ran: softmax" in tested
+
+
+def test_tutorial_works_as_written(with_core):
+    blocks = with_core.blocks("docs/tutorial.md")
+    steps = []
+    for language, text in blocks:
+        if language == "sh":
+            steps.append(text)
+        elif language != "text":
+            path, continued = re.match(r"# ([^\s,]+)(, continued)?", text).groups()
+            steps.append(f"cat {'>>' if continued else '>'} {path} <<'END'\n{text}END\n")
+    output = with_core.run("".join(steps))
+    shown = [line for language, text in blocks if language == "text" for line in text.splitlines()]
+    assert [line for line in shown if line not in output] == []
+    assert "\nok\n" in output
+
+
+@pytest.mark.parametrize(
+    ("example", "ran"),
+    [
+        ("kernport-new-op", "squared_relu"),
+        ("kernport-one-kernel", "swiglu"),
+        ("kernport-only-table", "geglu"),
+    ],
+)
+def test_example_plugin_installs_and_passes_its_tests(with_core, example, ran):
+    shutil.copytree(with_core.clone / "examples" / example, with_core.folder / example)
+    output = with_core.run(f"pip install dist/kernport_*.whl ./{example} && pytest {example}/tests")
+    assert set(re.findall(r"ran: (.*)", output)) == {ran}
