@@ -12,33 +12,50 @@ READY := .venv/.ready
 endif
 
 PLUGINS := $(wildcard plugins/*)
-
-TRITON32 := .venv/triton32
-
+EDITABLE := --editable . $(PLUGINS:%=--editable %)
+PYTEST := -m pytest -n auto --maxprocesses 12 --dist loadgroup
 ASCEND := .venv/ascend
 
-.PHONY: demo test test-slow test-outside test-triton32 check-ascend lint
+.PHONY: demo test test-slow test-timed memcheck test-outside test-oldest test-newest check-ascend lint reference
 
 demo: $(READY)
 	$(RUN) examples/demo.py
 
 test: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup -m "not slow"
+	$(RUN) $(PYTEST) -m "not slow and not timed"
 
 test-slow: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 12 --dist loadgroup -m slow
+	$(RUN) $(PYTEST) -m slow
 
-# The template, the tutorial and the example plugins, in an environment of their own.
+# These need a GPU to themselves.
+test-timed: $(READY)
+	$(RUN) -m pytest -m timed
+
+# Needs an NVIDIA GPU and the CUDA toolkit's compute-sanitizer.
+memcheck: $(READY)
+	$(RUN) tests/memcheck.py $(OP)
+
+# The README, the tutorial and the example plugins, from built packages in an environment of their own.
 test-outside: $(READY)
 	$(RUN) -m pytest tests/outside
 
 # Cambricon's and Ascend's Tritons are forks of 3.2, so their kernels and the portable ones must keep to that language.
-test-triton32: $(READY) $(TRITON32)
-	PYTHONPATH=$(TRITON32) $(RUN) -c "import triton; assert triton.__version__ == '3.2.0'"
-	PYTHONPATH=$(TRITON32) $(RUN) -m pytest -n auto --maxprocesses 12 -m triton32
+test-oldest: .venv/oldest/.ready
+	.venv/oldest/bin/python $(PYTEST) -m "quick or triton32"
 
-$(TRITON32): | $(READY)
-	$(RUN) -m pip install --quiet --no-deps --target $@ triton==3.2.0
+test-newest: .venv/newest/.ready
+	.venv/newest/bin/python $(PYTEST) -m quick
+
+.venv/oldest/.ready: SWAP := triton==3.2.0
+.venv/oldest/.ready .venv/newest/.ready: .venv/%/.ready: requirements-%.txt setup.cfg $(PLUGINS:=/setup.cfg)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $< $(EDITABLE) hypothesis pytest pytest-xdist
+	$(if $(SWAP),$(@D)/bin/pip install --quiet --no-deps $(SWAP))
+	touch $@
+
+# The op reference, the list of the public API, and the ops' type stub.
+reference: $(READY)
+	$(RUN) tools/regenerate.py
 
 # Optional. Ascend's Triton takes the place of the stock one, so it gets its own environment.
 check-ascend: $(ASCEND)/.ready

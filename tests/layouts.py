@@ -4,6 +4,7 @@ import math
 
 import torch
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import kernport
 from kernport.testing import compare_with_pytorch, observe
@@ -31,22 +32,10 @@ def laid_out(draw, shape, make, *, may_broadcast=True):
         "broadcast": lambda n: 1,
     }
     cuts = {"every other": slice(None, None, 2), "shifted": slice(1, None)}
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    generator = torch.Generator().manual_seed(draw(st.integers(2, 99)))  # the kit's own seed is 1
     values = make([stored[kinds[dim]](shape[dim]) for dim in order], generator)
     values = values.permute([order.index(dim) for dim in range(len(shape))])
     return values[tuple(cuts.get(kind, slice(None)) for kind in kinds)].expand(shape)
-
-
-@st.composite
-def strided(draw, device, shape=None, max_dims=4):
-    """Its values are small integers, so sums are exact."""
-    if shape is None:
-        shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8]), min_size=1, max_size=max_dims))
-
-    def make(stored, generator):
-        return torch.randint(-4, 5, stored, generator=generator).to(device, torch.float32)
-
-    return draw(laid_out(shape, make))
 
 
 @st.composite
@@ -69,6 +58,7 @@ def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True):
 def assert_as_pytorch(chip, op, *args, upstream="dense", frozen=()):
     """Kernels ran on that simulated chip, or on the GPU, and all that the kit checks holds."""
     with kernport.simulate(chip), kernport.strict(), observe() as plans:
-        assert compare_with_pytorch(op, args, upstream, frozen) == []
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        problems = compare_with_pytorch(op, args, upstream, frozen)
+    assert not problems, problems
+    tensors = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)]
     assert any(plan.kernel for plan in plans) or not all(tensor.numel() for tensor in tensors)

@@ -14,7 +14,7 @@ import torch
 
 import kernport
 from kernport.ops.catalog import find_operator
-from kernport.runtime.dispatch import as_tuple
+from kernport.records import as_tuple
 from kernport.testing.comparison import find_leaves, with_layout, with_leaves
 from kernport.testing.conformance import cases, tensor_maker
 from kernport.testing.targets import find_targets

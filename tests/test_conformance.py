@@ -38,6 +38,7 @@ def test_cuda_backend_matches_pytorch(case):
         assert len(own) == 1 + has_backward_kernel(case)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_samples_reach_and_pass_every_kernel_on_a_small_chip(op, dtype):
     outcomes = [run_case(case) for case in cases(SMALL_CHIP, op) if case.dtype == dtype]

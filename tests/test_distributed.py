@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernport
-from kernport.runtime.dispatch import as_tuple
+from kernport.records import as_tuple
 from ranks import started
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]

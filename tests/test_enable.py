@@ -195,7 +195,10 @@ def test_second_derivative_matches(device):
         lambda function: torch.func.grad(lambda x: function(x).square().sum()),
         torch.func.jacfwd,
         lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager"),
-        lambda function: lambda x: torch.jit.trace(function, torch.zeros_like(x))(x),
+        pytest.param(
+            lambda function: lambda x: torch.jit.trace(function, torch.zeros_like(x))(x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
     ],
     ids=["vmap", "grad", "jacfwd", "compile", "jit.trace"],
 )

@@ -27,6 +27,8 @@ def test_enable_sends_unchanged_torch_code_to_the_kernel(device, op):
     assert_close(actual, expected)
 
 
+@pytest.mark.quick
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="enable() needs torch 2.9")
 def test_enable_of_everything_keeps_every_result(device):
     inputs = arguments(device)
     expected = {op: with_gradient(partial(call, TORCH), *inputs) for op, call in CALLS.items()}
@@ -61,6 +63,7 @@ def test_enable_weighs_a_selection_by_its_result():
     assert plans == []
 
 
+@pytest.mark.quick
 def test_one_compiled_graph_holds_every_op_and_its_gradient(device):
     traceable = [op for op in CALLS if op not in SIZED_BY_VALUES]
 
@@ -106,6 +109,7 @@ def test_result_sized_by_values_compiles_as_pytorchs_op(op):
         assert_close(compiled(*inputs), CALLS[op](TORCH, *inputs))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "op", ["sum", "mean", "prod", "vector_norm", "var_mean", "kron", "vstack", "addmm", "bmm", "mv", "conv2d"]
 )

@@ -7,11 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves
 
 import kernport
 from kernport import ops
-from kernport.testing import compare_with_pytorch
 from layouts import (
     DEVICE,
     HAS_GPU,
@@ -116,13 +114,7 @@ def deterministic(is_on):
 
 
 def check(chip, data, op, *args, frozen=(), **keywords):
-    results = tree_leaves(kernport.get_op(op).spec.reference(*args, **keywords))
-    upstream = data.draw(upstreams) if all(result.dim() for result in results) else "dense"
-    if all(tensor.numel() for tensor in tree_leaves(args) if isinstance(tensor, torch.Tensor)):
-        assert_as_pytorch(chip, op, *args, keywords, upstream=upstream, frozen=frozen)
-    else:  # an empty tensor needs no kernel, also in a list
-        with kernport.simulate(chip), kernport.strict():
-            assert compare_with_pytorch(op, (*args, keywords), upstream, frozen) == []
+    assert_as_pytorch(chip, op, *args, keywords, upstream=data.draw(upstreams), frozen=frozen)
 
 
 @pytest.mark.parametrize("op", ["sum", "mean"])

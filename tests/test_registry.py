@@ -58,6 +58,7 @@ def test_unknown_name_is_answered_with_the_nearest(ask, nearest):
         ask()
 
 
+@pytest.mark.quick
 def test_explain_reports_the_plans_that_run(plans, device):
     x = torch.randn(2, 70000, device=device, requires_grad=True)
     explanation = kernport.explain("log_softmax", x, dim=-1)
@@ -88,6 +89,7 @@ def test_import_is_quick_and_listing_imports_no_triton(tmp_path):
     assert float(seconds) < 0.2
 
 
+@pytest.mark.quick
 def test_without_triton_the_registry_and_the_reference_work():
     output = run_python("""
         import sys

@@ -18,10 +18,11 @@ from kernport.bench.peers import OURS
 from kernport.cli.workload import timed_device
 from kernport.records import Needless
 from kernport.runtime.observation import Observation, observing
-from kernport.runtime.plan import poisoning_allocator
 from kernport.runtime.scope import scoped
+from kernport.runtime.warm_path import poisoning_allocator
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("op", any_call.OPS)
 def test_call_is_right_after_any_of_its_allocations_has_failed(device, op):
     def allocate(make):

@@ -142,6 +142,7 @@ def test_exported_and_fx_graphs_hold_the_op_not_an_empty_tensor(device):
         assert_close(graph(x), theirs(x))
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "transform",
@@ -150,7 +151,10 @@ def test_exported_and_fx_graphs_hold_the_op_not_an_empty_tensor(device):
         lambda function: torch.func.grad(lambda x: function(x).square().sum()),
         torch.func.jacfwd,
         lambda function: torch.compile(torch.func.vmap(function), fullgraph=True, backend="aot_eager"),
-        lambda function: lambda x: torch.jit.trace(function, torch.zeros_like(x))(x),
+        pytest.param(
+            lambda function: lambda x: torch.jit.trace(function, torch.zeros_like(x))(x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
     ],
     ids=["vmap", "grad", "jacfwd", "compiled vmap", "jit.trace"],
 )

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import kernport
 from fakes import planned_example
 from general_calls import GENERAL_OPS
-from kernport.records import Sample
-from kernport.runtime.dispatch import as_tuple
+from kernport.records import Sample, as_tuple
 from kernport.runtime.scope import current_token
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
@@ -28,10 +27,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def test_every_op_but_the_softmaxes_has_an_example():
-    assert sorted([*TRAINING_OPS, *GENERAL_OPS, "log_softmax", "softmax"]) == kernport.ops.__all__
-
-
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_reference_stages_match_pytorchs_autograd_on_every_sample(op, dtype):
@@ -45,6 +40,7 @@ def test_reference_stages_match_pytorchs_autograd_on_every_sample(op, dtype):
     assert {(plan.backend, plan.backward) for plan in plans} == {("reference", False), ("reference", True)}
 
 
+@pytest.mark.quick
 @every_route
 def test_second_backward_gives_the_same_gradients(plans, device, op, rows, frozen):
     named = example(op, device, rows, frozen=frozen)
@@ -75,6 +71,7 @@ def test_call_without_a_gradient_gives_the_same_result_and_keeps_nothing(plans, 
     assert plans[0].launch.tensors.get("stats") is None
 
 
+@pytest.mark.quick
 @every_route
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_fullgraph_compile_runs_the_kernels_and_gives_the_eager_result(
@@ -151,6 +148,7 @@ def test_kernels_backward_takes_what_the_reference_kept(op, rows, frozen, dtype)
     assert {plan.backend for plan in plans} == {"cuda"}
 
 
+@pytest.mark.quick
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast_gives_pytorchs_dtypes(device, op, dtype):

@@ -3,8 +3,9 @@
 import torch
 
 import kernport
+from general_calls import GENERAL_OPS
 from kernport.ops.samples.common import labels
-from kernport.runtime.dispatch import as_tuple
+from kernport.records import as_tuple
 from kernport.testing.comparison import find_leaves
 from kernport.testing.conformance import tensor_maker
 
@@ -41,6 +42,9 @@ CALLS = {
     "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
 }
+# An op that no list names is tested on its spec's example.
+for _op in sorted({*kernport.ops.__all__} - {*CALLS, *GENERAL_OPS, "log_softmax", "softmax"}):
+    CALLS[_op] = lambda make, n, op=_op: kernport.get_op(op).spec.example(make(n, 24), -1)
 TRAINING_OPS = list(CALLS)
 TEACHER = ("teacher_input", "teacher_weight")
 

@@ -11,8 +11,8 @@ import torch
 from kernport.ops.catalog import find_operator
 from kernport.records import Config, OpSpec, Options, Tensors
 from kernport.runtime.binding import Load
-from kernport.runtime.dispatch import needs_reference
 from kernport.runtime.execution import plan_for
+from kernport.runtime.interception import needs_reference
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import current_scope
 from kernport.runtime.selection import select

@@ -15,8 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
 from kernport.errors import summarize
-from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, dtype_name, split_keywords
-from kernport.runtime.dispatch import as_tuple
+from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, as_tuple, dtype_name, split_keywords
 from kernport.runtime.plumbing import Runtime
 
 _REPEATS = 15

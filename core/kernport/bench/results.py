@@ -58,7 +58,7 @@ class Row:
 
     @property
     def forward_floor_share(self) -> float | None:
-        return self.floor and self.floor.forward_us / self.timings[OURS].forward_us
+        return self.floor.forward_us / self.timings[OURS].forward_us if self.floor else None
 
     def floor_share(self, name: str = OURS) -> float | None:
         least, taken = self.floor and self.floor.both_us, self.timings[name].both_us

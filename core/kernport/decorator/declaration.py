@@ -38,12 +38,11 @@ class Declaration:
 
 def declare(
     function: Any,
-    *,
-    axes: Mapping[str, str] | None = None,
-    tile: Sequence[str] | None = None,
-    configs: Sequence[Config] = (),
-    live_tiles: int | None = None,
-    loops: bool = False,
+    axes: Mapping[str, str] | None,
+    tile: Sequence[str] | None,
+    configs: Sequence[Config],
+    live_tiles: int | None,
+    loops: bool,
 ) -> Declaration:
     if not inspect.isfunction(getattr(function, "fn", None)) or hasattr(function, "base_fn"):
         raise TypeError(f"kernport.portable goes directly above @triton.jit, but got {function!r}")

@@ -29,7 +29,16 @@ def portable(
     live_tiles: int | None = None,
     loops: bool = False,
 ) -> Callable[[Any], PortableKernel]: ...
-def portable(function: Any = None, /, **settings: Any) -> Any:
+def portable(
+    function: Any = None,
+    /,
+    *,
+    axes: Mapping[str, str] | None = None,
+    tile: Sequence[str] | None = None,
+    configs: Sequence[Config] = (),
+    live_tiles: int | None = None,
+    loops: bool = False,
+) -> Any:
     """Give a `@triton.jit` kernel the active backend's warp count, pruning, cached launch and simulation.
 
     axes: the tile sizes that the backend may choose, each with the argument that gives its extent.
@@ -40,13 +49,15 @@ def portable(function: Any = None, /, **settings: Any) -> Any:
     """
 
     def decorate(jitted: Any) -> PortableKernel:
-        return PortableKernel(declare(jitted, **settings))
+        return PortableKernel(declare(jitted, axes, tile, configs, live_tiles, loops))
 
     return decorate if function is None else decorate(function)
 
 
 class PortableKernel:
     """Launch it as `kernel[grid](...)`, which returns the plan. `function` is the undecorated kernel."""
+
+    function: Any
 
     def __init__(self, declaration: Declaration) -> None:
         self.function = declaration.function

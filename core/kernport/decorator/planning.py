@@ -20,7 +20,7 @@ from kernport.runtime.execution import check_one_device, unaddressable
 from kernport.runtime.launcher import OpenRunner, load_open
 from kernport.runtime.observation import recorded
 from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.plan import Plan, Refusal, kernel_error
+from kernport.runtime.plan import MEMORY_ERRORS, Plan, Refusal, kernel_error
 from kernport.runtime.scope import Scope
 from kernport.runtime.unrolling import listed, numbered, unrolled
 from kernport.tuning.limits import check_config, check_grid
@@ -181,7 +181,7 @@ def _warm_path(
         fit=fit,
         runner=runner,
         plan=plan,
-        memory_errors=(torch.OutOfMemoryError, MemoryError),
+        memory_errors=MEMORY_ERRORS,
         explained=partial(_explained, plan),
         **chosen,
     )

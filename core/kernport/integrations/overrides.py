@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kernport.records import AtenOp, bypass
 from kernport.runtime import plan_cache
-from kernport.runtime.dispatch import Operator, is_eager
+from kernport.runtime.dispatch import Operator
 from kernport.runtime.execution import has_kernel
+from kernport.runtime.interception import is_eager
 from kernport.runtime.ownership import find_server
 from kernport.runtime.scope import Scope, current_token
 

@@ -15,7 +15,7 @@ from kernport.ops import geglu, swiglu
 from kernport.ops.catalog import built_in
 from kernport.ops.common import as_matrix
 from kernport.ops.linear_losses.heads import autocast_head
-from kernport.runtime.dispatch import is_eager
+from kernport.runtime.interception import is_eager
 from kernport.runtime.scope import current_token
 
 OPS = {"silu": "swiglu", "gelu_tanh": "geglu", "gelu": "geglu"}

@@ -6,10 +6,12 @@ rest of `import kernport`.
 
 from kernport.errors import UnknownNameError as _UnknownNameError
 from kernport.ops import catalog as _catalog
-from kernport.ops.class_losses import cross_entropy
-from kernport.ops.divergences import jsd, kl_div
+from kernport.ops.class_losses.spec import cross_entropy
+from kernport.ops.divergences.jensen_shannon import jsd
+from kernport.ops.divergences.kullback_leibler import kl_div
 from kernport.ops.gated import geglu, swiglu
-from kernport.ops.linear_losses import linear_cross_entropy, linear_jsd
+from kernport.ops.linear_losses.class_losses import linear_cross_entropy
+from kernport.ops.linear_losses.divergences import linear_jsd
 from kernport.ops.norms import add_rms_norm, layer_norm, rms_norm
 from kernport.ops.rotary import rope
 from kernport.ops.softmaxes import log_softmax, softmax

@@ -19,6 +19,11 @@ def is_floating(*values: Any) -> bool:
     return True
 
 
+def settled(condition: Any) -> bool:
+    """A real bool, also from symbolic sizes. torch 2.7's compiler cannot trace `bool()` of those."""
+    return True if condition else False  # noqa: SIM210
+
+
 def is_autocast(input: Any) -> bool:
     """Whether autocast is on for this tensor's device, and would touch its dtype."""
     if not (_is_any_autocast_enabled() and isinstance(input, torch.Tensor)):

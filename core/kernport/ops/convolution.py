@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from kernport.ops.catalog import define
-from kernport.ops.common import NOT_FLOATING, another_like, is_floating
+from kernport.ops.common import NOT_FLOATING, another_like, is_floating, settled
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import convolution as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, refused
@@ -59,7 +59,7 @@ def _conv2d(
 def _pair(value: Any) -> tuple[int, int] | None:
     if type(value) is int:
         return value, value
-    values = value if isinstance(value, tuple | list) else [value]
+    values = value if isinstance(value, (tuple, list)) else [value]
     if not 1 <= len(values) <= 2:
         return None
     first, last = as_integer(values[0]), as_integer(values[-1])
@@ -89,7 +89,7 @@ def _batched(images: Tensor) -> Tensor:
 def _has_channels_last(images: Tensor) -> bool:
     # The first test is for speed: it settles most contiguous tensors.
     is_possible = images.stride(-3) <= images.stride(-1)
-    return bool(is_possible and suggest_memory_format(_batched(images)) == torch.channels_last)
+    return settled(is_possible and suggest_memory_format(_batched(images)) == torch.channels_last)
 
 
 def _is_planar(input: Tensor, weight: Tensor) -> bool:

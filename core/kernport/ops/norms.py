@@ -244,7 +244,7 @@ def _describe(
             found == tuple(shape) for found in (input.shape[-len(shape) :], *(p.shape for p in parameters))
         )
         and (residual is None or residual.shape == input.shape)
-        and all(isinstance(number, int | float) for number in (eps, offset))
+        and all(isinstance(number, (int, float)) for number in (eps, offset))
         and is_floating(*parameters)
         and (dtype or not centers or all(p.dtype in (input.dtype, torch.float32) for p in parameters))
     )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from kernport.ops.common import is_autocast
-from kernport.runtime.dispatch import constant_while_tracing
+from kernport.runtime.interception import constant_while_tracing
 
 
 def lowered(*values: Any) -> tuple[Any, ...]:

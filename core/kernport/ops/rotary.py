@@ -14,6 +14,7 @@ from kernport.ops.common import (
     check_floating,
     check_same_shape,
     is_floating,
+    settled,
     wants_gradient,
 )
 from kernport.ops.samples import rotary as samples
@@ -79,7 +80,7 @@ def _lies_by_token(x: Tensor) -> bool:
 
     Its result and its gradient then get that layout too, so that no view of them needs a copy.
     """
-    return bool(x.dim() == 4 and not x.is_contiguous() and 0 < x.stride(1) < x.stride(2))
+    return settled(x.dim() == 4 and not x.is_contiguous() and 0 < x.stride(1) < x.stride(2))
 
 
 def _stage(

@@ -88,11 +88,11 @@ def _bicubic_arguments(
 
 
 def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any) -> Staged:
-    if not (isinstance(input, Tensor) and isinstance(output_size, list | tuple)):
+    if not (isinstance(input, Tensor) and isinstance(output_size, (list, tuple))):
         return IRREGULAR
     size = tuple([_as_side(side) for side in output_size])
     for scale in scales:
-        if not (scale is None or isinstance(scale, int | float)):
+        if not (scale is None or isinstance(scale, (int, float))):
             return IRREGULAR
     if any(side is None for side in size):
         return IRREGULAR

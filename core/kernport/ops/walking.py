@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernport.records import FLOAT_DTYPES, Kernel, Options, Problem, TensorInfo, Tensors, Walk, axes_of
-from kernport.runtime.dispatch import is_eager
+from kernport.runtime.interception import is_eager
 
 REAL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 IRREGULAR = "PyTorch reads these arguments in a way of its own"
@@ -61,7 +61,7 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
         if is_ready or value.requires_grad or not (value.is_cpu and is_eager((value,))):
             return value.to(input.device, input.dtype)
         value = value.item()  # to check its range, and because a graph cannot capture a copy to the device
-    if not isinstance(value, int | float | complex):
+    if not isinstance(value, (int, float, complex)):
         return None
     if input.dtype != torch.bool and not input.is_complex():
         limits = (torch.finfo if input.is_floating_point() else torch.iinfo)(input.dtype)

@@ -4,7 +4,18 @@ from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
 from kernport.records.device import FLOAT8_DTYPES, FLOAT_DTYPES, DeviceProfile
 from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
-from kernport.records.op import AtenOp, Backward, Formula, Needless, OpSpec, Options, Problem, Stage, Tensors
+from kernport.records.op import (
+    AtenOp,
+    Backward,
+    Formula,
+    Needless,
+    OpSpec,
+    Options,
+    Problem,
+    Stage,
+    Tensors,
+    as_tuple,
+)
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
 from kernport.records.tensor import Descriptor, TensorInfo, dtype_name
 from kernport.records.walk import Axis, Walk, axes_of, merged
@@ -41,6 +52,7 @@ __all__ = [
     "Tensors",
     "Tolerance",
     "Walk",
+    "as_tuple",
     "axes_of",
     "dtype_name",
     "kernel_family",

@@ -23,6 +23,10 @@ Options = tuple[Any, ...]
 """Its other arguments. They key the plan cache, so they are hashable and in one canonical form."""
 
 
+def as_tuple(outputs: Any) -> Tensors:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
 class Needless(str):
     """As the reason for running no kernel: there is nothing to compute, so even `strict()` allows it."""
 

@@ -16,7 +16,8 @@ from kernport.records import Config, Launch, Problem, TensorInfo, Tensors
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.runtime.binding import Prepare, list_bindings
 from kernport.runtime.ownership import Ownership
-from kernport.runtime.plan import counted_allocator, kernel_error
+from kernport.runtime.plan import MEMORY_ERRORS, kernel_error
+from kernport.runtime.warm_path import counted_allocator
 from kernport.tuning.autotuner import Contest, Tuning
 
 _REPEATS = 9
@@ -56,7 +57,7 @@ class Autotuning:
             try:
                 copies = self._copies(self._tensors)
                 return contest.run(partial(self._time, backend, launch, configs, copies))
-            except (torch.OutOfMemoryError, MemoryError):
+            except MEMORY_ERRORS:
                 _logger.warning("Kernport has too little memory to tune %s.", launch.kernel.name)
                 return None
 
@@ -87,7 +88,7 @@ class Autotuning:
         try:
             call()
             seconds = self._runtime.device_time(call, _REPEATS)
-        except (torch.OutOfMemoryError, MemoryError):
+        except MEMORY_ERRORS:
             raise
         except Exception as error:
             raise kernel_error(backend, launch, config, error) from error

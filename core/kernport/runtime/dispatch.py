@@ -13,17 +13,21 @@ from itertools import zip_longest
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._autograd import _get_current_graph_task_keep_graph as _graph_is_kept
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors
+from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors, as_tuple
 from kernport.runtime import plan_cache
 from kernport.runtime.execution import Run, execute, find_run, has_kernel, no_kernel_error
-from kernport.runtime.ownership import find_server
+from kernport.runtime.interception import (
+    has_only_reference,
+    has_subclass,
+    is_eager,
+    is_intercepted,
+    is_seldom_faster,
+    is_strict,
+    needs_reference,
+)
 from kernport.runtime.plan import Plan
 from kernport.runtime.schemas import TensorArguments
 from kernport.runtime.scope import Scope, current_token
@@ -32,8 +36,6 @@ from kernport.runtime.updates import Updates
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
-_TRACEABLE = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _UNTRACEABLE = "it is traced, and the size of its result depends on values"
 _library = torch.library.Library("kernport", "FRAGMENT")
 
@@ -77,7 +79,7 @@ class Operator(Generic[P, R]):
                 _decline(spec.name, False, token, staged)
                 return outputs
             tensors, options = staged
-            if not _is_intercepted():
+            if not is_intercepted():
                 try:
                     shortcuts = find_shortcuts((spec, token, options, is_grad_enabled(), len(tensors)), ())
                 except TypeError:  # an option that cannot be hashed
@@ -97,7 +99,7 @@ class Operator(Generic[P, R]):
         """The op, on the tensors and options that the spec's `arguments` gives."""
         if is_eager(tensors):
             return self._eager_run(token, tensors, options)(*tensors)
-        if _has_subclass(tensors):
+        if has_subclass(tensors):
             for handler in subclass_handlers:
                 if (results := handler(self, token, tensors, options)) is not NotImplemented:
                     return results
@@ -140,7 +142,7 @@ class Operator(Generic[P, R]):
             "backward": staticmethod(lambda ctx, *upstream: backward(ctx, ctx.needs_input_grad, upstream)),
         }
         function = type(f"Kernport{spec.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-        # `Function.apply` adds microseconds to look for torch.func, which `_is_intercepted` has ruled out.
+        # `Function.apply` adds microseconds to look for torch.func, which `is_intercepted` has ruled out.
         return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _save(self, ctx: Any, token: str, tensors: Tensors, options: Options, outputs: Any) -> None:
@@ -209,7 +211,7 @@ class Operator(Generic[P, R]):
         if is_dynamo_compiling() and has_only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         if stage is self.spec.forward:
-            if _is_seldom_faster(self.spec.name, tensors[0].device, token):
+            if is_seldom_faster(self.spec.name, tensors[0].device, token):
                 return stage.reference(*tensors, *options)
             outputs = self._forward_op(
                 *self._tensor_arguments.grouped(tensors), *options, token + self._stamp
@@ -232,7 +234,9 @@ class Operator(Generic[P, R]):
 
 
 def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:
-    return tuple([gradient if needed else None for gradient, needed in zip_longest(gradients, needs_grad)])
+    """One for each input, though a backward may have fewer outputs, or further ones."""
+    paired = zip_longest(gradients[: len(needs_grad)], needs_grad)
+    return tuple([gradient if needed else None for gradient, needed in paired])
 
 
 def _call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -244,60 +248,9 @@ def _call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kw
     return operator.call_staged(token, *staged)
 
 
-def as_tuple(outputs: Any) -> Tensors:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
-def needs_reference(tensors: Tensors) -> str | None:
-    """Why neither a kernel nor the registered op would keep PyTorch's behaviour."""
-    if _is_transformed():
-        return "it runs under a torch.func transform"
-    if not is_dynamo_compiling() and _is_tracing():
-        return "it runs under torch.jit.trace"
-    if tensors[0] is None:
-        return "the input is None"
-    if _has_subclass(tensors):
-        return "an input is not a plain tensor"
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        return "it runs under forward-mode AD"
-    return None
-
-
-def _has_subclass(tensors: Tensors) -> bool:
-    """A collective's pending result does not count: it waits, and hands the registered op a plain tensor."""
-    return any(
-        tensor is not None
-        and type(tensor) not in _TRACEABLE
-        and type(tensor).__name__ != "AsyncCollectiveTensor"
-        for tensor in tensors
-    )
-
-
-def is_eager(tensors: Tensors) -> bool:
-    """Whether these are plain tensors, and nothing traces or transforms the call."""
-    return not _is_intercepted() and _are_plain(tensors)
-
-
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:
-    if _is_strict(token) and not isinstance(reason, Needless):
+    if is_strict(token) and not isinstance(reason, Needless):
         raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
-
-
-def _is_intercepted() -> bool:
-    """Whether a tracer, a mode or a transform must see the call."""
-    return bool(
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
-
-
-def _are_plain(tensors: Tensors) -> bool:
-    return _PLAIN.issuperset(map(type, tensors)) and not (tensors and tensors[0] is None)
 
 
 def _unstamped(scope: str) -> str:
@@ -308,38 +261,3 @@ def _unstamped(scope: str) -> str:
 @functools.lru_cache(maxsize=64)
 def _insisting(scope: str) -> str:
     return replace(Scope.decode(_unstamped(scope)), insists=True).encode()
-
-
-def constant_while_tracing(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.assume_constant_result`, without its second of importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@constant_while_tracing
-def _is_transformed() -> bool:
-    return _are_functorch_transforms_active()
-
-
-@constant_while_tracing
-def _is_strict(token: str) -> bool:
-    return Scope.decode(token).strict
-
-
-@constant_while_tracing
-def has_only_reference(op: str, device: torch.device, token: str) -> bool:
-    scope = Scope.decode(token)
-    return not scope.strict and find_server(op, device, scope) is None
-
-
-@constant_while_tracing
-def _is_seldom_faster(op: str, device: torch.device, token: str) -> bool:
-    """A registered op would hide from a compiler a call that mostly ends in the vendor's library anyway."""
-    question = _is_seldom_faster, op, device, token
-    if (answer := plan_cache.answers.get(question)) is None:
-        scope = Scope.decode(token)
-        ownership = None if scope.strict else find_server(op, device, scope)
-        kernels = ownership.forward_kernels(op) if ownership else []
-        answer = bool(kernels) and all(kernel.seldom_faster for kernel in kernels)
-        plan_cache.keep(plan_cache.answers, question, answer)
-    return bool(answer)

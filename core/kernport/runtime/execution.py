@@ -12,10 +12,11 @@ from kernport.errors import NoKernelError
 from kernport.records import Needless, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
 from kernport.runtime.observation import observation_of, recorded
-from kernport.runtime.plan import Plan, kernel_call, poisoning_allocator
+from kernport.runtime.plan import Plan
 from kernport.runtime.scope import Scope
 from kernport.runtime.selection import select
 from kernport.runtime.shortcuts import add_shortcut
+from kernport.runtime.warm_path import kernel_call, poisoning_allocator
 
 _find_shortcuts = plan_cache.shortcuts.get
 

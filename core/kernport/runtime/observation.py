@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernport.runtime.plan import DeviceAllocator, Plan
+from kernport.runtime.plan import Plan
 from kernport.runtime.scope import Scope, scoped
+from kernport.runtime.warm_path import DeviceAllocator
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from kernport.records import DeviceProfile, TensorInfo
 class Runtime:
     """The default plumbing, on `torch.<device type>`. A plugin overrides what its vendor does otherwise."""
 
+    profile: DeviceProfile
     direct_launch = False
     """Whether Triton's compiled kernels here take raw pointers and `current_stream`'s handle.
 

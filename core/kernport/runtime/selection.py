@@ -29,8 +29,9 @@ from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.launcher import load_on_device
 from kernport.runtime.observation import observation_of
 from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.plan import Plan, Refusal, kernel_error, poisoning_allocator
+from kernport.runtime.plan import Plan, Refusal, kernel_error
 from kernport.runtime.scope import Scope
+from kernport.runtime.warm_path import poisoning_allocator
 
 _EMPTY = Needless("an empty tensor needs no kernel")
 

@@ -9,9 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernport.ops.catalog import find_operator
-from kernport.records import OpSpec, TensorInfo
+from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
-from kernport.runtime.dispatch import as_tuple
 from kernport.testing.accuracy import find_inaccuracy
 
 
@@ -177,7 +176,7 @@ def with_layout(values: torch.Tensor, layout: str) -> torch.Tensor:
         return values.transpose(0, -1).contiguous().transpose(0, -1)
     if layout == "strided":
         return torch.stack([values, values], -1)[..., 0]
-    return values[:1].expand_as(values) if layout == "broadcast" else values
+    return values[:1].expand_as(values) if layout == "broadcast" and values.dim() else values
 
 
 def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:

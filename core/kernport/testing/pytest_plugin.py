@@ -13,7 +13,7 @@ from kernport.testing.conformance import Case, cases, run_case
 from kernport.testing.summary import NO_KERNEL_RAN, as_record, failure_lines, summarize_target, summary_lines
 from kernport.testing.targets import find_targets
 
-_SWITCH = "kernport_conformance"
+SWITCH = "kernport_conformance"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -22,10 +22,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
-    if name != _SWITCH:
+    if name != SWITCH:
         return None
     if not isinstance(obj, str):
-        raise collector.CollectError(f"{_SWITCH} must be a backend's name, not {obj!r}")
+        raise collector.CollectError(f"{SWITCH} must be a backend's name, not {obj!r}")
     return _Backend.from_parent(collector, name=obj)
 
 
@@ -49,7 +49,7 @@ class _CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         outcome = run_case(self.case)
-        self.user_properties.append((_SWITCH, as_record(outcome)))
+        self.user_properties.append((SWITCH, as_record(outcome)))
         if outcome.status == "skipped":
             pytest.skip(outcome.problems[0])
         if outcome.status == "failed":
@@ -65,7 +65,7 @@ class _Summary:
         self._records: dict[str, list[dict[str, Any]]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        record: Any = dict(report.user_properties).get(_SWITCH)
+        record: Any = dict(report.user_properties).get(SWITCH)
         if record and report.when == "call":
             self._records.setdefault(record["target"], []).append(record)
 

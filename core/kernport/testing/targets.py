@@ -16,7 +16,7 @@ from kernport.runtime.ownership import Ownership, find_ownership
 from kernport.runtime.scope import current_scope, scoped, simulate, strict
 
 # On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
-_SMALL_CHIP = {"cores": 4, "cache_bytes": 0}
+SMALL_CHIP: Mapping[str, Any] = {"cores": 4, "cache_bytes": 0}
 _TUNING_HOOKS = ("kernport_prune_configs", "kernport_num_warps")
 
 
@@ -101,6 +101,6 @@ def _places(info: BackendInfo, simulated: str | None, hardware: bool) -> list[Ta
 def _as_small_chip(targets: Sequence[Target]) -> list[Target]:
     """The first of them, unless it is that small already."""
     ownership = targets[0].ownership() if targets else None
-    if ownership and any(getattr(ownership.profile, name) > most for name, most in _SMALL_CHIP.items()):
-        return [replace(targets[0], limits=_SMALL_CHIP)]
+    if ownership and any(getattr(ownership.profile, name) > most for name, most in SMALL_CHIP.items()):
+        return [replace(targets[0], limits=SMALL_CHIP)]
     return []

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from kernport.ops.class_losses.formulas import class_dim
 from kernport.ops.linear_losses.heads import LATE
-from kernport.records import Options, Tensors
-from kernport.runtime.dispatch import Operator, as_tuple
+from kernport.records import Options, Tensors, as_tuple
+from kernport.runtime.dispatch import Operator
 
 _NO_TARGET = -(2**31)
 

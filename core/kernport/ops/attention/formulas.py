@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.ops.common import widened
+from kernport.ops.common import settled, widened
 from kernport.records import Tensors
 
 _LOWEST = torch.finfo(torch.float32).min
+
+_FUSES_SHARED_HEADS_ON_CPU = torch.__version__ >= "2.9"
 
 
 def scale_of(query: Tensor, scale: float | None) -> float:
@@ -34,8 +36,9 @@ def interleaves_heads(tensor: Tensor) -> bool:
 
 
 def result_interleaves(query: Tensor, key: Tensor) -> bool:
-    """On a GPU, PyTorch has no fused kernel for float32 heads that share keys, and gives those contiguous."""
-    return interleaves_heads(query) and not (query.dtype == torch.float32 and _shares_heads(query, key))
+    """Heads that share keys are contiguous where PyTorch may lack a fused kernel for them."""
+    is_fused = query.dtype != torch.float32 and _FUSES_SHARED_HEADS_ON_CPU
+    return interleaves_heads(query) and (is_fused or not _shares_heads(query, key))
 
 
 def _laid_out_as(tensor: Tensor, values: Tensor, interleaved: bool = True) -> Tensor:
@@ -45,7 +48,7 @@ def _laid_out_as(tensor: Tensor, values: Tensor, interleaved: bool = True) -> Te
 
 
 def _shares_heads(query: Tensor, key: Tensor) -> bool:
-    return True if query.dim() > 2 and query.shape[-3] != key.shape[-3] else False  # noqa: SIM210 - no SymBool
+    return settled(query.dim() > 2 and query.shape[-3] != key.shape[-3])
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ def _arguments(
     q, k, v = query.shape, key.shape, value.shape
     if not (
         type(is_causal) is type(enable_gqa) is bool
-        and (scale is None or isinstance(scale, float | int))
+        and (scale is None or isinstance(scale, (float, int)))
         and query.dtype == key.dtype == value.dtype
         and min(len(q), len(k), len(v)) >= 2 + enable_gqa
         and q[-1] == k[-1]

@@ -8,7 +8,3 @@ the target's capped logit. `totals` is the sum of the counted targets' weights, 
 A backward may get the logits of only one shard of the classes. Its kernel's scalars `first_class` and
 `n_classes` then say which of how many, and `target`, `weight`, `stats` and `totals` are those of the whole.
 """
-
-from kernport.ops.class_losses.spec import cross_entropy
-
-__all__ = ["cross_entropy"]

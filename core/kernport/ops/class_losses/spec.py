@@ -31,6 +31,7 @@ from kernport.ops.common import (
     check_result_dtype,
     is_floating,
     loss_dtype,
+    settled,
     wants_gradient,
 )
 from kernport.ops.rows import ordered_problem
@@ -156,7 +157,7 @@ def _save(
 ) -> tuple[Tensors, Options]:
     input = tensors[0]
     # The gradient of transposed logits is transposed too, so that their producer gets a contiguous one.
-    classes_last = bool(input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous())
+    classes_last = settled(input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous())
     return (*tensors, *outputs[1:3]), (*options[:5], (), classes_last, options[-1])
 
 

@@ -88,7 +88,7 @@ def _scatter_arguments(
 
 
 def _index_add_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Staged:
-    if not isinstance(alpha, int | float):
+    if not isinstance(alpha, (int, float)):
         return IRREGULAR
     return _staged(dim, (input, source, index), alpha, are_deterministic_algorithms_enabled())
 

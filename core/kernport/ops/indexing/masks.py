@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.indexing.compacting import compacting_problem, expanding_problem
-from kernport.ops.reductions import sum as sum_over
+from kernport.ops.reductions.totals import sum as sum_over
 from kernport.ops.samples import shapes as samples
 from kernport.ops.walking import (
     IRREGULAR,

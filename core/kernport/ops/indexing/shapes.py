@@ -12,7 +12,7 @@ from torch import Tensor
 from kernport.ops.catalog import define
 from kernport.ops.common import another_like
 from kernport.ops.indexing.problems import zeros_as
-from kernport.ops.reductions import sum as sum_over
+from kernport.ops.reductions.totals import sum as sum_over
 from kernport.ops.rows import wrap_dim
 from kernport.ops.samples import shapes as samples
 from kernport.ops.walking import (
@@ -79,7 +79,7 @@ def _select_scatter_arguments(input: Tensor, src: Tensor, dim: int, index: int) 
 
 
 def _all_tensors(tensors: Any) -> Staged:
-    is_regular = isinstance(tensors, list | tuple) and all(isinstance(tensor, Tensor) for tensor in tensors)
+    is_regular = isinstance(tensors, (list, tuple)) and all(isinstance(tensor, Tensor) for tensor in tensors)
     return (tuple(tensors), ()) if is_regular and tensors else IRREGULAR
 
 

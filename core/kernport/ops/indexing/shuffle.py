@@ -13,7 +13,7 @@ from kernport.ops.catalog import define
 from kernport.ops.samples import shapes as samples
 from kernport.ops.walking import IRREGULAR, REAL_DTYPES, Staged, as_integer, kernels_for, walking_problem
 from kernport.records import AtenOp, Benchmark, Needless, OpSpec, Problem, Stage, TensorInfo, Walk, axes_of
-from kernport.runtime.dispatch import has_only_reference
+from kernport.runtime.interception import has_only_reference
 from kernport.runtime.scope import current_token
 
 _FACTORS = 0x7FEB352D, -0x7B935975

@@ -33,7 +33,7 @@ from kernport.ops.walking import (
     refused,
 )
 from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Stage, TensorInfo, Tensors
-from kernport.runtime.dispatch import is_eager
+from kernport.runtime.interception import is_eager
 
 Indices = Sequence[Tensor | None]
 
@@ -76,7 +76,7 @@ def _coordinates(ndim: int, count: int) -> TensorInfo:
 
 def _as_positions(input: Any, indices: Any) -> list[Tensor | None] | str:
     """On the input's device, with each mask as the coordinates of what it marks."""
-    if not (isinstance(input, Tensor) and isinstance(indices, list | tuple)):
+    if not (isinstance(input, Tensor) and isinstance(indices, (list, tuple))):
         return IRREGULAR
     found: list[Tensor | None] = []
     for index in indices:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, another_like, is_floating, wants_gradient
-from kernport.ops.indexing import kron
+from kernport.ops.indexing.shapes import kron
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.products.problems import problem_of, product_problem, product_work, tiled_kernels
-from kernport.ops.reductions import sum as sum_over
+from kernport.ops.reductions.totals import sum as sum_over
 from kernport.ops.samples import products as samples
 from kernport.ops.walking import IRREGULAR, SQUARE, Staged, broadcast_shape, by_position, kernels_for, refused
 from kernport.records import (

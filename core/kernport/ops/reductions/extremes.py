@@ -58,7 +58,7 @@ def _argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Ten
 
 
 def _one_dim(input: Tensor, dim: Any = None, keepdim: bool = False) -> Staged:
-    return IRREGULAR if isinstance(dim, list | tuple) else staged(input, dim, keepdim)
+    return IRREGULAR if isinstance(dim, (list, tuple)) else staged(input, dim, keepdim)
 
 
 def _extreme_arguments(input: Tensor, dim: Any = None, keepdim: bool = False) -> Staged:

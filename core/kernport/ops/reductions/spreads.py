@@ -62,7 +62,7 @@ def _var_mean_arguments(
         correction = 1 if unbiased is None else int(unbiased) if type(unbiased) is bool else None
     elif unbiased is not None:
         return IRREGULAR
-    if not isinstance(correction, int | float):
+    if not isinstance(correction, (int, float)):
         return IRREGULAR
     return staged(input, dim, keepdim, None, float(correction))
 
@@ -72,7 +72,7 @@ def _norm_arguments(
 ) -> Staged:
     if dtype is None and _is_any_autocast_enabled() and is_autocast(x) and not x.is_cpu:
         dtype = torch.float32
-    return staged(x, dim, keepdim, dtype, float(ord)) if isinstance(ord, int | float) else IRREGULAR
+    return staged(x, dim, keepdim, dtype, float(ord)) if isinstance(ord, (int, float)) else IRREGULAR
 
 
 def _settle_moments(input: Tensor, dims: Any, count: int, dtype: Any, correction: float) -> Reduced | str:

@@ -70,7 +70,7 @@ def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parame
     elif dim is None:
         dims = None
     else:
-        dims = tuple(map(as_integer, dim if isinstance(dim, list | tuple) else [dim]))
+        dims = tuple(map(as_integer, dim if isinstance(dim, (list, tuple)) else [dim]))
     is_regular = type(keepdim) is bool and (dtype is None or isinstance(dtype, torch.dtype))
     if not (is_regular and isinstance(input, Tensor)) or (dims and None in dims):
         return IRREGULAR

@@ -71,7 +71,7 @@ def _mean_arguments(input: Tensor, dim: Dims = None, keepdim: bool = False, *, d
 
 
 def _prod_arguments(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Staged:
-    if isinstance(dim, list | tuple):
+    if isinstance(dim, (list, tuple)):
         return IRREGULAR
     return staged(input, dim, keepdim, torch.float32 if dtype is None and is_autocast(input) else dtype)
 
