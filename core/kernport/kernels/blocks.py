@@ -29,6 +29,8 @@ from kernport.kernels.vectors import body_start, cut_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
+__all__ = ["dense_starts", "load_wide", "row_starts"]
+
 VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
 """For `do_not_specialize`, so that a new size compiles nothing."""
 

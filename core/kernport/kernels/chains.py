@@ -10,6 +10,8 @@ import triton.language as tl
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
+__all__ = ["Chain"]
+
 
 class Chain:
     """Builds a schedule's runner from launches that name their tensors.

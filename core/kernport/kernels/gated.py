@@ -17,6 +17,8 @@ from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
+__all__ = ["share_and_slope"]
+
 _SQRT_8_OVER_PI = tl.constexpr(1.5957691216057308)
 _CUBIC = tl.constexpr(0.044715)
 

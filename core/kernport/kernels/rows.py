@@ -8,6 +8,11 @@ import triton.language as tl
 from kernport.records import Config, Grid, Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
+__all__ = [
+    "all_tensors", "count_rows", "count_tiles", "index_type", "limited_grid", "moved_bytes", "row_arguments",
+    "row_tensors", "rows_interleave", "rows_per_core", "tile_grid",
+]  # fmt: skip
+
 
 def row_tensors(launch: Launch) -> list[TensorInfo]:
     """The tensors that are seen as rows, which leaves out absent ones and flat ones, such as a weight."""

@@ -10,6 +10,8 @@ from kernport.kernels.rows import row_tensors, rows_interleave
 from kernport.kernels.softmaxes.formulas import exp_for_sum
 from kernport.records import Config, Launch
 
+__all__ = ["run_sums"]
+
 
 @triton.jit
 def fold_runs(x: tl.tensor, peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+__all__ = ["block_columns", "count_turns", "known_multiple", "locate_rows", "pick_tile"]
+
 
 @triton.jit
 def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:

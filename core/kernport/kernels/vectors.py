@@ -12,6 +12,11 @@ import triton.language as tl
 from kernport.kernels.rows import count_rows, row_arguments, row_tensors
 from kernport.records import Launch
 
+__all__ = [
+    "body_start", "cannot_vectorize", "cut_row", "row_offset", "still_packed", "vector_arguments",
+    "vector_columns",
+]  # fmt: skip
+
 _MAX_WIDTH = 2**30
 
 

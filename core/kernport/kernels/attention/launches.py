@@ -13,6 +13,8 @@ from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Grid, Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
+__all__ = ["mask_fills_tile", "widest_head"]
+
 _BY_ROWS = ("q", "k", "v", "y", "dy", "dq", "dk", "dv")
 _MASK_AXES = ("outer", "inner", "head", "row", "key")
 _PACKED_QUERIES = 64

@@ -24,6 +24,8 @@ from kernport.kernels.sums import bind_finish_columns
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
+__all__ = ["Attention", "Gradients", "Split", "Tiled"]
+
 _LEAST_SPAN = 256
 _FEW_KEYS = 128
 _MERGED_PARTS = 16

@@ -10,6 +10,11 @@ from kernport.kernels.blocks import load_wide
 from kernport.kernels.softmaxes.formulas import PADDING
 from kernport.kernels.sums import STRAY
 
+__all__ = [
+    "class_weights", "finish_rows", "load_logits", "load_targets", "logit_gradient", "row_factors",
+    "smoothing_origin", "store_part", "target_weights",
+]  # fmt: skip
+
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:

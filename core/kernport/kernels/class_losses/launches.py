@@ -6,6 +6,8 @@ from typing import Any
 from kernport.kernels.sums import bind_summed_loss
 from kernport.records import Bind, Config, Grid, Launch, Runner
 
+__all__ = ["bind_forward", "live_tiles", "loss_flags"]
+
 PART_KINDS = 4
 """A program's part of the loss: its sum, the z-loss's, and the weights and the count of the targets."""
 

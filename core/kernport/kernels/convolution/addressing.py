@@ -8,6 +8,8 @@ import triton.language as tl
 
 from kernport.kernels.tiles import known_multiple
 
+__all__ = ["carry", "unravel"]
+
 _SIGN = tl.constexpr(-(2**31))
 _AXIS = ("size", "count", "taps", "stride", "origin", "reach", "period", "inverse")
 SIZES = ["n_tiles", "n_images", *(f"{axis}_{name}" for axis in ("row", "col") for name in _AXIS)]

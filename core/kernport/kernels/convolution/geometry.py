@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from kernport.records import Launch
 from kernport.tuning.sizes import ceil_div
 
+__all__ = ["Geometry"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stencil:

@@ -32,6 +32,8 @@ from kernport.kernels.dots import rounds_to_tf32
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div
 
+__all__ = ["Implicit"]
+
 # Without registers, a gathered element's address, its masks and their parts are tiles too.
 _GATHER_BYTES = 32
 

@@ -24,6 +24,8 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
+__all__ = ["Operand"]
+
 _VECTOR_BYTES = 16
 _MOST_ELEMENTS = 8192
 _MOST_CHANNELS = 64

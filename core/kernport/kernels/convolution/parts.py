@@ -14,6 +14,8 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
 from kernport.tuning.sizes import ceil_div
 
+__all__ = ["split_sum"]
+
 _MOST_ELEMENTS = 4096
 _LEAST_STEPS = 4
 _SIZES = ["n_tiles", "n_parts", "width", "taps", "padded", "channels"]

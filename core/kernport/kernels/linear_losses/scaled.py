@@ -16,6 +16,8 @@ from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
+__all__ = ["Scaled", "gradient_scale", "scale_flags"]
+
 _BYTES_AN_ELEMENT = 16
 
 

@@ -21,6 +21,8 @@ from kernport.kernels.sums import bind_finish_loss, loss_parts
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, padded_width
 
+__all__ = ["Named", "PartRunner", "tail_shape"]
+
 Named = Mapping[str, Any]
 """The call's tensors by name. Those with a value for each token are flat, and cut to the tokens at hand."""
 PartRunner = Callable[..., None]

@@ -10,6 +10,8 @@ from kernport.kernels.rows import all_tensors, row_arguments
 from kernport.kernels.sums import bind_finish_columns
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
+__all__ = ["bind_parameter_sums", "count_parameters", "count_sums", "norm_arguments"]
+
 _SUMS = ("dweight", "dbias")
 
 

@@ -10,6 +10,8 @@ import triton.language as tl
 from kernport.kernels.blocks import load_wide
 from kernport.records import Bind, Grid, Launch, Runner, TensorInfo
 
+__all__ = ["bind_with_terms", "finish_sums"]
+
 TERMS = ("bias", "a_scale", "b_scale")
 """The tensors that only `finish_sums` reads."""
 

@@ -17,6 +17,8 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, padded_width
 
+__all__ = ["in_memory_order", "is_transposed", "with_packed_operands"]
+
 _LEAST_REUSE = 256
 _LEAST_MULTIPLIES_A_CORE = 2**20
 _PACKED_TILE = 32, 128

@@ -25,6 +25,8 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
+__all__ = ["Tiled", "accumulate", "choose_precision", "place_tile"]
+
 _MOST_STAGES = 4
 
 

@@ -8,6 +8,11 @@ import triton.language as tl
 
 from kernport.records import Config, Footprint, Launch
 
+__all__ = [
+    "LOWEST", "PADDING", "as_logits", "exp_for_sum", "fold_block", "gradient_sum_bytes", "gradient_terms",
+    "input_gradient", "is_log", "merge_statistics", "normalize", "total_terms", "whole_tile_footprint",
+]  # fmt: skip
+
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 """A running peak starts here and not at -inf, where exp(-inf - -inf) would turn a masked stretch into NaN."""
 PADDING = tl.constexpr(float("-inf"))
