@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import kernport
 from kernport import ops
+from kernport.runtime.binding import list_bindings
+from kernport.runtime.scope import scoped
 from kernport.testing import compare_with_pytorch
 
 INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -164,3 +166,27 @@ def test_declined_calls_say_why_and_still_give_pytorchs_result():
         same(ops.max(x, -x), x.abs())
         with pytest.warns(UserWarning, match="degrees of freedom"):
             assert ops.var_mean(x, 1)[0].isnan().all()
+
+
+def functions_of(plans):
+    return {
+        binding.function.fn.__name__ for plan in plans for binding in list_bindings(plan.launch, plan.config)
+    }
+
+
+@pytest.mark.triton32
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(256, torch.bfloat16), (263, torch.float32), (1001, torch.float16)]
+)
+def test_rows_folded_by_vectors_keep_ties_nans_and_loose_ends(plans, device, width, dtype):
+    x = torch.randn(13, width, device=device).mul(2).round().clamp(-4, 4)
+    x[0], x[1, 0], x[2, -1], x[3, -1], x[3, 1], x[4, 0], x[4, -1] = 3, 9, 9, 9, 9, -9, -9
+    x[5], x[6, -1], x[7, 2], x[7, 100], x[8, 200], x[8, 3] = -inf, nan, nan, nan, nan, inf
+    far_from_zero = torch.randn(13, width, device=device) + 100
+    far_from_zero[0], far_from_zero[1, 0], far_from_zero[2, -1] = 0.1, 1e4, nan
+    with scoped(limits={"cores": 1}):
+        for op, values in ("max", x), ("min", x), ("var_mean", far_from_zero):
+            assert compare_with_pytorch(op, (values.to(dtype), -1), frozen=["input"]) == []
+        variance, mean = ops.var_mean(torch.full((5, width), 3e38, device=device), 1)
+    same(torch.stack([variance, mean]), torch.tensor([[0.0], [3e38]], device=device).expand(2, 5))
+    assert functions_of(plans) == {"fold_vectors"}

@@ -48,12 +48,6 @@ def _stores_along_rows(launch: Launch) -> str | None:
     return "it scatters within contiguous rows a few percent faster"
 
 
-def _pools_few_terms(launch: Launch) -> str | None:
-    if launch.scalars["itemsize"] != 2 or not 128 < launch.sizes["width"] <= 512:
-        return None
-    return "a few hundred terms across memory do not repay pooling the variances of several warps"
-
-
 def _joins_small_pieces(launch: Launch) -> str | None:
     pieces, y = launch.scalars["pieces"], launch.tensor("y")
     if len(pieces) <= 2 or y.span * y.dtype.itemsize >= len(pieces) * _LARGE_PIECE_BYTES:
@@ -129,7 +123,6 @@ _VERDICTS: dict[str, Verdict | str] = {
     "mv_streamed": _multiplies_a_vector,
     "nonzero_compaction": "it finds the positions 1.1 to 1.2 times as fast, whether they are many or few",
     "scatter_put": _stores_along_rows,
-    "var_mean_outer": _pools_few_terms,
     "vstack_pieces": _joins_small_pieces,
 }
 """By kernel."""

@@ -138,12 +138,12 @@ def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -180,9 +180,9 @@ def absorb(
     elif FOLD == "multiply":
         first *= term
     elif FOLD == "max":
-        first = _larger(first, term)
+        first = larger(first, term)
     elif FOLD == "min":
-        first = _smaller(first, term)
+        first = smaller(first, term)
     elif FOLD == "moments":  # Welford's update
         deviation = tl.where(mask, term - first, 0.0)
         first += deviation * (1.0 / tl.cast(turns, tl.float32))
@@ -208,9 +208,9 @@ def collapse(
         last = tl.expand_dims(tl.arange(0, first.shape[AXIS]) == first.shape[AXIS] - 1, 1 - AXIS)
         folded = tl.sum(tl.where(last, tl.cumprod(first, AXIS), 0), AXIS, keep_dims=True)
     elif FOLD == "max" or FOLD == "first_max":
-        folded = tl.reduce(first, AXIS, _larger, keep_dims=True)
+        folded = tl.reduce(first, AXIS, larger, keep_dims=True)
     elif FOLD == "min" or FOLD == "first_min":
-        folded = tl.reduce(first, AXIS, _smaller, keep_dims=True)
+        folded = tl.reduce(first, AXIS, smaller, keep_dims=True)
     else:
         folded, second, third = _pooled(first, second, third, AXIS)
     if FOLD == "first_max" or FOLD == "first_min":

@@ -11,7 +11,7 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 
 LINE_BYTES = 128
 TILES_PER_CORE = 16
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 _MIN_PEELED_WIDTH = 256
 # From here on, a row repays the wider ends of a body that starts on a cache line.
 _MIN_LINED_WIDTH = 16384
@@ -40,10 +40,10 @@ class Reading:
         if not (has_vectors(launch) and x and x.aligned and arguments["x_c0"] == 1):
             return cls(walk=walk, is_inner=is_inner, itemsize=itemsize)
         vector_bytes, is_one_run = arguments["VECTOR"] * itemsize, is_inner and arguments["x_c1"] is None
-        if is_one_run and vector_bytes < _VECTOR_BYTES and walk.width >= _MIN_PEELED_WIDTH:
-            peel = (LINE_BYTES if walk.width >= _MIN_LINED_WIDTH else _VECTOR_BYTES) // itemsize
+        if is_one_run and vector_bytes < VECTOR_BYTES and walk.width >= _MIN_PEELED_WIDTH:
+            peel = (LINE_BYTES if walk.width >= _MIN_LINED_WIDTH else VECTOR_BYTES) // itemsize
             return cls(walk=walk, is_inner=True, itemsize=itemsize, peel=peel, in_vectors=True)
-        if is_one_run and itemsize == 1 and vector_bytes == _VECTOR_BYTES and _only_tests_for_zero(launch):
+        if is_one_run and itemsize == 1 and vector_bytes == VECTOR_BYTES and _only_tests_for_zero(launch):
             return cls(walk=_in_words(walk), is_inner=True, itemsize=4, in_words=True, in_vectors=True)
         return cls(walk=walk, is_inner=is_inner, itemsize=itemsize, in_vectors=vector_bytes >= 8)
 
@@ -56,6 +56,8 @@ class Tiling:
     """How many tiles the results make."""
     steps: int
     """How many tiles of terms each of those folds."""
+    peel: int
+    """The reading's, as far as one tile holds both loose ends."""
 
     @classmethod
     def of(cls, launch: Launch, reading: Reading, config: Config) -> Tiling:
@@ -69,9 +71,12 @@ class Tiling:
             columns = config.meta["RUN"] // reading.itemsize
         most_rows = clamp_to_power_of_two(most_rows, 1, elements)
         block_rows, block_n = shape_tile(launch, walk, elements, max(columns, elements // most_rows))
-        down, across = ceil_div(walk.n_rows, block_rows), ceil_div(walk.width, block_n)
+        peel = min(reading.peel, block_n // 2)
+        whole = min(peel, VECTOR_BYTES // reading.itemsize) or 1
+        body = walk.width // whole * whole
+        down, across = ceil_div(walk.n_rows, block_rows), ceil_div(body, block_n)
         kept_tiles, steps = (down, across) if reading.is_inner else (across, down)
-        return cls(block_rows=block_rows, block_n=block_n, kept_tiles=kept_tiles, steps=steps)
+        return cls(block_rows=block_rows, block_n=block_n, kept_tiles=kept_tiles, steps=steps, peel=peel)
 
 
 def _reduces_inner(walk: Walk) -> bool:

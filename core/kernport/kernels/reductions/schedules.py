@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from kernport.kernels.reductions.by_vectors import fold_vectors
 from kernport.kernels.reductions.combiners import Combiner, find_combiner
 from kernport.kernels.reductions.engine import fold_parts, fold_tiles
-from kernport.kernels.reductions.layouts import LINE_BYTES, TILES_PER_CORE, Reading, Tiling
+from kernport.kernels.reductions.layouts import LINE_BYTES, TILES_PER_CORE, VECTOR_BYTES, Reading, Tiling
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.walks import Walking, has_vectors, walk_arguments
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo, Walk, dtype_name
@@ -18,6 +19,12 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 _LONG_ROW_BYTES = 16384
 # Lanes of different warps meet through shared memory, which so many terms for each of them repay.
 _OUTER_STEPS = 64
+# Where the results still fill the cores, longer lanes exchange still less.
+_UNSPLIT_OUTER_STEPS = 256
+# Moments meet in many instructions, so few lanes share a row: each step takes a run of it.
+_MOST_INNER_STEPS = 32
+_INNER_RUN_BYTES = 512
+_LEAST_WIDTH_BY_VECTORS = 256
 
 
 class Reducing(Walking):
@@ -134,7 +141,7 @@ class Reducing(Walking):
             "BLOCK_N": tiling.block_n,
             "UNROLL": unroll,
             "EVEN": length % (unroll * step) == 0,
-            "PEEL": min(reading.peel, tiling.block_n // 2),
+            "PEEL": tiling.peel,
             "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
         }
@@ -174,7 +181,48 @@ class Outer(Reducing):
     def wants_parts(self, launch: Launch) -> bool:
         return False
 
+    def configs(self, launch: Launch) -> list[Config]:
+        configs, reading = super().configs(launch), Reading.of(launch)
+        if reading.is_inner or not reading.in_vectors:
+            return configs
+        longer = [config.with_meta(STEPS=_UNSPLIT_OUTER_STEPS) for config in configs]
+        fills_cores = 4 * Tiling.of(launch, reading, longer[0]).kept_tiles >= 3 * launch.profile.cores
+        return longer if fills_cores else configs
+
 
 class Inner(Outer):
     def cannot(self, launch: Launch) -> str | None:
         return None if Reading.of(launch).is_inner else "the reduced dims do not run along memory"
+
+    def configs(self, launch: Launch) -> list[Config]:
+        configs, reading = super().configs(launch), Reading.of(launch)
+        if not _folds_by_vectors(launch, reading):
+            return configs
+        if find_combiner(launch).states == 2:  # one state for each vector leaves room for twice the tile
+            return [config.with_meta(BLOCK=2 * config.meta["BLOCK"]) for config in configs]
+        runs = next_power_of_two(reading.walk.width) * reading.itemsize // _INNER_RUN_BYTES
+        meta = {"BLOCK": 2048 // reading.itemsize, "STEPS": clamp_to_power_of_two(runs, 4, _MOST_INNER_STEPS)}
+        return [config.with_meta(**meta) for config in configs]
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        reading, combiner = Reading.of(launch), find_combiner(launch)
+        arguments = self._arguments(launch, config) | combiner.arguments(launch)
+        vector = VECTOR_BYTES // reading.itemsize
+        lanes = arguments["BLOCK_N"] // vector
+        if not (_folds_by_vectors(launch, reading) and lanes >= vector):
+            return super().prepare(launch, config, bind)
+        arguments |= {"VECTOR": vector, "PEEL": min(reading.peel, lanes)}
+        grid, turns = limited_grid(launch, config, arguments["n_kept_tiles"])
+        tensors = [launch.tensors.get(name) for name in ("x", "y", "second")]
+        fold = bind(fold_vectors, grid, tensors, **arguments, **turns)
+        return lambda x, y, second=None: fold(x, y, second)
+
+
+def _folds_by_vectors(launch: Launch, reading: Reading) -> bool:
+    walk, states = reading.walk, find_combiner(launch).states
+    is_one_run = reading.is_inner and reading.in_vectors and len(walk.cols) == 1
+    if states == 1 or not is_one_run or walk.width < _LEAST_WIDTH_BY_VECTORS:
+        return False
+    # Moments gain nothing on long rows without loose ends, and few rows need the wider tile.
+    is_long_and_whole = not reading.peel and walk.width * reading.itemsize >= _LONG_ROW_BYTES
+    return states == 2 or not (is_long_and_whole or walk.n_rows < 4 * launch.profile.cores)
