@@ -221,3 +221,13 @@ def test_autocast_lowers_the_inputs(device):
     with torch.autocast(device.type, torch.bfloat16), observe() as plans:
         assert_close(attention(*tensors), F.scaled_dot_product_attention(*tensors), rtol=0.02, atol=0.01)
     assert plans[0].launch.tensor("q").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "kernel"), [(1, 4096, "split"), (128, 2048, "split"), (512, 512, "described")]
+)
+def test_keys_are_split_only_where_the_queries_are_few_beside_them(queries, keys, kernel):
+    query, key = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
+    with kernport.simulate("h100"), kernport.strict():
+        explanation = kernport.explain("scaled_dot_product_attention", query, key, key)
+    assert explanation.kernel == f"scaled_dot_product_attention_{kernel}"

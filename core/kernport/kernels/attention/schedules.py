@@ -159,6 +159,10 @@ class Split(Tiled):
     def cannot(self, launch: Launch) -> str | None:
         if launch.scalars["CAUSAL"]:
             return "causal queries see no more keys than there are queries"
+        sizes = launch.sizes
+        # Merging a query takes about as long as a tile's step past two keys.
+        if 2 * sizes["batch"] * sizes["heads"] * sizes["queries"] > sizes["keys"]:
+            return "merging its many queries would take longer than the split saves"
         n_parts, _ = self._cut(launch, self.configs(launch)[0])
         return None if n_parts > 1 else "its tiles fill the device, or its keys are few"
 
