@@ -26,10 +26,11 @@ def test_row_of_one_element_has_no_gradient_at_all(device):
     assert torch.autograd.grad(y, x, upstream)[0].tolist() == [[0]] * 50
 
 
-@pytest.mark.parametrize("width", [7, 1000, 40_001])
-def test_constant_row_gives_exactly_the_bias(device, width):
-    x = (1 + torch.rand(6, 1, device=device)).expand(6, width).contiguous()
-    bias = torch.randn(width, device=device)
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [7, 1000, 12_345, 40_001])
+def test_constant_row_gives_exactly_the_bias(device, width, dtype):
+    x = (1 + torch.rand(3, 1, device=device)).to(dtype).expand(3, width).contiguous()
+    bias = torch.randn(width, device=device).to(dtype) / 1000
     assert torch.equal(layer_norm(x, [width], torch.ones_like(bias), bias), bias.expand_as(x))
 
 

@@ -33,7 +33,8 @@ def row_loop_forward(
     n_tiles: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     residual_group_stride: tl.tensor, residual_row_stride: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    CENTERS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
+    CENTERS: tl.constexpr, RECENTERS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = columns_from(0, BLOCK_N, 1, INDEX)
     scale, shift = load_scale(weight_ptr, cols, width, offset), with_bias(0.0, bias_ptr, cols, width)
@@ -43,7 +44,7 @@ def row_loop_forward(
         x_at = group * x_group_stride + rows * x_row_stride + cols
         residual_at = group * residual_group_stride + rows * residual_row_stride + cols
         x = load_input(x_ptr, x_at, residual_ptr, residual_at, sum_ptr, index * width + cols, mask)
-        unit, mean, factor = standardize(x, mask, width, eps, CENTERS)
+        unit, mean, factor = standardize(x, mask, width, eps, CENTERS, RECENTERS)
         store_statistics(stats_ptr, index, in_use, mean, factor, CENTERS)
         y = unit * scale
         if bias_ptr is not None:

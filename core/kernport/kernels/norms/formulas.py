@@ -46,15 +46,17 @@ def with_bias(y: tl.tensor, bias_ptr: tl.tensor, cols: tl.tensor, width: tl.tens
 
 
 @triton.jit
-def recentered(residue: tl.tensor, squares: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """From a row's sum and sum of squares around a rough mean: that mean's error, and the true squares.
-
-    A rounding of the mean would show in a row that is far from zero or constant, as would a GPU's division,
-    which is off by up to two units in the last place.
-    """
+def _exact_mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A GPU's division is off by up to two units in the last place, which a mean far from zero would show."""
     count = tl.cast(width, tl.float32)
-    shift = residue / count
-    shift += tl.fma(-shift, count, residue) / count
+    rough = total / count
+    return rough + tl.fma(-rough, count, total) / count
+
+
+@triton.jit
+def recentered(residue: tl.tensor, squares: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From a row's sum and sum of squares around a rough mean: that mean's error, and the true squares."""
+    shift = _exact_mean(residue, width)
     return shift, tl.where(shift * residue >= squares, 0.0, squares - shift * residue)
 
 
@@ -66,16 +68,18 @@ def inverse_deviation(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> t
 
 @triton.jit
 def standardize(
-    x: tl.tensor, mask: tl.tensor, width: tl.tensor, eps: tl.tensor, CENTERS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+    x: tl.tensor, mask: tl.tensor, width: tl.tensor, eps: tl.tensor, CENTERS: tl.constexpr,
+    RECENTERS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """For whole rows: their values with unit variance, their means, and their inverse deviations."""
+    mean = 0.0
     if CENTERS:
-        rough = tl.sum(x, 1, keep_dims=True) / width
-        x = tl.where(mask, x - rough, 0.0)
-        shift, squares = recentered(tl.sum(x, 1, keep_dims=True), tl.sum(x * x, 1, keep_dims=True), width)
-        x, mean = x - shift, rough + shift
-    else:
-        mean, squares = 0.0, tl.sum(x * x, 1, keep_dims=True)
+        mean = _exact_mean(tl.sum(x, 1, keep_dims=True), width)
+        x = tl.where(mask, x - mean, 0.0)
+    squares = tl.sum(x * x, 1, keep_dims=True)
+    if RECENTERS:
+        shift, squares = recentered(tl.sum(x, 1, keep_dims=True), squares, width)
+        x, mean = x - shift, mean + shift
     factor = inverse_deviation(squares, width, eps)
     return x * factor, mean, factor
 

@@ -16,10 +16,13 @@ _SUMS = ("dweight", "dbias")
 
 
 def norm_arguments(launch: Launch) -> dict[str, Any]:
-    """`row_arguments`, the call's scalars, `SUMS_WEIGHT`, `SUMS_BIAS` and `VECTOR`."""
+    """`row_arguments`, the call's scalars, `SUMS_WEIGHT`, `SUMS_BIAS`, `RECENTERS` and `VECTOR`."""
     weight, bias = (launch.tensors.get(name) is not None for name in _SUMS)
-    sums = {"SUMS_WEIGHT": weight, "SUMS_BIAS": bias}
-    return {**row_arguments(launch), **launch.scalars, **sums, "VECTOR": common_vector(launch)}
+    # A constant row shows any rounding of its mean. A half type leaves float32 the bits to sum one exactly.
+    most_exact = torch.finfo(launch.tensor("x").dtype).eps / torch.finfo(torch.float32).eps
+    recenters = launch.scalars["CENTERS"] and launch.sizes["width"] > most_exact
+    flags = {"SUMS_WEIGHT": weight, "SUMS_BIAS": bias, "RECENTERS": recenters}
+    return {**row_arguments(launch), **launch.scalars, **flags, "VECTOR": common_vector(launch)}
 
 
 def count_sums(launch: Launch) -> int:

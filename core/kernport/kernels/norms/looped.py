@@ -69,11 +69,10 @@ def looped_forward(
             shift, total = recentered(
                 tl.sum(residues, 1, keep_dims=True), tl.sum(squares, 1, keep_dims=True), width
             )
-            mean = rough + shift
         else:
-            mean, total = 0.0, tl.sum(squares, 1, keep_dims=True)
+            rough, shift, total = 0.0, 0.0, tl.sum(squares, 1, keep_dims=True)
         factor = inverse_deviation(total, width, eps)
-        store_statistics(stats_ptr, group * n_rows + row, row < n_rows, mean, factor, CENTERS)
+        store_statistics(stats_ptr, group * n_rows + row, row < n_rows, rough + shift, factor, CENTERS)
 
         for step_back in range(n_blocks):  # what came last is still in the cache
             cols = block_columns(n_blocks - 1 - step_back, BLOCK_N, INDEX)
@@ -81,7 +80,7 @@ def looped_forward(
             if residual_ptr is not None:  # the stored sum may not be visible to this thread yet
                 x += load_wide(residual_ptr + residual_start + cols, cols < width)
                 x = x.to(sum_ptr.dtype.element_ty).to(tl.float32)
-            y = (x - mean) * factor * load_scale(weight_ptr, cols, width, offset)
+            y = (x - rough - shift) * factor * load_scale(weight_ptr, cols, width, offset)
             tl.store(y_ptr + start + cols, with_bias(y, bias_ptr, cols, width), cols < width)
 
 

@@ -36,7 +36,7 @@ def tiled_forward(
     n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     residual_group_stride: tl.tensor, residual_row_stride: tl.tensor,
-    CENTERS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    CENTERS: tl.constexpr, RECENTERS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     cols, width = block_columns(0, BLOCK_N, INDEX), known_multiple(width, VECTOR)
@@ -49,7 +49,7 @@ def tiled_forward(
             row_starts(group, rows, residual_group_stride, residual_row_stride, VECTOR, False) + cols
         )
         x = load_input(x_ptr, x_at, residual_ptr, residual_at, sum_ptr, at, mask)
-        unit, mean, factor = standardize(x, mask, width, eps, CENTERS)
+        unit, mean, factor = standardize(x, mask, width, eps, CENTERS, RECENTERS)
         y = with_bias(unit * load_scale(weight_ptr, cols, width, offset), bias_ptr, cols, width)
         tl.store(y_ptr + at, y, mask)
         store_statistics(stats_ptr, index, rows < n_rows, mean, factor, CENTERS)
