@@ -113,6 +113,11 @@ def deterministic(is_on):
         torch.use_deterministic_algorithms(False)
 
 
+def orders(*tensors):
+    """Whether to be deterministic. On a GPU, PyTorch's own ops then fail for a 0-d input or index."""
+    return st.just(False) if HAS_GPU and not all(tensor.dim() for tensor in tensors) else st.booleans()
+
+
 def check(chip, data, op, *args, frozen=(), **keywords):
     assert_as_pytorch(chip, op, *args, keywords, upstream=data.draw(upstreams), frozen=frozen)
 
@@ -210,8 +215,9 @@ def slice_indices(draw, shape, dim):
 def test_index_select_matches_pytorch(chip, data):
     shape = data.draw(shapes(most=400))
     x, dim = data.draw(tensors(shape, data.draw(real_dtypes))), data.draw(one_dim(shape))
-    with deterministic(data.draw(st.booleans())):
-        check(chip, data, "index_select", x, dim, data.draw(slice_indices(shape, dim)))
+    index = data.draw(slice_indices(shape, dim))
+    with deterministic(data.draw(orders(x, index))):
+        check(chip, data, "index_select", x, dim, index)
 
 
 @drawn
@@ -222,7 +228,7 @@ def test_index_add_matches_pytorch(chip, data):
     source_shape = [index.numel() if at == dim % len(shape) else size for at, size in enumerate(shape)]
     alphas = [1] if dtype == torch.bool else [1, 3, 0, *[-0.5] * dtype.is_floating_point]
     source, alpha = data.draw(tensors(source_shape, dtype)), data.draw(st.sampled_from(alphas))
-    with deterministic(data.draw(st.booleans())):
+    with deterministic(data.draw(orders(x, index))):
         check(chip, data, "index_add", x, dim, index, source, alpha=alpha)
 
 
@@ -244,8 +250,9 @@ def element_indices(draw, shape, dim, *, may_repeat=True):
 def test_gather_matches_pytorch(chip, data):
     shape = data.draw(shapes(most=400))
     x, dim = data.draw(tensors(shape, data.draw(real_dtypes))), data.draw(one_dim(shape))
-    with deterministic(data.draw(st.booleans())):
-        check(chip, data, "gather", x, dim, data.draw(element_indices(shape, dim)))
+    index = data.draw(element_indices(shape, dim))
+    with deterministic(data.draw(orders(x, index))):
+        check(chip, data, "gather", x, dim, index)
 
 
 @pytest.mark.parametrize("reduce", [None, "add"])
@@ -259,7 +266,7 @@ def test_scatter_matches_pytorch(reduce, chip, data):
     margin = data.draw(st.sampled_from([0, 0, 3]))
     src_shape = [size + margin * (at % 2) for at, size in enumerate(index.shape)]
     src = data.draw(numbers(dtype) if is_number else tensors(src_shape, dtype))
-    with deterministic(data.draw(st.booleans())):
+    with deterministic(data.draw(orders(x, index))):
         # PyTorch's backward fails for a source that is larger than the index.
         check(chip, data, "scatter", x, dim, index, src, reduce=reduce, frozen=["src"] if margin else [])
 

@@ -140,7 +140,8 @@ def class_loss_arguments(draw, rows, classes, dtype, *, ignores, least_weight=0.
 def test_cross_entropy(chip, shape, dtype, data):
     *rows, classes = shape
     logits = data.draw(floats([*rows[:1], classes, *rows[1:]], dtype, (*SPECIAL_VALUES, -math.inf, -1e4)))
-    ignores = are_finite(logits.logsumexp(min(1, len(rows))))
+    # The mean of one ignored, unbatched row is NaN on PyTorch's CPU, and 0 on its GPU.
+    ignores = are_finite(logits.logsumexp(min(1, len(rows)))) and bool(rows or DEVICE == "cpu")
     target, options = data.draw(class_loss_arguments(rows, classes, dtype, ignores=ignores))
     if classes == 1:  # the gradient is zero, and these would leave their rounding in its place
         options |= {"weight": None, "label_smoothing": 0.0}
@@ -209,7 +210,9 @@ def heads(draw, tokens, classes, dtype, hidden_sizes=(16, 136, 131, 5)):
     def make(stored, generator):
         return (torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
 
-    return draw(floats([*tokens, hidden], dtype)), draw(laid_out([classes, hidden], make))
+    # With all classes alike, the input's gradient would be only what is left of a cancellation.
+    weight = draw(laid_out([classes, hidden], make, may_broadcast=False))
+    return draw(floats([*tokens, hidden], dtype)), weight
 
 
 @settings(max_examples=15)

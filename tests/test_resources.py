@@ -84,7 +84,7 @@ def bench():
 @pytest.mark.timed
 @pytest.mark.usefixtures("_gigabytes")
 @pytest.mark.parametrize(
-    ("spec", "benchmark"),
+    ("spec", "size"),
     [
         pytest.param(op.spec, benchmark, id=f"{op.name} {benchmark.label}")
         for op in kernport.list_ops()
@@ -92,11 +92,11 @@ def bench():
     ],
 )
 def test_ten_times_the_benchmark_takes_time_and_memory_in_proportion(
-    bench, monkeypatch, record_property, spec, benchmark
+    bench, monkeypatch, record_property, spec, size
 ):
     monkeypatch.setattr(measurement, "_REPEATS", 3)
-    larger = dataclasses.replace(benchmark, shape=(10 * benchmark.shape[0], *benchmark.shape[1:]))
-    small, large = (bench.device_row(spec, size).timings[OURS] for size in (benchmark, larger))
+    larger = dataclasses.replace(size, shape=(10 * size.shape[0], *size.shape[1:]))
+    small, large = (bench.device_row(spec, one).timings[OURS] for one in (size, larger))
     record_property("ratios", [large.both_us / small.both_us, large.peak_bytes / small.peak_bytes])
     assert large.both_us < 15 * small.both_us  # a small call gains from the cache
     assert large.peak_bytes < 11 * small.peak_bytes

@@ -28,6 +28,7 @@ HEADER = """\
 # `make reference` writes this file. tests/test_json_keys.py has the keys of the commands' JSON.
 """
 _PACKAGES = ("kernport", "kernport.ops", "kernport.nn", "kernport.tuning", "kernport.testing")
+_MADE_BY_THE_CORE = kernport.Bind, kernport.PortableKernel
 _DUNDERS = ("__call__", "__getitem__")
 # The core's own modules share these, so they cannot have an underscore.
 _INTERNAL = {
@@ -111,12 +112,7 @@ def _class_lines(name: str, cls: type) -> Iterator[str]:
         yield f"{name}(*, {', '.join(field.name + _field_default(field) for field in public)})"
     elif issubclass(cls, Exception):
         yield f"{name}: {', '.join(base.__name__ for base in cls.__bases__)}"
-    elif "__init__" in vars(cls) and cls not in (
-        kernport.Bind,
-        kernport.PortableKernel,
-    ):  # the core makes those
-        yield name + _signature(cls)
-    elif issubclass(cls, torch.nn.Module):
+    elif issubclass(cls, torch.nn.Module) or ("__init__" in vars(cls) and cls not in _MADE_BY_THE_CORE):
         yield name + _signature(cls)
     else:
         yield name

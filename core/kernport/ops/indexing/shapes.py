@@ -64,7 +64,7 @@ def _kron(input: Tensor, other: Tensor) -> Tensor:
 
 def _row_major(tensor: Tensor) -> Tensor:
     """`contiguous` alone would keep the stride of a dim of size 1, on which `torch.kron` can fail too."""
-    return tensor.contiguous().view(-1).view(tensor.shape)
+    return tensor.clone(memory_format=torch.contiguous_format) if 1 in tensor.shape else tensor.contiguous()
 
 
 def _conj_physical(input: Tensor) -> Tensor:
