@@ -1,4 +1,4 @@
-"""Times the ops on a GPU, and rewrites their tables in docs/benchmarks.md.
+"""Times the ops on a GPU, and rewrites their tables in docs/benchmarks.md, and the README's chart.
 
 python benchmarks/op_tables.py [--table softmaxes]
 """
@@ -14,14 +14,16 @@ from shapes import TABLES
 
 from kernport.bench.measurement import Bench
 from kernport.bench.peers import is_installed
-from kernport.bench.results import Row, timed_names
+from kernport.bench.plot import save_plot
+from kernport.bench.results import Report, Row, timed_names
 from kernport.cli.bench import format_times
 from kernport.cli.common import with_progress
 from kernport.cli.workload import timed_device
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+_CHARTED = ("training", "softmaxes", "general")
 _TITLES = {"kernport": "Kernport", "liger": "Liger", "flaggems": "FlagGems"}
-_DTYPES = {" bfloat16": "", "float32": "fp32", "float8_e4m3fn": "e4m3", "=True": ""}
+_DTYPES = {" bfloat16": "", "float32": "fp32", "float16": "fp16", "float8_e4m3fn": "e4m3", "=True": ""}
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -92,18 +94,30 @@ def rewritten(page: str, measured: Mapping[str, Sequence[Row]]) -> str:
     return re.sub(r"(<!-- (times|memory|both): (\S+) -->\n)(?:\|.*\n)*", table, page)
 
 
+def save_chart(measured: Mapping[str, Sequence[Row]], device: str) -> None:
+    """Each op at its first shape."""
+    firsts: dict[str, Row] = {}
+    for row in (row for name in _CHARTED for row in measured[name]):
+        firsts.setdefault(row.op, row)
+    report = Report(device=device, versions={}, copy_bytes_per_second=0, rows=list(firsts.values()), host=[])
+    save_plot(report, PAGE.with_name("h100.png"))
+
+
 def main(
     table: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(TABLES)}.")] = None,
 ) -> None:
     if unknown := set(table or ()) - TABLES.keys():
         raise typer.BadParameter(f"no table is named {unknown.pop()!r}; choose from {', '.join(TABLES)}")
     device, ownership = timed_device()
+    measured: dict[str, list[Row]] = {}
     for name in table or TABLES:
-        chosen, rows = TABLES[name], []
+        chosen, rows = TABLES[name], measured.setdefault(name, [])
         for call in with_progress(chosen.calls, name):
             bench = Bench(device, ownership.runtime(), list(filter(is_installed, chosen.peers_of(call))))
             rows.append((bench.host_row if chosen.on_host else bench.device_row)(*call))
         PAGE.write_text(rewritten(PAGE.read_text("utf-8"), {name: rows}), "utf-8")
+    if measured.keys() >= set(_CHARTED):
+        save_chart(measured, ownership.profile.name)
 
 
 if __name__ == "__main__":

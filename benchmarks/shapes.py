@@ -55,6 +55,10 @@ def _classes_along_dim(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return logits, torch.randint(logits.shape[dim], logits.select(dim, 0).shape, device=logits.device)
 
 
+def _sparsely_masked(x: Tensor, dim: int, share: float) -> tuple[Tensor, Tensor]:
+    return x, torch.rand(x.shape, device=x.device) < share
+
+
 def _masked(query: Tensor, dim: int, mask: str) -> tuple[Tensor, ...]:
     batch, _, length, _ = query.shape
     at = torch.arange(length, device=query.device)
@@ -83,12 +87,15 @@ TABLES = {
     ),
     "products": Table(_listed("mm addmm bmm mv scaled_mm scaled_dot_product_attention"), _OF_GENERAL_OPS),
     "images": Table(
-        _listed("conv2d batch_norm instance_norm weight_norm upsample_nearest2d upsample_bicubic2d_aa"),
+        _listed("conv2d batch_norm instance_norm weight_norm upsample_nearest2d upsample_bicubic2d_aa")
+        + _at("batch_norm", "64x128x56x56", torch.float16)
+        + _at("batch_norm", "64x128x56x56", torch.float16, channels_last=True),
         _OF_GENERAL_OPS,
     ),
     "general-rest": Table(
         _listed("mean prod max min argmin all moe_sum index index_put scatter masked_select nonzero")
-        + _listed("select_scatter vstack conj_physical randperm"),
+        + _listed("select_scatter vstack conj_physical randperm")
+        + _built_by(_sparsely_masked, _at("masked_select", "8192x8192", share=0.001)),
         ["eager"],
     ),
     "general-other": Table(

@@ -1,34 +1,30 @@
 """A report as a chart."""
 
 from pathlib import Path
+from typing import Any
 
+from kernport.bench.peers import OURS
 from kernport.bench.results import Report, timed_names
+
+_MARKERS = "osD^v"
 
 
 def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in report.rows if row.floor]
-    names = timed_names(rows)
-    figure = Figure(figsize=(9, 1.5 + 0.17 * len(rows) * (len(names) + 1)), layout="constrained")
+    figure = Figure(figsize=(9, 1.3 + 0.21 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    thickness = 1 / (len(names) + 1)
-    for slot, name in enumerate(names):
-        timed = [
-            (line, row) for line, row in enumerate(rows) if name in row.timings and row.floor_share(name)
-        ]
-        positions = [line + (slot - (len(names) - 1) / 2) * thickness for line, _ in timed]
-        bars = axes.barh(
-            positions, [100 * (row.floor_share(name) or 0) for _, row in timed], thickness, label=name
-        )
-        axes.bar_label(
-            bars, [f"{row.timings[name].both_us:,.0f} µs" for _, row in timed], padding=2, fontsize=7
-        )
-    axes.set_yticks(range(len(rows)), [row.label for row in rows])
-    axes.invert_yaxis()
-    axes.set(
-        xlim=(0, 112), xlabel="share of the memory floor, %", title=f"Forward + backward on {report.device}"
-    )
+    for name, marker in zip(timed_names(rows), _MARKERS, strict=False):
+        shares = {line: row.floor_share(name) for line, row in enumerate(rows) if name in row.timings}
+        points = [(100 * share, line) for line, share in shares.items() if share]
+        style: dict[str, Any] = {"s": 70, "zorder": 2} if name == OURS else {"s": 25, "zorder": 3}
+        axes.scatter([x for x, _ in points], [y for _, y in points], marker=marker, label=name, **style)
+    axes.set_yticks(range(len(rows)), [row.label for row in rows], fontsize=8)
+    axes.grid(axis="y", color="0.9")
+    axes.set_axisbelow(True)
+    axes.set(xlim=(0, 108), ylim=(len(rows), -1), title=f"Forward + backward on {report.device}")
+    axes.set_xlabel("share of the memory floor, %; further right is faster")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(path, dpi=120)
+    figure.legend(loc="outside lower center", ncols=len(_MARKERS), frameon=False)
+    figure.savefig(path, dpi=110)
