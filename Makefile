@@ -12,7 +12,7 @@ READY := .venv/.ready
 endif
 
 PLUGINS := $(wildcard plugins/*)
-EDITABLE := --editable . $(PLUGINS:%=--editable %)
+EDITABLE_PLUGINS := $(PLUGINS:%=--editable %)
 PYTEST := -m pytest -n auto --maxprocesses 12 --dist loadgroup
 ASCEND := .venv/ascend
 
@@ -49,7 +49,7 @@ test-newest: .venv/newest/.ready
 .venv/oldest/.ready: SWAP := triton==3.2.0
 .venv/oldest/.ready .venv/newest/.ready: .venv/%/.ready: requirements-%.txt setup.cfg $(PLUGINS:=/setup.cfg)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement $< $(EDITABLE) hypothesis pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --requirement $< --editable . $(EDITABLE_PLUGINS) "hypothesis==6.179.*" pytest pytest-xdist
 	$(if $(SWAP),$(@D)/bin/pip install --quiet --no-deps $(SWAP))
 	touch $@
 
@@ -80,5 +80,5 @@ lint: $(READY)
 	$(PYTHON) -m venv .venv
 	$(RUN) -m pip install --quiet "$(TORCH)"
 	$(RUN) -m pip show --quiet triton 2>/dev/null || $(RUN) -m pip install --quiet "$(TRITON)"
-	$(RUN) -m pip install --quiet --editable ".[test,lint]" $(PLUGINS:%=--editable %)
+	$(RUN) -m pip install --quiet --editable ".[test,lint]" $(EDITABLE_PLUGINS)
 	touch $@

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import kernport
 from kernport.cli import main
@@ -25,6 +26,8 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 settings.register_profile("explore", deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True)
 settings.load_profile("seeded")
+# Hypothesis would also draw the constants of whichever modules this worker happens to have imported.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from layouts import DEVICE, SPECIAL_VALUES, assert_as_pytorch, chips, dtypes, floats, laid_out, upstreams
@@ -139,6 +139,7 @@ def class_loss_arguments(draw, rows, classes, dtype, *, ignores, least_weight=0.
 @given(chips, shapes(), dtypes, st.data())
 def test_cross_entropy(chip, shape, dtype, data):
     *rows, classes = shape
+    assume(classes or len(rows) < 2)  # PyTorch cannot reshape such logits
     logits = data.draw(floats([*rows[:1], classes, *rows[1:]], dtype, (*SPECIAL_VALUES, -math.inf, -1e4)))
     # The mean of one ignored, unbatched row is NaN on PyTorch's CPU, and 0 on its GPU.
     ignores = are_finite(logits.logsumexp(min(1, len(rows)))) and bool(rows or DEVICE == "cpu")
