@@ -113,9 +113,10 @@ def deterministic(is_on):
         torch.use_deterministic_algorithms(False)
 
 
-def orders(*tensors):
-    """Whether to be deterministic. On a GPU, PyTorch's own ops then fail for a 0-d input or index."""
-    return st.just(False) if HAS_GPU and not all(tensor.dim() for tensor in tensors) else st.booleans()
+def orders(x, index):
+    """Whether to be deterministic. On a GPU, PyTorch's own ops then fail for 0-d tensors and bools."""
+    is_ordinary = x.dim() and index.dim() and x.dtype != torch.bool
+    return st.booleans() if is_ordinary or not HAS_GPU else st.just(False)
 
 
 def check(chip, data, op, *args, frozen=(), **keywords):

@@ -144,8 +144,8 @@ def test_cross_entropy(chip, shape, dtype, data):
     # The mean of one ignored, unbatched row is NaN on PyTorch's CPU, and 0 on its GPU.
     ignores = are_finite(logits.logsumexp(min(1, len(rows)))) and bool(rows or DEVICE == "cpu")
     target, options = data.draw(class_loss_arguments(rows, classes, dtype, ignores=ignores))
-    if classes == 1:  # the gradient is zero, and these would leave their rounding in its place
-        options |= {"weight": None, "label_smoothing": 0.0}
+    if classes == 1:  # the gradient cancels, and these would leave their rounding in its place
+        options |= {"weight": None, "label_smoothing": 0.0, "z_loss": 0.0}
     upstream = data.draw(upstream_for(rows if options["reduction"] == "none" else ()))
     assert_as_pytorch(chip, "cross_entropy", logits, target, options, upstream=upstream)
 
@@ -204,12 +204,12 @@ class_counts = st.sampled_from([21, 8, 3])
 
 
 @st.composite
-def heads(draw, tokens, classes, dtype, hidden_sizes=(16, 136, 131, 5)):
-    """An input, and a weight that gives the logits unit variance."""
+def heads(draw, tokens, classes, dtype, hidden_sizes=(16, 136, 131, 5), spread=1):
+    """An input, and a weight that gives the logits a deviation of `spread`."""
     hidden = draw(st.sampled_from(hidden_sizes))
 
     def make(stored, generator):
-        return (torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
+        return (spread * torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
 
     # With all classes alike, the input's gradient would be only what is left of a cancellation.
     weight = draw(laid_out([classes, hidden], make, may_broadcast=False))
@@ -234,7 +234,8 @@ def test_linear_cross_entropy(chip, tokens, classes, dtype, low_memory, data):
 @given(chips, token_shapes, class_counts, dtypes, st.booleans(), st.data())
 def test_linear_jsd(chip, tokens, classes, dtype, low_memory, data):
     student = data.draw(heads(tokens, classes, dtype))
-    teacher = data.draw(heads(tokens, classes, dtype, hidden_sizes=(24, 7)))
+    # Surer than the student, so that the two are never so alike that the loss cancels.
+    teacher = data.draw(heads(tokens, classes, dtype, hidden_sizes=(24, 7), spread=4))
     options = data.draw(jsd_options(tokens, ignores=are_finite(*student, *teacher)))
     options |= {"temperature": data.draw(st.sampled_from([1.0, 0.5, 2.0])), "low_memory": low_memory}
     frozen = data.draw(frozen_among("student_input", "student_weight"))
