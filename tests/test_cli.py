@@ -124,6 +124,12 @@ def test_bench_times_each_call_once_and_keeps_the_forward_of_a_peer_whose_backwa
     assert (row.forward_speedup, row.speedup) == pytest.approx((4 / 2, 5 / 3))
 
 
+def test_eager_peer_of_jsd_computes_the_op():
+    args = kernport.get_op("jsd").spec.example(torch.randn(2, 3, 50), -1)
+    with peers.IMPLEMENTATIONS["eager"]("jsd", args) as function:
+        torch.testing.assert_close(function(*args), kernport.ops.jsd(*args))
+
+
 def test_report_compares_with_each_rows_fastest_peer(capsys, tmp_path):
     def row(**times):
         timings = {name: Timing(forward_us=1, both_us=time) for name, time in times.items()}

@@ -23,6 +23,18 @@ _GEMS_COMPOSITES = ("conv2d", "instance_norm", "scaled_dot_product_attention", "
 _GEMS_NAMES = {"upsample_bicubic2d_aa": "_upsample_bicubic2d_aa"}
 
 
+def _jsd(input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """As a user would write it. The reference's care for -inf and NaN would slow the peers."""
+    log_q, log_p = input.float(), target.float()
+    q, p = log_q.exp(), log_p.exp()
+    log_m = ((p + q) / 2).log()
+    return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1).mean().to(input.dtype) / 2
+
+
+def _plain(op: str) -> Function:
+    return _jsd if op == "jsd" else find_operator(op).spec.reference
+
+
 @contextmanager
 def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     with strict():  # the table shows our kernel's own time
@@ -31,13 +43,13 @@ def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 @contextmanager
 def _eager(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
-    yield getattr(torch, op) if op in _BUILT_IN else inspect.unwrap(find_operator(op).spec.reference)
+    yield getattr(torch, op) if op in _BUILT_IN else inspect.unwrap(_plain(op))
 
 
 @contextmanager
 def _compile(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     torch.compiler.reset()  # or the later shapes would hit the recompile limit and run eagerly
-    yield torch.compile(find_operator(op).spec.reference, dynamic=False, fullgraph=True)
+    yield torch.compile(_plain(op), dynamic=False, fullgraph=True)
 
 
 @contextmanager

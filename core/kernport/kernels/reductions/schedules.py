@@ -19,7 +19,7 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 _LONG_ROW_BYTES = 16384
 # Lanes of different warps meet through shared memory, which so many terms for each of them repay.
 _OUTER_STEPS = 64
-# Where the results still fill the cores, longer lanes exchange still less.
+# For some hundred terms, and results that still fill the cores, longer lanes exchange still less.
 _UNSPLIT_OUTER_STEPS = 256
 # Moments meet in many instructions, so few lanes share a row: each step takes a run of it.
 _MOST_INNER_STEPS = 32
@@ -183,7 +183,7 @@ class Outer(Reducing):
 
     def configs(self, launch: Launch) -> list[Config]:
         configs, reading = super().configs(launch), Reading.of(launch)
-        if reading.is_inner or not reading.in_vectors:
+        if reading.is_inner or not reading.in_vectors or reading.walk.n_rows > 3 * _UNSPLIT_OUTER_STEPS:
             return configs
         longer = [config.with_meta(STEPS=_UNSPLIT_OUTER_STEPS) for config in configs]
         fills_cores = 4 * Tiling.of(launch, reading, longer[0]).kept_tiles >= 3 * launch.profile.cores
