@@ -74,8 +74,7 @@ def standardize(
     """For whole rows: their values with unit variance, their means, and their inverse deviations."""
     mean = 0.0
     if CENTERS:
-        total = tl.sum(x, 1, keep_dims=True)
-        mean = total / width if RECENTERS else _exact_mean(total, width)
+        mean = _exact_mean(tl.sum(x, 1, keep_dims=True), width)
         x = tl.where(mask, x - mean, 0.0)
     squares = tl.sum(x * x, 1, keep_dims=True)
     if RECENTERS:
