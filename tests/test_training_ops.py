@@ -191,8 +191,10 @@ def test_tensor_on_another_device_is_named_before_any_launch(plans, device, op):
 @every_op
 def test_wrong_shape_raises_before_any_launch_also_under_compile(plans, device, op):
     named, function = example(op, device), getattr(kernport.ops, op)
-    name = [name for name, arg in named.items() if isinstance(arg, torch.Tensor)][1]
-    named[name] = named[name][..., :-1]
+    _, *others = [name for name, arg in named.items() if isinstance(arg, torch.Tensor)]
+    if not others:
+        pytest.skip("a lone tensor has no shape to agree with")
+    named[others[0]] = named[others[0]][..., :-1]
     for call in function, torch.compile(function, backend="aot_eager"):
         with pytest.raises((RuntimeError, ValueError), match=r"shape|size|expects"):
             call(**named)
