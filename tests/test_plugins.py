@@ -47,6 +47,7 @@ def run_on_chip(x=X):
         ("", {"backend": False}, "no kernport_backend hook"),
         (hook("ops()", "[get_op_spec()]") + "from kernport.ops.catalog import built_in\n"
          "def get_op_spec(): return built_in['softmax'].spec", {}, "op name 'softmax' is already taken"),
+        (adds_an_op("attention"), {}, "op name 'attention' is already taken"),  # a module would hide it
     ],
 )  # fmt: skip
 def test_broken_plugin_is_set_aside_with_one_warning_and_stops_nothing(install, source, fields, reason):
