@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import torch
 import transformers
 import typer
-from training_step import seconds
 
 import kernport
+from training_step import seconds
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 MODELS: dict[str, dict[str, Any]] = {

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from shapes import TABLES
 
 from kernport.bench.measurement import Bench
 from kernport.bench.peers import is_installed
@@ -19,6 +18,7 @@ from kernport.bench.results import Report, Row, timed_names
 from kernport.cli.bench import format_times
 from kernport.cli.common import with_progress
 from kernport.cli.workload import timed_device
+from shapes import TABLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _CHARTED = ("training", "softmaxes", "general")

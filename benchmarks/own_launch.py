@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 import triton
 import triton.language as tl
-from training_step import seconds
 
 import kernport
+from training_step import seconds
 
 ROUNDS, LAUNCHES = 11, 2000
 
