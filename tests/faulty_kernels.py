@@ -1,7 +1,9 @@
 """One small softmax, with faults to switch on."""
 
+import functools
 import itertools
 
+import torch
 import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
@@ -124,6 +126,21 @@ class DiffersTheSecondTime(Sound):
     def prepare(self, launch, config, bind):
         run, factors = super().prepare(launch, config, bind), itertools.cycle([1, 2])
         return lambda x, y: (run(x, y), y.mul_(next(factors)))
+
+
+@triton.jit
+def _scale_by_launches(y_ptr, launches_ptr):
+    launches = tl.load(launches_ptr) + 1
+    tl.store(launches_ptr, launches)
+    tl.store(y_ptr, tl.load(y_ptr) * launches)
+
+
+class NeverResetsACounter(Sound):
+    def prepare(self, launch, config, bind):
+        run, counter = super().prepare(launch, config, bind), TensorInfo.dense((1,), torch.float32)
+        scale = bind(_scale_by_launches, (1,), [self.tensors(launch)[1], counter])
+        launches = functools.cache(lambda device: torch.zeros(1, device=device))
+        return lambda x, y: (run(x, y), scale(y, launches(y.device)))
 
 
 class SoundGradient(Sound):

@@ -54,6 +54,7 @@ def broken_rules(op="softmax"):
         ("IgnoresTheStride", "float32", "column slice\n +output 0 has a largest error"),
         ("WrongGradient", "bfloat16", "the gradient of input has a largest error"),
         ("DiffersTheSecondTime", "float32", "a second call gave another result"),
+        ("NeverResetsACounter", "float32", "a second call gave another result"),
         ("OverwritesInput", "float32", "an input or an upstream gradient was overwritten"),
         ("WritesBetweenRows", "float32", "between the elements of a strided input"),
     ],

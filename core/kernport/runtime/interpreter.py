@@ -27,6 +27,7 @@ from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding, parameters_of
 from kernport.runtime.patches import restored
 from kernport.runtime.plain_operators import use_plain_operators
+from kernport.runtime.replay import replayable
 from kernport.runtime.type_cache import reuse_types
 
 _FLOAT8 = {
@@ -38,9 +39,13 @@ _FLOAT8 = {
 
 
 def load_in_interpreter(binding: Binding) -> Runner:
+    @replayable
+    def run(*tensors: torch.Tensor | None) -> None:
+        interpret(binding.function, binding.grid, (*binding.arguments(tensors), *binding.scalars.values()))
+
     def launch(*tensors: torch.Tensor | None) -> None:
         _check_as_declared(binding.tensors, tensors)
-        interpret(binding.function, binding.grid, (*binding.arguments(tensors), *binding.scalars.values()))
+        run(*tensors)
 
     return launch
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from kernport.ops.catalog import find_operator
 from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
+from kernport.runtime.replay import replaying
 from kernport.testing.accuracy import find_inaccuracy
 
 
@@ -42,7 +43,8 @@ def compare_with_pytorch(
     before = [tensor.clone() for tensor in given]
     stretches = [_with_gaps(tensor) for tensor in given if not tensor.is_contiguous()]
     stretches_before = [stretch.clone() for stretch in stretches]
-    actual, again = (evaluate(function, named, gradients) for _ in range(2))
+    with replaying():
+        actual, again = (evaluate(function, named, gradients) for _ in range(2))
     problems = []
     if not all(map(_same_values, given, before)):
         problems.append("an input or an upstream gradient was overwritten")
