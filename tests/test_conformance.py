@@ -16,6 +16,7 @@ from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
 BEST_KERNELS = BEST_TARGET.kernels().values()
+WITH_BACKWARD = {op.name for op in kernport.list_ops() if op.spec.backward is not None}
 
 
 def is_wanted(case):
@@ -24,9 +25,8 @@ def is_wanted(case):
 
 
 def has_backward_kernel(case):
-    spec = kernport.get_op(case.op).spec
     first = case.sample.arguments(lambda *shape: torch.empty(shape, device="meta"))[0]
-    return spec.backward is not None and first.is_floating_point()
+    return case.op in WITH_BACKWARD and first.is_floating_point()
 
 
 @pytest.mark.parametrize("case", list(filter(is_wanted, cases(BEST_TARGET))), ids=str)
