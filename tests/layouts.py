@@ -39,11 +39,11 @@ def laid_out(draw, shape, make, *, may_broadcast=True):
 
 
 @st.composite
-def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True):
+def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True, rounded=lambda values: values):
     """Normal values on `DEVICE`. In one tensor of three, a few are replaced by `specials`."""
 
     def make(stored, generator):
-        return torch.randn(stored, generator=generator).to(DEVICE, dtype)
+        return rounded(torch.randn(stored, generator=generator)).to(DEVICE, dtype)
 
     values = draw(laid_out(shape, make, may_broadcast=may_broadcast))
     if specials and values.numel() and draw(st.integers(0, 2)) == 0:

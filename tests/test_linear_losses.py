@@ -190,6 +190,24 @@ def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, lo
     assert {size for size in sizes if size % 8} == {21 % 8}
 
 
+@either
+def test_recomputed_logits_that_round_otherwise_cost_the_gradient_only_that_rounding(device, monkeypatch, op):
+    weight = torch.randn(21, 24, generator=torch.Generator().manual_seed(0)).to(device)
+    x, project = weight[:5].clone().requires_grad_(), schedules.project  # each token is sure of one class
+    rest = (weight[3:8], weight) if op == "linear_jsd" else (torch.arange(5, device=device),)
+    loss = getattr(kernport.ops, op)(x, weight, *rest, low_memory=True)
+    (plain,) = torch.autograd.grad(loss, x, retain_graph=True)
+
+    def project_a_step_higher(x, weight, bias, out):
+        project(x, weight, bias, out)
+        out.nextafter_(out + 1)
+
+    monkeypatch.setattr(schedules, "project", project_a_step_higher)
+    (nudged,) = torch.autograd.grad(loss, x)
+    step = torch.finfo(torch.float32).eps * (x @ weight.T).max()
+    assert 0 < (nudged - plain).abs().max() <= 2 * step * weight.abs().max() / len(x)
+
+
 def test_padding_of_the_logits_stays_out_of_the_gradient(device):
     padded = torch.full([258, 64], torch.nan, dtype=BF16, device=device)
     gradient, total = padded[:, :21].fill_(1), padded.new_empty(258, 136)

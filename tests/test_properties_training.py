@@ -203,17 +203,22 @@ token_shapes = st.sampled_from([[5], [2, 7], [], [1], [0], [515], [2, 260]])
 class_counts = st.sampled_from([21, 8, 3])
 
 
+def on_a_grid(values):
+    """Such factors give exact logits in any order. What a library's order can cost has a test of its own."""
+    return (values * 128).round() / 128
+
+
 @st.composite
 def heads(draw, tokens, classes, dtype, hidden_sizes=(16, 136, 131, 5), spread=1):
     """An input, and a weight that gives the logits a deviation of `spread`."""
     hidden = draw(st.sampled_from(hidden_sizes))
 
     def make(stored, generator):
-        return (spread * torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
+        return on_a_grid(spread * torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
 
     # With all classes alike, the input's gradient would be only what is left of a cancellation.
     weight = draw(laid_out([classes, hidden], make, may_broadcast=False))
-    return draw(floats([*tokens, hidden], dtype)), weight
+    return draw(floats([*tokens, hidden], dtype, rounded=on_a_grid)), weight
 
 
 @settings(max_examples=15)
