@@ -131,6 +131,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_that_start_after_the_import_run_kernels(method, tmp_path):
     """A forked one would fail if the parent had touched the GPU, and hang if it inherited the lock."""

@@ -86,6 +86,7 @@ def test_kernel_for_one_stage_is_checked_and_the_summary_tells_what_it_skipped(i
         assert re.search(f"^{line}$", out, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_report_as_one(install, run):
     install("acme", KNOWS_A_CHIP + only("IgnoresTheStride"))
     alone, together = (json.loads(run(f"{SOFTMAX} --dtype float16 --jobs {n} --json")[1]) for n in (1, 2))
@@ -185,6 +186,7 @@ def pytest_on(tmp_path):
     return pytest_on
 
 
+@pytest.mark.slow
 def test_pytest_plugin_gives_each_case_a_test_and_sums_them_up_across_workers(install, pytest_on):
     install("acme", KNOWS_A_CHIP + only("IgnoresTheStride"))
     code, out = pytest_on("acme", "-n", "1", "-k", "float32 and (slice or odd)")
@@ -200,6 +202,7 @@ def test_pytest_plugin_gives_each_case_a_test_and_sums_them_up_across_workers(in
     assert f"{failed} failed, {passed} passed, {skipped} skipped" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "code", "text"), [("acme", 1, "FAILED; no kernel ran"), ("acne", 2, "did you mean 'acme'")]
 )

@@ -46,6 +46,7 @@ def train(model, device, folder, **arguments):
     return torch.tensor(losses), torch.from_numpy(trainer.predict(data[:2]).predictions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "tolerance"),
     [
