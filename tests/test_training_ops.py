@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import kernport
 from fakes import planned_example
@@ -12,7 +11,16 @@ from kernport.records import Sample, as_tuple
 from kernport.runtime.scope import current_token
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
-from training_calls import TEACHER, TRAINING_OPS, both, example, leaves_of, objective, results_and_gradients
+from training_calls import (
+    TEACHER,
+    TRAINING_OPS,
+    both,
+    example,
+    foreign_checkpoint,
+    leaves_of,
+    objective,
+    results_and_gradients,
+)
 
 LINEAR_OPS = ["linear_cross_entropy", "linear_jsd"]
 every_op = pytest.mark.parametrize("op", TRAINING_OPS)
@@ -138,11 +146,11 @@ def test_registered_backward_passes_opcheck(device, op, rows):
 @every_route
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_kernels_backward_takes_what_the_reference_kept(op, rows, frozen, dtype):
-    """A checkpoint computes the forward again outside the scope, and so without a kernel."""
+    """Another library's checkpoint computes the forward again outside the scope, and so without a kernel."""
     named, function = example(op, "cpu", rows, dtype, frozen), getattr(kernport.ops, op)
     with kernport.simulate("h100"), kernport.strict(), observe() as plans:
         expected = results_and_gradients(function, named)[-len(leaves_of(named)) :]
-        outputs = checkpoint(function, use_reentrant=False, **named)
+        outputs = foreign_checkpoint(lambda: function(**named))
     for ours, theirs in zip(torch.autograd.grad(objective(outputs), leaves_of(named)), expected, strict=True):
         assert (ours - theirs).norm() <= 8 * torch.finfo(dtype).eps * theirs.norm()
     assert {plan.backend for plan in plans} == {"cuda"}

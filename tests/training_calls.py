@@ -1,6 +1,7 @@
 """Small calls to each training op, for the tests that hold for all of them."""
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 import kernport
 from general_calls import GENERAL_OPS
@@ -72,3 +73,17 @@ def results_and_gradients(function, named):
 
 def both(op):
     return getattr(kernport.ops, op), kernport.get_op(op).spec.reference
+
+
+def foreign_checkpoint(call):
+    """Another library's: it matches tensors by their order, and carries no scope over."""
+    count, recomputed = iter(range(1000)), []
+
+    def unpack(position):
+        if not recomputed:
+            with torch.enable_grad(), saved_tensors_hooks(lambda x: recomputed.append(x.detach()), id):
+                call()
+        return recomputed[position]
+
+    with saved_tensors_hooks(lambda x: next(count), unpack):
+        return call()

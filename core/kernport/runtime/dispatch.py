@@ -26,11 +26,13 @@ from kernport.runtime.interception import (
     is_intercepted,
     is_seldom_faster,
     is_strict,
+    is_watched,
     needs_reference,
 )
 from kernport.runtime.plan import Plan
 from kernport.runtime.schemas import TensorArguments
 from kernport.runtime.scope import Scope, current_token
+from kernport.runtime.sealing import sealed
 from kernport.runtime.updates import Updates
 
 P = ParamSpec("P")
@@ -103,27 +105,41 @@ class Operator(Generic[P, R]):
             for handler in subclass_handlers:
                 if (results := handler(self, token, tensors, options)) is not NotImplemented:
                     return results
+        if is_watched(tensors):
+            run = functools.partial(self._traced, self.spec.forward, token, options=options)
+            return self._public_run(lambda *tensors: run(tensors), token, tensors, options)(*tensors)
         outputs = self._traced(self.spec.forward, token, tensors, options)
         results = outputs if self._visible is None else outputs[self._visible]
         return self.spec.present(results, options) if self.spec.present else results
 
     def _eager_run(self, token: str, tensors: Tensors, options: Options) -> Run:
-        spec, visible, records = self.spec, self._visible, torch.is_grad_enabled()
-        wants_gradient = records and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        def wrap(run: Run) -> Run:
+            counted = self._updates.counting(run) if self._updates else run
+            return self._public_run(counted, token, tensors, options)
 
-        def recorded(run: Run) -> Run:
-            has_backward = spec.is_differentiable and wants_gradient
-            if has_backward and (not spec.falls_back_whole or has_kernel(spec, token, tensors, options)):
+        key = self.spec, token, options, torch.is_grad_enabled(), len(tensors)
+        return find_run(self.spec, self.spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
+
+    def _public_run(self, run: Run, token: str, tensors: Tensors, options: Options) -> Run:
+        """The forward stage's `run`, with autograd and with the results that the caller gets."""
+        spec, visible, present = self.spec, self._visible, self.spec.present
+        wants_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        has_backward = spec.is_differentiable and wants_gradient and torch.is_grad_enabled()
+        may_fall_back = has_backward and spec.falls_back_whole
+
+        def recorded() -> Run:
+            # The reference and the registered op both bring their own backward.
+            is_recorded = may_fall_back and (
+                is_intercepted() or not has_kernel(spec, token, tensors, options)
+            )
+            if has_backward and not is_recorded:
                 apply, call = self._apply, (run, options, token)
                 return lambda *tensors: apply(*tensors, call)
             return run if visible is None else lambda *tensors: run(*tensors)[visible]
 
-        def wrap(run: Run) -> Run:
-            results, present = recorded(self._updates.counting(run) if self._updates else run), spec.present
-            return (lambda *tensors: present(results(*tensors), options)) if present else results
-
-        key = spec, token, options, records, len(tensors)
-        return find_run(spec, spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
+        updated = self._updates.positions if self._updates else ()
+        results = sealed(recorded(), updated) if may_fall_back else recorded()
+        return (lambda *tensors: present(results(*tensors), options)) if present else results
 
     def _autograd_apply(self) -> Any:
         spec, save, visible = self.spec, self._save, self._visible

@@ -56,6 +56,11 @@ def is_eager(tensors: Tensors) -> bool:
     return not is_intercepted() and _are_plain(tensors)
 
 
+def is_watched(tensors: Tensors) -> bool:
+    """Of a call that is not eager: whether only a mode sees it, which may be gone when it is recomputed."""
+    return not is_dynamo_compiling() and _are_plain(tensors) and not needs_reference(tensors)
+
+
 def is_intercepted() -> bool:
     """Whether a tracer, a mode or a transform must see the call."""
     return bool(

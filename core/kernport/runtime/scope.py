@@ -78,8 +78,13 @@ def current_scope() -> Scope:
 
 @contextmanager
 def scoped(**changes: Any) -> Iterator[None]:
-    outer = _thread.token
-    _thread.token = dataclasses.replace(current_scope(), **changes).encode()
+    with entered(dataclasses.replace(current_scope(), **changes).encode()):
+        yield
+
+
+@contextmanager
+def entered(token: str) -> Iterator[None]:
+    outer, _thread.token = _thread.token, token
     try:
         _tell_watchers()
         yield

@@ -21,20 +21,20 @@ class Updates:
         if not spec.results:
             raise ValueError(f"{spec.name} has `updates`, so it must count its `results`")
         names = [argument.name for argument in torch._C.parse_schema(f"op{spec.forward.schema}").arguments]
-        self._positions, self._keeps_versions = tuple(map(names.index, spec.updates)), spec.keeps_versions
+        self.positions, self._keeps_versions = tuple(map(names.index, spec.updates)), spec.keeps_versions
 
     def functional_schema(self, schema: str) -> str:
-        return f"{schema.removesuffix(')')}{', Tensor?' * len(self._positions)})"
+        return f"{schema.removesuffix(')')}{', Tensor?' * len(self.positions)})"
 
     def on_copies(self, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
         """The outputs, and then the new values."""
-        copies = {at: None if tensors[at] is None else tensors[at].clone() for at in self._positions}
+        copies = {at: None if tensors[at] is None else tensors[at].clone() for at in self.positions}
         return *run(tuple(copies.get(at, tensor) for at, tensor in enumerate(tensors))), *copies.values()
 
     def copy_back(self, tensors: Tensors, outputs: Tensors) -> Tensors:
         """It gives the stage's own outputs."""
-        count = len(outputs) - len(self._positions)
-        for at, values in zip(self._positions, outputs[count:], strict=True):
+        count = len(outputs) - len(self.positions)
+        for at, values in zip(self.positions, outputs[count:], strict=True):
             if (tensor := tensors[at]) is not None:
                 # A compiler finds a mutation by the version, and counts it for PyTorch's op too.
                 hides = self._keeps_versions and not is_compiling() and not tensor.is_inference()
@@ -48,7 +48,7 @@ class Updates:
             return run
 
         def counted(*tensors: Any) -> Any:
-            increment_version([tensors[at] for at in self._positions if tensors[at] is not None])
+            increment_version([tensors[at] for at in self.positions if tensors[at] is not None])
             return run(*tensors)
 
         return counted
