@@ -1,8 +1,10 @@
 """Too little memory, very many shapes, and very large ones."""
 
 import dataclasses
+import gc
 import itertools
 import json
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from kernport.bench import measurement
 from kernport.bench.peers import OURS
 from kernport.cli.workload import timed_device
 from kernport.records import Needless
+from kernport.runtime import plan_cache
 from kernport.runtime.observation import Observation, observing
 from kernport.runtime.scope import scoped
 from kernport.runtime.warm_path import poisoning_allocator
@@ -72,6 +75,24 @@ def test_a_hundred_thousand_shapes_take_no_more_memory_than_twenty_thousand():
     resident_mib, plans = json.loads(run_python(source, timeout=900))
     assert plans == 4096
     assert resident_mib[-1] - resident_mib[0] < 32  # a kept plan takes over 4 KiB, so 80,000 take over 300
+
+
+def test_evicted_plans_take_their_generated_code_with_them():
+    def stack(count):
+        kernport.ops.vstack([torch.ones(1, 2) for _ in range(count)])
+
+    stack(2)
+    tracemalloc.start()
+    try:
+        for count in range(200, 210):
+            stack(count)
+        held = tracemalloc.get_traced_memory()[0]
+        plan_cache.clear()
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 100_000 < held
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,22 @@
 """Straight-line functions for the warm path, where a loop over a few tensors costs as much as the launch."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from textwrap import dedent, indent
 from typing import Any
+from weakref import WeakValueDictionary
+
+_Factory = Callable[..., Any]
+_factories: WeakValueDictionary[tuple[str, ...], _Factory] = WeakValueDictionary()
+"""Each lives as long as a function that it made, because sources grow with a call's count of tensors."""
 
 
 def unrolled(source: str, /, **constants: Any) -> Callable[..., Any]:
     """The function `unrolled` that `source` defines. Values go in `constants`, so that plans share code."""
-    return _factory(source, *constants)(**constants)
+    key = source, *constants
+    factory = _factories.get(key) or _factories.setdefault(key, _compile(*key))
+    function: Callable[..., Any] = factory(**constants)
+    vars(function)["factory"] = factory
+    return function
 
 
 def numbered(prefix: str, count: int) -> list[str]:
@@ -20,9 +28,8 @@ def listed(expressions: Iterable[str]) -> str:
     return "".join(f"{expression}, " for expression in expressions)
 
 
-@cache
-def _factory(source: str, *constants: str) -> Callable[..., Callable[..., Any]]:
+def _compile(source: str, *constants: str) -> _Factory:
     module = f"def factory({listed(constants)}):\n{indent(dedent(source), '    ')}\n    return unrolled"
-    defined: dict[str, Callable[..., Callable[..., Any]]] = {}
+    defined: dict[str, _Factory] = {}
     exec(compile(module, "<kernport warm path>", "exec"), {}, defined)
     return defined["factory"]
