@@ -334,3 +334,29 @@ def on_data_parallel(plans, wrapper, family, patch_first):
 def test_ddp_and_fsdp_give_the_one_process_gradients(two_ranks, wrapper, family, patch_first):
     pytest.importorskip("transformers")
     two_ranks(on_data_parallel, wrapper, family, patch_first)
+
+
+def on_head_that_casts_its_output(plans):
+    from tiny_models import assert_alike, batch, gradients, ops_run, tiny
+
+    def run(is_patched):
+        model, policy = tiny("qwen2", use_cache=False), MixedPrecisionPolicy(output_dtype=torch.float16)
+        fully_shard(model.lm_head, mesh=mesh_of(2), mp_policy=policy, reshard_after_forward=True)
+        fully_shard(model, mesh=mesh_of(2))
+        if is_patched:
+            kernport.patch(model)
+        with torch.no_grad():
+            model.model.norm.weight *= 1024  # so that the summed loss is past float16's range
+        loss = model(**batch(rows=4, tokens=12), num_items_in_batch=1).loss
+        loss.backward()
+        return {"loss": loss.detach()} | {name: gathered(grad) for name, grad in gradients(model).items()}
+
+    ours, theirs = run(True), run(False)
+    assert (ours["loss"].dtype, ops_run(plans)["linear_cross_entropy"]) == (torch.float32, 1)
+    assert theirs["loss"] > torch.finfo(torch.float16).max
+    assert_alike(ours, theirs, 2e-3)  # the unpatched logits are rounded to float16
+
+
+def test_fsdp_casts_no_loss_as_if_it_were_the_logits(two_ranks):
+    pytest.importorskip("transformers")
+    two_ranks(on_head_that_casts_its_output)

@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import kernport
+from fakes import run_python
 from kernport.testing import observe
 from tiny_models import (
     FAMILIES,
@@ -324,6 +325,19 @@ def test_copy_is_patched_and_uses_its_own_weights(plans, device, clone):
         weight.data.zero_()
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (other, original)))
     assert ops_run(plans) == LLAMA_OPS
+
+
+@pytest.mark.slow
+def test_pickled_model_runs_the_kernels_in_a_new_process(tmp_path):
+    torch.save((with_patched_copy("llama")[0], batch()), tmp_path / "model.pt")
+    source = f"""
+        import torch, kernport.testing
+        model, inputs = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+        with kernport.simulate("h100"), kernport.testing.observe() as plans:
+            model(**inputs)
+        print(*sorted({{plan.op for plan in plans if plan.kernel}}))
+    """
+    assert run_python(source).split() == sorted(LLAMA_OPS)
 
 
 def test_saved_model_loads_as_the_original_class_with_its_tied_weights(plans, tmp_path):

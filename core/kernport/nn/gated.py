@@ -15,6 +15,7 @@ from kernport.ops import geglu, swiglu
 from kernport.ops.catalog import built_in
 from kernport.ops.common import as_matrix
 from kernport.ops.linear_losses.heads import autocast_head
+from kernport.runtime.checkpointing import as_in_forward
 from kernport.runtime.interception import is_eager
 from kernport.runtime.scope import current_token
 
@@ -51,11 +52,8 @@ class GatedMLP(torch.nn.Module):
 
 def project_gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Tensor:
     """`down(activation(gate) * up)`, for any module `down`."""
-    if (
-        torch.is_grad_enabled()
-        and is_eager((gate, up))
-        and is_plain_linear(down)
-        and down.weight.requires_grad
+    if torch.is_grad_enabled() and as_in_forward(
+        down, is_eager((gate, up)) and is_plain_linear(down) and down.weight.requires_grad
     ):
         weight, bias = autocast_head(down.weight, down.bias)
         if gate.dtype == up.dtype == weight.dtype:

@@ -1,24 +1,31 @@
 """Whether a module's work may be done without calling it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
 
+from kernport.nn.stock import NotStockError, Stock, stock_forward
 
-def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """All that a call to it would run."""
-    return [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-        *every_module._global_forward_pre_hooks.values(),
-        *every_module._global_forward_hooks.values(),
-        *every_module._global_backward_pre_hooks.values(),
-        *every_module._global_backward_hooks.values(),
-    ]
+_LINEAR: Stock | None = None
+with suppress(NotStockError):
+    _LINEAR = stock_forward(torch.nn.Linear, torch.nn.Linear)
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:
+    """All the hooks that a call to it would run."""
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_backward_pre_hooks,
+        every_module._global_backward_hooks,
+    )
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
@@ -26,9 +33,14 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return (
         type(module) is torch.nn.Linear
         and "forward" not in module.__dict__
-        and not hooks_of(module)
+        and linear_is_stock()
+        and not any(hook_tables(module))
         and has_plain_weight(module)
     )
+
+
+def linear_is_stock() -> bool:
+    return _LINEAR is not None and _LINEAR.holds()
 
 
 def has_plain_weight(module: torch.nn.Module) -> bool:

@@ -97,7 +97,7 @@ class _CheckpointHook(checkpoint._checkpoint_hook):
         super().__exit__(*exception)
 
 
-_reentrant_forward = checkpoint.CheckpointFunction.forward
+_reentrant_forward: Callable[..., Any] = checkpoint.CheckpointFunction.forward
 
 
 def _forward_in_this_scope(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:

@@ -1,6 +1,6 @@
 """An attention's own code with another rotation, so that masks, caches and backends stay transformers'."""
 
-import inspect
+import sys
 import types
 from typing import Any
 
@@ -8,33 +8,54 @@ import torch
 from torch import Tensor
 
 from kernport.integrations.transformers.families import Family
-from kernport.integrations.transformers.layers import Forward
+from kernport.integrations.transformers.swapping import Forward, may_be_skipped
+from kernport.nn.stock import NotStockError, is_stock_method, stock_function
 from kernport.ops import rope
+from kernport.runtime.checkpointing import as_in_forward
 
-_ROTATE = "apply_rotary_pos_emb"
-
-
-def why_rotation_stays(forward: Any) -> str | None:
-    while hasattr(forward, "__wrapped__"):
-        if not any(_holds_wrapped(cell, forward) for cell in getattr(forward, "__closure__", None) or ()):
-            return "its forward has a decorator that cannot be copied"
-        forward = forward.__wrapped__
-    if not inspect.isfunction(forward) or _ROTATE not in forward.__code__.co_names:
-        return f"in this release of transformers, it does not call {_ROTATE}"
-    return None
+_THEIRS, _OURS = "apply_rotary_pos_emb", "_kernport_rotate"
 
 
-def attention_forward(family: Family, original: Any) -> Forward:
-    """A copy of the forward and its decorators, in which one global name differs."""
-    names, closure = original.__globals__, original.__closure__
+def attention_forward(family: Family, cls: Any) -> Forward:
+    original, base, modeling = cls.forward, family.base_of(cls), sys.modules[family.module]
+    if original is not base.forward:
+        raise NotStockError(f"it overrides the forward of {base.__name__}")
+    if not is_stock_method(base, "forward"):
+        raise NotStockError("other code has replaced its class's forward")
+    rotating, rotation = _with_our_rotation(original), stock_function(modeling, _THEIRS)
+    setattr(modeling, _OURS, _rotate)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_stock = cls.forward is original and rotation.holds() and not rotation_has_hooks(self, modeling)
+        return (rotating if as_in_forward(self, is_stock) else cls.forward)(self, *args, **kwargs)
+
+    return forward
+
+
+def rotation_has_hooks(attention: Any, modeling: types.ModuleType) -> bool:
+    """The hub's decorator makes the function a module, and gives each attention a further one."""
+    for rotation in getattr(modeling, _THEIRS, None), *attention.__dict__.get("_kernel_funcs", {}).values():
+        if isinstance(rotation, torch.nn.Module) and not may_be_skipped(rotation):
+            return True
+    return False
+
+
+def _with_our_rotation(original: Any) -> Forward:
+    """A copy of the forward and its decorators that calls one other name. It reads all others as they are."""
+    cells = getattr(original, "__closure__", None) or ()
+    if hasattr(original, "__wrapped__") and not any(_holds_wrapped(cell, original) for cell in cells):
+        raise NotStockError("its forward has a decorator that cannot be copied")
+    names, closure = original.__code__.co_names, original.__closure__
     if hasattr(original, "__wrapped__"):
-        inner = types.CellType(attention_forward(family, original.__wrapped__))
+        inner = types.CellType(_with_our_rotation(original.__wrapped__))
         closure = tuple(inner if _holds_wrapped(cell, original) else cell for cell in closure)
+    elif _THEIRS in names:
+        names = tuple(_OURS if name == _THEIRS else name for name in names)
     else:
-        names = {**names, _ROTATE: _rotate}
-        del names["__name__"]  # or torch.compile would look the names up in the real module
+        raise NotStockError(f"in this release of transformers, it does not call {_THEIRS}")
     # torch.compile tells functions apart by their code objects.
-    forward = types.FunctionType(original.__code__.replace(), names, None, original.__defaults__, closure)
+    code = original.__code__.replace(co_names=names)
+    forward = types.FunctionType(code, original.__globals__, None, original.__defaults__, closure)
     forward.__kwdefaults__ = original.__kwdefaults__
     return forward
 

@@ -11,17 +11,22 @@ import torch
 from torch import Tensor
 
 from kernport.integrations.transformers.families import Family
-from kernport.integrations.transformers.layers import Forward
-from kernport.integrations.transformers.swapping import inner_forward_name, is_swapped, runs_class_forward
-from kernport.nn.inspection import has_plain_weight, hooks_of, is_plain_linear
+from kernport.integrations.transformers.heads import through_head, why_logits_are_needed
+from kernport.integrations.transformers.outputs import without_logits
+from kernport.integrations.transformers.swapping import Forward, is_swapped
+from kernport.nn.stock import home_of, stock_forward, stock_function
 from kernport.ops import cross_entropy, linear_cross_entropy
+from kernport.runtime.checkpointing import as_in_forward
 
 
-def causal_forward(family: Family, original: Forward) -> Forward:
-    names = list(inspect.signature(original).parameters)[1:]
+def causal_forward(family: Family, cls: Any) -> Forward:
+    stock = stock_forward(cls, family.base_of(cls))
+    has_stock_loss = stock_loss_check(cls)
+    names = list(inspect.signature(cls.forward).parameters)[1:]
     labels_at = names.index("labels")
     modeling = sys.modules[family.module]
     output_class = getattr(modeling, family.output)
+    fused_output_class = without_logits(output_class)
     kept_positions = getattr(modeling, "slice_logits_to_keep", _kept_positions)
     passed_on = [
         field.name for field in dataclasses.fields(output_class) if field.name not in ("loss", "logits")
@@ -30,8 +35,10 @@ def causal_forward(family: Family, original: Forward) -> Forward:
     def forward(self: Any, *args: Any, return_logits: bool | None = None, **kwargs: Any) -> Any:
         labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
         # accelerate's wrapper for mixed precision goes on calling this after `unpatch`.
-        if labels is None or not is_swapped(self) or has_own_loss(self):
-            return original(self, *args, **kwargs)
+        if labels is None or not as_in_forward(
+            self, is_swapped(self) and stock.holds(self) and has_stock_loss(self)
+        ):
+            return cls.forward(self, *args, **kwargs)
         named = dict(**{names[position]: arg for position, arg in enumerate(args)}, **kwargs)
         del named["labels"]
         return_dict = named.pop("return_dict", None)
@@ -39,8 +46,8 @@ def causal_forward(family: Family, original: Forward) -> Forward:
         if return_logits is None:
             return_logits = not (self.training and torch.is_grad_enabled())
 
-        if return_logits or why_logits_are_needed(self.lm_head):
-            outputs = original(self, **named, return_dict=True)
+        if return_logits or as_in_forward(self.lm_head, why_logits_are_needed(self.lm_head)):
+            outputs = cls.forward(self, **named, return_dict=True)
             logits = outputs.logits
             loss = cross_entropy(logits.flatten(0, -2), targets.to(logits.device), **settings)
         else:
@@ -50,31 +57,36 @@ def causal_forward(family: Family, original: Forward) -> Forward:
             if not isinstance(kept, int) or kept:
                 hidden = kept_positions(hidden, kept)
             softcap = getattr(self.config, family.softcap) if family.softcap else None
-            loss = _through_head(self.lm_head, hidden, partial(_fused_loss, targets, softcap, settings))
+            loss = through_head(self.lm_head, hidden, partial(_fused_loss, targets, softcap, settings))
 
         if (count := named.get("num_items_in_batch")) is not None:
             loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
         others = {name: getattr(outputs, name) for name in passed_on}
         if self.config.return_dict if return_dict is None else return_dict:
-            return output_class(loss=loss, logits=logits, **others)
+            return (fused_output_class if logits is None else output_class)(
+                loss=loss, logits=logits, **others
+            )
         return loss, logits, *[value for value in others.values() if value is not None]
 
     return forward
 
 
-def has_own_loss(model: Any) -> bool:
-    return "_loss_function" in model.__dict__ or model.loss_type not in (None, "ForCausalLM")
+def stock_loss_check(cls: Any) -> Callable[[Any], bool]:
+    """Tells whether a model's `loss_function` is transformers' causal loss, as it ships."""
+    losses = sys.modules["transformers.loss.loss_utils"]
+    stock, causal_loss = stock_function(losses, "ForCausalLMLoss"), losses.ForCausalLMLoss
+    getter = getattr(cls.loss_function, "fget", None)
+    stock_property = cls.loss_function if home_of(getter) == "transformers.modeling_utils" else None
 
+    def has_stock_loss(model: Any) -> bool:
+        # Without a `loss_type`, as in GPT-2, that property logs a warning, which breaks a compiled graph.
+        if model.loss_type is None and type(model).loss_function is stock_property:
+            function = getattr(model, "_loss_function", losses.LOSS_MAPPING["ForCausalLM"])
+        else:
+            function = model.loss_function
+        return function is causal_loss and stock.holds()
 
-def why_logits_are_needed(head: Any) -> str | None:
-    if is_plain_linear(head):
-        return None
-    if type(head).forward is not torch.nn.Linear.forward or not runs_class_forward(head):
-        return f"the head, a {type(head).__name__}, has a forward of its own"
-    hooks = hooks_of(head)
-    if not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks):
-        return "the head has hooks"
-    return None if hooks or has_plain_weight(head) else "the head's weight is no plain tensor"
+    return has_stock_loss
 
 
 def _kept_positions(hidden: Tensor, kept: int | Tensor) -> Tensor:
@@ -105,19 +117,3 @@ def _fused_loss(
     return linear_cross_entropy(
         rows, head.weight, targets, linear_bias=head.bias, softcap=softcap, **settings
     )
-
-
-def _through_head(head: Any, hidden: Tensor, compute: Callable[[Any, Tensor], Tensor]) -> Any:
-    """A head that is an FSDP unit, or offloaded, has its weight only during a call to it."""
-    if is_plain_linear(head):
-        return compute(head, hidden)
-    name = inner_forward_name(head)
-    before = head.__dict__.get(name)
-    setattr(head, name, partial(compute, head))
-    try:
-        return head(hidden)
-    finally:
-        if before is None:
-            delattr(head, name)
-        else:
-            setattr(head, name, before)

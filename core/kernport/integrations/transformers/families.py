@@ -1,7 +1,7 @@
 """The model families, as data. What a family leaves unsaid is as in Llama."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Part = Literal["norms", "mlp", "rope", "loss"]
 
@@ -42,6 +42,15 @@ class Family:
     @property
     def module(self) -> str:
         return f"transformers.models.{self.package}.modeling_{self.package}"
+
+    def part_of(self, cls: type) -> Part | None:
+        """What this very class holds, if it is one of the family's."""
+        parts = {self.prefix + end: part for end, part in self.classes}
+        return parts.get(cls.__name__) if cls.__module__ == self.module else None
+
+    def base_of(self, cls: type) -> Any:
+        """The family's class that it is or derives from."""
+        return next(base for base in reversed(cls.__mro__) if self.part_of(base))
 
 
 def _gemma(name: str, package: str, prefix: str) -> Family:

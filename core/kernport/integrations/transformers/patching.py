@@ -1,16 +1,16 @@
 """Decides for each module of a model whether its forward is replaced."""
 
-import inspect
-from dataclasses import replace
+import sys
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernport.integrations.transformers import attention, causal_loss, layers, swapping
+from kernport.integrations.transformers import activations, attention, causal_loss, heads, layers, swapping
 from kernport.integrations.transformers.families import Family, Part, family_of
 from kernport.integrations.transformers.report import PatchEntry, PatchReport
 from kernport.nn.gated import OPS
+from kernport.nn.stock import NotStockError
 
 _TORCH_NORMS: dict[type, tuple[str, swapping.MakeForward]] = {
     torch.nn.LayerNorm: ("layer_norm", layers.torch_layer_norm_forward),
@@ -56,8 +56,7 @@ def patch(
 def unpatch(model: torch.nn.Module) -> None:
     """Take back `patch`."""
     for _, module in _named_modules("unpatch", model):
-        if swapping.is_swapped(module):
-            swapping.restore(module)
+        swapping.restore(module)
 
 
 def _named_modules(function: str, model: Any) -> list[tuple[str, torch.nn.Module]]:
@@ -68,7 +67,8 @@ def _named_modules(function: str, model: Any) -> list[tuple[str, torch.nn.Module
 
 
 def _settle(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> PatchEntry | None:
-    cls = swapping.original_class(type(module))
+    swapping.restore(module)
+    cls: Any = swapping.original_class(type(module))
     family = family_of(cls)
     entry = partial(PatchEntry, module=name, class_name=cls.__name__)
     if not (known := _known_base(cls, family)):
@@ -79,63 +79,42 @@ def _settle(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> Patc
 
     base, part = known
     if not wanted[part]:
-        outcome = entry(part=part, reason="switched off")
-    elif reason := _why_not_itself(module, cls, base):
-        outcome = entry(part=part, reason=reason)
-    elif base in _TORCH_NORMS:
-        outcome = entry(part=part, op=_TORCH_NORMS[base][0])
-    else:
-        assert family is not None
-        outcome = _with_op(entry(part=part), module, base, family)
-
-    if outcome.op and not swapping.is_swapped(module):
-        if family and base not in _TORCH_NORMS:
-            swapping.swap(module, partial(_FORWARDS[part], family))
+        return entry(part=part, reason="switched off")
+    if getattr(cls.forward, "__module__", "").startswith("kernport.nn"):
+        return entry(part=part, reason="it uses the kernels already")
+    try:
+        if base in _TORCH_NORMS:
+            (op, make_forward), reason = _TORCH_NORMS[base], ""
         else:
-            swapping.swap(module, _TORCH_NORMS[base][1])
-    elif not outcome.op and swapping.is_swapped(module):
-        swapping.restore(module)
-    return outcome
+            assert family is not None
+            (op, reason), make_forward = _op_of(module, part, family), partial(_FORWARDS[part], family)
+        swapping.swap(module, make_forward)
+    except NotStockError as error:
+        return entry(part=part, reason=str(error))
+    return entry(part=part, op=op, reason=reason)
 
 
 def _known_base(cls: type, family: Family | None) -> tuple[type, Part] | None:
     """The class that it is or derives from, of those whose forward has a replacement."""
-    parts = {family.prefix + end: part for end, part in family.classes} if family else {}
     for base in cls.__mro__:
-        if base in _TORCH_NORMS:
-            return base, "norms"
-        if family and base.__module__ == family.module and base.__name__ in parts:
-            return base, parts[base.__name__]
+        if part := "norms" if base in _TORCH_NORMS else family and family.part_of(base):
+            return base, part
     return None
 
 
-def _why_not_itself(module: torch.nn.Module, cls: Any, base: Any) -> str | None:
-    """Why the module may not compute what its known base does."""
-    if cls.forward.__module__.startswith("kernport.nn"):
-        return "it uses the kernels already"
-    # Gemma's norms keep their formula in `_norm`.
-    if any(getattr(cls, method, None) is not getattr(base, method, None) for method in ("forward", "_norm")):
-        return f"it overrides the forward of {base.__name__}"
-    if inspect.unwrap(base.forward).__module__ != base.__module__:
-        return "other code has replaced its class's forward"
-    if not (swapping.is_swapped(module) or swapping.runs_class_forward(module)):
-        return "other code has replaced its forward; patch before that"
-    return None
-
-
-def _with_op(entry: PatchEntry, module: Any, base: Any, family: Family) -> PatchEntry:
-    if entry.part == "norms":
-        return replace(entry, op="rms_norm")
-    if entry.part == "mlp":
-        activation = getattr(module, family.activation)
-        if name := layers.find_activation(activation, family.is_gated):
-            return replace(entry, op=OPS[name] if family.is_gated else "torch.nn.functional.gelu")
-        return replace(entry, reason=f"no kernel has the activation {type(activation).__name__}")
-    if entry.part == "rope":
-        reason = attention.why_rotation_stays(base.forward)
-        return replace(entry, reason=reason) if reason else replace(entry, op="rope")
-    if causal_loss.has_own_loss(module):
-        return replace(entry, reason="it has a loss function of its own")
-    if reason := causal_loss.why_logits_are_needed(module.lm_head):
-        return replace(entry, op="cross_entropy", reason=f"the logits are computed, because {reason}")
-    return replace(entry, op="linear_cross_entropy")
+def _op_of(module: Any, part: Part, family: Family) -> tuple[str, str]:
+    """What the module would run, and why it would gain less than it could."""
+    if part == "norms":
+        return "rms_norm", ""
+    if part == "mlp":
+        name = activations.require_activation(getattr(module, family.activation), family.is_gated)
+        return OPS[name] if family.is_gated else "torch.nn.functional.gelu", ""
+    if part == "rope":
+        if attention.rotation_has_hooks(module, sys.modules[family.module]):
+            raise NotStockError("its rotation has hooks, or a forward of its own")
+        return "rope", ""
+    if not causal_loss.stock_loss_check(type(module))(module):
+        raise NotStockError("it has a loss function of its own")
+    if reason := heads.why_logits_are_needed(module.lm_head):
+        return "cross_entropy", f"the logits are computed, because {reason}"
+    return "linear_cross_entropy", ""

@@ -5,17 +5,33 @@ replicas would call the first module, and wrappers of `forward` would be lost or
 """
 
 import functools
-import types
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-MakeForward = Callable[[Callable[..., Any]], Callable[..., Any]]
-"""From the original forward to its replacement. It can be pickled."""
+from kernport.integrations.transformers import hub
+from kernport.nn.inspection import hook_tables
+from kernport.nn.stock import NotStockError
 
-_ORIGINAL = "_kernport_original"
-_classes: dict[tuple[type, Callable[..., Any]], type] = {}
+Forward = Callable[..., Any]
+MakeForward = Callable[[Any], Forward]
+"""From a class to the replacement of its forward. It may raise `NotStockError`, and can be pickled."""
+
+
+class _Displaced(NamedTuple):
+    """The hub kernel that a module had."""
+
+    forward: Forward
+    repository: Any
+    training: bool
+
+
+_ORIGINAL, _OURS, _REPOSITORY = "_kernport_original", "_kernport_forward", "_kernel_repo"
+_classes: dict[tuple[type, Forward], type] = {}
+_displaced: WeakKeyDictionary[torch.nn.Module, _Displaced] = WeakKeyDictionary()
 
 
 def is_swapped(module: torch.nn.Module) -> bool:
@@ -23,20 +39,51 @@ def is_swapped(module: torch.nn.Module) -> bool:
 
 
 def inner_forward_name(module: torch.nn.Module) -> str:
-    """accelerate's device hooks wrap `forward`, and keep the method under another name."""
-    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
+    """accelerate's hooks wrap `forward`, and keep the method under another name."""
+    forward = module.__dict__.get("forward")
+    is_wrapped = type(forward) is functools.partial and forward.func.__module__ == "accelerate.hooks"
+    return "_old_forward" if is_wrapped else "forward"
 
 
-def runs_class_forward(module: torch.nn.Module) -> bool:
-    return getattr(getattr(module, inner_forward_name(module)), "__func__", None) is type(module).forward
+def has_own_forward(module: torch.nn.Module, name: str = "forward") -> bool:
+    """One on the instance that is neither its class's nor a hub kernel."""
+    if name not in module.__dict__:
+        return False
+    function = _method_at(module, name)
+    return function is None or not (function is type(module).forward or hub.is_hub_forward(function))
+
+
+def may_be_skipped(module: torch.nn.Module) -> bool:
+    """Whether a call to it would do no more than its class's forward."""
+    return not (has_own_forward(module) or any(hook_tables(module)))
 
 
 def swap(module: torch.nn.Module, make_forward: MakeForward) -> None:
-    _move(module, _swapped_class(type(module), make_forward))
+    """It raises `NotStockError` for a module that would not run the replacement, or must not."""
+    cls = type(module) if is_swapped(module) else _swapped_class(type(module), make_forward)
+    name = inner_forward_name(module)
+    if _is_replaced(cls):
+        raise NotStockError("other code has replaced its class's forward")
+    if has_own_forward(module, name):
+        raise NotStockError("other code has replaced its forward; patch before that")
+    if hub.is_hub_forward(function := _method_at(module, name)):
+        _displaced[module] = _Displaced(function, vars(module).pop(_REPOSITORY, None), module.training)
+        setattr(module, name, MethodType(type(module).forward, module))
+        if name == "forward":
+            del module.forward
+    _move(module, cls)
 
 
 def restore(module: torch.nn.Module) -> None:
+    """A forward that other code has set on our subclass would go with it, so then the module stays."""
+    if not is_swapped(module) or _is_replaced(type(module)):
+        return
     _move(module, original_class(type(module)))
+    name, displaced = inner_forward_name(module), _displaced.pop(module, None)
+    # A hub kernel is chosen for training or for inference. The next switch brings the other one.
+    if displaced and displaced.training == module.training and not has_own_forward(module, name):
+        setattr(module, name, MethodType(displaced.forward, module))
+        vars(module).update({_REPOSITORY: displaced.repository} if displaced.repository else {})
 
 
 def original_class(cls: type) -> type:
@@ -50,15 +97,25 @@ def original_class(cls: type) -> type:
     return type(cls.__name__, tuple(map(original_class, cls.__bases__)), members)
 
 
+def _is_replaced(swapped: Any) -> bool:
+    return swapped.forward is not getattr(swapped, _OURS)
+
+
+def _method_at(module: torch.nn.Module, name: str) -> Any:
+    """The function, if the instance holds a method of its own under that name."""
+    method = module.__dict__.get(name)
+    return method.__func__ if isinstance(method, MethodType) and method.__self__ is module else None
+
+
 def _move(module: torch.nn.Module, cls: Any) -> None:
-    name = inner_forward_name(module)
-    if name in module.__dict__ and runs_class_forward(module):
-        setattr(module, name, types.MethodType(cls.forward, module))
+    for name in "forward", "_old_forward":
+        if _method_at(module, name) is type(module).forward:
+            setattr(module, name, MethodType(cls.forward, module))
     module.__class__ = cls
 
 
 def _swapped_class(original: Any, make_forward: MakeForward) -> type:
-    key = original, original.forward
+    key, forward = (original, original.forward), make_forward(original)
     if key not in _classes:
 
         def reduce(module: Any, protocol: int) -> Any:
@@ -67,24 +124,28 @@ def _swapped_class(original: Any, make_forward: MakeForward) -> type:
                 return original.__reduce_ex__(module, protocol)
             return _blank, (original, make_forward), module.__getstate__()
 
-        forward = make_forward(original.forward)
         # torch.compile counts recompiles per code object, so classes must not share one.
         forward.__code__ = forward.__code__.replace()
+        functools.update_wrapper(forward, original.forward)  # Trainer and `generate` read the signature
         _classes[key] = type(
             original.__name__,
             (original,),
             {
                 _ORIGINAL: original,
-                # Trainer and `generate` read the signature.
-                "forward": functools.wraps(original.forward)(forward),
+                _OURS: forward,
+                "forward": forward,
                 "__module__": original.__module__,
                 "__qualname__": original.__qualname__,
                 "__doc__": original.__doc__,
                 "__reduce_ex__": reduce,
+                **hub.opt_out(original),
             },
         )
     return _classes[key]
 
 
 def _blank(original: type, make_forward: MakeForward) -> Any:
-    return object.__new__(_swapped_class(original, make_forward))
+    try:
+        return object.__new__(_swapped_class(original, make_forward))
+    except NotStockError:
+        return object.__new__(original)
