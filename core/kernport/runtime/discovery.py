@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -103,10 +104,7 @@ def _load() -> list[Plugin]:
     import importlib_metadata
 
     entries = sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda entry: entry.value)
-    loaded = [
-        Plugin(entry.name, entry.load, entry.dist.name if entry.dist else entry.value) for entry in entries
-    ]
-    loaded.sort(key=lambda plugin: (-plugin.backend.priority, plugin.name))
+    loaded = sorted(map(_plugin_at, entries), key=lambda plugin: (-plugin.backend.priority, plugin.name))
     holders: dict[str, Plugin] = {}
     for plugin in loaded:
         if plugin.name == REFERENCE:
@@ -114,3 +112,15 @@ def _load() -> list[Plugin]:
         elif not plugin.fault and holders.setdefault(plugin.name, plugin) is not plugin:
             plugin.lose_name("backend", plugin.name, holders[plugin.name])
     return loaded
+
+
+def _plugin_at(entry: Any) -> Plugin:
+    try:
+        return Plugin(entry.name, entry.load, entry.dist.name)
+    except (KeyError, OSError, ValueError) as error:
+        fault = ImportError(f"its package has no readable METADATA, so install it again ({summarize(error)})")
+
+    def refuse() -> NoReturn:
+        raise fault
+
+    return Plugin(entry.name, refuse, entry.value)
