@@ -183,3 +183,28 @@ def test_shape_for_all_ops_goes_to_those_that_can_take_it():
 def test_explain_builds_a_training_ops_other_arguments(run, call, code, text):
     exit_code, out, err = run(f"explain {call} --simulate h100")
     assert (exit_code, text in out + err) == (code, True)
+
+
+@pytest.mark.parametrize("op", kernport.ops.__all__)
+def test_explain_answers_for_an_empty_shape_in_one_line(run, op):
+    for shape in "0,0", "2,0,4,4":
+        code, out, err = run(f"explain {op} --shape {shape} --simulate h100")
+        assert (code, len(err.splitlines())) == (2, 1) or (code, "forward: " in out) == (0, True)
+
+
+def test_each_of_several_ops_is_checked_and_timed(run):
+    code, out, _ = run("check --op swiglu --op moe_sum --simulate a100 --dtype float16 --jobs 1 --json")
+    assert (code, json.loads(out)["targets"][0]["ops"]) == (0, ["moe_sum", "swiglu"])
+    assert [spec.name for spec, _ in choose_work(["sum", "triu"], ["8,8"], None, -1)] == ["sum", "triu"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("check --dtype float16 --dtype=float32", "--dtype takes one value, and is given 2 times"),
+        ("explain sum --shape 2,2 --shape 3,3", "--shape takes one value, and is given 2 times"),
+        ("check --backend reference", "the reference is plain PyTorch, so it has no kernel to check"),
+    ],
+)
+def test_what_a_command_cannot_do_is_refused_in_one_line(run, command, message):
+    assert run(command) == (2, "", f"kernport: {message}\n")

@@ -6,7 +6,7 @@ import typer
 
 from kernport.cli.bench import bench_command
 from kernport.cli.check import check_command
-from kernport.cli.common import CommandError
+from kernport.cli.common import Command, CommandError
 from kernport.cli.explain import explain_command
 from kernport.cli.listing import backends_command, ops_command
 from kernport.cli.new_backend import new_backend_command
@@ -20,13 +20,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("ops")(ops_command)
-app.command("backends")(backends_command)
-app.command("explain")(explain_command)
-app.command("check")(check_command)
-app.command("bench")(bench_command)
-app.command("tune")(tune_command)
-app.command("new-backend")(new_backend_command)
+app.command("ops", cls=Command)(ops_command)
+app.command("backends", cls=Command)(backends_command)
+app.command("explain", cls=Command)(explain_command)
+app.command("check", cls=Command)(check_command)
+app.command("bench", cls=Command)(bench_command)
+app.command("tune", cls=Command)(tune_command)
+app.command("new-backend", cls=Command)(new_backend_command)
 
 
 def main(args: list[str] | None = None) -> None:

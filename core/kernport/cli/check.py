@@ -20,6 +20,7 @@ from kernport.cli.common import (
 )
 from kernport.errors import unknown_name
 from kernport.registry import find_dtype, list_backends, list_ops
+from kernport.runtime.discovery import REFERENCE
 from kernport.testing.conformance import Case, Outcome, cases, unreached_kernels
 from kernport.testing.summary import NO_KERNEL_RAN, as_record, summarize_target, summary_lines
 from kernport.testing.targets import Target, find_targets
@@ -51,7 +52,10 @@ def check_command(
         raise CommandError("--compile takes neither --case nor --jobs")
     if find_spec("triton") is None:
         raise CommandError("no Triton is installed: install your vendor's, or Kernport's extra `simulate`")
+    if backend == REFERENCE:
+        raise CommandError("the reference is plain PyTorch, so it has no kernel to check")
     element = find_dtype(dtype) if dtype else None
+    ops: Sequence[str | None] = [*dict.fromkeys(op)] if op else [None]
     targets = find_targets(backend, simulated, hardware=not compiled)
     broken = [info for info in list_backends() if info.status == "broken" and backend in (None, info.name)]
     if not targets and not broken:
@@ -60,9 +64,9 @@ def check_command(
         raise CommandError("there is nothing to check: no backend has a device here, or knows one by name")
 
     if compiled:
-        report = check_binaries(targets, op, element, quiet=as_json)
+        report = check_binaries(targets, ops, element, quiet=as_json)
     else:
-        report = _check_results(targets, _choose_cases(targets, op, element, case), jobs, quiet=as_json)
+        report = _check_results(targets, _choose_cases(targets, ops, element, case), jobs, quiet=as_json)
         if case:
             report["unreached"] = []
         if op or dtype or case:
@@ -81,9 +85,9 @@ def check_command(
 
 
 def _choose_cases(
-    targets: Sequence[Target], op: str | None, dtype: torch.dtype | None, name: str | None
+    targets: Sequence[Target], ops: Sequence[str | None], dtype: torch.dtype | None, name: str | None
 ) -> list[list[Case]]:
-    listed = [cases(target, op, dtype) for target in targets]
+    listed = [[case for op in ops for case in cases(target, op, dtype)] for target in targets]
     names = {case.sample.name for found in listed for case in found}
     if name and names and name not in names:
         raise unknown_name("case", name, names)

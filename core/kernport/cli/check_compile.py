@@ -20,7 +20,7 @@ _RESOURCES = {
 
 
 def check_binaries(
-    targets: Sequence[Target], op: str | None, dtype: torch.dtype | None, quiet: bool
+    targets: Sequence[Target], ops: Sequence[str | None], dtype: torch.dtype | None, quiet: bool
 ) -> dict[str, Any]:
     """Compile for each target that has a compiler here, and give the report's fields."""
     able = [target for target in targets if can_compile(target)]
@@ -29,11 +29,11 @@ def check_binaries(
         raise CommandError(f"{' and '.join(unable)} cannot compile without the device; leave out --compile")
     if unable and not quiet:
         print(f"Skipping {' and '.join(unable)}, which cannot compile without the device")
-    summaries, claimed, built = [], set(), set()
+    summaries, claimed, built = [], set[str](), set()
     for target in able:
-        planned = plan_builds(target, spec_calls(target, op, dtype))
+        planned = plan_builds(target, [call for op in ops for call in spec_calls(target, op, dtype)])
         builds = list(with_progress(compile_builds(target, planned), str(target), len(planned)))
-        claimed |= claimed_kernels(target, op)
+        claimed.update(*(claimed_kernels(target, op) for op in ops))
         built |= {f"{target.backend}/{build.kernel}" for build in builds if build.resources}
         summaries.append(_summary(target, builds))
         if not quiet:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,13 +14,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer.core import TyperCommand
 
 from kernport.runtime import discovery
 
 T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-OpFilter = Annotated[str | None, typer.Option("--op", help="Only this op.")]
+OpFilter = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 BackendFilter = Annotated[str | None, typer.Option("--backend", help="Only this backend.")]
 Simulated = Annotated[
     str | None, typer.Option("--simulate", metavar="DEVICE", help="A known device, such as h100.")
@@ -29,6 +31,17 @@ Dim = Annotated[int, typer.Option("--dim", help="The dim that the op works along
 
 class CommandError(Exception):
     """A mistake in the command, told in one line."""
+
+
+class Command(TyperCommand):
+    """It refuses a second value for an option that takes one, where the last would silently win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise CommandError(f"{option.opts[0]} takes one value, and is given {count} times")
+        return super().parse_args(ctx, args)
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -23,10 +23,11 @@ Shapes = Annotated[
 Dtype = Annotated[str | None, typer.Option("--dtype", help="Instead of the shapes' own, or of bfloat16.")]
 
 
-def choose_work(op: str | None, shapes: list[str] | None, dtype: str | None, dim: int) -> Work:
+def choose_work(ops: list[str] | None, shapes: list[str] | None, dtype: str | None, dim: int) -> Work:
     if dim != -1 and not shapes:
         raise CommandError("--dim needs --shape: the ops' own shapes come with their dims")
-    specs = [operator.spec for operator in ([find_operator(op)] if op else operators().values())]
+    chosen = map(find_operator, dict.fromkeys(ops)) if ops else operators().values()
+    specs = [operator.spec for operator in chosen]
     custom = [_benchmark(shape, dim) for shape in shapes or ()]
     changes: dict[str, Any] = {"dtype": _float_dtype(dtype)} if dtype else {}
     work = [
@@ -36,7 +37,7 @@ def choose_work(op: str | None, shapes: list[str] | None, dtype: str | None, dim
     ]
     # A shape that is given for all ops is for those that can take it.
     faults = [_fault(*item) for item in work]
-    if faults and (all(faults) or (op and any(faults))):
+    if faults and (all(faults) or (ops and any(faults))):
         raise CommandError(next(filter(None, faults)))
     return [item for item, fault in zip(work, faults, strict=True) if not fault]
 

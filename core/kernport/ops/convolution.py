@@ -245,7 +245,9 @@ def _example(
         raise ValueError(f"conv2d expects [batch, channels, height, width], but got {list(x.shape)}")
     groups = x.shape[-3] if depthwise else 1
     channels = x.shape[-3] // groups
-    weight = another_like(x, filters or x.shape[-3], channels, size, size, scale=channels**-0.5 / size)
+    weight = another_like(
+        x, filters or x.shape[-3], channels, size, size, scale=max(channels, 1) ** -0.5 / size
+    )
     if channels_last:
         x, weight = (_laid_out(t.detach(), False).requires_grad_(t.requires_grad) for t in (x, weight))
     return x, weight, None, stride, size // 2, 1, groups

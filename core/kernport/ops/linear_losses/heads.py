@@ -180,7 +180,7 @@ def head_backward_problem(
 
 def example_head(hidden: Tensor, classes: int) -> Tensor:
     """A weight that gives the logits unit variance."""
-    return another_like(hidden, classes, hidden.shape[-1], scale=hidden.shape[-1] ** -0.5)
+    return another_like(hidden, classes, hidden.shape[-1], scale=max(hidden.shape[-1], 1) ** -0.5)
 
 
 def head_kernels(op: str, module: str) -> list[Kernel]:
