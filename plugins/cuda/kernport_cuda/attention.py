@@ -6,23 +6,11 @@ That frees the registers and instructions of every address and bound, which pays
 from dataclasses import replace
 
 import torch
-import triton
-import triton.language as tl
 
 from kernport import Descriptor, Launch, TensorInfo
 from kernport.kernels.attention.launches import mask_fills_tile, widest_head
 from kernport.kernels.attention.schedules import Attention, Gradients, Split, Tiled
 from kernport_cuda.hopper import old_triton
-
-
-@triton.jit
-def read_described(
-    source: tl.tensor, batch: tl.tensor, head: tl.tensor, first: tl.tensor, n_rows: tl.tensor,
-    batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    place = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(first, tl.int32), 0]
-    return source.load(place).reshape(ROWS, BLOCK)
 
 
 def _view(info: TensorInfo) -> TensorInfo:
@@ -34,8 +22,6 @@ def _view(info: TensorInfo) -> TensorInfo:
 
 
 class _Described(Attention):
-    read = read_described
-
     def cannot(self, launch: Launch) -> str | None:
         read = [info for name in ("q", "k", "v", "dy") if (info := launch.tensors.get(name))]
         if not all(Descriptor.can_describe(_view(info)) for info in read):

@@ -3,21 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from kernport import Config, Launch, clamp_to_power_of_two
 from kernport.kernels.products.tiled import Tiled
 from kernport_rocm.devices import count_chiplets
-
-
-@triton.jit
-def deal_to_chiplets(workgroup: tl.tensor, n_tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
-    """Workgroups go to the chiplets in turn, and each chiplet has an L2 of its own. This gives each one an
-    unbroken run of tiles, so that neighbours find their shared operands there."""
-    chiplet = workgroup % CHIPLETS
-    run_start = chiplet * (n_tiles // CHIPLETS) + tl.minimum(chiplet, n_tiles % CHIPLETS)
-    return run_start + workgroup // CHIPLETS
 
 
 class Chiplets(Tiled):
@@ -40,5 +28,4 @@ class Chiplets(Tiled):
         ]
 
     def arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
-        order = {"REORDER": deal_to_chiplets, "DOMAINS": count_chiplets(launch.profile)}
-        return super().arguments(launch, config) | order
+        return super().arguments(launch, config) | {"DOMAINS": count_chiplets(launch.profile)}

@@ -55,8 +55,12 @@ def read_rows(
     batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One step's rows, padded with zeros. The kernels take it as `READ`, so a backend may bring another."""
-    rows = tl.arange(0, ROWS)
-    source += row_starts(batch, head, first, batch_stride, head_stride, row_stride, VECTOR)
-    starts = source + rows.to(batch.dtype) * known_multiple(row_stride, VECTOR)
-    return load_rows(starts, rows < n_rows - first, WIDTH, BLOCK)
+    """One step's rows, padded with zeros. The source is a pointer, or a tensor descriptor of such tiles."""
+    if isinstance(source, tl.tensor):
+        rows = tl.arange(0, ROWS)
+        source += row_starts(batch, head, first, batch_stride, head_stride, row_stride, VECTOR)
+        starts = source + rows.to(batch.dtype) * known_multiple(row_stride, VECTOR)
+        return load_rows(starts, rows < n_rows - first, WIDTH, BLOCK)
+    else:
+        offsets = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(first, tl.int32), 0]
+        return source.load(offsets).reshape(ROWS, BLOCK)

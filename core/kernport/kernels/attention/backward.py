@@ -8,7 +8,7 @@ mean of its weights' gradients, and its statistics.
 import triton
 import triton.language as tl
 
-from kernport.kernels.attention.addressing import load_rows, locate_tile, row_starts, store_rows
+from kernport.kernels.attention.addressing import load_rows, locate_tile, read_rows, row_starts, store_rows
 from kernport.kernels.attention.forward import VARYING
 from kernport.kernels.attention.scores import (
     hide_unseen,
@@ -29,11 +29,11 @@ N_NOTES = tl.constexpr(3)
 @triton.jit
 def _read_note(
     source: tl.tensor, unit: tl.tensor, note: tl.tensor, first: tl.tensor, n_noted: tl.tensor,
-    READ: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The notes are [heads of the whole batch, `N_NOTES`, steps, `BLOCK_N`]."""
     step = first // BLOCK_N
-    return READ(
+    return read_rows(
         source, unit, note, step, step + 1, N_NOTES * n_noted, n_noted, BLOCK_N, 1, BLOCK_N, BLOCK_N, 16
     )
 
@@ -65,7 +65,7 @@ def query_gradients(
     dq_batch_stride: tl.tensor, dq_head_stride: tl.tensor, dq_row_stride: tl.tensor,
     n_inner: tl.tensor, mask_outer_stride: tl.tensor, mask_inner_stride: tl.tensor,
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
-    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, READ: tl.constexpr,
+    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -81,11 +81,11 @@ def query_gradients(
         batch, head, first = unit // n_heads, unit % n_heads, (n_blocks - 1 - block) * BLOCK_M
         queries = first + tl.arange(0, BLOCK_M)
         inside = queries < n_queries
-        q = READ(
+        q = read_rows(
             q_source, batch, head, first, n_queries,
             q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
         )  # fmt: skip
-        dy = READ(
+        dy = read_rows(
             dy_source, batch, head, first, n_queries,
             dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
         )  # fmt: skip
@@ -118,11 +118,11 @@ def query_gradients(
                 for index in range(n_steps):
                     step = find_step(index, start, low, high, LOOP % 2, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]
-                    k = READ(
+                    k = read_rows(
                         k_source, batch, head // group, step, n_keys,
                         k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
                     )  # fmt: skip
-                    v = READ(
+                    v = read_rows(
                         v_source, batch, head // group, step, n_keys,
                         v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
@@ -165,7 +165,7 @@ def key_gradients(
     dv_batch_stride: tl.tensor, dv_head_stride: tl.tensor, dv_row_stride: tl.tensor,
     n_inner: tl.tensor, mask_outer_stride: tl.tensor, mask_inner_stride: tl.tensor,
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
-    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, GROUP: tl.constexpr, READ: tl.constexpr,
+    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, GROUP: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -185,11 +185,11 @@ def key_gradients(
         batch, shared, first, share = unit // n_shared, unit % n_shared, block * BLOCK_M, tile % n_shares
         keys = first + tl.arange(0, BLOCK_M)
         inside = keys < n_keys
-        k = READ(
+        k = read_rows(
             k_source, batch, shared, first, n_keys,
             k_batch_stride, k_head_stride, k_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
         )  # fmt: skip
-        v = READ(
+        v = read_rows(
             v_source, batch, shared, first, n_keys,
             v_batch_stride, v_head_stride, v_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
         )  # fmt: skip
@@ -211,11 +211,11 @@ def key_gradients(
                     step = find_step(index // GROUP, start, low, high, EDGE, BLOCK_N)
                     head, q_unit = shared * GROUP + index % GROUP, unit * GROUP + index % GROUP
                     queries = step + tl.arange(0, BLOCK_N)[None, :]
-                    q = READ(
+                    q = read_rows(
                         q_source, batch, head, step, n_queries,
                         q_batch_stride, q_head_stride, q_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
                     )  # fmt: skip
-                    dy = READ(
+                    dy = read_rows(
                         dy_source, batch, head, step, n_queries,
                         dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip
@@ -227,12 +227,8 @@ def key_gradients(
                         queries * known_multiple(mask_row_stride, MASK_VECTOR), queries < n_queries,
                         keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
                     ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
-                    levels = _read_note(notes_source, q_unit, 1, step, n_noted, READ, BLOCK_N)
-                    logs = (
-                        levels
-                        if FOLDED
-                        else _read_note(notes_source, q_unit, 2, step, n_noted, READ, BLOCK_N)
-                    )
+                    levels = _read_note(notes_source, q_unit, 1, step, n_noted, BLOCK_N)
+                    logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, BLOCK_N)
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
                     if EDGE and CAUSAL:
                         scores = tl.where(keys[:, None] <= queries, scores, -float("inf"))
@@ -241,7 +237,7 @@ def key_gradients(
                     weights = to_weights(scores, levels, logs, factor, FOLDED)
                     # The products that only add to the sums come last, so that they overlap.
                     if dk_ptr is not None:
-                        means = _read_note(notes_source, q_unit, 0, step, n_noted, READ, BLOCK_N)
+                        means = _read_note(notes_source, q_unit, 0, step, n_noted, BLOCK_N)
                         dscores = weights * (dot(v, tl.trans(dy), None, TF32) - means)
                         dscores = dscores if REFINES else dscores.to(q.dtype)
                     if dv_ptr is not None:

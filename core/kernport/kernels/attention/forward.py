@@ -7,7 +7,7 @@ few tiles, several programs each take a span of the keys, and a second launch me
 import triton
 import triton.language as tl
 
-from kernport.kernels.attention.addressing import load_rows, locate_tile, row_starts, store_rows
+from kernport.kernels.attention.addressing import load_rows, locate_tile, read_rows, row_starts, store_rows
 from kernport.kernels.attention.scores import (
     LOWEST,
     fold_scores,
@@ -44,7 +44,7 @@ def attend(
     y_batch_stride: tl.tensor, y_head_stride: tl.tensor, y_row_stride: tl.tensor,
     n_inner: tl.tensor, mask_outer_stride: tl.tensor, mask_inner_stride: tl.tensor,
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
-    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, PACK: tl.constexpr, READ: tl.constexpr,
+    CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, PACK: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -64,7 +64,7 @@ def attend(
         queries, members = rows // PACK, rows % PACK
         heads, inside = head + members, queries < n_queries
         if PACK == 1:
-            q = READ(
+            q = read_rows(
                 q_source, batch, head, first, n_queries,
                 q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
             )  # fmt: skip
@@ -94,7 +94,7 @@ def attend(
                 for index in range(n_steps):
                     step = find_step(index, start, low, high, EDGE, BLOCK_N)
                     keys = step + tl.arange(0, BLOCK_N)[None, :]
-                    k = READ(
+                    k = read_rows(
                         k_source, batch, head // group, step, n_keys,
                         k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
                     )  # fmt: skip
@@ -106,7 +106,7 @@ def attend(
                     if EDGE:
                         scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
                     weights, decay, peaks, totals = fold_scores(scores, peaks, totals, factor)
-                    v = READ(
+                    v = read_rows(
                         v_source, batch, head // group, step, n_keys,
                         v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
                     )  # fmt: skip

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from kernport.kernels.attention.addressing import read_rows
 from kernport.kernels.attention.backward import N_NOTES, key_gradients, query_gradients
 from kernport.kernels.attention.forward import PART_TAIL, attend, merge_parts
 from kernport.kernels.attention.launches import (
@@ -41,15 +40,12 @@ class Attention(Schedule):
     """A program holds `BLOCK_M` rows, and steps through the other side's `BLOCK_N` at a time.
 
     The launch has `q`, `k`, `v` and `dy` as [batch, heads, rows, width], and may have a `mask`. A vendor's
-    subclass of this, placed before one of the three schedules, may set `preferred_tile`, or bring another
-    way to read with `read` and `source_layout`.
+    subclass of this, placed before one of the three schedules, may set `preferred_tile`, or have the steps
+    read through tensor descriptors with `source_layout`.
     """
 
-    read: Any = read_rows
-    """A Triton function with the parameters of `read_rows`."""
-
     def source_layout(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
-        """How a tensor is bound that `read` steps through in such tiles, for example as a descriptor."""
+        """How a tensor is bound that is read in such tiles: as it is, or as a `Descriptor` of them."""
         return info
 
     def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
@@ -149,7 +145,7 @@ class Tiled(Attention):
         q = self.source_layout(q, held, padded_widths(launch)[0]) if pack == 1 else q
         tensors = [q, *self._sources(launch, step, "k", "v"), launch.tensors["mask"], bounds, *outputs]
         scalars |= {**attention_arguments(launch), **tiles, "n_parts": n_parts, "span": span}
-        run = bind(attend, grid, tensors, **scalars, BLOCK_N=step, PACK=pack, READ=self.read)
+        run = bind(attend, grid, tensors, **scalars, BLOCK_N=step, PACK=pack)
         return lambda q, k, v, mask, *outputs: run(q, k, v, mask, find_bounds(mask), *outputs)
 
 
@@ -205,12 +201,7 @@ class Gradients(Attention):
         layout = TensorInfo.dense(
             [sizes["batch"] * sizes["heads"], N_NOTES.value, n_steps, step], torch.float32
         )
-        scalars = {
-            **attention_arguments(launch),
-            "READ": self.read,
-            "BLOCK_N": step,
-            "n_noted": n_steps * step,
-        }
+        scalars = {**attention_arguments(launch), "BLOCK_N": step, "n_noted": n_steps * step}
         grid, tiles = attention_grid(launch, config, 1, n_steps * step, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         tensors = [dy, q, *self._sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]

@@ -48,6 +48,15 @@ def place_tile(
 
 
 @triton.jit
+def deal_to_chiplets(program: tl.tensor, n_tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
+    """Programs go to the chiplets in turn. This gives each chiplet an unbroken run of tiles, so that
+    neighbours find their shared operands in its cache."""
+    chiplet = program % CHIPLETS
+    run_start = chiplet * (n_tiles // CHIPLETS) + tl.minimum(chiplet, n_tiles % CHIPLETS)
+    return run_start + program // CHIPLETS
+
+
+@triton.jit
 def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`sums + a @ b` in float32, with the `PRECISION` from `choose_precision`."""
     if PRECISION == "widened":
@@ -75,9 +84,9 @@ def multiply_tiles(
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, EVEN: tl.constexpr,
     A_VECTOR: tl.constexpr, B_VECTOR: tl.constexpr, Y_VECTOR: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    REORDER: tl.constexpr = None, DOMAINS: tl.constexpr = 1,
+    DOMAINS: tl.constexpr = 1,
 ) -> None:  # fmt: skip
-    """A vendor's `REORDER(program, n_tiles, DOMAINS)` may deal the tiles to its caches in another order."""
+    """`DOMAINS` counts the chiplets, on a device where each has a cache of its own."""
     a_height, a_width, a_row_step, a_col_step = hinted(
         n_rows, depth, a_row_stride, a_col_stride, A_TRANSPOSED, A_VECTOR
     )
@@ -87,8 +96,8 @@ def multiply_tiles(
     y_width, near = known_multiple(n_cols, Y_VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
-        if REORDER is not None:
-            tile = REORDER(tile, n_tiles, DOMAINS)
+        if DOMAINS > 1:
+            tile = deal_to_chiplets(tile, n_tiles, DOMAINS)
         matrix, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
         batch, part = matrix // n_parts, matrix % n_parts
         rows, cols = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
