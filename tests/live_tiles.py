@@ -7,54 +7,45 @@ from collections import namedtuple
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import make_backend
 
-from kernport import TensorInfo
+from fakes import chip
+from kernport import Runtime
+from kernport.testing.offline import OfflineSource
 
-TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "int64": "i64",
-    "int32": "i32",
-    "bool": "i1",
-}
 TARGET = GPUTarget("cuda", 90, 32)  # this stage is the same for every vendor
 # These give a name to values that are stored once, or not at all.
 VIEWS = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
 
 
-def optimised_module(binding):
+class FrontEnd(Runtime):
     """Works on Triton 3.2 too, and stops before the stages that a tile of NRAM's size would stall."""
-    function, backend = binding.function, make_backend(TARGET)
-    signature, constants = {}, {}
-    for parameter, value in zip(function.params, (*binding.tensors, *binding.scalars.values()), strict=True):
-        if parameter.is_constexpr or value is None:
-            constants[parameter.name] = value
-        elif isinstance(value, TensorInfo):
-            signature[parameter.name] = f"*{TYPES[str(value.dtype).removeprefix('torch.')]}"
-        elif isinstance(value, float):
-            signature[parameter.name] = "fp32"
-        elif value == 1 and not parameter.do_not_specialize:
-            constants[parameter.name] = value
-        else:
-            signature[parameter.name] = "i32" if value < 2**31 else "i64"
-    options, context = backend.parse_options({}), ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    if triton.__version__.startswith("3.2."):
-        source, generators = ASTSource(function, signature, constants), backend.get_codegen_implementation()
-        module = source.make_ir(options, generators, backend.get_module_map(), context)
-        module.context = context  # it must outlive the module
-        return backend.make_ttir(module, {}, options)
-    signature = {name: signature.get(name, "constexpr") for name in function.arg_names}
-    source, generators = (
-        ASTSource(function, signature, constants),
-        backend.get_codegen_implementation(options),
-    )
-    module = source.make_ir(TARGET, options, generators, backend.get_module_map(), context)
-    module.context = context
-    return backend.make_ttir(module, {}, options, TARGET.arch)
+
+    def launch_options(self, options):
+        return super().launch_options({})
+
+    def compile_target(self):
+        return TARGET
+
+    def compile(self, source, options):
+        backend, context = make_backend(TARGET), ir.context()
+        options = backend.parse_options(options)
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        if triton.__version__.startswith("3.2."):
+            module = source.make_ir(
+                options, backend.get_codegen_implementation(), backend.get_module_map(), context
+            )
+            module.context = context  # it must outlive the module
+            return backend.make_ttir(module, {}, options)
+        generators = backend.get_codegen_implementation(options)
+        module = source.make_ir(TARGET, options, generators, backend.get_module_map(), context)
+        module.context = context
+        return backend.make_ttir(module, {}, options, TARGET.arch)
+
+
+def optimised_module(binding):
+    return OfflineSource(binding, FrontEnd(chip())).compile()
 
 
 def peak_float_bytes(module):

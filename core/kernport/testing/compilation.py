@@ -15,7 +15,7 @@ from kernport.errors import KernelError, summarize
 from kernport.ops.catalog import find_operator
 from kernport.records import Config, DeviceProfile, Sample
 from kernport.runtime import plan_cache
-from kernport.runtime.binding import list_bindings
+from kernport.runtime.binding import Binding, list_bindings
 from kernport.runtime.plumbing import Runtime
 from kernport.testing.calls import Call, example_call, sample_call
 from kernport.testing.conformance import cases
@@ -63,10 +63,20 @@ def plan_builds(target: Target, calls: Sequence[Call]) -> list[Build]:
         for plan in plans:
             if plan.launch and plan.config:
                 for binding in list_bindings(plan.launch, plan.config):
-                    source = OfflineSource(binding, runtime)
-                    new = Build(kernel=plan.launch.kernel.name, config=plan.config, source=source)
-                    builds.setdefault((new.kernel, source.key), new).calls.append(call)
+                    new = _enter_jit(plan.launch.kernel.name, plan.config, binding, runtime)
+                    key = new.kernel, new.source and new.source.key, *new.problems
+                    builds.setdefault(key, new).calls.append(call)
     return list(builds.values())
+
+
+def _enter_jit(kernel: str, config: Config, binding: Binding, runtime: Runtime) -> Build:
+    try:
+        return Build(kernel=kernel, config=config, source=OfflineSource(binding, runtime))
+    except KernelError:
+        raise
+    except Exception as error:
+        problem = f"Triton's JIT rejects the launch of {binding.function.fn.__name__}: {summarize(error)}"
+        return Build(kernel=kernel, config=config, problems=[problem])
 
 
 def compile_builds(target: Target, builds: Sequence[Build]) -> Iterator[Build]:

@@ -1,46 +1,63 @@
-"""Compiles kernels for a known device that is not here. It uses Triton's private specializer."""
+"""Launches through the installed Triton's own JIT, for a known device that is not here."""
 
+import copy
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import Mock
 
 from kernport.errors import KernelError
+from kernport.runtime import plan_cache
 from kernport.runtime.binding import Binding
-from kernport.runtime.launcher import triton_release
 from kernport.runtime.patches import restored
 from kernport.runtime.plumbing import Runtime
 
 
 class OfflineSource:
-    """A launch with the hints that the JIT would derive from its arguments, so that it gets the same code."""
+    """What the JIT hands its compiler for a launch. It raises what the JIT does for one that it rejects.
+
+    Only the driver is a stand-in. The compile is put off, so that many can run together.
+    """
 
     def __init__(self, binding: Binding, runtime: Runtime) -> None:
-        import triton
-        from triton.compiler import ASTSource, make_backend
-        from triton.runtime.jit import create_function_from_signature
+        import triton.compiler
+        from triton.runtime import driver
 
-        function, backend = binding.function, make_backend(runtime.compile_target())
-        is_old = triton_release() == (3, 2)
-        if not hasattr(function, "create_binder" if is_old else "_pack_args"):
-            raise KernelError(
-                f"compiling for an absent device needs Triton 3.2, or 3.6 or newer, without "
-                f"TRITON_INTERPRET; this is {triton.__version__}"
-            )
-        keywords = {**binding.scalars, **runtime.launch_options(binding.options)}
-        specialize = create_function_from_signature(function.signature, function.params, backend)
-        specialized = specialize(*binding.stand_ins(), **keywords)
-        if is_old:
-            self._options, *described = _pack_for_3_2(function, backend, keywords, *specialized[:2])
-        else:
-            self._options, *described = function._pack_args(backend, keywords, *specialized)
-        self._source, self._runtime = ASTSource(function, *described), runtime
-        self.key = self._source.hash(), self._options.hash()
+        self._runtime, function = runtime, _with_empty_caches(binding.function)
+        absent = SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=runtime.compile_target,
+        )
+        options = runtime.launch_options(binding.options)
+        with plan_cache.lock, restored(driver, triton.compiler):
+            driver.set_active(absent)
+            triton.compiler.compile = self._put_off
+            function[binding.grid](*binding.stand_ins(), **binding.scalars, **options)
+        self.key = self._source.hash(), repr(self._options)
         """Equal for launches that share a binary."""
+
+    def _put_off(self, source: Any, target: Any, options: Mapping[str, Any]) -> Mock:
+        self._source, self._options = source, options
+        return Mock()  # the JIT goes on to check the grid and to launch this
 
     def compile(self) -> Any:
         """The caller holds the planning lock, so that no simulation has Triton's language patched."""
-        return self._runtime.compile(self._source, vars(self._options))
+        return self._runtime.compile(self._source, self._options)
+
+
+def _with_empty_caches(function: Any) -> Any:
+    """A copy, so that the function keeps nothing of the absent device."""
+    if not hasattr(function, "cache_key"):
+        raise KernelError("compiling for an absent device does not work under TRITON_INTERPRET")
+    function.cache_key  # noqa: B018 - computed once, for all copies
+    fresh = copy.copy(function)
+    fresh.device_caches = defaultdict(fresh.create_binder)
+    fresh.cache, fresh.binder = defaultdict(dict), None  # Triton 3.2's
+    return fresh
 
 
 @contextmanager
@@ -57,20 +74,3 @@ def parsing_in_turn() -> Iterator[None]:
     with restored(JITFunction):
         JITFunction.parse = parse_alone
         yield
-
-
-def _pack_for_3_2(
-    function: Any, backend: Any, keywords: Mapping[str, Any], values: Mapping[str, Any], types: list[str]
-) -> tuple[Any, ...]:
-    """The options, signature, constants and hints, which this release works out only inside a launch."""
-    hints = backend.get_attrs_descriptor(function.params, tuple(values.values()))
-    variable = [parameter.name for parameter in function.params if not parameter.is_constexpr]
-    signature = {
-        name: "*i8" if values[name] is None else kind for name, kind in zip(variable, types, strict=False)
-    }
-    constants = {
-        parameter.name: values[parameter.name]
-        for parameter in function.params
-        if parameter.is_constexpr or parameter.num in hints.get_constants() or values[parameter.name] is None
-    }
-    return backend.parse_options(dict(keywords)), signature, constants, hints
