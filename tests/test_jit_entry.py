@@ -87,7 +87,9 @@ def test_offline_launch_meets_the_checks_that_only_the_jit_makes():
 
 def test_launch_that_the_jit_rejects_is_a_problem_of_its_build(monkeypatch):
     target = Target(backend="cuda", simulated="h100")
-    monkeypatch.setattr(Runtime, "launch_options", lambda self, options: {"unheard_of": 1})
+    monkeypatch.setattr(
+        Runtime, "launch_options", lambda self, options: {"enable_fp_fusion": True, "unheard_of": 1}
+    )
     builds = plan_builds(target, [Call(name="a call", op="softmax", args=(meta((8, 64)), 1))])
     assert len(builds) == 2
     for build in builds:
@@ -109,3 +111,27 @@ def test_offline_launch_leaves_nothing_for_a_real_one_to_find():
     before = state()
     assert "st.global" in offline().compile().asm["ptx"]
     assert state() == before
+
+
+@pytest.mark.filterwarnings("error:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize(("setting", "fuses"), [(None, True), ("1", True), ("0", False)])
+def test_multiply_adds_are_fused_on_any_triton_unless_its_setting_says_otherwise(monkeypatch, setting, fuses):
+    monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
+    if setting:
+        monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", setting)
+    assert offline().compile().metadata.enable_fp_fusion == fuses
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "passed"),
+    [
+        ("cuda", "h100", True),
+        ("rocm", "mi300x", True),
+        ("mlu", "mlu590", True),
+        ("ascend", "ascend910b", None),
+    ],
+)
+def test_fusion_is_named_to_every_jit_that_takes_it(monkeypatch, backend, device, passed):
+    monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
+    runtime = Target(backend=backend, simulated=device).ownership().runtime()
+    assert runtime.launch_options({"num_warps": 1}).get("enable_fp_fusion") is passed

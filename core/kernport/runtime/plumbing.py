@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -50,7 +51,8 @@ class Runtime:
 
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """What the vendor's Triton gets for a config's `num_warps`, `num_stages` and `options`."""
-        return options
+        # Left unsaid, Triton 3.9 warns and 3.10 fuses no multiply-add. Triton's own setting still holds.
+        return options if "TRITON_DEFAULT_FP_FUSION" in os.environ else {"enable_fp_fusion": True, **options}
 
     def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """For a direct launch: the function, and its arguments between the stream and the kernel's own."""

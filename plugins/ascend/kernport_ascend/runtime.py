@@ -9,7 +9,7 @@ from kernport_ascend import planner
 
 class AscendRuntime(Runtime):
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Its JIT ignores `num_warps` and `num_stages`, and prints a warning for each."""
+        """Its JIT prints a warning for `num_warps`, `num_stages` and `enable_fp_fusion`."""
         return {"multibuffer": options.get("num_stages", 1) > 1}
 
     def does_not_fit(self, error: Exception) -> bool:

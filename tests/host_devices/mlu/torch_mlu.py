@@ -9,7 +9,7 @@ from host_memory import register
 from triton.runtime.errors import OutOfResources
 
 ISA = int(os.environ.get("HOST_MLU_ISA", 592))
-OPTIONS = {"num_warps", "num_stages", "bottleneck", "enable_soft_i64"}
+OPTIONS = {"num_warps", "num_stages", "bottleneck", "enable_soft_i64", "enable_fp_fusion"}
 MAX_TILE = int(os.environ.get("HOST_MLU_MAX_TILE", 2**30))
 
 
