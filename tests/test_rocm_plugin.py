@@ -8,8 +8,10 @@ import torch
 
 import kernport
 import kernport_rocm
-from fakes import planned
+from fakes import meta, planned
 from kernport import Config
+from kernport.explanation import explain_on
+from kernport.runtime.binding import load_nothing
 from kernport.runtime.ownership import find_ownership
 from kernport.runtime.scope import Scope
 from kernport.testing import compare_with_pytorch, observe
@@ -67,6 +69,35 @@ def test_profile_is_read_from_the_device(monkeypatch, reported, expected):
         profile.shared_bytes,
         profile.cache_bytes,
     ) == expected
+
+
+@pytest.mark.parametrize(("wgp_mode", "reported"), [("1", 48), ("0", 96)])
+def test_radeon_that_is_read_equals_the_known_one(monkeypatch, wgp_mode, reported):
+    monkeypatch.setenv("GPU_ENABLE_WGP_MODE", wgp_mode)
+    pretend(
+        monkeypatch, name="rx7900xtx", gcnArchName="gfx1100", warp_size=32, multi_processor_count=reported
+    )
+    assert kernport_rocm.kernport_match_device(torch.device("cuda")) == KNOWN_DEVICES["rx7900xtx"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "backend"),
+    [
+        ("gfx1200", "3.3.1", "reference"),
+        ("gfx1201", "3.3.1+rocm6.4", "reference"),
+        ("gfx1201", "3.4.0", "rocm"),
+        ("gfx1201", "3.10.0", "rocm"),
+        ("gfx950", "3.2.0", "reference"),
+        ("gfx950", "3.3.1", "rocm"),
+    ],
+)
+def test_e4m3_gets_a_kernel_only_where_triton_compiles_it(monkeypatch, arch, version, backend):
+    pretend(monkeypatch, gcnArchName=arch, warp_size=64 if arch == "gfx950" else 32)
+    monkeypatch.setattr("triton.__version__", version)
+    a, scale = meta((64, 64), torch.float8_e4m3fn), meta((), F32)
+    with kernport.strict():
+        found = explain_on(torch.device("cuda"), "scaled_mm", a, a.T, scale, scale, load=load_nothing)
+    assert found.backend == backend
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Profiles: read from the device, or known by name. The figures are from AMD's GPU specifications."""
 
+import importlib.util
+import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +10,7 @@ import torch
 from kernport import DeviceProfile
 
 SIMDS_PER_CU = 4
-"""On RDNA, of the pair of CUs that a workgroup runs on."""
+"""On RDNA, of a workgroup processor: the pair of CUs that a workgroup runs on, and a profile's core."""
 
 _KIB = 1024
 _MIB = 1024 * _KIB
@@ -23,6 +26,7 @@ _FLOAT8 = {
     "gfx942": (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
     **dict.fromkeys(("gfx950", "gfx1200", "gfx1201"), _OCP_FLOAT8),
 }
+_FIRST_TRITON_WITH_E4M3 = {"gfx950": (3, 3), "gfx1200": (3, 4), "gfx1201": (3, 4)}
 
 
 def count_chiplets(profile: DeviceProfile) -> int:
@@ -37,15 +41,28 @@ def is_amd(device: torch.device) -> bool:
 
 def read_profile(device: torch.device) -> DeviceProfile:
     properties: Any = torch.cuda.get_device_properties(device)
-    return _profile(
+    # On RDNA, HIP counts workgroup processors, unless it is told to count their CUs.
+    counts_halves = properties.warp_size == 32 and os.environ.get("GPU_ENABLE_WGP_MODE") == "0"
+    profile = _profile(
         properties.name,
         arch=properties.gcnArchName.partition(":")[0],
-        cores=properties.multi_processor_count,
+        cores=max(1, properties.multi_processor_count // (2 if counts_halves else 1)),
         wave_size=properties.warp_size,
         # Not every ROCm build of torch reports these.
         lds_bytes=getattr(properties, "shared_memory_per_block", None),
         l2_bytes=getattr(properties, "L2_cache_size", 0),
     )
+    if _triton_lacks_e4m3(profile.arch):
+        return replace(profile, dtypes=tuple(d for d in profile.dtypes if d != torch.float8_e4m3fn))
+    return profile
+
+
+def _triton_lacks_e4m3(arch: str) -> bool:
+    if arch not in _FIRST_TRITON_WITH_E4M3 or not importlib.util.find_spec("triton"):
+        return False
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2])) < _FIRST_TRITON_WITH_E4M3[arch]
 
 
 def _profile(
@@ -85,6 +102,6 @@ KNOWN_DEVICES = {
         _profile("mi300x", arch="gfx942", cores=304, wave_size=64),
         _profile("mi250x", arch="gfx90a", cores=110, wave_size=64, l2_bytes=8 * _MIB),  # one of its two dies
         _profile("mi355x", arch="gfx950", cores=256, wave_size=64),
-        _profile("rx7900xtx", arch="gfx1100", cores=96, wave_size=32),
+        _profile("rx7900xtx", arch="gfx1100", cores=48, wave_size=32),  # its 96 CUs, in pairs
     )
 }
