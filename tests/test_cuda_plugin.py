@@ -8,8 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernport
 import kernport_cuda
-from fakes import planned
+from fakes import meta, planned
 from kernport import Config
+from kernport.explanation import explain_on
+from kernport.runtime.binding import load_nothing
 from kernport.testing import observe
 from kernport_cuda import tuning
 from kernport_cuda.devices import KNOWN_DEVICES
@@ -54,9 +56,13 @@ def test_runtime_names_atens_key_and_the_compile_target():
     assert (runtime.dispatch_key, runtime.compile_target().arch) == ("CUDA", 89)
 
 
-def test_gpu_older_than_ampere_has_no_kernel_dtypes(monkeypatch):
-    pretend(monkeypatch, cuda="13.0", hip=None, major=7)
-    assert kernport_cuda.kernport_match_device(torch.device("cuda")).dtypes == ()
+@pytest.mark.parametrize(("major", "backend"), [(7, "reference"), (8, "cuda")])
+@pytest.mark.parametrize("dtype", [F32, torch.int64, torch.bool], ids=str)
+def test_gpu_older_than_ampere_gets_the_reference_in_any_dtype(monkeypatch, major, backend, dtype):
+    pretend(monkeypatch, cuda="13.0", hip=None, major=major)
+    x = meta((64, 512), dtype)
+    for op, *args in ("sum", x), ("index_select", x, 1, meta((9,), torch.int64)):
+        assert explain_on(torch.device("cuda"), op, *args, load=load_nothing).backend == backend
 
 
 @pytest.mark.parametrize(

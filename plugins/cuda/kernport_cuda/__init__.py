@@ -42,6 +42,8 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
+    if not profile.dtypes:  # older than Ampere. No profile lists the integers, so their kernels would run
+        return []
     for_arch = hopper.KERNELS if profile.arch == "sm_90" else []
     kernels = [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]
     return [library.with_verdict(kernel, profile.arch) for kernel in kernels]

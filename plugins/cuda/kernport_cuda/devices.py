@@ -41,7 +41,7 @@ def _profile(name: str, *, capability: int, cores: int, shared_bytes: int, cache
         cache_bytes=cache_bytes,
         dtypes=_dtypes(capability),
         launch_options=("maxnreg",),
-        has_tf32=True,
+        has_tf32=capability >= 80,
         dots_read_shared=capability // 10 in (9, 10),
     )
 
