@@ -5,13 +5,23 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from kernport.records import DeviceProfile, TensorInfo
+
+_get_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
+
+
+def matmul_allows_tf32() -> bool:
+    """By `torch.set_float32_matmul_precision`, which is for every device, though torch files it as CUDA's."""
+    # Once a program has used the newer settings, reading the older ones raises.
+    if _get_precision:
+        return bool(_get_precision("cuda", "matmul") == "tf32")
+    return bool(torch.backends.cuda.matmul.allow_tf32)
 
 
 class Runtime:
@@ -48,6 +58,14 @@ class Runtime:
         from triton.runtime import driver
 
         return int(driver.active.get_current_stream(index))
+
+    def allows_tf32(self, kind: str) -> bool:
+        """Whether the vendor's torch now lets a float32 "matmul" or "conv" round. Each such call asks."""
+        return kind == "matmul" and matmul_allows_tf32()
+
+    def without_tf32(self) -> AbstractContextManager[Any]:
+        """Turns off what `allows_tf32` by default, while the kit compares a kernel with PyTorch."""
+        return nullcontext()
 
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """What the vendor's Triton gets for a config's `num_warps`, `num_stages` and `options`."""

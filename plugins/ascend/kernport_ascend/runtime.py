@@ -8,6 +8,10 @@ from kernport_ascend import planner
 
 
 class AscendRuntime(Runtime):
+    def allows_tf32(self, kind: str) -> bool:
+        """Its switches are for HF32, another format, which no kernel uses."""
+        return False
+
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Its JIT prints a warning for `num_warps`, `num_stages` and `enable_fp_fusion`."""
         return {"multibuffer": options.get("num_stages", 1) > 1}

@@ -1,10 +1,12 @@
 """CUDA's plumbing."""
 
+import os
 import re
 import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from kernport import DeviceProfile, Runtime, TensorInfo
 
 _SPIN_CYCLES = 8_000_000  # about 4 ms
 _thread = threading.local()
+_get_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
+_is_cudnn_enabled = torch._C._get_cudnn_enabled
 
 
 def _with_context(run: Callable[..., None]) -> Callable[..., None]:
@@ -32,6 +36,7 @@ class CudaRuntime(Runtime):
 
     def __init__(self, profile: DeviceProfile) -> None:
         super().__init__(profile)
+        self._forbids_tf32 = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # to cuBLAS and cuDNN alike
         # Every launch calls both, and the public wrappers would add microseconds. A CPU build has neither.
         for method, getter in (
             ("current_device", "_cuda_getDevice"),
@@ -39,6 +44,19 @@ class CudaRuntime(Runtime):
         ):
             if hasattr(torch._C, getter):
                 setattr(self, method, getattr(torch._C, getter))
+
+    def allows_tf32(self, kind: str) -> bool:
+        if self._forbids_tf32:
+            return False
+        if kind == "conv" and not _is_cudnn_enabled():  # PyTorch's own convolution calls cuBLAS
+            kind = "matmul"
+        if _get_precision:  # once a program has used the newer settings, reading the older ones raises
+            return bool(_get_precision("cuda", kind) == "tf32")
+        return bool(torch.backends.cudnn.allow_tf32) if kind == "conv" else super().allows_tf32(kind)
+
+    def without_tf32(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        return context
 
     def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         run, handles = self._bare_launcher(binary)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 import kernport
-from kernport import Backend, Config, DeviceProfile, Kernel, Launch
+from kernport import Backend, Config, DeviceProfile, Kernel, Launch, Runtime
 from kernport_mlu import devices, tuning
+from kernport_mlu.runtime import MluRuntime
 
 # These take every call between them, so an op that is named here needs no portable kernel.
 _COMPLETE_KERNELS = kernport.kernel_family(
@@ -37,6 +38,11 @@ def kernport_match_device(device: torch.device) -> DeviceProfile | None:
 @kernport.hookimpl
 def kernport_known_devices() -> Mapping[str, DeviceProfile]:
     return devices.KNOWN_DEVICES
+
+
+@kernport.hookimpl
+def kernport_runtime(profile: DeviceProfile) -> Runtime:
+    return MluRuntime(profile)
 
 
 @kernport.hookimpl

@@ -1,5 +1,6 @@
 """ROCm's plumbing."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +10,17 @@ import torch
 from kernport import Runtime
 
 _SPIN_CYCLES = 2_000_000
+_TF32_IS_OPT_IN = torch.__version__ < "2.10"  # torch's version compares by its numbers
 
 
 class RocmRuntime(Runtime):
     direct_launch = True
+
+    def allows_tf32(self, kind: str) -> bool:
+        """MIOpen ignores cuDNN's flag, and hipBLASLt needs a variable as well before torch 2.10."""
+        if _TF32_IS_OPT_IN and os.environ.get("HIPBLASLT_ALLOW_TF32") != "1":
+            return False
+        return super().allows_tf32(kind)
 
     def compile_target(self) -> Any:
         from triton.backends.compiler import GPUTarget

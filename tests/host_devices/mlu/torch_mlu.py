@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -38,6 +39,15 @@ def compile(scalars, options):
         raise OutOfResources(elements, MAX_TILE, "NRAM")
 
 
+@contextmanager
+def cnnl_flags(allow_tf32=True):
+    before, torch.backends.cnnl.allow_tf32 = torch.backends.cnnl.allow_tf32, allow_tf32
+    yield
+    torch.backends.cnnl.allow_tf32 = before
+
+
+torch.backends.cnnl = SimpleNamespace(allow_tf32=True, flags=cnnl_flags)
+torch.backends.mlu = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
 register("mlu", lambda index: SimpleNamespace(name=f"Host MLU{ISA}", major=ISA // 100), compile)
 sys.modules["triton.backends.mlu"] = ModuleType("triton.backends.mlu")
 sys.modules["triton.backends.mlu.driver"] = sys.modules[__name__]
