@@ -138,3 +138,33 @@ def test_enable_overrides_aten_on_the_vendors_own_dispatch_key():
         print(json.dumps([[plan.backend for plan in plans], left]))
     """)
     assert result == [["mlu", "mlu"], False]
+
+
+@pytest.mark.slow
+def test_no_launch_gets_a_binary_that_assumes_what_is_not_so():
+    """The stand-in's JIT raises for such a launch."""
+    result = on_mlu("""
+        from users_kernel import ramp
+
+        def denied(call):
+            launches.clear()
+            call()
+            (launch,) = launches
+            return [option for option in torch_mlu.OPTIONS if launch.get(option) is False]
+
+        def glu(gate, up):
+            expected = torch.nn.functional.silu(gate.cpu()) * up.cpu()
+            torch.testing.assert_close(kernport.ops.swiglu(gate, up).cpu(), expected)
+
+        x, y, z = (torch.randn(4, 16).to("mlu") for _ in range(3))
+        torch_mlu.paged.add(z.data_ptr())
+        with kernport.strict():
+            ops = [denied(lambda: glu(*pair)) for pair in ((x, y), (x, x), (x, z), (x, y))]
+            calls = (4, x, y), (4, x, x), (4, z, y), (3, x, y), (4, x, y)
+            own = [denied(lambda: ramp[(grid,)](*pair, BLOCK=16)) for grid, *pair in calls]
+        print(json.dumps([ops, own]))
+    """)
+    assert result == [
+        [[], ["restrict_ptr"], ["is_linear"], []],
+        [[], ["restrict_ptr"], ["is_linear"], ["force_use_shared_memory"], []],
+    ]

@@ -16,6 +16,8 @@ CPU, CPU_KEY = torch.device("cpu"), torch._C.DispatchKeySet(torch._C.DispatchKey
 aten_calls, launches = [], []
 _memory = []  # never freed, because the device's storages do not own it
 _libraries = []
+scrambled = {}
+"""By address, the storages that are in an internal format. Only ATen's ops see through it."""
 
 
 class Module(_DummyBackendModule):
@@ -37,8 +39,8 @@ class Compiled:
         return None
 
 
-def register(name, properties, compile):
-    """`compile(scalars, options)` stands for the vendor's Triton, and raises what that would."""
+def register(name, properties, jit):
+    """`jit(function, grid, arguments, options)` raises what the vendor's Triton would."""
     module = Module()
     module.get_device_properties = properties
     _setup_privateuseone_for_python_backend(name, module)
@@ -46,14 +48,16 @@ def register(name, properties, compile):
     _libraries[0].fallback(_run_on_host, "PrivateUse1")
     _libraries[1].impl("_copy_from", _copy, "PrivateUse1")
 
-    def run(function, *tensors, grid, warmup, **options):
-        scalars = {parameter: options.pop(parameter) for parameter in function.arg_names[len(tensors) :]}
+    def run(function, *values, grid, warmup, **options):
+        values = [*values, *map(options.pop, function.arg_names[len(values) :])]
+        arguments = dict(zip(function.arg_names, values, strict=True))
+        scalars = {key: value for key, value in arguments.items() if not isinstance(value, torch.Tensor)}
         assert module.guards
-        assert {tensor.device.type for tensor in tensors if tensor is not None} == {name}
-        compile(scalars, options)
+        assert {value.device.type for value in values if isinstance(value, torch.Tensor)} == {name}
+        jit(function, grid, arguments, options)
         if not warmup:
             launches.append({"function": function.__name__, "grid": grid, **scalars, **options})
-            interpret(function, grid, [*map(on_host, tensors), *scalars.values()])
+            interpret(function, grid, list(map(on_host, values)))
         return Compiled()
 
     JITFunction.run = run
@@ -83,12 +87,33 @@ def _on_device(value):
     return _reinterpreted(value, torch.device(torch._C._get_privateuse1_backend_name(), 0))
 
 
+def scramble(tensor):
+    """It reverses the bytes of the tensor's storage."""
+    memory = torch.empty(0, dtype=torch.uint8).set_(on_host(tensor).untyped_storage())
+    scrambled[memory.data_ptr()] = memory.copy_(memory.flip(0))
+
+
+@contextmanager
+def _unscrambled():
+    def reverse():
+        for memory in scrambled.values():
+            memory.numpy()[:] = memory.numpy()[::-1].copy()
+
+    reverse()
+    try:
+        yield
+    finally:
+        reverse()
+
+
+@_unscrambled()
 def _run_on_host(op, *args, **kwargs):
     aten_calls.append(op._schema.name)
     result = op(*tree_map(on_host, args), **tree_map(on_host, kwargs))
     return args[0] if op._schema.name.endswith("_") else tree_map(_on_device, result)
 
 
+@_unscrambled()
 def _copy(source, target, non_blocking=False):
     on_host(target).copy_(on_host(source))
     return target

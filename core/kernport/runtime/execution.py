@@ -11,6 +11,7 @@ import torch
 from kernport.errors import NoKernelError
 from kernport.records import Needless, OpSpec, Options, Stage, Tensors
 from kernport.runtime import plan_cache
+from kernport.runtime.formats import internal_formats
 from kernport.runtime.observation import observation_of, recorded
 from kernport.runtime.plan import Plan
 from kernport.runtime.scope import Scope
@@ -50,6 +51,8 @@ def find_run(
     try:
         key = stage, token, options, *map(_layout_key, tensors)
         found = plan_cache.plans.get(key)
+        if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
+            found = plan_cache.plans.get(key := (key, formats))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
         key = found = None
     run, is_final = (found, True) if found else _settle(spec, stage, token, tensors, options)
@@ -63,9 +66,12 @@ def find_run(
 
 def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> bool:
     """Whether a kernel would run this forward."""
+    key: Hashable
     try:
         key = spec, token, options, *map(_layout_key, tensors)
         found: bool | None = plan_cache.answers.get(key)
+        if found is None and (formats := internal_formats(tensors)):
+            found = plan_cache.answers.get(key := (key, formats))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
         return False
     if found is None:
@@ -94,9 +100,14 @@ def plan_for(
 ) -> Plan:
     present = [tensor for tensor in tensors if tensor is not None]
     check_one_device(spec.name, present)
-    if reason := unaddressable(present):
+    if reason := unaddressable(present) or _in_internal_format(present):
         return Plan(op=spec.name, backward=stage is spec.backward, reason=reason)
     return select(spec, stage, scope, present[0].device, tensors, options, may_time=may_time)
+
+
+def _in_internal_format(tensors: list[torch.Tensor]) -> str | None:
+    name = next(filter(None, internal_formats(tensors)), None)
+    return name and f"a tensor is stored as {name}, which strides do not describe"
 
 
 def no_kernel_error(plan: Plan) -> NoKernelError:

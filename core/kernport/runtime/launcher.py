@@ -27,7 +27,8 @@ def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     direct = _is_direct(runtime)
     # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
     tensors = binding.stand_ins() if direct else binding.arguments(_tiny_tensors(binding, runtime, index))
-    keywords = {**binding.scalars, **binding.options}
+    options = binding.options if direct else runtime.options_for(binding.options, binding.grid, tensors)
+    keywords = {**binding.scalars, **options}
     binary = _compiled(runtime, index, binding.function, binding.grid, tensors, keywords)
     if direct and binary is not None:
         return _direct(runtime, index, binding, binary)
@@ -38,9 +39,10 @@ def load_open(
     runtime: Runtime, index: int, function: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]
 ) -> OpenRunner:
     """For any grid, and any arguments that Triton specializes as it does these."""
-    keywords = runtime.launch_options(options)
-    binary = _compiled(runtime, index, function, (1, 1, 1), (), {**arguments, **keywords})
-    if _is_direct(runtime) and binary is not None:
+    options, direct, grid = runtime.launch_options(options), _is_direct(runtime), (1, 1, 1)
+    keywords = options if direct else runtime.options_for(options, grid, list(arguments.values()))
+    binary = _compiled(runtime, index, function, grid, (), {**arguments, **keywords})
+    if direct and binary is not None:
         names = numbered("value", len(arguments))
         values = [
             f"{name}.data_ptr()" if isinstance(value, torch.Tensor) else name
@@ -51,6 +53,7 @@ def load_open(
 
     def launch(grid: Grid, *values: Any) -> None:
         with runtime.device_guard(index):
+            keywords = runtime.options_for(options, grid, values)
             function[grid](**{**dict(zip(parameters, values, strict=True)), **keywords})
 
     return launch
@@ -138,6 +141,7 @@ def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:
 
     def launch(*tensors: Any) -> None:
         with runtime.device_guard(index):
-            run(*binding.arguments(tensors), **binding.scalars, **binding.options)
+            options = runtime.options_for(binding.options, binding.grid, tensors)
+            run(*binding.arguments(tensors), **binding.scalars, **options)
 
     return launch

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernport.records import DeviceProfile, TensorInfo
+from kernport.records import DeviceProfile, Grid, TensorInfo
 
 _get_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 
@@ -67,10 +67,22 @@ class Runtime:
         """Turns off what `allows_tf32` by default, while the kit compares a kernel with PyTorch."""
         return nullcontext()
 
+    def internal_format(self, tensor: torch.Tensor) -> str | None:
+        """The name of the tensor's format in memory, if a pointer and its strides do not describe that."""
+        return None
+
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """What the vendor's Triton gets for a config's `num_warps`, `num_stages` and `options`."""
         # Left unsaid, Triton 3.9 warns and 3.10 fuses no multiply-add. Triton's own setting still holds.
         return options if "TRITON_DEFAULT_FP_FUSION" in os.environ else {"enable_fp_fusion": True, **options}
+
+    def options_for(self, options: Mapping[str, Any], grid: Grid, values: Sequence[Any]) -> Mapping[str, Any]:
+        """Those options for one launch, unless it is direct. Its tensors are among the `values`.
+
+        A JIT may compile for facts of its first call that its cache is not keyed on. A call that differs in
+        one needs an option that says so, and then gets a binary of its own.
+        """
+        return options
 
     def launcher(self, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """For a direct launch: the function, and its arguments between the stream and the kernel's own."""

@@ -8,6 +8,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from kernport.records import Tensors
 from kernport.runtime import plan_cache
+from kernport.runtime.formats import format_reader
 from kernport.runtime.unrolling import listed, numbered, unrolled
 
 _MAX_SHORTCUTS = 4
@@ -39,6 +40,8 @@ def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
         *(f"(address := {name}.data_ptr()) and not (address & 15 or {name}.is_nested)" for name in given),
         f"guards({listed(given)})",
     ]
+    if read_formats := format_reader(present[0].device):
+        conditions.append(f"read_formats(({listed(given)})) == formats")
     return unrolled(
         f"""
         def unrolled({listed(names)}):
@@ -48,6 +51,8 @@ def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
                 return False
         """,
         guards=TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+        read_formats=read_formats,
+        formats=read_formats and read_formats(present),
         **dict(zip(kinds, map(type, tensors), strict=True)),
     )
 

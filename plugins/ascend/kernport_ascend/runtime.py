@@ -3,14 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from kernport import Runtime
 from kernport_ascend import planner
+
+# ACL's numbers. NCHW, NHWC, ND and NCDHW are the formats that torch_npu itself reads by strides.
+_STRIDED_FORMATS = (0, 1, 2, 30)
+_FORMAT_NAMES = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ"}
 
 
 class AscendRuntime(Runtime):
     def allows_tf32(self, kind: str) -> bool:
         """Its switches are for HF32, another format, which no kernel uses."""
         return False
+
+    def internal_format(self, tensor: torch.Tensor) -> str | None:
+        import torch_npu
+
+        number = int(torch_npu.get_npu_format(tensor))
+        return None if number in _STRIDED_FORMATS else _FORMAT_NAMES.get(number, f"ACL format {number}")
 
     def launch_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Its JIT prints a warning for `num_warps`, `num_stages` and `enable_fp_fusion`."""

@@ -43,6 +43,12 @@ def read_profile(device: torch.device) -> DeviceProfile:
     )
 
 
+def is_linear(tensor: torch.Tensor) -> bool:
+    """Whether its memory is mapped without a page table, which not every allocation is."""
+    address = tensor.data_ptr()
+    return not address or bool(_driver().is_linear_pointer(address, tensor.device.index))
+
+
 @cache
 def _driver() -> Any:
     try:

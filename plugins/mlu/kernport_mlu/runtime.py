@@ -1,11 +1,13 @@
 """Cambricon's plumbing."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from kernport import Runtime
+from kernport_mlu.devices import CORES_PER_CLUSTER, is_linear
 
 
 class MluRuntime(Runtime):
@@ -19,3 +21,17 @@ class MluRuntime(Runtime):
         backends: Any = torch.backends
         context: AbstractContextManager[Any] = backends.cnnl.flags(allow_tf32=False)
         return context
+
+    def options_for(
+        self, options: Mapping[str, Any], grid: tuple[int, ...], values: Sequence[Any]
+    ) -> Mapping[str, Any]:
+        """Cambricon's JIT reads three facts off the call that it compiles for, and keys its cache on none."""
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        denied = []
+        if len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors):
+            denied.append("restrict_ptr")
+        if not all(map(is_linear, tensors)):
+            denied.append("is_linear")
+        if grid[0] % CORES_PER_CLUSTER and options.get("force_use_shared_memory"):  # it takes whole clusters
+            denied.append("force_use_shared_memory")
+        return {**options, **dict.fromkeys(denied, False)}

@@ -11,7 +11,12 @@ from triton.runtime.errors import OutOfResources
 
 ISA = int(os.environ.get("HOST_MLU_ISA", 592))
 OPTIONS = {"num_warps", "num_stages", "bottleneck", "enable_soft_i64", "enable_fp_fusion"}
+OPTIONS |= {"restrict_ptr", "is_linear", "force_use_shared_memory"}
 MAX_TILE = int(os.environ.get("HOST_MLU_MAX_TILE", 2**30))
+paged = set()
+"""The addresses of the memory that is not linear."""
+binaries = {}
+"""What each was compiled to assume."""
 
 
 class BangUtils:
@@ -19,6 +24,11 @@ class BangUtils:
 
     def __init__(self):
         BangUtils.constructions += 1
+
+    @staticmethod
+    def is_linear_pointer(address, index):
+        assert index == 0
+        return address not in paged
 
     def get_device_properties(self, index):
         assert torch.mlu.guards
@@ -32,11 +42,27 @@ class BangUtils:
         }
 
 
-def compile(scalars, options):
+def jit(function, grid, arguments, options):
+    """As Cambricon's, it keys a binary on the options, but compiles it for facts of the first call."""
     assert options.keys() <= OPTIONS
     assert options["num_warps"] in (1, 4)
-    if (elements := scalars.get("BLOCK_ROWS", 1) * scalars.get("BLOCK_N", 1)) > MAX_TILE:
+    if (elements := arguments.get("BLOCK_ROWS", 1) * arguments.get("BLOCK_N", 1)) > MAX_TILE:
         raise OutOfResources(elements, MAX_TILE, "NRAM")
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    facts = {
+        "restrict": len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors),
+        "linear": paged.isdisjoint(tensor.data_ptr() for tensor in tensors),
+        "whole clusters": grid[0] % 4 == 0,
+    }
+    assumed = {
+        "restrict": options.get("restrict_ptr", facts["restrict"]),
+        "linear": facts["linear"],  # whatever the option says
+        "whole clusters": facts["whole clusters"] and options.get("force_use_shared_memory"),
+    }
+    types = tuple(getattr(value, "dtype", value is None) for value in arguments.values())
+    binary = binaries.setdefault((function, types, str(options)), {fact for fact in assumed if assumed[fact]})
+    broken = [fact for fact in binary if not facts[fact]]
+    assert not broken, f"{function.__name__} was compiled to assume {broken}"
 
 
 @contextmanager
@@ -48,6 +74,6 @@ def cnnl_flags(allow_tf32=True):
 
 torch.backends.cnnl = SimpleNamespace(allow_tf32=True, flags=cnnl_flags)
 torch.backends.mlu = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
-register("mlu", lambda index: SimpleNamespace(name=f"Host MLU{ISA}", major=ISA // 100), compile)
+register("mlu", lambda index: SimpleNamespace(name=f"Host MLU{ISA}", major=ISA // 100), jit)
 sys.modules["triton.backends.mlu"] = ModuleType("triton.backends.mlu")
 sys.modules["triton.backends.mlu.driver"] = sys.modules[__name__]
