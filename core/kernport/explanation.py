@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernport.ops.catalog import find_operator
+from kernport.ops.precision import meta_standing_for
 from kernport.records import Config, OpSpec, Options, Tensors
 from kernport.runtime.binding import Load
 from kernport.runtime.execution import plan_for
@@ -67,7 +68,8 @@ def explain_on(
     `upstream` gives an output's gradient its layout.
     """
     spec = find_operator(op).spec
-    staged = spec.arguments(**spec.by_name(args))
+    with meta_standing_for(device):
+        staged = spec.arguments(**spec.by_name(args))
     if isinstance(staged, str):
         return _declined(op, staged)
     tensors, options = staged

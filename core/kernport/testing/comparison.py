@@ -9,14 +9,15 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernport.ops.catalog import find_operator
+from kernport.ops.precision import without_tf32
 from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
 from kernport.runtime.replay import replaying
 from kernport.testing.accuracy import find_inaccuracy
 
 
-# cuDNN may or may not round to TF32 where it is allowed to, so its error would be no yardstick.
-@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+# A library may or may not round to TF32 where it is allowed to, so its error would be no yardstick.
+@without_tf32()
 def compare_with_pytorch(
     op: str, args: Sequence[Any], upstream: str = "dense", frozen: Collection[str] = ()
 ) -> list[str]:
