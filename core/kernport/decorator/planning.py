@@ -17,6 +17,7 @@ from kernport.records import Config, DeviceProfile, Launch
 from kernport.runtime import plan_cache
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import check_one_device, unaddressable
+from kernport.runtime.formats import on_strided_copies
 from kernport.runtime.launcher import OpenRunner, load_open
 from kernport.runtime.observation import recorded
 from kernport.runtime.ownership import Ownership, find_ownership
@@ -48,7 +49,7 @@ def settle(
         else:
             plan, runner, fit = _without_backend(call, scope, device)
     assert plan.config
-    run = _warm_path(call, plan, plan.config, runner, fit)
+    run = _warm_path(call, plan, plan.config, on_strided_copies(runner, device), fit)
     call.release()
     return recorded(scope, plan, run) if scope.observer else run
 
