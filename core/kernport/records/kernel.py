@@ -6,7 +6,7 @@ import math
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -81,6 +81,8 @@ class Launch:
     tensors: Mapping[str, TensorInfo | None]
     """Inputs and then outputs, in the order in which the runner gets them."""
     scalars: Mapping[str, Any]
+    reused: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that are written over an input, and that input."""
 
     def tensor(self, name: str) -> TensorInfo:
         info = self.tensors[name]

@@ -128,6 +128,7 @@ class _Search:
                 sizes=problem.sizes,
                 tensors=problem.tensors,
                 scalars=problem.scalars,
+                reused=problem.reused,
             )
             try:
                 if plan := self._try_kernel(plugin.name, launch):

@@ -18,6 +18,7 @@ from kernport.kernels.class_losses.formulas import (
     target_weights,
 )
 from kernport.kernels.class_losses.launches import bind_forward, live_tiles, loss_flags
+from kernport.kernels.in_place import through_its_input
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport.kernels.softmaxes.formulas import LOWEST, fold_block
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
@@ -75,7 +76,7 @@ def column_loop_backward(
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
-        dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
+        dx_rows = (x_ptr if dx_ptr is None else dx_ptr) + group * dx_group_stride + rows * dx_row_stride
         target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, n_classes)
         peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, in_use, z_loss, MEAN, PER_ROW
@@ -111,5 +112,6 @@ class ColumnLoop(PerCore):
         grid, dealt = deal_tiles(launch, config)
         arguments = {**dealt, **launch.scalars, **loss_flags(launch)}
         if launch.kernel.backward:
+            bind = through_its_input(launch, bind, "dx")
             return bind(column_loop_backward, grid, all_tensors(launch), **arguments)
         return bind_forward(launch, config, bind, column_loop_forward, grid, arguments)

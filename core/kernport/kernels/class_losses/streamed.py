@@ -33,6 +33,7 @@ from kernport.kernels.class_losses.formulas import (
 )
 from kernport.kernels.class_losses.launches import bind_forward, live_tiles, loss_flags
 from kernport.kernels.class_losses.tiling import reshaped_for_gpu
+from kernport.kernels.in_place import through_its_input
 from kernport.kernels.rows import all_tensors, row_vector, rows_per_core, tile_grid
 from kernport.kernels.running import choose_run, fold_runs, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, merge_statistics
@@ -161,7 +162,8 @@ def streamed_backward(
         group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
         index, unpeeled = group * n_rows + rows, group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
-        dx_rows = dx_ptr + row_starts(group, rows, dx_group_stride, dx_row_stride, VECTOR, PEEL)
+        out_ptr = x_ptr if dx_ptr is None else dx_ptr
+        dx_rows = out_ptr + row_starts(group, rows, dx_group_stride, dx_row_stride, VECTOR, PEEL)
         target, counted, _ = load_targets(target_ptr, index, rows < n_rows, ignore_index, n_classes)
         peak, log_total, picked, scale, factor = row_factors(
             upstream_ptr, stats_ptr, totals_ptr, index, rows < n_rows, z_loss, MEAN, PER_ROW
@@ -189,6 +191,7 @@ def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]
 
 def bind_backward(launch: Launch, config: Config, bind: Bind) -> Runner:
     """The runner of `streamed_backward`."""
+    bind = through_its_input(launch, bind, "dx")
     grid, arguments = block_grid(launch, config)
     return bind(streamed_backward, grid, all_tensors(launch), **arguments | _flags(launch))
 

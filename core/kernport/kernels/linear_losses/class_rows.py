@@ -48,6 +48,7 @@ class _ClassRows(HeadLoss):
     def bind_gradient(
         self, part: Launch, config: Config, bind: Bind, first_class: int, n_classes: int
     ) -> PartRunner:
+        part = replace(part, reused={"dx": "x"})
         tensors = {name: part.tensors.get(name) for name in _GRADIENT_INPUTS} | {"dx": part.tensor("x")}
         scalars = {**part.scalars, "first_class": first_class, "n_classes": n_classes}
         backward = streamed.bind_backward(replace(part, tensors=tensors, scalars=scalars), config, bind)

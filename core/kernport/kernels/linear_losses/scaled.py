@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
+from kernport.kernels.in_place import through_its_input
 from kernport.kernels.linear_losses.products import weight_gradient
 from kernport.kernels.linear_losses.schedules import Named, PartRunner
 from kernport.kernels.rows import index_type, limited_grid
@@ -52,7 +53,7 @@ def scale_gradient(
         gradient = load_wide(early_ptr + at, at < count)
         if rest_ptr is not None:
             gradient += load_wide(rest_ptr + at, at < count)
-        tl.store(out_ptr + at, scale * gradient, at < count)
+        tl.store((early_ptr if out_ptr is None else out_ptr) + at, scale * gradient, at < count)
 
 
 class Scaled(Schedule):
@@ -128,7 +129,7 @@ def _bind_scale(
 ) -> Runner:
     grid, turns = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
     upstream, totals, early, out = map(launch.tensor, ("upstream", "totals", f"early_{name}", name))
-    return bind(
+    return through_its_input(launch, bind, name)(
         scale_gradient,
         grid,
         [upstream, totals, early, rest, out],
