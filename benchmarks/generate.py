@@ -1,57 +1,71 @@
-"""Times batch-1 greedy `generate`, patched and not, on models with random weights. It needs a GPU.
+"""Times batch-1 greedy `generate` with random weights: patched and not, with each cache. It needs a GPU.
 
-python benchmarks/generate.py [--model gpt2]
+python benchmarks/generate.py [--model gpt2] [--cache dynamic]
 """
 
 import statistics
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import transformers
 import typer
 
 import kernport
-from training_step import seconds
+from turns import Turns, run_all, seconds
+from workloads import WORKLOADS
 
-PROMPT_TOKENS, NEW_TOKENS = 32, 64
-MODELS: dict[str, dict[str, Any]] = {
-    "llama": {
-        "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
-        "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True,
-    },
-    "gpt2": {},
-}  # fmt: skip
+PROMPT_TOKENS, NEW_TOKENS = 32, 96
+MODELS: dict[str, Callable[[], Any]] = {
+    "llama": lambda: WORKLOADS["dense-1b"].model("cuda"),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()),
+}
+CACHES = "dynamic", "static"
+"""With the static one, transformers compiles each decoding step into a CUDA graph."""
 
 
-def tokens_a_second(name: str, rounds: int) -> tuple[float, float]:
-    """Patched and unpatched. The two take turns on one model, because the host's speed drifts."""
-    config = transformers.AutoConfig.for_model(name, **MODELS[name])
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompt = torch.randint(config.vocab_size, (1, PROMPT_TOKENS))
+class Run(NamedTuple):
+    model: str
+    cache: str
+    is_patched: bool
+    rounds: int
 
-    def generate() -> None:
-        model.generate(prompt, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False)
 
-    patched, unpatched = [], []
-    for _ in range(1 + rounds):
-        kernport.unpatch(model)
-        unpatched.append(NEW_TOKENS / seconds(generate))
-        kernport.patch(model)
-        patched.append(NEW_TOKENS / seconds(generate))
-    return statistics.median(patched[1:]), statistics.median(unpatched[1:])
+def tokens_a_second(run: Run, turns: Turns) -> float:
+    with turns.together():
+        model = MODELS[run.model]().to("cuda", torch.bfloat16).eval()
+        if run.is_patched:
+            kernport.patch(model)
+        prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device="cuda")
+        lengths = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+
+        def generate() -> None:
+            model.generate(prompt, do_sample=False, use_cache=True, cache_implementation=run.cache, **lengths)
+
+        seconds(generate, 2)
+    with turns.alone():
+        return statistics.median(NEW_TOKENS / seconds(generate) for _ in range(run.rounds))
 
 
 def main(
     model: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(MODELS)}.")] = None,
+    cache: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(CACHES)}.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    if unknown := set(model or ()) - MODELS.keys():
-        raise typer.BadParameter(f"no model is named {unknown.pop()!r}; choose from {', '.join(MODELS)}")
-    for name in model or MODELS:
-        patched, unpatched = tokens_a_second(name, rounds)
+    for kind, given, known in ("model", model, MODELS), ("cache", cache, CACHES):
+        for name in set(given or ()) - set(known):
+            raise typer.BadParameter(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
+    settings = [(name, kind) for name in model or MODELS for kind in cache or CACHES]
+    runs = [Run(*setting, is_patched, rounds) for setting in settings for is_patched in (True, False)]
+    speeds = run_all(tokens_a_second, runs, len(runs))
+    for (name, kind), patched, unpatched in zip(settings, speeds[::2], speeds[1::2], strict=True):
+        if isinstance(patched, Exception):
+            raise patched
+        if isinstance(unpatched, Exception):
+            raise unpatched
+        ratio = patched / unpatched
         print(
-            f"{name}: {patched:.1f} tokens/s patched, {unpatched:.1f} unpatched: {patched / unpatched:.2f}x"
+            f"{name}, {kind} cache: {patched:.1f} tokens/s patched, {unpatched:.1f} unpatched: {ratio:.2f}x"
         )
 
 

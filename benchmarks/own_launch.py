@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import kernport
-from training_step import seconds
+from turns import seconds
 
 ROUNDS, LAUNCHES = 11, 2000
 

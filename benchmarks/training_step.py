@@ -1,110 +1,91 @@
-"""Times a Llama's training step beside the peers. It needs an NVIDIA GPU.
+"""Times training steps of six workloads beside the peers. It needs an NVIDIA GPU.
 
-    python benchmarks/training_step.py [--peer liger --peer kernport] [--tokens 4096] [--profile]
+    python benchmarks/training_step.py [--workload lora] [--peer compiled --peer kernport] [--profile]
 
-Each peer runs in a process of its own, because Liger changes transformers for the whole process.
+It exits with 1 if a run fails, or if Kernport's loss is not the unpatched model's.
 """
 
 import json
-import multiprocessing
 import statistics
-import time
+import sys
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Annotated, Any
 
 import torch
-import transformers
 import typer
 from rich.console import Console
 from rich.table import Table
 
-import kernport
+from step_peers import OURS, PEERS, PLAIN, RIVALS
+from turns import Turns, run_all, seconds
+from workloads import WORKLOADS, Workload
 
-WARM_UP_STEPS, TIMED_STEPS = 3, 8
-PEERS = ("eager", "enable", "compile", "liger", "kernport", "kernport+compile")
+WARM_UP_STEPS, TIMED_STEPS = 2, 4
+LOSS_TOLERANCE = 2e-3
+"""Half of bfloat16's spacing, as a share of the loss."""
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
-    batch: int
-    tokens: int
-    hidden: int
-    layers: int
-    vocabulary: int
-    checkpointing: bool
-
-    def model(self) -> Any:
-        config = transformers.LlamaConfig(
-            hidden_size=self.hidden,
-            intermediate_size=4 * self.hidden,
-            num_hidden_layers=self.layers,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            vocab_size=self.vocabulary,
-            max_position_embeddings=self.tokens,
-            tie_word_embeddings=True,
-        )
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        if self.checkpointing:
-            model.gradient_checkpointing_enable()
-        return model
+class Run:
+    name: str
+    workload: Workload
+    peer: str
+    rounds: int
+    profile: bool
 
 
-def seconds(work: Callable[[], object], times: int = 1) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(times):
-        work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+def training_step(workload: Workload, peer: str, device: str) -> Callable[..., torch.Tensor]:
+    """The function for one step, which gives the loss."""
+    (model, loss_of), inputs = PEERS[peer](workload, device), workload.inputs(device)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
-
-def prepared(peer: str, workload: Workload) -> Any:
-    if peer == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
-    model = workload.model()
-    if peer == "enable":
-        kernport.enable()
-    if peer.startswith("kernport"):
-        kernport.patch(model)
-    return torch.compile(model) if peer.endswith("compile") else model
-
-
-def time_training(peer: str, workload: Workload, rounds: int, profile: bool) -> dict[str, Any]:
-    model = prepared(peer, workload).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    ids = torch.randint(workload.vocabulary, (workload.batch, workload.tokens), device="cuda")
-    losses = []
-
-    def step() -> None:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    def step(*, updates: bool = True) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=workload.autocast):
+            loss = loss_of(inputs)
         loss.backward()
-        optimizer.step()
+        if updates:
+            optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.detach())
+        return loss.detach()
 
-    warm_up = seconds(step, WARM_UP_STEPS)
+    return step
+
+
+def measure(run: Run, turns: Turns) -> Row:
+    if run.peer != PLAIN:
+        # Two layers compile what all do: under LoRA, the first one's input needs no gradient.
+        with turns.together():
+            training_step(replace(run.workload, layers=min(2, run.workload.layers)), run.peer, "cuda")(
+                updates=False
+            )
+    with turns.alone():
+        return _time_steps(run)
+
+
+def _time_steps(run: Run) -> Row:
+    step = training_step(run.workload, run.peer, "cuda")
+    first_loss, *_ = [step().item() for _ in range(WARM_UP_STEPS)]
     torch.cuda.reset_peak_memory_stats()
-    speeds = [TIMED_STEPS * ids.numel() / seconds(step, TIMED_STEPS) for _ in range(rounds)]
+    rounds = [1e3 * seconds(step, TIMED_STEPS) / TIMED_STEPS for _ in range(run.rounds)]
     return {
-        "peer": peer,
-        "tokens_per_second": statistics.median(speeds),
-        "rounds": speeds,
+        "workload": run.name,
+        "peer": run.peer,
+        "ms": statistics.median(rounds),
+        "rounds": rounds,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
-        "warm_up_seconds": warm_up,
-        "loss": losses[WARM_UP_STEPS + TIMED_STEPS - 1].item(),
-        "kernel_ms": kernel_times(step) if profile else {},
+        "first_loss": first_loss,
+        "loss": step().item(),
+        "kernel_ms": _kernel_times(step) if run.profile else {},
     }
 
 
-def kernel_times(step: Callable[[], None]) -> dict[str, float]:
+def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
     """The longest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         seconds(step, TIMED_STEPS)
@@ -116,55 +97,103 @@ def kernel_times(step: Callable[[], None]) -> dict[str, float]:
     }
 
 
-def in_own_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+def compared(rows: list[Row]) -> list[Row]:
+    """Adds each one's speed-up over its workload's fastest rival, and how far its losses are from eager's."""
+    for row in rows:
+        others = {other["peer"]: other for other in rows if other["workload"] == row["workload"]}
+        rivals = [others[peer]["ms"] for peer in RIVALS if peer in others]
+        row["speed_up"] = min(rivals) / row["ms"] if rivals else None
+        plain = others.get(PLAIN)
+        row["loss_gap"] = plain and max(abs(row[key] / plain[key] - 1) for key in ("first_loss", "loss"))
+    return rows
 
 
-def show(training: list[dict[str, Any]]) -> None:
-    console = Console()
-    table = Table("peer", "tokens/s", "spread", "peak GiB", "first three steps", "loss after 11")
-    for row in training:
-        spread = (max(row["rounds"]) - min(row["rounds"])) / row["tokens_per_second"]
+def show(rows: list[Row]) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    table = Table(
+        "workload", "peer", "ms", "spread", "peak GiB", "against the fastest", "loss", "gap to eager's"
+    )
+    for row in rows:
+        spread, speed_up, gap = (
+            (max(row["rounds"]) - min(row["rounds"])) / row["ms"],
+            row["speed_up"],
+            row["loss_gap"],
+        )
         table.add_row(
-            row["peer"], f"{row['tokens_per_second']:,.0f}", f"{spread:.1%}", f"{row['peak_gib']:.2f}",
-            f"{row['warm_up_seconds']:.1f} s", f"{row['loss']:.3f}",
+            row["workload"], row["peer"], f"{row['ms']:.1f}", f"{spread:.1%}", f"{row['peak_gib']:.1f}",
+            f"{speed_up:.2f}x" if speed_up else "", f"{row['first_loss']:.3f} to {row['loss']:.3f}",
+            "" if gap is None else f"{gap:.3%}",
         )  # fmt: skip
         for kernel, milliseconds in list(row["kernel_ms"].items())[:30]:
-            console.print(f"{row['peer']} {milliseconds:7.2f} ms  {kernel}", markup=False, no_wrap=True)
+            line = f"{row['workload']} {row['peer']} {milliseconds:7.2f} ms  {kernel}"
+            console.print(line, markup=False, no_wrap=True)
     console.print(table)
+    if ours := [row["speed_up"] for row in rows if row["peer"] == OURS and row["speed_up"]]:
+        console.print(f"Kernport against the fastest, geometric mean: {statistics.geometric_mean(ours):.2f}x")
+
+
+def _chosen(kind: str, given: list[str] | None, known: list[str], default: list[str]) -> list[str]:
+    for name in set(given or ()) - set(known):
+        raise typer.BadParameter(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
+    return list(dict.fromkeys(given or default))
+
+
+Override = Annotated[int | None, typer.Option(min=1, help="Instead of the workload's own.")]
 
 
 def main(
+    workload: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(PEERS)}.")] = None,
-    batch: int = 4,
-    tokens: int = 2048,
-    hidden: int = 2048,
-    layers: int = 16,
-    vocabulary: int = 128256,
+    batch: Override = None,
+    tokens: Override = None,
+    hidden: Override = None,
+    layers: Override = None,
+    vocabulary: Override = None,
     checkpointing: bool = False,
-    rounds: Annotated[int, typer.Option(min=1, help="How often to time eight steps.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="How often to time four steps.")] = 3,
+    jobs: Annotated[int, typer.Option(min=1, help="Runs that compile at once; each takes some 8 GiB.")] = 8,
     profile: Annotated[bool, typer.Option(help="List each kernel's share of a step.")] = False,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
-    peers = peer or [name for name in PEERS if name != "liger" or find_spec("liger_kernel")]
-    if unknown := set(peers) - set(PEERS):
-        raise typer.BadParameter(f"no peer is named {unknown.pop()!r}; choose from {', '.join(PEERS)}")
+    installed = [name for name in (*RIVALS, OURS) if "liger" not in name or find_spec("liger_kernel")]
+    peers, names = (
+        _chosen("peer", peer, [*PEERS], installed),
+        _chosen("workload", workload, [*WORKLOADS], [*WORKLOADS]),
+    )
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and torch finds none")
-    workload = Workload(
-        batch=batch,
-        tokens=tokens,
-        hidden=hidden,
-        layers=layers,
-        vocabulary=vocabulary,
-        checkpointing=checkpointing,
+    sizes = {"batch": batch, "tokens": tokens, "hidden": hidden, "layers": layers, "vocabulary": vocabulary}
+    changes: dict[str, Any] = {key: size for key, size in sizes.items() if size} | {
+        "checkpointing": checkpointing
+    }
+    runs = [
+        Run(
+            name=name, workload=replace(WORKLOADS[name], **changes), peer=peer, rounds=rounds, profile=profile
+        )
+        for name in names
+        for peer in peers
+    ]
+    # The slow compiles go first, so that they overlap.
+    started = sorted(
+        runs, key=lambda run: run.peer != "compiled" and not (run.name == "moe" and "liger" in run.peer)
     )
-    training = [in_own_process(time_training, name, workload, rounds, profile) for name in peers]
-    if as_json:
-        print(json.dumps({"workload": asdict(workload), "training": training}))
-    else:
-        show(training)
+    outcomes = dict(zip(map(id, started), run_all(measure, started, jobs), strict=True))
+    rows, faults = [], []
+    for run in runs:
+        if isinstance(outcome := outcomes[id(run)], Exception):
+            faults.append(
+                f"{run.name} with {run.peer} failed:\n{''.join(traceback.format_exception(outcome))}"
+            )
+        else:
+            rows.append(outcome)
+    for row in compared(rows):
+        if row["peer"] == OURS and row["loss_gap"] is not None and not row["loss_gap"] <= LOSS_TOLERANCE:
+            faults.append(
+                f"{row['workload']}: the patched loss is {row['loss_gap']:.2%} from the unpatched one"
+            )
+    print(json.dumps({"training": rows})) if as_json else show(rows)
+    if faults:
+        raise SystemExit("\n".join(faults))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from conftest import HAS_GPU
 
@@ -50,9 +52,39 @@ def test_example_lowers_the_loss_and_saves_the_model(launcher, tmp_path):
 @pytest.mark.gpu
 def test_benchmark_gives_each_peers_speed_memory_and_loss():
     command = "benchmarks/training_step.py --peer eager --peer kernport --layers 1 --hidden 512 --tokens 256"
-    eager, ours = json.loads(output_of(*command.split(), "--rounds=1", "--json"))["training"]
+    eager, ours = json.loads(output_of(*command.split(), "--workload=dense-1b", "--json"))["training"]
     assert ours["loss"] == pytest.approx(eager["loss"], rel=1e-3)
     assert ours["peak_gib"] < eager["peak_gib"]
+    assert ours["speed_up"] == pytest.approx(eager["ms"] / ours["ms"])
+
+
+@pytest.mark.parametrize("name", ["dense-1b", "mixed", "packed", "lora", "moe"])
+def test_benchmarks_peers_compute_one_loss(name):
+    pytest.importorskip("peft")
+    from training_step import training_step
+    from workloads import WORKLOADS
+
+    small = {"intermediate_size": 32, "moe_intermediate_size": 16, "num_experts": 8, "head_dim": 8}
+    workload = WORKLOADS[name]
+    workload = replace(
+        workload, hidden=32, layers=1, vocabulary=50, batch=1, tokens=1100 if workload.packed else 16
+    )
+    workload = replace(workload, config=workload.config | small | {"initializer_range": 0.2})
+    # FlexAttention has no backward on a CPU.
+    with torch.compiler.set_stance("force_eager"):
+        peers = ["eager", "kernport"] if workload.packed else ["eager", "kernport", "compiled"]
+        plain, *others = (training_step(workload, peer, "cpu")().item() for peer in peers)
+    assert others == pytest.approx([plain] * len(others), rel=5e-3)
+
+
+def test_packed_workload_has_documents_whose_starts_are_ignored():
+    from workloads import WORKLOADS
+
+    inputs = WORKLOADS["packed"].inputs("cpu")
+    starts = (inputs["position_ids"][0] == 0).nonzero().flatten()
+    assert 128 <= starts.diff().min() <= starts.diff().max() <= 1024
+    assert inputs["labels"][0, starts].unique().tolist() == [-100]
+    assert (inputs["labels"] == -100).float().mean() == pytest.approx(0.6, abs=0.005)
 
 
 def test_own_kernel_runs_unchanged_on_each_vendor():
@@ -73,8 +105,8 @@ def test_resnet_benchmark_times_each_setting_on_the_same_loss():
 
 @pytest.mark.gpu
 def test_generate_benchmark_times_a_model_patched_and_not():
-    output = output_of("benchmarks/generate.py", "--model", "gpt2", "--rounds", "1")
+    output = output_of("benchmarks/generate.py", "--model", "gpt2", "--cache", "dynamic", "--rounds", "1")
     patched, unpatched, ratio = map(
-        float, re.fullmatch(r"gpt2: (\S+) .*, (\S+) unpatched: (\S+)x\n", output).groups()
+        float, re.fullmatch(r"gpt2, dynamic cache: (\S+) .*, (\S+) unpatched: (\S+)x\n", output).groups()
     )
     assert ratio == pytest.approx(patched / unpatched, abs=0.01)

@@ -1,0 +1,89 @@
+"""Each way to compute a workload's loss, at its best settings."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import kernport
+from workloads import IGNORED, Workload
+
+Prepared = tuple[Any, Callable[[dict[str, Tensor]], Tensor]]
+"""The model, and the function from a batch to its loss."""
+
+
+def _eager(workload: Workload, device: str, **keywords: Any) -> Prepared:
+    model = workload.model(device)
+    return model, lambda inputs: model(**inputs, **keywords).loss
+
+
+def _patched(workload: Workload, device: str) -> Prepared:
+    model, loss_of = _eager(workload, device)
+    kernport.patch(model)
+    return model, loss_of
+
+
+def _enabled(workload: Workload, device: str) -> Prepared:
+    kernport.enable()
+    return _eager(workload, device)
+
+
+def _liger(workload: Workload, device: str, **keywords: Any) -> Prepared:
+    """It changes transformers for the whole process."""
+    import liger_kernel.transformers
+
+    getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{workload.model_type}")()
+    _restart_expert_search()
+    return _eager(workload, device, **keywords)
+
+
+def _restart_expert_search() -> None:
+    """What was timed beside other processes is forgotten. Only the largest tiles are searched, because all
+    of them would take some 170 compiles."""
+    from liger_kernel.ops import fused_moe_kernels
+    from triton.runtime import Autotuner
+
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, Autotuner):
+            largest = max(math.prod(config.kwargs.values()) for config in kernel.configs)
+            kernel.configs = [each for each in kernel.configs if math.prod(each.kwargs.values()) == largest]
+            kernel.cache.clear()
+
+
+@torch.compile(dynamic=False)
+def _head_and_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), targets, ignore_index=IGNORED)
+
+
+def _compiled(workload: Workload, device: str) -> Prepared:
+    """By blocks. Compiled whole, a model hands its attention a mask in place of the causal flag."""
+    model = workload.model(device, **{"attn_implementation": "flex_attention"} if workload.packed else {})
+    causal = model.get_base_model() if workload.lora else model
+    for layer in causal.model.layers:
+        layer.compile(dynamic=False)
+
+    def loss_of(inputs: dict[str, Tensor]) -> Tensor:
+        targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
+        # Found ahead of the forward, so that the wait for the device costs nothing.
+        counted = (targets != IGNORED).nonzero().flatten() if workload.packed else slice(None)
+        named = {name: tensor for name, tensor in inputs.items() if name != "labels"}
+        hidden = causal.model(**named).last_hidden_state.flatten(0, 1)
+        return _head_and_loss(hidden[counted], causal.lm_head.weight, targets[counted])
+
+    return model, loss_of
+
+
+OURS, PLAIN = "kernport", "eager"
+PEERS: dict[str, Callable[[Workload, str], Prepared]] = {
+    PLAIN: _eager,
+    "liger": _liger,
+    "liger-tuned": partial(_liger, chunk_mem_const=16),
+    "compiled": _compiled,
+    OURS: _patched,
+    "enable": _enabled,
+}
+RIVALS = PLAIN, "liger", "liger-tuned", "compiled"
