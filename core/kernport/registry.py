@@ -131,7 +131,7 @@ def _ownerships() -> list[Ownership]:
     owners = [plugin for plugin in discovery.working_plugins() if not plugin.backend.extends]
     present = discovery.present_devices()
     return [
-        Ownership.of(owner, profile, simulated=False)
+        Ownership.of(owner, profile, simulated=True)  # so that nothing asks an absent device
         for owner in owners
         for profile in (
             *owner.known_devices().values(),

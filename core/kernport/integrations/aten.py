@@ -9,16 +9,19 @@ from typing import Any
 import torch
 
 from kernport.errors import KernportError
-from kernport.integrations.overrides import register
+from kernport.integrations.overrides import has_original, register
 from kernport.ops.catalog import find_operator, operators
+from kernport.records import Kernel
+from kernport.records.untimed import Untimed
 from kernport.runtime import scope as scopes
 from kernport.runtime.discovery import present_devices
-from kernport.runtime.ownership import Ownership, find_server
+from kernport.runtime.ownership import find_server
 
 _lock = threading.RLock()
 _stack: list[Enabled] = []
 _libraries: dict[tuple[str, str], Any] = {}
 """By op and dispatch key."""
+_named: set[str] = set()
 _served: set[str] = set()
 """The scopes that have all the overrides which they need."""
 
@@ -43,13 +46,15 @@ def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str 
     """Send unchanged torch code to the kernels, in every thread, from now until `disable()`.
 
     As a context manager, it lasts until the block ends. An inner call adds its `ops` to the outer ones, and
-    takes away those in `exclude`.
+    takes away those in `exclude`. Random ops stay PyTorch's unless `ops` names them.
     """
     if not hasattr(torch.library, "get_kernel"):
         raise KernportError(f"enable() needs torch 2.9 or newer, and this is {torch.__version__}")
-    in_aten = frozenset(name for name, operator in operators().items() if operator.spec.aten)
-    chosen = in_aten if ops is None else _op_names(ops)
-    if others := sorted(chosen - in_aten):
+    in_aten = {name: operator.spec for name, operator in operators().items() if operator.spec.aten}
+    # A random op changes its own result, and every later draw.
+    by_default = frozenset(name for name, spec in in_aten.items() if not spec.is_random)
+    chosen = by_default if ops is None else _op_names(ops)
+    if others := sorted(chosen - in_aten.keys()):
         raise ValueError(
             f"ATen has no op that {others[0]} stands for; call kernport.ops.{others[0]}, "
             f"or choose from {', '.join(sorted(in_aten))}"
@@ -89,6 +94,8 @@ def _restack(stack: list[Enabled]) -> None:
 def _set_stack(stack: list[Enabled]) -> None:
     _stack[:] = stack
     _served.clear()
+    _named.clear()
+    _named.update(op for enabled in stack if enabled._are_named for op in enabled._ops)
     ops = _enabled_ops()
     for entry in [entry for entry in _libraries if entry[0] not in ops]:
         _libraries.pop(entry)._destroy()
@@ -104,23 +111,24 @@ def _serve_scope() -> None:
         for op in _enabled_ops():
             for key in _dispatch_keys(op, scopes.Scope.decode(token)):
                 if (op, key) not in _libraries:
-                    _libraries[op, key] = register(find_operator(op), key)
+                    _libraries[op, key] = register(find_operator(op), key, _named)
         _served.add(token)
 
 
 def _dispatch_keys(op: str, scope: scopes.Scope) -> Iterator[str]:
     for device in present_devices():
-        ownership = find_server(op, device, scope)
-        if ownership and _may_run(ownership, op, scope.strict):
-            yield "CPU" if ownership.simulated else ownership.runtime().dispatch_key
+        if (ownership := find_server(op, device, scope)) and (kernels := ownership.forward_kernels(op)):
+            key = "CPU" if ownership.simulated else ownership.runtime().dispatch_key
+            has_library = all(has_original(aten, key) for aten in find_operator(op).spec.aten)
+            if scope.strict or not has_library or any(map(_may_run, kernels)):
+                yield key
 
 
-def _may_run(ownership: Ownership, op: str, strict: bool) -> bool:
-    is_named = any(enabled._are_named and op in enabled._ops for enabled in _stack)
-    return any(
-        strict or not (isinstance(kernel.library_is_faster, str) or (kernel.seldom_faster and not is_named))
-        for kernel in ownership.forward_kernels(op)
-    )
+def _may_run(kernel: Kernel) -> bool:
+    verdict, is_named = kernel.library_is_faster, kernel.op in _named
+    if isinstance(verdict, Untimed):
+        return is_named
+    return not isinstance(verdict, str) and (is_named or not kernel.seldom_faster)
 
 
 scopes.watchers.append(_serve_scope)

@@ -2,17 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernport.records import AtenOp, bypass
+from kernport.records.untimed import Untimed
 from kernport.runtime import plan_cache
-from kernport.runtime.dispatch import Operator
+from kernport.runtime.checkpointing import may_run_again, saved_tensors_are_hooked
+from kernport.runtime.dispatch import Operator, call_in_scope
 from kernport.runtime.execution import has_kernel
-from kernport.runtime.interception import is_eager
+from kernport.runtime.interception import is_eager, is_intercepted
 from kernport.runtime.ownership import find_server
 from kernport.runtime.scope import Scope, current_token
 
@@ -21,8 +24,16 @@ _MEASURABLE = (Tensor, torch.nn.Parameter, list, int)
 _RECORDED_FACTOR = 4
 
 
-def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
-    """Destroying the library restores the original kernels."""
+class _Policy(NamedTuple):
+    fewest: float
+    """Elements, for a call to go to the op."""
+    strict: bool
+    token: str
+    """The scope that the op runs in."""
+
+
+def register(operator: Operator[..., Any], key: str, named_ops: Container[str]) -> torch.library.Library:
+    """Destroying the library restores the original kernels. `named_ops` may change meanwhile."""
     library = torch.library.Library("aten", "IMPL")
     try:
         for aten in operator.spec.aten:
@@ -34,7 +45,7 @@ def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
             # All before the first override, which changes what the other key resolves to.
             originals = [_original(aten, name) for name in keys]
             for name, original in zip(keys, originals, strict=True):
-                override = _override(operator, aten, original, records=name != key)
+                override = _override(operator, aten, original, named_ops, records=name != key)
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                     library.impl(aten.name, override, name, with_keyset=True, allow_override=True)
@@ -44,17 +55,22 @@ def register(operator: Operator[..., Any], key: str) -> torch.library.Library:
     return library
 
 
-def _original(aten: AtenOp, key: str) -> Callable[..., Any] | None:
+def has_original(aten: AtenOp, key: str) -> bool:
     """A young backend lacks some of ATen's kernels."""
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{aten.name}", key):
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{aten.name}", key))
+
+
+def _original(aten: AtenOp, key: str) -> Callable[..., Any] | None:
+    if not has_original(aten, key):
         return None
     call: Callable[..., Any] = torch.library.get_kernel(f"aten::{aten.name}", key).call_boxed
     return call
 
 
 def _override(
-    operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any] | None, *, records: bool
-) -> Callable[..., Any]:
+    operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any] | None,
+    named_ops: Container[str], *, records: bool,
+) -> Callable[..., Any]:  # fmt: skip
     spec, thread, find_answer = operator.spec, bypass.thread, plan_cache.answers.get
 
     def find_work(first: Any, *args: Any, **kwargs: Any) -> tuple[torch.device, int] | None:
@@ -64,18 +80,20 @@ def _override(
 
     def override(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if not thread.bypasses and (work := find_work(*args, **kwargs)):
-            token, (device, elements) = current_token(), work
-            question = override, token, device
-            if (answer := find_answer(question)) is None:
-                answer = _policy(spec.name, aten, token, device, is_alone=original is None)
-                plan_cache.keep(plan_cache.answers, question, answer)
-            fewest, strict = answer
+            (device, elements), is_named = work, spec.name in named_ops
+            question = override, current_token(), device, is_named
+            if (policy := find_answer(question)) is None:
+                policy = _policy(spec.name, aten, device, is_alone=original is None, is_named=is_named)
+                plan_cache.keep(plan_cache.answers, question, policy)
+            fewest, strict, token = policy
             if elements >= fewest:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):
                     repays = strict or elements >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
-                    named = aten.arguments(*args, **kwargs) if repays else None
-                    if named is not None and _takes(operator, token, named, strict):
-                        return operator.function(**named)
+                    named = aten.arguments(*args, **kwargs) if repays and not is_intercepted() else None
+                    if named is not None and _takes(operator, policy, named, aten if original else None):
+                        if token == current_token():
+                            return operator.function(**named)
+                        return call_in_scope(token, operator.function, **named)
         if original is None:
             raise NotImplementedError(f"neither ATen nor Kernport has a kernel for this call of {aten.name}")
         return original(keyset, *args, **kwargs)
@@ -83,24 +101,35 @@ def _override(
     return override
 
 
-def _policy(op: str, aten: AtenOp, token: str, device: torch.device, *, is_alone: bool) -> tuple[float, bool]:
-    """The fewest elements that go to the op, and whether it is strict."""
+def _policy(op: str, aten: AtenOp, device: torch.device, *, is_alone: bool, is_named: bool) -> _Policy:
+    token = current_token()
     scope = Scope.decode(token)
     if not (ownership := find_server(op, device, scope)):
-        return math.inf, False
+        return _Policy(math.inf, False, token)
     if scope.strict:
-        return 1, True
-    return 0 if is_alone else aten.elements_per_core * ownership.profile.cores, False
+        return _Policy(1, True, token)
+    is_untimed = any(isinstance(each.library_is_faster, Untimed) for each in ownership.forward_kernels(op))
+    if is_alone or (is_named and is_untimed):
+        token = replace(scope, insists=True).encode()
+    return _Policy(0 if is_alone else aten.elements_per_core * ownership.profile.cores, False, token)
 
 
-def _takes(operator: Operator[..., Any], token: str, named: dict[str, Any], strict: bool) -> bool:
+def _takes(
+    operator: Operator[..., Any], policy: _Policy, named: dict[str, Any], rival: AtenOp | None
+) -> bool:
+    """A `rival` is one of ATen's ops that has a kernel for the call."""
     if not is_eager(_tensors_among(named.values())) or _may_be_replayed():
         return False
+    if rival and rival.same_strides and not rival.same_strides(named):
+        return False
+    # A recomputation may come after `enable()` has ended, and must draw what its forward drew.
+    if rival and operator.spec.is_random and may_run_again():
+        return False
     # Under strict(), the op raises if it has no kernel. Asking a random op first would draw twice.
-    if strict or operator.spec.is_random:
+    if policy.strict or operator.spec.is_random:
         return True
     staged = operator.spec.arguments(**named)
-    return not isinstance(staged, str) and has_kernel(operator.spec, token, *staged)
+    return not isinstance(staged, str) and has_kernel(operator.spec, policy.token, *staged)
 
 
 def _is_recorded(args: tuple[Any, ...]) -> bool:
@@ -114,4 +143,4 @@ def _tensors_among(values: Iterable[Any]) -> tuple[Tensor, ...]:
 
 def _may_be_replayed() -> bool:
     """A checkpoint must save the same tensors when it runs again, maybe outside `enable()` or a scope."""
-    return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch.is_grad_enabled() and saved_tensors_are_hooked()

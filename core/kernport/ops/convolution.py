@@ -32,6 +32,7 @@ from kernport.records import (
     Tensors,
     dtype_name,
 )
+from kernport.records.untimed import behind_the_library
 
 Pair = Sequence[int]
 
@@ -115,6 +116,25 @@ def _margins(weight: Tensor, padding: Pair, dilation: Pair) -> tuple[Pair, Pair]
         return padding, (0, 0)
     totals = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
     return [total // 2 for total in totals], [total % 2 for total in totals]
+
+
+def _same_strides(named: dict[str, Any]) -> bool:
+    """Only some of PyTorch's backends keep the channels last."""
+    staged = _arguments(**named)
+    if isinstance(staged, str) or named["input"].dim() not in (3, 4) or named["weight"].dim() != 4:
+        return True  # no kernel takes it
+    (input, weight, bias), (stride, padding, dilation, groups, _) = staged
+    if _is_planar(input, weight):
+        return True
+    images, (margins, beyond) = _batched(input), _margins(weight, padding, dilation)
+    if any(beyond):  # PyTorch pads a copy first
+        return False
+    backend = torch._C._select_conv_backend(
+        images, weight, bias, stride, margins, dilation, False, (0, 0), groups
+    )
+    return bool(
+        torch._C._conv_determine_backend_memory_format(images, weight, backend) == torch.channels_last
+    )
 
 
 def _forward(
@@ -255,6 +275,18 @@ def _example(
 
 _OPTIONS = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, bool allows_tf32"
 _IMAGES = (64, 128, 56, 56)
+_KERNELS = [
+    Kernel(
+        name=f"conv2d{stage}_{name}",
+        op="conv2d",
+        code=f"kernport.kernels.convolution.{name}:{name.title()}",
+        backward=bool(stage),
+        uses_dot=name == "implicit",
+    )
+    for stage in ("", "_backward")
+    for name in ("depthwise", "implicit")
+]
+_LIBRARY_OPS = "convolution", "_convolution", "convolution_overrideable", "_slow_conv2d_forward"
 
 conv2d = define(
     OpSpec(
@@ -274,19 +306,9 @@ conv2d = define(
             save=_save,
         ),
         falls_back_whole=True,
-        kernels=[
-            Kernel(
-                name=f"conv2d{stage}_{name}",
-                op="conv2d",
-                code=f"kernport.kernels.convolution.{name}:{name.title()}",
-                backward=bool(stage),
-                uses_dot=name == "implicit",
-            )
-            for stage in ("", "_backward")
-            for name in ("depthwise", "implicit")
-        ],
+        kernels=behind_the_library(_KERNELS, *_LIBRARY_OPS),
         aten=[
-            AtenOp(name=name, arguments=by_position(*_PARAMETERS), work=_work)
+            AtenOp(name=name, arguments=by_position(*_PARAMETERS), work=_work, same_strides=_same_strides)
             for name in ("conv2d", "conv2d.padding")
         ],
         samples=samples.SAMPLES,

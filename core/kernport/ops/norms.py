@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch._prims_common import suggest_memory_format
 
 from kernport.ops.catalog import define
 from kernport.ops.common import (
@@ -355,7 +356,13 @@ rms_norm = define(
         "rms_norm",
         _rms_norm,
         _rms_norm_arguments,
-        aten=[AtenOp(name="rms_norm", arguments=partial(_from_aten, ("weight", "eps")))],
+        aten=[
+            AtenOp(
+                name="rms_norm",
+                arguments=partial(_from_aten, ("weight", "eps")),
+                same_strides=lambda named: suggest_memory_format(named["input"]) == torch.contiguous_format,
+            )
+        ],
         example=lambda x, dim: (x, (x.shape[-1],), _parameter(x), 1e-6),
         benchmarks=[Benchmark(shape=(16384, 4096)), Benchmark(shape=(262144, 128))],
     )

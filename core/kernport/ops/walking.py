@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
+from torch.utils._pytree import tree_leaves
 
 from kernport.records import FLOAT_DTYPES, Kernel, Options, Problem, TensorInfo, Tensors, Walk, axes_of
 from kernport.runtime.interception import is_eager
@@ -86,6 +88,18 @@ def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:
 def by_position(*names: str) -> Callable[..., dict[str, Any] | None]:
     """For an ATen op that has the op's arguments, in this order."""
     return lambda *args, **kwargs: dict(zip(names, args, strict=False)) | kwargs
+
+
+def has_plain_strides(tensor: Tensor) -> bool:
+    """Contiguous even along dims of one, by whose strides PyTorch tells a memory format."""
+    return tensor.stride() == make_contiguous_strides_for(tensor.shape)
+
+
+def if_plain(*names: str) -> Callable[[dict[str, Any]], bool]:
+    """`same_strides` for an ATen op that lays its result out as these arguments are."""
+    return lambda named: all(
+        has_plain_strides(x) for x in tree_leaves([named[name] for name in names]) if isinstance(x, Tensor)
+    )
 
 
 def refused(reference: Callable[..., Any], *arguments: Any) -> str:

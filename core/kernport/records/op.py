@@ -109,6 +109,9 @@ class AtenOp:
     autograd records needs four times as many."""
     work: Callable[..., tuple[torch.device, int]] | None = None
     """From its arguments to the device and that count, where the first argument does not tell them."""
+    same_strides: Callable[[dict[str, Any]], bool] | None = None
+    """From the op's arguments: whether ATen's result would have the op's strides, where that is not always
+    so. If not, ATen keeps the call, unless it has no kernel."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -180,7 +180,7 @@ class Operator(Generic[P, R]):
 
     def _by_formula(self, ctx: Any, needs_grad: Sequence[bool], upstream: Tensors) -> Tensors:
         assert self.spec.formula is not None
-        call = functools.partial(_call_in_scope, ctx.token)
+        call = functools.partial(call_in_scope, ctx.token)
         given = (*upstream[: self.spec.results], *ctx.saved_tensors, *ctx.options)
         return _where_needed(self.spec.formula.gradients(call, needs_grad, *given), needs_grad)
 
@@ -255,7 +255,7 @@ def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:
     return tuple([gradient if needed else None for gradient, needed in paired])
 
 
-def _call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     operator = _operators[function]
     staged = operator.spec.arguments(*args, **kwargs)
     if isinstance(staged, str):

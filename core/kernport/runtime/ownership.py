@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
 from kernport.errors import BrokenBackendError, LaunchLimitError
 from kernport.records import Config, DeviceProfile, Kernel, Launch
+from kernport.records.untimed import Untimed
 from kernport.runtime.discovery import REFERENCE, find_known_device, find_plugin, working_plugins
 from kernport.runtime.plugin import Plugin
 from kernport.runtime.plumbing import Runtime
@@ -39,7 +41,16 @@ class Ownership:
         return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
 
     def kernels(self) -> list[tuple[Plugin, Kernel]]:
-        return [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+        found = [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+        return (
+            found if self.simulated else [(plugin, self._for_this_device(kernel)) for plugin, kernel in found]
+        )
+
+    def _for_this_device(self, kernel: Kernel) -> Kernel:
+        verdict = kernel.library_is_faster
+        if isinstance(verdict, Untimed) and not _has_library(self.runtime().dispatch_key, verdict.aten):
+            return replace(kernel, library_is_faster=None, seldom_faster=False)
+        return kernel
 
     def forward_kernels(self, op: str) -> list[Kernel]:
         return [kernel for _, kernel in self.kernels() if kernel.op == op and not kernel.backward]
@@ -81,6 +92,12 @@ class Ownership:
             if (warps := plugin.ask("kernport_num_warps", launch=launch, config=config)) is not None:
                 return replace(config, num_warps=warps)
         return replace(config, num_warps=min(DEFAULT_WARPS, self.profile.max_warps))
+
+
+@cache
+def _has_library(key: str, aten: tuple[str, ...]) -> bool:
+    """Asked only once, because `enable()` then registers kernels of its own."""
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key) for name in aten)
 
 
 def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:

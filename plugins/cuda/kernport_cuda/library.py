@@ -137,7 +137,11 @@ _SELDOM_FASTER: dict[str, Verdict | str] = {
 
 
 def with_verdict(kernel: Kernel, arch: str) -> Kernel:
-    if kernel.op in _SELDOM_FASTER and not kernel.backward:
-        verdict = _SELDOM_FASTER[kernel.op] if arch == "sm_90" else "our kernel was measured only on Hopper"
-        return replace(kernel, library_is_faster=verdict, seldom_faster=True)
-    return replace(kernel, library_is_faster=_VERDICTS[kernel.name]) if kernel.name in _VERDICTS else kernel
+    """On another GPU than Hopper, the library keeps the matrix ops, as for any portable kernel."""
+    if kernel.backward or (kernel.seldom_faster and arch != "sm_90"):
+        return kernel
+    if kernel.op in _SELDOM_FASTER:
+        return replace(kernel, library_is_faster=_SELDOM_FASTER[kernel.op], seldom_faster=True)
+    if kernel.name in _VERDICTS:
+        return replace(kernel, library_is_faster=_VERDICTS[kernel.name], seldom_faster=False)
+    return kernel

@@ -41,11 +41,11 @@ def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
 
 
 def _for_radeon(kernel: Kernel) -> Kernel:
-    """It declines most heads in training, and a traced call could then not keep PyTorch's backward."""
+    """It declines most heads in training."""
     if kernel.op != "scaled_dot_product_attention":
         return kernel
     code = f"kernport_rocm.attention:{kernel.code.partition(':')[2]}"
-    return replace(kernel, name=f"{kernel.name}_wmma", code=code, portable=False, seldom_faster=True)
+    return replace(kernel, name=f"{kernel.name}_wmma", code=code, portable=False)
 
 
 def _with_own_product(kernel: Kernel) -> Kernel:

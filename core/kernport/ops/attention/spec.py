@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from kernport.ops.attention import formulas, problems
+from kernport.ops.attention import formulas, problems, strides
 from kernport.ops.catalog import define
 from kernport.ops.common import NOT_FLOATING, is_floating, wants_gradient
 from kernport.ops.precision import allows_tf32, lowered
 from kernport.ops.samples import attention as samples
-from kernport.ops.walking import IRREGULAR, Staged, by_position
+from kernport.ops.walking import IRREGULAR, Staged
 from kernport.records import (
     FLOAT_DTYPES,
     AtenOp,
@@ -27,9 +27,9 @@ from kernport.records import (
     Tensors,
     dtype_name,
 )
+from kernport.records.untimed import behind_the_library
 
 _NAME = "scaled_dot_product_attention"
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Matrix units get through about so many products while memory delivers one element.
 _PRODUCTS_AN_ELEMENT = 128
 _MAX_WIDTH = 256
@@ -179,6 +179,8 @@ def _kernel(name: str, schedule: str) -> Kernel:
     return Kernel(name=f"{_NAME}_{name}", op=_NAME, code=code, backward="backward" in name, uses_dot=True)
 
 
+_KERNELS = _kernel("split", "Split"), _kernel("tiled", "Tiled"), _kernel("backward_tiled", "Gradients")
+
 scaled_dot_product_attention = define(
     OpSpec(
         name=_NAME,
@@ -201,12 +203,8 @@ scaled_dot_product_attention = define(
         results=1,
         present=lambda output, options: output.to(options[-1]),
         falls_back_whole=True,
-        kernels=[
-            _kernel("split", "Split"),
-            _kernel("tiled", "Tiled"),
-            _kernel("backward_tiled", "Gradients"),
-        ],
-        aten=[AtenOp(name=_NAME, arguments=by_position(*_PARAMETERS), work=_work)],
+        kernels=behind_the_library(_KERNELS, "bmm", "bmm.out"),
+        aten=[AtenOp(name=_NAME, arguments=strides.from_aten, work=_work, same_strides=strides.are_pytorchs)],
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         example=samples.example,

@@ -26,7 +26,7 @@ from kernport.ops.common import (
     widened,
 )
 from kernport.ops.samples import channel_norms as samples
-from kernport.ops.walking import IRREGULAR, Staged, refused
+from kernport.ops.walking import IRREGULAR, Staged, has_plain_strides, refused
 from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
 P = ParamSpec("P")
@@ -113,6 +113,14 @@ def _from_aten(
     tensors = {"input": input, "weight": weight, "bias": bias, "running_mean": running_mean}
     flag = "use_input_stats" if per_sample else "training"
     return {**tensors, "running_var": running_var, flag: training, "momentum": momentum, "eps": eps}
+
+
+def _same_strides(named: dict[str, Any]) -> bool:
+    """For any other layout, PyTorch's kernels of batch_norm differ among themselves."""
+    x = named["input"]
+    if x.is_contiguous():
+        return has_plain_strides(x)
+    return x.dim() in (4, 5) and has_plain_strides(x.movedim(1, -1))
 
 
 def _is_plain_call(per_sample: bool, input: Tensor, training: bool, eps: float) -> bool:
@@ -287,7 +295,13 @@ def _spec(
         updates=RUNNING,
         keeps_versions=not per_sample,
         kernels=kernels_of(name),
-        aten=[AtenOp(name=name, arguments=partial(_from_aten, per_sample))],
+        aten=[
+            AtenOp(
+                name=name,
+                arguments=partial(_from_aten, per_sample),
+                same_strides=None if per_sample else _same_strides,
+            )
+        ],
         samples=samples.SAMPLES[name],
         error_samples=samples.ERROR_SAMPLES[name],
         small_shape=(8, 16, 8, 8),

@@ -23,7 +23,7 @@ from kernport.ops.common import (
     widened,
 )
 from kernport.ops.samples import channel_norms as samples
-from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, refused
+from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, if_plain, refused
 from kernport.records import AtenOp, Backward, Benchmark, OpSpec, Options, Problem, Stage, TensorInfo, Tensors
 
 _WHOLE = -1
@@ -146,7 +146,9 @@ weight_norm = define(
         results=1,
         falls_back_whole=True,
         kernels=kernels_of("weight_norm", takes_statistics=False),
-        aten=[AtenOp(name="_weight_norm", arguments=by_position("v", "g", "dim"))],
+        aten=[
+            AtenOp(name="_weight_norm", arguments=by_position("v", "g", "dim"), same_strides=if_plain("v"))
+        ],
         samples=samples.SAMPLES["weight_norm"],
         error_samples=samples.ERROR_SAMPLES["weight_norm"],
         example=_example,

@@ -19,6 +19,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import elementwise_problem
 from kernport.ops.samples import divergences as samples
+from kernport.ops.walking import if_plain
 from kernport.records import (
     AtenOp,
     Backward,
@@ -79,6 +80,10 @@ def _from_aten(
         "reduction": ATEN_REDUCTIONS.get(reduction),
         "log_target": log_target,
     }
+
+
+def _same_strides(named: dict[str, Any]) -> bool:
+    return named["reduction"] != "none" or if_plain("input", "target")(named)
 
 
 def _forward(input: Tensor, target: Tensor, reduction: str, log_target: bool, dtype: torch.dtype) -> Tensor:
@@ -154,7 +159,7 @@ kl_div = define(
         name="kl_div",
         reference=_kl_div,
         arguments=_arguments,
-        aten=[AtenOp(name="kl_div", arguments=_from_aten)],
+        aten=[AtenOp(name="kl_div", arguments=_from_aten, same_strides=_same_strides)],
         forward=Stage(
             schema="(Tensor input, Tensor target, str reduction, bool log_target, ScalarType dtype) "
             "-> Tensor",

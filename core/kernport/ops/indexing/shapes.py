@@ -23,6 +23,7 @@ from kernport.ops.walking import (
     as_integer,
     by_position,
     copying_problem,
+    if_plain,
     kernels_for,
     refused,
     strides_in,
@@ -202,16 +203,6 @@ def _conj_gradients(call: Any, _: Any, upstream: Tensor) -> Tensors:
     return (call(conj_physical, upstream.resolve_conj()),)
 
 
-def _if_contiguous(*names: str) -> Any:
-    """PyTorch lays its result out as a strided input is, and the kernels' is always contiguous."""
-
-    def from_aten(*args: Any) -> dict[str, Any] | None:
-        tensors = args[0] if isinstance(args[0], list) else args[:1]
-        return by_position(*names)(*args) if all(tensor.is_contiguous() for tensor in tensors) else None
-
-    return from_aten
-
-
 def _complex_example(tensor: Tensor, dim: int) -> tuple[Any, ...]:
     return (tensor.detach().to(torch.complex64).requires_grad_(tensor.requires_grad),)
 
@@ -228,7 +219,13 @@ select_scatter = define(
         ),
         formula=Formula(save=lambda tensors, options, *_: ((), options), gradients=_select_scatter_gradients),
         kernels=kernels_for("select_scatter", pieces="indexing.copies:Pieces"),
-        aten=[AtenOp(name="select_scatter", arguments=_if_contiguous("input", "src", "dim", "index"))],
+        aten=[
+            AtenOp(
+                name="select_scatter",
+                arguments=by_position("input", "src", "dim", "index"),
+                same_strides=if_plain("input"),
+            )
+        ],
         samples=samples.SELECT_SCATTER,
         error_samples=samples.SELECT_SCATTER_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -254,7 +251,8 @@ vstack = define(
         aten=[
             AtenOp(
                 name="vstack",
-                arguments=_if_contiguous("tensors"),
+                arguments=by_position("tensors"),
+                same_strides=if_plain("tensors"),
                 work=lambda tensors: (tensors[0].device, min(map(Tensor.numel, tensors))),
             )
         ],
@@ -279,6 +277,7 @@ kron = define(
             AtenOp(
                 name="kron",
                 arguments=by_position("input", "other"),
+                same_strides=if_plain("input", "other"),
                 work=lambda input, other: (input.device, input.numel() * other.numel()),
             )
         ],
@@ -301,7 +300,7 @@ conj_physical = define(
         ),
         formula=Formula(save=lambda *_: ((), ()), gradients=_conj_gradients),
         kernels=kernels_for("conj_physical", (torch.complex64,), copy="indexing.copies:Conjugate"),
-        aten=[AtenOp(name="_conj_physical", arguments=_if_contiguous("input"))],
+        aten=[AtenOp(name="_conj_physical", arguments=by_position("input"), same_strides=if_plain("input"))],
         samples=samples.CONJ_PHYSICAL,
         benchmarks=[Benchmark(shape=(4096, 4096), dtype=torch.complex64)],
         traffic=lambda input: (2 * input.nbytes,) * 2,

@@ -29,6 +29,7 @@ from kernport.ops.walking import (
     as_scalar_tensor,
     broadcast_shape,
     by_position,
+    if_plain,
     kernels_for,
     refused,
 )
@@ -186,8 +187,8 @@ def _index_put_gradients(call: Any, needs_grad: Any, upstream: Tensor, *saved: A
 
 
 def _from_aten(input: Tensor, indices: Indices, *others: Any) -> dict[str, Any] | None:
-    """PyTorch lays its result out as a strided input is. A mask it turns into positions, with `nonzero`."""
-    if not input.is_contiguous() or any(index is not None and index.dtype == torch.bool for index in indices):
+    """PyTorch turns a mask into positions, with `nonzero`."""
+    if any(index is not None and index.dtype == torch.bool for index in indices):
         return None
     return by_position("input", "indices", "values", "accumulate")(input, indices, *others)
 
@@ -233,7 +234,14 @@ index = define(
         formula=Formula(save=_save_index, gradients=_index_gradients),
         results=1,
         kernels=kernels_for("index", **TAKE),
-        aten=[AtenOp(name="index.Tensor", arguments=_from_aten, work=_selected)],
+        aten=[
+            AtenOp(
+                name="index.Tensor",
+                arguments=_from_aten,
+                work=_selected,
+                same_strides=if_plain("input", "indices"),
+            )
+        ],
         samples=samples.INDEX,
         error_samples=samples.INDEX_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -256,7 +264,7 @@ index_put = define(
         ),
         results=1,
         kernels=kernels_for("index_put", **PUT),
-        aten=[AtenOp(name="index_put", arguments=_from_aten)],
+        aten=[AtenOp(name="index_put", arguments=_from_aten, same_strides=if_plain("input"))],
         samples=samples.INDEX_PUT,
         error_samples=samples.INDEX_PUT_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],

@@ -29,6 +29,7 @@ from kernport.records import (
     TensorInfo,
     Tensors,
 )
+from kernport.records.untimed import behind_the_library
 
 _HALVES = (torch.float16, torch.bfloat16)
 _HAS_OUT_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
@@ -242,7 +243,7 @@ mm = define(
         arguments=_arguments,
         forward=_product_stage(_mm, 2),
         formula=_FORMULA,
-        kernels=tiled_kernels("mm"),
+        kernels=behind_the_library(tiled_kernels("mm"), "mm", "mm.out"),
         aten=_overloads("mm", "input", "mat2"),
         samples=samples.MM,
         error_samples=samples.MM_ERRORS,
@@ -263,7 +264,7 @@ bmm = define(
         arguments=_arguments,
         forward=_product_stage(_bmm, 3),
         formula=_FORMULA,
-        kernels=tiled_kernels("bmm"),
+        kernels=behind_the_library(tiled_kernels("bmm"), "bmm", "bmm.out"),
         aten=_overloads("bmm", "input", "mat2"),
         samples=samples.BMM,
         error_samples=samples.BMM_ERRORS,
@@ -287,7 +288,7 @@ addmm = define(
             describe=_describe_addmm,
         ),
         formula=Formula(save=_save_addmm, gradients=_addmm_gradients),
-        kernels=tiled_kernels("addmm"),
+        kernels=behind_the_library(tiled_kernels("addmm"), "addmm", "addmm.out"),
         aten=_overloads("addmm", "input", "mat1", "mat2", work=lambda _, *rest, **__: product_work(*rest)),
         samples=samples.ADDMM,
         error_samples=samples.ADDMM_ERRORS,
@@ -303,7 +304,9 @@ mv = define(
         arguments=_mv_arguments,
         forward=Stage(schema="(Tensor input, Tensor vec) -> Tensor", reference=_mv, describe=_describe_mv),
         formula=Formula(save=_save, gradients=_mv_gradients),
-        kernels=kernels_for("mv", FLOAT_DTYPES, streamed="products.vector:Streamed"),
+        kernels=behind_the_library(
+            kernels_for("mv", FLOAT_DTYPES, streamed="products.vector:Streamed"), "mv", "addmv", "addmv.out"
+        ),
         aten=[AtenOp(name="mv", arguments=by_position("input", "vec"))],
         samples=samples.MV,
         error_samples=samples.MV_ERRORS,

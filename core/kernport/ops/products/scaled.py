@@ -11,6 +11,7 @@ from kernport.ops.products.problems import product_problem, product_work, tiled_
 from kernport.ops.samples import products as samples
 from kernport.ops.walking import Staged, by_position
 from kernport.records import FLOAT8_DTYPES, FLOAT_DTYPES, AtenOp, Benchmark, OpSpec, Problem, Stage
+from kernport.records.untimed import behind_the_library
 
 _WIDE_RANGE = (torch.float8_e5m2, torch.float8_e5m2fnuz)
 _PARAMETERS = "input", "mat2", "scale_a", "scale_b", "bias", "scale_result", "out_dtype", "use_fast_accum"
@@ -140,7 +141,7 @@ scaled_mm = define(
             reference=_staged,
             describe=_describe,
         ),
-        kernels=tiled_kernels("scaled_mm", FLOAT8_DTYPES),
+        kernels=behind_the_library(tiled_kernels("scaled_mm", FLOAT8_DTYPES), "_scaled_mm"),
         aten=[AtenOp(name="_scaled_mm", arguments=_from_aten, work=product_work)],
         samples=samples.SCALED_MM,
         error_samples=samples.SCALED_MM_ERRORS,
