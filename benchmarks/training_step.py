@@ -58,6 +58,7 @@ def training_step(workload: Workload, peer: str, device: str) -> Callable[..., t
 
 
 def measure(run: Run, turns: Turns) -> Row:
+    replace(run.workload, layers=1).model("meta")  # imports its code, which needs no turn
     if run.peer != PLAIN:
         # Two layers compile what all do: under LoRA, the first one's input needs no gradient.
         with turns.together():

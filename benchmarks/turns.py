@@ -43,7 +43,7 @@ def run_all(
 ) -> list[Result | Exception]:
     """A job that fails gives its error, and stops no other."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "transformers"])
+    context.set_forkserver_preload(["torch"])
 
     def in_own_process(job: Job) -> Result | Exception:
         try:
