@@ -157,20 +157,22 @@ def _scaled_mm(d):
     return partial(torch._scaled_mm, a, b.t(), scale, scale, out_dtype=d.dtype)
 
 
+def _with_aligned_rows(x):
+    """On a GPU, PyTorch's fused attention faults on others, so they have no strides to compare with."""
+    steps = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    is_misaligned = x.stride(-1) == 1 and any(step % 8 for step in (x.storage_offset(), *steps))
+    return x.clone() if x.is_cuda and x.shape[-1] % 8 == 0 and is_misaligned else x
+
+
 def _attention(d):
     batch, heads, queries, keys = d.shape(4, 4)
     width, shared = d.one_of(3, 16), d.one_of(heads, 1)
     lead = d.one_of([batch], [batch], [batch], [], [2, batch])
-    key, value = (
-        d.floats(*lead, shared, keys, width),
-        d.floats(*lead, shared, keys, d.one_of(width, width, 8)),
-    )
+    shapes = (heads, queries, width), (shared, keys, width), (shared, keys, d.one_of(width, width, 8))
+    tensors = [_with_aligned_rows(d.floats(*lead, *shape)) for shape in shapes]
     masking = d.one_of("none", "causal", "mask")
-    mask = d.mask(queries, keys) if masking == "mask" else None
-    query, function = d.floats(*lead, heads, queries, width), F.scaled_dot_product_attention
-    return partial(
-        function, query, key, value, mask, is_causal=masking == "causal", enable_gqa=shared != heads
-    )
+    mask, function = d.mask(queries, keys) if masking == "mask" else None, F.scaled_dot_product_attention
+    return partial(function, *tensors, mask, is_causal=masking == "causal", enable_gqa=shared != heads)
 
 
 def _conv2d(d):

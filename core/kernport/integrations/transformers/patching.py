@@ -10,7 +10,7 @@ from kernport.integrations.transformers import activations, attention, causal_lo
 from kernport.integrations.transformers.families import Family, Part, family_of
 from kernport.integrations.transformers.report import PatchEntry, PatchReport
 from kernport.nn.gated import OPS
-from kernport.nn.stock import NotStockError
+from kernport.nn.stock import NotStockError, home_of
 
 _TORCH_NORMS: dict[type, tuple[str, swapping.MakeForward]] = {
     torch.nn.LayerNorm: ("layer_norm", layers.torch_layer_norm_forward),
@@ -80,7 +80,7 @@ def _settle(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> Patc
     base, part = known
     if not wanted[part]:
         return entry(part=part, reason="switched off")
-    if getattr(cls.forward, "__module__", "").startswith("kernport.nn"):
+    if home_of(cls.forward).startswith("kernport.nn"):
         return entry(part=part, reason="it uses the kernels already")
     try:
         if base in _TORCH_NORMS:
