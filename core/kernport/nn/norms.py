@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops import layer_norm, rms_norm
+from kernport.ops.common import as_constant
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -29,7 +30,7 @@ class RMSNorm(torch.nn.RMSNorm):
         *,
         weight_offset: float = 0.0,
     ) -> None:
-        self.weight_offset = weight_offset  # before `reset_parameters` reads it
+        self.weight_offset = as_constant("weight_offset", weight_offset)  # before `reset_parameters` reads it
         shape: Any = normalized_shape
         super().__init__(shape, eps, elementwise_affine, device, dtype)
 

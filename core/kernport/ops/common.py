@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
+from torch.autograd.forward_ad import unpack_dual
 
 from kernport.records import FLOAT_DTYPES, TensorInfo
 
@@ -43,6 +44,15 @@ def wants_gradient(*tensors: Any) -> bool:
             if getattr(tensor, "requires_grad", False):
                 return True
     return False
+
+
+def as_constant(name: str, value: Any) -> Any:
+    """A scalar option, with a tensor read as a number. One that would lose its gradient is refused."""
+    if type(value) is float or not isinstance(value, torch.Tensor):
+        return value
+    if wants_gradient(value) or unpack_dual(value).tangent is not None:
+        raise TypeError(f"{name} gets no gradient, so it must be a number or a tensor that requires none")
+    return float(value.detach())
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

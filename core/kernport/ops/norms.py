@@ -20,6 +20,7 @@ from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
     another_like,
+    as_constant,
     as_gradient_of,
     as_matrix,
     check_floating,
@@ -33,6 +34,7 @@ from kernport.ops.common import (
 )
 from kernport.ops.rows import ordered_problem
 from kernport.ops.samples import norms as samples
+from kernport.ops.walking import IRREGULAR
 from kernport.records import (
     AtenOp,
     Backward,
@@ -139,6 +141,8 @@ def _layer_norm_arguments(
 ) -> Staged:
     if not is_floating(input):
         return NOT_FLOATING
+    if type(eps) is not float and isinstance(eps, Tensor):
+        return IRREGULAR
     dtype = _autocast_dtype(input) if _is_any_autocast_enabled() else None
     keeps = wants_gradient(input, weight, bias)
     return (input, None, weight, bias), (tuple(normalized_shape), eps, 0.0, dtype, keeps)
@@ -156,8 +160,12 @@ def _rms_norm_arguments(
 ) -> Staged:
     if not is_floating(input):
         return NOT_FLOATING
+    if type(weight_offset) is not float:
+        weight_offset = as_constant("weight_offset", weight_offset)
     if eps is None:
         eps = _FLOAT64_EPS if input.dtype == torch.float64 else _DEFAULT_EPS
+    elif type(eps) is not float and isinstance(eps, Tensor):
+        return IRREGULAR
     if dtype is not None:
         check_result_dtype(dtype)
     elif _is_any_autocast_enabled():

@@ -11,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 from kernport.ops import pixel_scales
 from kernport.ops.catalog import define
-from kernport.ops.common import is_autocast
+from kernport.ops.common import as_constant, is_autocast
 from kernport.ops.pixel_scales import Scale
 from kernport.ops.samples import upsampling as samples
 from kernport.ops.walking import IRREGULAR, Staged, as_integer, by_position, kernels_for, refused
@@ -93,6 +93,8 @@ def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any)
     size = tuple([_as_side(side) for side in output_size])
     for scale in scales:
         if not (scale is None or isinstance(scale, (int, float))):
+            for name, given in zip(("scales_h", "scales_w"), scales, strict=True):
+                as_constant(name, given)  # ATen's op would drop a gradient
             return IRREGULAR
     if any(side is None for side in size):
         return IRREGULAR

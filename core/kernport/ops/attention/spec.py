@@ -76,6 +76,8 @@ def _arguments(
 ) -> Staged:
     if not is_floating(query, key, value):
         return NOT_FLOATING
+    if type(dropout_p) is not float and isinstance(dropout_p, Tensor):
+        return IRREGULAR
     if dropout_p != 0:
         return "it has dropout"
     if query.is_nested or key.is_nested or value.is_nested:

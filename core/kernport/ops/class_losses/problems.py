@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops.common import (
+    as_constant,
     is_floating,
     wants_gradient,
 )
@@ -31,6 +32,8 @@ def settings_of(
     z_loss: float,
 ) -> Options | str:
     """The options of `SETTINGS_SCHEMA`, or why no kernel has these."""
+    smoothing, z_loss = as_constant("label_smoothing", smoothing), as_constant("z_loss", z_loss)
+    softcap = softcap if softcap is None else as_constant("softcap", softcap)
     if not isinstance(target, Tensor) or target.dtype not in (torch.int64, torch.uint8):
         return "the target holds no class indices"
     if weight is not None and (not is_floating(weight) or wants_gradient(weight)):

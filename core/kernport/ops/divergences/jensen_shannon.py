@@ -1,6 +1,7 @@
 """jsd. The forward hands its backward the inputs and `totals`, the count of rows as one float32."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from kernport.ops.catalog import define
 from kernport.ops.common import (
     NOT_FLOATING,
+    as_constant,
     as_gradient_of,
     check_floating,
     check_same_shape,
@@ -125,6 +127,7 @@ def _arguments(
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input, target):
         return NOT_FLOATING
+    beta, ignore_index = as_constant("beta", beta), operator.index(ignore_index)
     return (input, target, labels), (float(beta), ignore_index, loss_dtype(input, target))
 
 

@@ -1,6 +1,6 @@
 """index_select, gather, scatter and index_add: one index, along one dim."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled
@@ -49,7 +49,9 @@ def _scatter(
     """A copy with `src`, a tensor or a number, written or added where `index` says. As `torch.scatter`."""
     if (src is None) == (value is None):
         raise TypeError("scatter expects either src or value")
-    src = value if src is None else src
+    if src is None:
+        reduction: dict[str, Any] = {} if reduce is None else {"reduce": reduce}
+        return torch.scatter(input, dim, index, value=cast(float, value), **reduction)
     if reduce is None:
         return torch.scatter(input, dim, index, src)
     if reduce == "add" and isinstance(src, Tensor):
@@ -78,6 +80,8 @@ def _scatter_arguments(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Staged:
     if value is not None:
+        if isinstance(value, Tensor):
+            return IRREGULAR
         src = value if src is None else None
     if reduce not in (None, "add"):
         return "only a sum has a kernel"

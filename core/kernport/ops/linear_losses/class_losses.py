@@ -100,12 +100,12 @@ def _arguments(
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input, linear_weight):
         return NOT_FLOATING
-    if linear_weight.dim() > 2:
-        return "the linear weight has further dims of classes"
     ignore_index = -100 if ignore_index is None else ignore_index
     settings = problems.settings_of(target, weight, reduction, ignore_index, label_smoothing, softcap, z_loss)
     if isinstance(settings, str):
         return settings
+    if linear_weight.dim() > 2:
+        return "the linear weight has further dims of classes"
     if input.dim() == 1 and target.shape == (1,):
         target = target[0]
     head = heads.autocast_head(input, linear_weight, linear_bias)

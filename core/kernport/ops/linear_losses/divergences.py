@@ -1,10 +1,13 @@
 """linear_jsd.
 
 The forward hands its backward the inputs, `totals` as jsd does, the early gradients of heads.py, and `stats`:
-float32, [rows, 2, 3]. For the student and then the teacher, they are the largest logit over the temperature,
-the logarithm of the sum of exp(that - largest), and the row's sum of the gradient of its log-probabilities.
+float32, [rows, 2, 4]. For the student and then the teacher, they are the largest logit over the temperature,
+the logarithm of the sum of exp(that - largest), the row's sum of the slopes in its log-probabilities, and the
+other model's log-probability of a dominant class, or 1 where that is not kept. In KL(A || B), A's
+slopes are the terms themselves: the softmax cancels the rest.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +19,7 @@ from kernport.ops.catalog import define
 from kernport.ops.common import (
     NOT_FLOATING,
     another_like,
+    as_constant,
     is_floating,
     loss_dtype,
     wants_gradient,
@@ -97,6 +101,8 @@ def _arguments(
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(student_input, student_weight, teacher_input, teacher_weight):
         return NOT_FLOATING
+    beta, temperature = as_constant("beta", beta), as_constant("temperature", temperature)
+    ignore_index = operator.index(ignore_index)
     x, w, *teacher = heads.autocast_head(student_input, student_weight, teacher_input, teacher_weight)
     early = heads.LATE if low_memory or wants_gradient(*teacher) else heads.choose_early(x, w, None)
     dtype, keeps = loss_dtype(student_input, student_input), wants_gradient(x, w, *teacher)
