@@ -190,22 +190,90 @@ def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, lo
     assert {size for size in sizes if size % 8} == {21 % 8}
 
 
-@either
-def test_recomputed_logits_that_round_otherwise_cost_the_gradient_only_that_rounding(device, monkeypatch, op):
-    weight = torch.randn(21, 24, generator=torch.Generator().manual_seed(0)).to(device)
-    x, project = weight[:5].clone().requires_grad_(), schedules.project  # each token is sure of one class
-    rest = (weight[3:8], weight) if op == "linear_jsd" else (torch.arange(5, device=device),)
-    loss = getattr(kernport.ops, op)(x, weight, *rest, low_memory=True)
-    (plain,) = torch.autograd.grad(loss, x, retain_graph=True)
+def with_logits_rounded_otherwise(monkeypatch, loss, leaves):
+    """The gradients as they are, and where the backward gets every logit one step higher."""
+    plain, project = torch.autograd.grad(loss, leaves, retain_graph=True), schedules.project
 
     def project_a_step_higher(x, weight, bias, out):
         project(x, weight, bias, out)
         out.nextafter_(out + 1)
 
-    monkeypatch.setattr(schedules, "project", project_a_step_higher)
-    (nudged,) = torch.autograd.grad(loss, x)
-    step = torch.finfo(torch.float32).eps * (x @ weight.T).max()
-    assert 0 < (nudged - plain).abs().max() <= 2 * step * weight.abs().max() / len(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(schedules, "project", project_a_step_higher)
+        return plain, torch.autograd.grad(loss, leaves)
+
+
+LOSSES = {
+    "cross entropy": lambda x, w, _: linear_cross_entropy(x, w, (torch.arange(5) // 2).to(x.device)),
+    **{
+        f"jsd {beta}": lambda x, w, teacher, beta=beta: linear_jsd(x, w, *teacher, beta)
+        for beta in (0, 0.5, 1)
+    },
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_float32_gradient_follows_the_logits_that_the_backward_computed(device, monkeypatch, loss):
+    """All logits lie between 64 and 128. So one step is the same shift for all, which a softmax cancels."""
+    x, weight, *teacher = (torch.randn(rows, 24, device=device) / 2 for rows in (5, 21, 5, 21))
+    for tensor in x, weight, *teacher:
+        tensor[:, 0] = 10
+    leaves = [tensor.requires_grad_() for tensor in (x, weight, *teacher)][: 4 if "jsd" in loss else 2]
+    plain, nudged = with_logits_rounded_otherwise(monkeypatch, LOSSES[loss](x, weight, teacher), leaves)
+    assert_close(nudged, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_half_precision_gradient_of_a_dominant_class_has_the_forwards_logits(
+    device, monkeypatch, loss, dtype
+):
+    """Each token is sure of a class that is mostly not its target, and the teacher leans to another."""
+    weight = torch.eye(21, 24, device=device, dtype=dtype)
+    x, teacher = 20 * weight[:5], (3 * weight[3:8] + 2 * weight[:5], weight)
+    x.requires_grad_()
+    (plain,), (nudged,) = with_logits_rounded_otherwise(monkeypatch, LOSSES[loss](x, weight, teacher), [x])
+    assert_close(nudged.diagonal(), plain.diagonal(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_equal_models_have_no_gradient_of_the_side_that_kl_averages_over(device, beta):
+    x, weight = torch.randn(6, 24, device=device), torch.randn(21, 24, device=device)
+    student, teacher = x.clone().requires_grad_(), x.clone().requires_grad_()
+    linear_jsd(student, weight, teacher, weight, beta).backward()
+    assert (student if beta else teacher).grad.count_nonzero() == 0
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("tokens", "dtype"), [(6, BF16), (520, BF16), (520, torch.float32)], ids=str)
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_ignored_token_has_no_gradient_in_a_mean_that_weighs_nothing(
+    device, tokens, dtype, smoothing, has_kernels
+):
+    x, weight = (torch.randn(rows, 16, device=device, dtype=dtype) for rows in (tokens, 8))
+    target, weights = torch.arange(tokens, device=device) % 2 * -100, torch.arange(8.0, device=device)
+    with kernport.strict(has_kernels), kernport.use_backend("cuda" if has_kernels else "reference"):
+        linear_cross_entropy(
+            x.requires_grad_(), weight, target, weight=weights, label_smoothing=smoothing
+        ).backward()
+    assert (x.grad[::2].isfinite().count_nonzero(), x.grad[1::2].count_nonzero()) == (0, 0)
+
+
+@pytest.mark.parametrize("tokens", [6, 520])
+def test_ignored_token_that_is_not_finite_spoils_no_more_than_in_pytorch(device, tokens):
+    x, weight = (torch.randn(rows, 16, device=device) for rows in (tokens, 8))
+    target = torch.randint(8, [tokens], device=device)
+    x[2, 3], target[2], leaves = torch.inf, -100, (x, weight)
+    ours, theirs = (
+        torch.autograd.grad(loss(*(leaf.requires_grad_() for leaf in leaves)), leaves)
+        for loss in (
+            lambda x, w: linear_cross_entropy(x, w, target),
+            lambda x, w: F.cross_entropy(x @ w.T, target),
+        )
+    )
+    assert_close(ours[0], theirs[0].nan_to_num())
+    assert ours[1].isnan().any(0).tolist() == [column == 3 for column in range(16)]
+    assert theirs[1][:, 3].isnan().all()
 
 
 def test_padding_of_the_logits_stays_out_of_the_gradient(device):

@@ -153,6 +153,16 @@ def row_factors(
 
 
 @triton.jit
+def is_dominant(x: tl.tensor, peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    """Whether `x` is the logit of a class with over 2/3 of the probability, even if it has rounded otherwise.
+
+    No other logit is above `peak + log(others)`, so halfway to there tells them apart.
+    """
+    others = tl.maximum(tl.exp(log_total) - 1.0, 1e-6)
+    return x - peak > tl.where(others < 0.5, 0.5 * tl.log(others), float("inf"))
+
+
+@triton.jit
 def logit_gradient(
     x: tl.tensor, classes: tl.tensor, mask: tl.tensor, weight_ptr: tl.tensor, target: tl.tensor,
     counted: tl.tensor, peak: tl.tensor, log_total: tl.tensor, picked: tl.tensor, scale: tl.tensor,

@@ -22,6 +22,7 @@ from kernport.kernels.blocks import (
 from kernport.kernels.class_losses.formulas import (
     class_weights,
     finish_rows,
+    is_dominant,
     load_logits,
     load_targets,
     logit_gradient,
@@ -51,13 +52,15 @@ def _write_block(
     first_class: tl.tensor, n_classes: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, LEAVES_CACHE: tl.constexpr,
-    SKIPS: tl.constexpr,
+    SKIPS: tl.constexpr, RECOMPUTED: tl.constexpr,
 ) -> None:  # fmt: skip
     DROP: tl.constexpr = "evict_first" if LEAVES_CACHE else ""
     reads = counted if SKIPS else in_use
     for piece in tl.static_range(1 + PEEL):
         cols, classes, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
         x = load_logits(x_rows + cols * x_col_stride, mask & reads, softcap, CAPS, DROP)
+        if RECOMPUTED:  # this logit's rounding cancels against the total's only if both are the forward's
+            x = tl.where(is_dominant(x, peak, log_total), peak, x)
         dx = logit_gradient(
             x, first_class + classes, mask, weight_ptr, target, counted, peak, log_total, picked,
             scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
@@ -133,7 +136,7 @@ def streamed_forward(
                     x_rows, x_col_stride, x_rows, x_col_stride, weight_ptr, unpeeled, n_blocks - 1 - step,
                     width, rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
                     0, width, smoothing, softcap,
-                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True, SKIPS,
+                    CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, True, SKIPS, False,
                 )  # fmt: skip
     store_part(parts_ptr, losses, z_losses, weights, counts)
 
@@ -150,8 +153,12 @@ def streamed_backward(
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, ROW_VECTOR: tl.constexpr, SKIPS: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    RECOMPUTED: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """The logits may be those of only `width` of the classes, and `dx` may be the same memory."""
+    """The logits may be those of only `width` of the classes, and `dx` may be the same memory.
+
+    `RECOMPUTED` ones may have rounded otherwise than those that gave the statistics.
+    """
     if ROW_VECTOR > 1:
         n_rows = known_multiple(n_rows, ROW_VECTOR)
         x_group_stride = known_multiple(x_group_stride, ROW_VECTOR)
@@ -172,7 +179,7 @@ def streamed_backward(
             x_rows, x_col_stride, dx_rows, dx_col_stride, weight_ptr, unpeeled, block, width,
             rows < n_rows, target, counted, peak, log_total, picked, scale, factor,
             first_class, n_classes, smoothing, softcap, CAPS, SMOOTHS, BLOCK_N, VECTOR, PEEL, INDEX, False,
-            SKIPS,
+            SKIPS, RECOMPUTED,
         )  # fmt: skip
 
 
@@ -189,11 +196,13 @@ def forward_launch(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]
     return grid, {**arguments, "n_blocks": n_blocks, "RUN": choose_run(launch, config, arguments["VECTOR"])}
 
 
-def bind_backward(launch: Launch, config: Config, bind: Bind) -> Runner:
+def bind_backward(launch: Launch, config: Config, bind: Bind, *, recomputed: bool = False) -> Runner:
     """The runner of `streamed_backward`."""
     bind = through_its_input(launch, bind, "dx")
     grid, arguments = block_grid(launch, config)
-    return bind(streamed_backward, grid, all_tensors(launch), **arguments | _flags(launch))
+    return bind(
+        streamed_backward, grid, all_tensors(launch), **arguments | _flags(launch), RECOMPUTED=recomputed
+    )
 
 
 class Streamed(Blockwise):

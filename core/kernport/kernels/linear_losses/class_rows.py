@@ -26,7 +26,7 @@ class _ClassRows(HeadLoss):
         return live_tiles(launch)
 
     def fuses_gradient(self, launch: Launch, config: Config) -> bool:
-        return bool(config.meta.get("FUSED_ROWS")) and is_early(launch)
+        return bool(config.meta.get("FUSED_ROWS")) and is_early(launch) and not launch.kernel.backward
 
     def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
         per_row = part.scalars["REDUCTION"] == "none"
@@ -51,7 +51,9 @@ class _ClassRows(HeadLoss):
         part = replace(part, reused={"dx": "x"})
         tensors = {name: part.tensors.get(name) for name in _GRADIENT_INPUTS} | {"dx": part.tensor("x")}
         scalars = {**part.scalars, "first_class": first_class, "n_classes": n_classes}
-        backward = streamed.bind_backward(replace(part, tensors=tensors, scalars=scalars), config, bind)
+        backward = streamed.bind_backward(
+            replace(part, tensors=tensors, scalars=scalars), config, bind, recomputed=part.kernel.backward
+        )
 
         def run(named: Named, logits: Any) -> None:
             backward(named.get("upstream"), logits, *(named[name] for name in _GRADIENT_INPUTS[2:]), logits)

@@ -10,14 +10,25 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_counted, load_wide, locate_block
+from kernport.kernels.class_losses.formulas import is_dominant
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
-from kernport.kernels.linear_losses.schedules import ChunkedHead, HeadLoss, Named, PartRunner, RecomputedHead
+from kernport.kernels.linear_losses.schedules import (
+    ChunkedHead,
+    HeadLoss,
+    Named,
+    PartRunner,
+    RecomputedHead,
+    in_slabs,
+    is_early,
+)
 from kernport.kernels.rows import tile_grid
 from kernport.kernels.running import choose_run, fold_runs, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, merge_statistics
 from kernport.kernels.sums import loss_parts
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
 from kernport.records import Bind, Config, Launch
+
+_UNPAIRED = tl.constexpr(1.0)  # no log-probability is so high
 
 
 @triton.jit
@@ -39,12 +50,37 @@ def _load_tempered(
 
 
 @triton.jit
+def _terms_and_slopes(
+    log_q: tl.tensor, log_p: tl.tensor, student_share: tl.tensor, teacher_share: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """KL's slope has the probability as a term. The softmax would cancel that, but for its rounding."""
+    terms, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+    if FORM == "forward":
+        teacher = terms
+    elif FORM == "reverse":
+        student = terms
+    return terms, student, teacher
+
+
+@triton.jit
+def _as_in_the_forward(
+    own: tl.tensor, other: tl.tensor, stats: tl.tensor, in_use: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both log-probabilities of a model's dominant class, whose slope cancels against the row's sum."""
+    log_total, paired = load_wide(stats + 1, in_use), load_wide(stats + 3, in_use)
+    is_kept = is_dominant(own, -log_total, log_total) & (paired < _UNPAIRED)
+    return tl.where(is_kept, -log_total, own), tl.where(is_kept, paired, other)
+
+
+@triton.jit
 def _store_statistics(
-    at: tl.tensor, in_use: tl.tensor, peak: tl.tensor, log_total: tl.tensor, slopes: tl.tensor
-) -> None:
+    at: tl.tensor, in_use: tl.tensor, peak: tl.tensor, log_total: tl.tensor, slopes: tl.tensor,
+    paired: tl.tensor, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
     tl.store(at, peak, in_use)
     tl.store(at + 1, log_total, in_use)
     tl.store(at + 2, tl.sum(slopes, 1, keep_dims=True), in_use)
+    tl.store(at + 3, tl.sum(paired, 1, keep_dims=True) if PAIRS else _UNPAIRED, in_use)
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
@@ -55,6 +91,7 @@ def divergence_rows(
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
     FORM: tl.constexpr, EVEN: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     losses, counts = tl.zeros([BLOCK_ROWS, 1], tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -84,19 +121,24 @@ def divergence_rows(
             tl.log(tl.where(counted, p_total, 1.0)),
         )
 
-        sums, q_slopes, p_slopes = zeros, zeros, zeros
+        sums, q_slopes, p_slopes, q_paired, p_paired = zeros, zeros, zeros, zeros, zeros
         for step in range(n_blocks):  # what came last is still in the cache
             cols = block_columns(n_blocks - 1 - step, BLOCK_N, INDEX)
             q_logits = _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
             p_logits = _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
             log_q, log_p = (q_logits - q_peak) - q_log_total, (p_logits - p_peak) - p_log_total
-            terms, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+            if PAIRS:  # only a dominant class's is read, and that has no tie
+                q_paired += run_sums(tl.where(q_logits == q_peak, log_p, 0.0), RUN)
+                p_paired += run_sums(tl.where(p_logits == p_peak, log_q, 0.0), RUN)
+            terms, student, teacher = _terms_and_slopes(log_q, log_p, student_share, teacher_share, FORM)
             sums += run_sums(terms, RUN)
             q_slopes += run_sums(student, RUN)
             p_slopes += run_sums(teacher, RUN)
         if stats_ptr is not None:
-            _store_statistics(stats_ptr + 6 * rows, in_use, q_peak, q_log_total, q_slopes)
-            _store_statistics(stats_ptr + 6 * rows + 3, in_use, p_peak, p_log_total, p_slopes)
+            _store_statistics(stats_ptr + 8 * rows, in_use, q_peak, q_log_total, q_slopes, q_paired, PAIRS)
+            _store_statistics(
+                stats_ptr + 8 * rows + 4, in_use, p_peak, p_log_total, p_slopes, p_paired, PAIRS
+            )
         losses += tl.sum(sums, 1, keep_dims=True)
         counts += tl.where(counted, 1.0, 0.0)
     tl.store(parts_ptr + 2 * tl.program_id(0), tl.sum(losses))
@@ -111,6 +153,7 @@ def divergence_gradient(
     student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
     FORM: tl.constexpr, EVEN: tl.constexpr, SKIPS: tl.constexpr, TEACHER_LEARNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    RECOMPUTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an upstream gradient, it is that of the sum of the rows."""
     for turn in range(count_turns(n_tiles, PERSISTENT)):
@@ -118,8 +161,8 @@ def divergence_gradient(
         q_rows, p_rows = x_ptr + rows * x_row_stride, teacher_ptr + rows * x_row_stride
         cols, q_stats, p_stats = (
             block_columns(block, BLOCK_N, INDEX),
-            stats_ptr + 6 * rows,
-            stats_ptr + 6 * rows + 3,
+            stats_ptr + 8 * rows,
+            stats_ptr + 8 * rows + 4,
         )
         in_use = rows < n_rows
         counted = counted_rows(labels_ptr, rows, in_use, ignore_index)
@@ -130,7 +173,10 @@ def divergence_gradient(
         p_logits = _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS)
         log_q = (q_logits - load_wide(q_stats, in_use)) - load_wide(q_stats + 1, in_use)
         log_p = (p_logits - load_wide(p_stats, in_use)) - load_wide(p_stats + 1, in_use)
-        _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+        if RECOMPUTED:
+            log_q, log_p = _as_in_the_forward(log_q, log_p, q_stats, in_use)
+            log_p, log_q = _as_in_the_forward(log_p, log_q, p_stats, in_use)
+        _, student, teacher = _terms_and_slopes(log_q, log_p, student_share, teacher_share, FORM)
         mask = in_use & _in_vectors(cols, width)
         tl.store(q_rows + cols, scale * (student - tl.exp(log_q) * load_wide(q_stats + 2, in_use)), mask)
         if TEACHER_LEARNS:
@@ -153,6 +199,7 @@ class _DivergenceRows(HeadLoss):
             [*infos, replace(loss_parts(grid[0], 2), aligned=False)],
             **block_grid(part, config)[1] | turns | _flags(part),
             RUN=choose_run(part, config, 8),
+            PAIRS=bool(part.tensors["stats"]) and in_slabs(part) and not is_early(part),
         )
         return lambda named, parts, *logits: forward(*logits, named["labels"], named["stats"], parts), grid[0]
 
@@ -167,6 +214,7 @@ class _DivergenceRows(HeadLoss):
             [part.tensors.get(name) for name in (*names, "x", "teacher_x")],
             **arguments | _flags(part),
             TEACHER_LEARNS=any(part.tensors.get(name) for name in ("dteacher_x", "dteacher_w")),
+            RECOMPUTED=part.kernel.backward and in_slabs(part),
         )
 
         def run(named: Named, *logits: Any) -> None:

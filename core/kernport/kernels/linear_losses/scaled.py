@@ -113,11 +113,15 @@ class Scaled(Schedule):
             for name in _wanted(launch)
             if not (add_tail and name == "dw")
         }
+        may_divide_by_zero = "dx" in whole and all(scale_flags(launch).values())
 
         def run(*tensors: Any) -> None:
             named = dict(zip(launch.tensors, tensors, strict=True))
             for name, scale in whole.items():
                 scale(named["upstream"], named["totals"], named[f"early_{name}"], None, named[name])
+            if may_divide_by_zero:  # an ignored token's gradient stays zero, as in PyTorch
+                is_ignored = named["target"].view(-1, 1) == launch.scalars["ignore_index"]
+                named["dx"].view(launch.sizes["rows"], -1).masked_fill_(is_ignored, 0)
             if add_tail:
                 add_tail(named)
 

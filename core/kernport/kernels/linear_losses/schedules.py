@@ -1,11 +1,12 @@
 """The two ways through the logits, for any loss that gives the kernels for a part of them.
 
-`ChunkedHead` takes some tokens at a time, and so sees whole rows. `RecomputedHead` takes some classes at a
-time, so that each row of the weight's gradient is one product, rounded once.
+`ChunkedHead` takes some tokens at a time, and so sees whole rows. So does `RecomputedHead` in float32. In
+half precision it takes some classes at a time, so that each row of the weight's gradient is one product,
+rounded once.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
@@ -27,7 +28,8 @@ Named = Mapping[str, Any]
 """The call's tensors by name. Those with a value for each token are flat, and cut to the tokens at hand."""
 PartRunner = Callable[..., None]
 
-_PER_TOKEN = ("target", "labels", "stats", "loss")
+_PER_TOKEN = ("target", "labels", "stats", "loss", "upstream")
+_FEWEST_TOKENS = 1024
 
 
 class HeadLoss(Blockwise):
@@ -101,11 +103,7 @@ class ChunkedHead(HeadLoss):
             launch, config, bind, layout, reduces=reduction != "none", mean=reduction == "mean"
         )
         allocate, most_rows = bind.allocator(layout), max(end - first for first, end in chunks)
-        per_token = [
-            name
-            for name in _PER_TOKEN
-            if launch.tensors.get(name) and (name != "loss" or reduction == "none")
-        ]
+        per_token = _per_token(launch)
 
         def run(*tensors: Any) -> None:
             named, parts = dict(zip(launch.tensors, tensors, strict=True)), allocate()
@@ -120,13 +118,14 @@ class ChunkedHead(HeadLoss):
                 logits = [buffer[: end - first] for buffer in buffers]
                 for (x, weight, bias), out in zip(heads, logits, strict=True):
                     project(x[first:end], weight, bias, out[:, :n_classes])
-                cut = named | {name: named[name].view(n_tokens, -1)[first:end] for name in per_token}
+                cut = _cut(named, per_token, n_tokens, first, end)
                 find_losses(cut, parts[at:], *logits)
                 if find_gradient:
                     find_gradient(cut, *logits)
                 if early:
-                    is_tail = tail is not None and end == n_tokens
-                    _add_early(named, heads[0], logits[0][:, :n_classes], first, is_tail)
+                    dw = None if tail is not None and end == n_tokens else named["early_dw"]
+                    sums = named["early_dx"], dw, named["early_dbias"]
+                    _add_gradients(sums, heads[0], logits[0][:, :n_classes], first)
             if tail is not None and stride > n_classes:
                 tail[:, n_classes:].zero_()
             finish(parts, None if reduction == "none" else named["loss"], named["totals"], named.get("valid"))
@@ -135,13 +134,57 @@ class ChunkedHead(HeadLoss):
 
 
 class RecomputedHead(HeadLoss):
-    """The backward that computes the logits again."""
+    """The backward that computes the logits again. A library may round them otherwise this time."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        return (self._by_classes if in_slabs(launch) else self._by_tokens)(launch, config, bind)
+
+    def _by_tokens(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        """It finds the statistics of its own logits. A shard cannot, but asks for the forward's products."""
+        n_tokens, width = launch.sizes["rows"], launch.sizes["width"]
+        first_class, n_classes = launch.scalars.get("first_class", 0), launch.scalars.get("n_classes", width)
+        stride = padded_width(width)
+        chunks = _even_chunks(n_tokens, max(_FEWEST_TOKENS, 2 * config.meta["HELD_LOGITS"] // stride))
+
+        @cache
+        def bind_chunk(rows: int) -> PartRunner:
+            part = self.part_of(launch, rows, width, stride)
+            find_gradient = self.bind_gradient(part, config, bind, first_class, n_classes)
+            if width < n_classes:
+                return find_gradient
+            summed = replace(part, scalars={**part.scalars, "REDUCTION": "sum"})
+            find_statistics, n_parts = self.bind_rows(summed, config, bind)
+            allocate = bind.allocator(loss_parts(n_parts, self.part_kinds))
+
+            def run_chunk(cut: Named, *logits: Tensor) -> None:
+                cut = {**cut, "stats": torch.empty_like(cut["stats"])}
+                find_statistics(cut, allocate(), *logits)
+                find_gradient(cut, *logits)
+
+            return run_chunk
+
+        runners, per_token = [bind_chunk(end - first) for first, end in chunks], _per_token(launch)
+
+        def run(*tensors: Any) -> None:
+            named = dict(zip(launch.tensors, tensors, strict=True))
+            heads = _heads(named, self.models, n_tokens)
+            buffers = [x.new_empty(chunks[0][1], stride) for x, _, _ in heads]
+            for (first, end), find_gradient in zip(chunks, runners, strict=True):
+                logits = [buffer[: end - first] for buffer in buffers]
+                for (x, weight, bias), out in zip(heads, logits, strict=True):
+                    project(x[first:end], weight, bias, out[:, :width])
+                find_gradient(_cut(named, per_token, n_tokens, first, end), *logits)
+                for model, head, gradient in zip(self.models, heads, logits, strict=True):
+                    sums = [named.get(f"d{model}{name}") for name in ("x", "w", "bias")]
+                    _add_gradients(sums, head, gradient[:, :width], first)
+
+        return run
+
+    def _by_classes(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         # Fewer classes would leave the products waiting for the float32 gradient of the input.
-        most = _even_share(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
-        slabs = [(first, min(first + most, n_classes)) for first in range(0, n_classes, most)]
+        slabs = _even_chunks(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
+        most = slabs[0][1]
         runners = [
             self.bind_gradient(
                 self.part_of(launch, n_tokens, end - first, padded_width(most)),
@@ -182,6 +225,11 @@ def is_early(launch: Launch) -> bool:
     return any(launch.tensors[name] for name in ("early_dx", "early_dw", "early_dbias"))
 
 
+def in_slabs(launch: Launch) -> bool:
+    """Whether a backward that computes the logits again takes some classes at a time."""
+    return any(info.dtype.itemsize < 4 for name in ("x", "teacher_x") if (info := launch.tensors.get(name)))
+
+
 def tail_shape(launch: Launch) -> tuple[int, int]:
     """The tail's tokens, and its padded width."""
     width = padded_width(launch.sizes["width"])
@@ -196,15 +244,29 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(share, step) * step
 
 
+def _even_chunks(count: int, most: int) -> list[tuple[int, int]]:
+    share = _even_share(count, most)
+    return [(first, min(first + share, count)) for first in range(0, count, share)]
+
+
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
     n_tokens, stride = launch.sizes["rows"], padded_width(launch.sizes["width"])
     if launch.tensors["tail"]:
         tail_start = n_tokens - tail_shape(launch)[0]
         return [(0, tail_start), (tail_start, n_tokens)]
     # Fewer tokens would leave the products waiting for the weight, or for its float32 gradient.
-    fewest = max(2048, launch.sizes["hidden"]) if launch.tensors["early_dw"] else 1024
-    most = _even_share(n_tokens, max(fewest, config.meta["HELD_LOGITS"] // stride))
-    return [(first, min(first + most, n_tokens)) for first in range(0, n_tokens, most)]
+    fewest = max(2048, launch.sizes["hidden"]) if launch.tensors["early_dw"] else _FEWEST_TOKENS
+    return _even_chunks(n_tokens, max(fewest, config.meta["HELD_LOGITS"] // stride))
+
+
+def _per_token(launch: Launch) -> list[str]:
+    is_reduced = launch.scalars["REDUCTION"] != "none"
+    present = [name for name in _PER_TOKEN if launch.tensors.get(name)]
+    return [name for name in present if not (is_reduced and name in ("loss", "upstream"))]
+
+
+def _cut(named: Named, per_token: Sequence[str], n_tokens: int, first: int, end: int) -> Named:
+    return {**named, **{name: named[name].view(n_tokens, -1)[first:end] for name in per_token}}
 
 
 def _heads(
@@ -221,15 +283,16 @@ def _float32_for(dx: Tensor | None, n_tokens: int) -> Tensor | None:
     return rows if dx.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
 
 
-def _add_early(
-    named: Named, head: tuple[Tensor, Tensor, Any], gradient: Tensor, first: int, is_tail: bool
+def _add_gradients(
+    totals: Sequence[Tensor | None], head: tuple[Tensor, Tensor, Any], gradient: Tensor, first: int
 ) -> None:
-    x, weight, _ = head
+    """To those of the head's three tensors, from that of the logits of the tokens from `first` on."""
+    (x, weight, _), (dx, dw, dbias) = head, totals
     end = first + len(gradient)
-    if (dx := named["early_dx"]) is not None:
+    if dx is not None:
         input_gradient(dx.view_as(x)[first:end], gradient, weight)
-    if (dw := named["early_dw"]) is not None and not is_tail:
+    if dw is not None:
         weight_gradient(dw, gradient, x[first:end], adds=first > 0)
-    if (dbias := named["early_dbias"]) is not None:
+    if dbias is not None:
         sums = gradient.sum(0, dtype=torch.float32)
         dbias.add_(sums) if first else dbias.copy_(sums)

@@ -108,14 +108,15 @@ def _mixture_terms(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, T
 
 
 def jsd_gradients(
-    upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, beta: float, ignore_index: int
-) -> tuple[Tensor, Tensor]:
-    """Of the sum over the rows, in float32 or wider."""
+    upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, beta: float, ignore_index: int,
+    *, normalized: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Of the sum over the rows, in float32 or wider. `normalized` omits what a log_softmax would cancel."""
     log_q, log_p = _counted_rows(input, target, labels, ignore_index)
     if beta == 0:
-        student, teacher = -log_p.exp(), log_p.exp() + _kl_terms(log_p, log_q)
+        student, teacher = -log_p.exp(), _kl_terms(log_p, log_q) + (0 if normalized else log_p.exp())
     elif beta == 1:
-        student, teacher = log_q.exp() + _kl_terms(log_q, log_p), -log_q.exp()
+        student, teacher = _kl_terms(log_q, log_p) + (0 if normalized else log_q.exp()), -log_q.exp()
     else:
         student, teacher = _mixture_terms(log_q, log_p, beta)
     scale = upstream if labels is None else upstream.where(labels[..., None] != ignore_index, 0)

@@ -154,7 +154,8 @@ def _backward(
     early, (*settings, shard, needs, _), head = rest[:4], rest[4:], (input, linear_weight, bias)
     if heads.can_finish(early, needs) and not torch.is_grad_enabled():
         divisor = totals[0].where(totals[1] > 0, 1) if settings[0] == "mean" else 1
-        return heads.finished_reference(upstream / divisor, early, head, needs)
+        dx, *others = heads.finished_reference(upstream / divisor, early, head, needs)
+        return None if dx is None else dx.masked_fill(target[..., None] == settings[1], 0), *others
     settings.append(formulas.shard_of(shard, stats, totals))
     gradient = formulas.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
     return heads.head_gradients(gradient, head, needs)

@@ -119,7 +119,7 @@ def _logit_gradients(
 ) -> list[tuple[Tensor, Tensor]]:
     """For each model: the gradient of its logits, and the row sums of that of its log-probabilities."""
     student, teacher = (tempered.log_softmax(-1) for tempered in logits)
-    slopes = jsd_gradients(scale, student, teacher, labels, beta, ignore_index)
+    slopes = jsd_gradients(scale, student, teacher, labels, beta, ignore_index, normalized=True)
     sums = [slope.sum(-1, keepdim=True) for slope in slopes]
     return [
         ((slope - logs.exp() * row_sum) / temperature, row_sum)
@@ -137,10 +137,13 @@ def _forward(*arguments: Any) -> Tensors:
     stats, gradients = None, (None,) * 4
     if keeps:
         models, columns = _logit_gradients(logits[0].new_ones(()), logits, labels, *settings), []
-        for tempered, (_, row_sum) in zip(logits, models, strict=True):
-            peak = tempered.amax(-1, keepdim=True) if tempered.shape[-1] else row_sum
-            columns += [peak, (tempered - peak).logsumexp(-1, keepdim=True), row_sum]
-        stats = torch.cat(columns, -1).float().view(-1, 2, 3)
+        for own, other, (_, row_sum) in zip(logits, logits[::-1], models, strict=True):
+            peak = paired = row_sum
+            if own.shape[-1]:
+                peak, position = own.max(-1, keepdim=True)
+                paired = other.log_softmax(-1).gather(-1, position)
+            columns += [peak, (own - peak).logsumexp(-1, keepdim=True), row_sum, paired]
+        stats = torch.cat(columns, -1).float().view(-1, 2, 4)
         gradients = heads.early_reference(models[0][0], tensors[0].detach(), tensors[1].detach(), early)
     return (
         loss.to(dtype),
@@ -173,7 +176,7 @@ def _describe(*arguments: Any) -> Problem:
         dict(zip(_NAMES, arguments, strict=False)),
         {
             "loss": TensorInfo.dense((), dtype),
-            "stats": TensorInfo.dense([input.shape[:-1].numel(), 2, 3], torch.float32) if keeps else None,
+            "stats": TensorInfo.dense([input.shape[:-1].numel(), 2, 4], torch.float32) if keeps else None,
             "totals": TensorInfo.dense([1], torch.float32),
             **heads.early_outputs(input, weight, early),
         },
