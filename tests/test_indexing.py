@@ -222,3 +222,29 @@ def test_fill_value_on_another_device_is_left_to_pytorch():
     x = torch.ones(3)
     with kernport.simulate("h100"), pytest.raises(RuntimeError, match="same device"):
         ops.masked_fill(x, x > 0, torch.ones((), device="meta"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [(torch.float16, 1e5), (torch.bfloat16, torch.finfo().min), (torch.int8, 300.0)],
+    ids=str,
+)
+@pytest.mark.parametrize("learns", [False, True])
+def test_tensor_value_that_the_dtype_cannot_hold_raises_as_in_pytorch(device, dtype, value, learns):
+    x, mask = torch.zeros(2, dtype=dtype, device=device), torch.tensor([True, False], device=device)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        ops.masked_fill(x, mask, torch.tensor(value, device=device, requires_grad=learns))
+    assert ops.masked_fill(x, mask, torch.tensor(3.0, device=device, requires_grad=learns)).tolist() == [3, 0]
+
+
+@pytest.mark.gpu
+def test_graph_captures_a_tensor_value_of_a_wider_dtype():
+    x, mask = torch.zeros(2, device="cuda").half(), torch.tensor([True, False], device="cuda")
+    value, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
+    with kernport.strict():
+        ops.masked_fill(x, mask, value)
+        with torch.cuda.graph(graph):
+            filled = ops.masked_fill(x, mask, value)
+    value.fill_(3)
+    graph.replay()
+    assert filled.tolist() == [3, 0]

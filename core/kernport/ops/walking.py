@@ -61,17 +61,38 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
             return None
         is_ready = input.is_cpu and value.dtype == input.dtype
         if is_ready or value.requires_grad or not (value.is_cpu and is_eager((value,))):
+            if value.dtype != input.dtype and _overflows(value, input.dtype):
+                return None
             return value.to(input.device, input.dtype)
         value = value.item()  # to check its range, and because a graph cannot capture a copy to the device
-    if not isinstance(value, (int, float, complex)):
-        return None
-    if input.dtype != torch.bool and not input.is_complex():
-        limits = (torch.finfo if input.is_floating_point() else torch.iinfo)(input.dtype)
-        if isinstance(value, complex):
-            return None
-        if not limits.min <= value <= limits.max and (math.isfinite(value) or not input.is_floating_point()):
-            return None
-    return input.new_full((), value)
+    return input.new_full((), value) if _holds(input.dtype, value) else None
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype == torch.bool:
+        return 0, 1
+    info = (torch.finfo if dtype.is_floating_point or dtype.is_complex else torch.iinfo)(dtype)
+    return info.min, info.max
+
+
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    if dtype == torch.bool or dtype.is_complex:
+        return isinstance(value, (int, float, complex))
+    if not isinstance(value, (int, float)):
+        return False
+    least, most = _limits(dtype)
+    return least <= value <= most or (dtype.is_floating_point and not math.isfinite(value))
+
+
+def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
+    """It waits for the device as PyTorch does, but only for a narrowing cast, and never in a graph."""
+    is_widened = value.is_floating_point() <= dtype.is_floating_point and all(
+        _holds(dtype, limit) for limit in _limits(value.dtype)
+    )
+    if is_widened or value.is_meta or not is_eager((value,)):
+        return False
+    is_capturing = getattr(torch.get_device_module(value.device), "is_current_stream_capturing", bool)
+    return not is_capturing() and not _holds(dtype, value.item())
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:
