@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -23,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 import kernport
 from kernport.records import as_tuple
 from ranks import started
+from test_linear_losses import with_logits_rounded_otherwise
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -136,6 +138,63 @@ def on_unusual_rows(plans):
 
 def test_empty_shards_partial_sums_and_mistakes(two_ranks):
     two_ranks(on_unusual_rows)
+
+
+def on_results_changed_in_place(plans):
+    mesh, x, target = mesh_of(2), torch.randn(4, 12), torch.arange(4)
+
+    def gradient(function, leaf):
+        result = function(leaf.requires_grad_())
+        result *= 3
+        return torch.autograd.grad(result.square().sum(), leaf)[0]
+
+    for dim, op, arguments in [
+        (0, "rms_norm", ([12],)),
+        (0, "cross_entropy", (target, None, None, -100, None, "none")),
+        (1, "cross_entropy", (target, None, None, -100, None, "none")),
+        (1, "cross_entropy", (target,)),
+    ]:
+        ours, theirs = (
+            gradient(
+                lambda x, module=module, op=op, arguments=arguments: getattr(module, op)(x, *arguments), leaf
+            )
+            for module, leaf in ((kernport.ops, distribute_tensor(x, mesh, [Shard(dim)])), (F, x.clone()))
+        )
+        assert_close(ours.full_tensor(), theirs, rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # it saves its result
+        gradient(lambda x: kernport.ops.softmax(x, -1), distribute_tensor(x, mesh, [Shard(0)]))
+
+
+def on_input_changed_in_place(plans):
+    leaf = distribute_tensor(torch.randn(4, 12), mesh_of(2), [Shard(0)]).requires_grad_()
+    for op, argument in ("rms_norm", [12]), ("swiglu", leaf), ("cross_entropy", torch.arange(4)):
+        x = leaf * 1
+        result = getattr(kernport.ops, op)(x, argument)
+        x *= 3
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+def test_saved_input_that_changes_in_place_raises_as_in_pytorch(two_ranks):
+    two_ranks(on_input_changed_in_place)
+
+
+def test_results_may_be_changed_in_place_as_pytorchs(two_ranks):
+    two_ranks(on_results_changed_in_place)
+
+
+def on_logits_that_round_otherwise(plans, dtype):
+    mesh, weight = mesh_of(2), torch.eye(21, 24, dtype=dtype)
+    x = distribute_tensor(20 * weight[::5], mesh, [WHOLE]).requires_grad_()  # each is sure of one class
+    loss = kernport.ops.linear_cross_entropy(x, distribute_tensor(weight, mesh, [Shard(0)]), torch.arange(5))
+    with pytest.MonkeyPatch.context() as patch:
+        (plain,), (nudged,) = with_logits_rounded_otherwise(patch, loss, [x])
+    assert_close(*(g.full_tensor()[:, ::5].diagonal() for g in (nudged, plain)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dominant_class_of_a_shard_keeps_the_forwards_logit(two_ranks, dtype):
+    two_ranks(on_logits_that_round_otherwise, dtype)
 
 
 def loss_arguments(op, options, tokens=(7,), classes=101, dtype=torch.float32):

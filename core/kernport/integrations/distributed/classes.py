@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from kernport.integrations.distributed.sharded_loss import Layout, sharded_loss
-from kernport.integrations.distributed.shards import joined, local, replicated, share_a_mesh
+from kernport.integrations.distributed.shards import guarding, joined, local, replicated, share_a_mesh
 from kernport.ops.class_losses.formulas import class_dim
 from kernport.records import FLOAT_DTYPES, Options, Tensors
 from kernport.runtime.dispatch import Operator
@@ -55,8 +55,8 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
     )
     loss = sharded_loss(operator, token, layout, options, local(target, by_target), weight, *shards)
     if options[0] == "none":
-        return joined(loss, mesh, by_target, target.shape)
-    return DTensor.from_local(loss, mesh, replicated(mesh))
+        return guarding(joined(loss, mesh, by_target, target.shape), head)
+    return guarding(DTensor.from_local(loss, mesh, replicated(mesh)), head)
 
 
 def _class_axis(classes: DTensor, dim: int) -> int | None:

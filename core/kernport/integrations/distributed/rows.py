@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.distributed.tensor import Placement, Replicate
 
-from kernport.integrations.distributed.shards import joined, local, replicated, share_a_mesh
+from kernport.integrations.distributed.shards import guarding, joined, local, replicated, share_a_mesh
 from kernport.records import Options, Tensors
 from kernport.runtime.dispatch import Operator
 
@@ -45,9 +45,11 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
         *[local(tensor, replicated(mesh), placements) for tensor in parameters],
     )
     results = operator.call_staged(token, shards, options)
-    if isinstance(results, tuple):
-        return tuple([joined(result, mesh, placements, first.shape) for result in results])
-    return joined(results, mesh, placements, first.shape)
+    if isinstance(results, tuple):  # add_rms_norm saves its sum
+        normed, total = (joined(result, mesh, placements, first.shape) for result in results)
+        return guarding(normed, [total, *parameters]), total
+    result = joined(results, mesh, placements, first.shape)
+    return guarding(result, [result] if operator.spec.name.endswith("softmax") else tensors)
 
 
 def _keeping_whole(placement: Any, dims: Collection[int]) -> Placement:

@@ -36,5 +36,31 @@ def joined(shard: Tensor, mesh: Any, placements: Sequence[Placement], shape: Seq
     return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
+def guarding(result: DTensor, saved: Sequence[Any]) -> Any:
+    """The result, whose backward raises if one of these DTensors has changed in place since.
+
+    An op saves their local tensors, whose version counters miss such a change.
+    """
+    if not result.requires_grad or torch.compiler.is_dynamo_compiling():
+        return result
+    return _guard(result, [tensor for tensor in saved if tensor is not None])
+
+
+class _Guard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, saved: list[Tensor]) -> Tensor:
+        ctx.mark_dirty(result)  # or it would come back as a view, which nobody may change
+        ctx.save_for_backward(*saved)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        ctx.saved_tensors  # noqa: B018 - reading them checks their versions
+        return upstream, None
+
+
+_guard: Any = _Guard.apply
+
+
 def replicated(mesh: Any) -> list[Placement]:
     return [Replicate() for _ in range(mesh.ndim)]
