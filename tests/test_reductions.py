@@ -1,5 +1,6 @@
 """What the reductions promise beyond their samples."""
 
+import itertools
 from math import inf, nan
 
 import pytest
@@ -82,6 +83,31 @@ def test_variance_survives_a_large_mean(device):
 def test_equal_terms_have_no_variance_at_all(device, value, width):
     x = torch.full((width,), value, device=device)
     assert ops.var_mean(x) == (0, x[0])
+
+
+@pytest.mark.parametrize(("rows", "width", "dim"), [(5, 7, 1), (5, 700, 0), (5, 300, 1), (5, 40_001, 1)])
+def test_mean_with_infinite_terms_is_that_of_torch_mean(device, rows, width, dim):
+    x = torch.randn(rows, width, device=device)
+    x[0, 0], x[1, -1], x[2, ::2], x[3, 1], x[3, -2] = inf, -inf, inf, inf, -inf
+    x = x if dim else x.T.contiguous()
+    with scoped(limits={"cores": 1 if width == 300 else 4}):
+        variance, mean = ops.var_mean(x, dim)
+    assert_close(mean, x.mean(dim), equal_nan=True)
+    assert variance.isnan().tolist() == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize(("width", "dim"), [(3, 1), (3, 0), (1027, 1), (40_001, 1)])
+def test_gradient_of_a_product_is_the_product_of_the_other_factors(device, width, dim):
+    factors = torch.tensor(list(itertools.product([0, -2, inf, -inf, nan], repeat=3)), device=device)
+    factors = factors if width == 3 else factors[[2, 4, 8, 11, 32, 38, 46]]
+    places = [0, width // 2, width - 1]
+    x = torch.ones(len(factors), width, device=device)
+    x[:, places] = factors
+    expected = factors.prod(1, keepdim=True).repeat(1, width)
+    expected[:, places] = factors.roll(1, 1) * factors.roll(-1, 1)
+    leaf = (x if dim else x.T.contiguous()).requires_grad_()
+    ops.prod(leaf, dim).sum().backward()
+    assert_close(leaf.grad if dim else leaf.grad.T, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_variance_over_an_empty_list_of_dims_has_the_gradient_of_the_whole(device):

@@ -1,7 +1,9 @@
 """What tells one reduction from another: a term for each element, a fold of the terms, and a last step.
 
 A fold's state is up to three tiles. `first_max` and `first_min` keep a value and its position, and `moments`
-a mean, the sum of squared deviations and a count. The compiler drops the tiles that a fold leaves alone.
+a mean, the sum of squared deviations and a count. `factors` keeps the product of the finite nonzero terms and
+the others' signs, and counts the zeros and the infinities. A NaN counts as both, whose product it is. The
+compiler drops the tiles that a fold leaves alone.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ class Combiner:
 
     @property
     def states(self) -> int:
-        return {"first_max": 2, "first_min": 2, "moments": 3}.get(self.fold, 1)
+        return {"first_max": 2, "first_min": 2, "moments": 3, "factors": 3}.get(self.fold, 1)
 
     def by_words(self) -> Combiner:
         """The same fold of nonzero bytes, four at a time."""
@@ -36,7 +38,7 @@ class Combiner:
         return Combiner(self.fold, "nonzero_bytes", last)
 
     def accumulator(self, launch: Launch) -> torch.dtype:
-        if self.term in ("nonzero", "nonzero_bytes", "zero", "tie", "tie_or_nan", "magnitude_tie"):
+        if self.term in ("nonzero", "nonzero_bytes", "tie", "tie_or_nan", "magnitude_tie"):
             return torch.int64 if launch.needs_int64 and self.fold == "add" else torch.int32
         dtype = launch.scalars["dtype"]
         if dtype.is_floating_point:
@@ -48,7 +50,8 @@ class Combiner:
         least, most = -math.inf, math.inf
         if not dtype.is_floating_point:
             least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        neutral = {"multiply": 1, "max": least, "first_max": least, "min": most, "first_min": most}
+        extremes = {"max": least, "first_max": least, "min": most, "first_min": most}
+        neutral = {"multiply": 1, "factors": 1, **extremes}
         return {
             "FOLD": self.fold,
             "TERM": self.term,
@@ -116,16 +119,12 @@ def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
         term = x != 0
     elif TERM == "nonzero_bytes":  # how many of a word's four
         term = ((((x & 0x7F7F7F7F) + 0x7F7F7F7F) | x) >> 7 & 0x01010101) * 0x01010101 >> 24
-    elif TERM == "zero":
-        term = x == 0
     elif TERM == "magnitude":
         term = tl.abs(x)
     elif TERM == "square":
         term = x * x
     elif TERM == "power":
         term = power(tl.abs(x), given)
-    elif TERM == "factor":
-        term = tl.where(x == 0, 1.0, x)
     elif TERM == "tie":
         term = x == given
     elif TERM == "tie_or_nan":
@@ -135,6 +134,26 @@ def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
     else:
         term = x
     return term
+
+
+@triton.jit
+def split_factor(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """What `factors` multiplies by, and adds to its two counts."""
+    is_nonzero, is_finite = tl.abs(x) > 0, tl.abs(x) < float("inf")
+    ordinary = tl.where(is_nonzero & is_finite, x, tl.where(x < 0, -1.0, 1.0))
+    return ordinary, tl.where(is_nonzero, 0.0, 1.0), tl.where(is_finite, 0.0, 1.0)
+
+
+@triton.jit
+def unpack_counts(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The zeros and the infinities of a collapsed `factors`, each up to 2."""
+    return tl.floor(counts), 4.0 * (counts - tl.floor(counts))
+
+
+@triton.jit
+def finite_part(mean: tl.tensor) -> tl.tensor:
+    """Deviations are taken from this, so that an infinite mean stays infinite."""
+    return tl.where(tl.abs(mean) < float("inf"), mean, 0.0)
 
 
 @triton.jit
@@ -179,12 +198,15 @@ def absorb(
         first += term
     elif FOLD == "multiply":
         first *= term
+    elif FOLD == "factors":
+        ordinary, zeros, infinities = split_factor(term)
+        first, second, third = first * ordinary, second + zeros, third + infinities
     elif FOLD == "max":
         first = larger(first, term)
     elif FOLD == "min":
         first = smaller(first, term)
     elif FOLD == "moments":  # Welford's update
-        deviation = tl.where(mask, term - first, 0.0)
+        deviation = tl.where(mask, term - finite_part(first), 0.0)
         first += deviation * (1.0 / tl.cast(turns, tl.float32))
         second += deviation * (term - first)
         # Always true, but it gives the counts the terms' layout, which saves moving them between threads.
@@ -207,6 +229,10 @@ def collapse(
     elif FOLD == "multiply":  # not every compiler has a product of integers as a reduction
         last = tl.expand_dims(tl.arange(0, first.shape[AXIS]) == first.shape[AXIS] - 1, 1 - AXIS)
         folded = tl.sum(tl.where(last, tl.cumprod(first, AXIS), 0), AXIS, keep_dims=True)
+    elif FOLD == "factors":  # a fold has two results, so the infinities become the zeros' fraction
+        folded = tl.reduce(first, AXIS, _product, keep_dims=True)
+        third = tl.minimum(tl.sum(third, AXIS, keep_dims=True), 2.0)
+        second = tl.minimum(tl.sum(tl.floor(second), AXIS, keep_dims=True), 2.0) + 0.25 * third
     elif FOLD == "max" or FOLD == "first_max":
         folded = tl.reduce(first, AXIS, larger, keep_dims=True)
     elif FOLD == "min" or FOLD == "first_min":

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.reductions.combiners import Combiner, power, term_of
+from kernport.kernels.reductions.combiners import Combiner, power, split_factor, term_of, unpack_counts
 from kernport.kernels.reductions.layouts import Reading
 from kernport.kernels.reductions.schedules import Reducing
 from kernport.kernels.tiles import count_turns, pick_tile
@@ -31,6 +31,15 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _product_of_others(x: tl.tensor, product: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """From the results of `factors`."""
+    own, own_zeros, own_infinities = split_factor(x)
+    zeros, infinities = unpack_counts(counts)
+    ordinary = tl.where(zeros > own_zeros, 0.0, product / own)
+    return tl.where(infinities > own_infinities, ordinary * float("inf"), ordinary)
+
+
+@triton.jit
 def _gradient(
     x: tl.tensor, position: tl.tensor, dy: tl.tensor, a: tl.tensor, b: tl.tensor,
     order: tl.tensor, scale: tl.tensor, count: tl.tensor, RULE: tl.constexpr,
@@ -41,7 +50,7 @@ def _gradient(
     elif RULE == "position":
         dx = tl.where(position == a, dy, 0.0)
     elif RULE == "product":
-        dx = dy * tl.where(b == 0, a / x, tl.where((b == 1) & (x == 0), a, 0.0))
+        dx = dy * _product_of_others(x, a, b)
     elif RULE == "moments":
         dx = 2.0 * dy / scale * (x - a) + b / count
     elif RULE == "count":
@@ -104,7 +113,7 @@ def spread_gradient(
 
 
 _Source = str | Combiner | None
-"""One of the call's tensors, or a fold of x."""
+"""One of the call's tensors, or a fold of x. A fold with a second result gives `b` too."""
 
 
 def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
@@ -112,7 +121,7 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
     if op == "mean":
         return "mean", None, None
     if op == "prod":
-        return "product", Combiner("multiply", "factor"), Combiner("add", "zero")
+        return "product", Combiner("factors"), None
     if op == "var_mean":
         return "moments", "y", "dsecond"
     if op == "vector_norm" and order in (0, 1, 2):
@@ -134,7 +143,11 @@ class Spread(Reducing):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk, scalars = self.walk(launch), launch.scalars
         rule, *sources = _rule(launch)
-        infos, finders = zip(*(self._bind_source(launch, config, bind, s) for s in sources), strict=True)
+        found = [self._bind_source(launch, config, bind, source) for source in sources]
+        infos, (find_a, find_b) = (
+            [info for layouts, _ in found for info in layouts][:2],
+            [f for _, f in found],
+        )
         arguments = walk_arguments(launch, walk, "x", "dx", loose_end=True) | {
             "order": float(scalars["order"]) if rule == "power" else 0.0,
             "scale": float(scalars["scale"]),
@@ -144,28 +157,29 @@ class Spread(Reducing):
         }
         layouts = [launch.tensors["dy"], launch.tensors["x"], *infos, launch.tensors["dx"]]
         spread = bind_walk(launch, config, bind, spread_gradient, walk, layouts, arguments)
-        names, (find_a, find_b) = list(launch.tensors), finders
+        names = list(launch.tensors)
 
         def run(*tensors: Any) -> None:
             named = dict(zip(names, tensors, strict=True))
-            spread(named["dy"], named["x"], find_a(named), find_b(named), named["dx"])
+            spread(named["dy"], named["x"], *(*find_a(named), *find_b(named))[:2], named["dx"])
 
         return run
 
     def _bind_source(
         self, launch: Launch, config: Config, bind: Bind, source: _Source
-    ) -> tuple[TensorInfo | None, Any]:
-        """Its layout, and the function that gives it from the call's tensors."""
+    ) -> tuple[list[TensorInfo | None], Any]:
+        """The layouts of what it gives, and the function that gives that from the call's tensors."""
         if not isinstance(source, Combiner):
-            return launch.tensors.get(source or ""), lambda named: named.get(source)
+            return [launch.tensors.get(source or "")], lambda named: [named.get(source)]
         layout = TensorInfo.dense([launch.sizes["rows"]], source.accumulator(launch))
         given = "y" if "tie" in source.term else ""
-        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [layout, None])
+        layouts: list[TensorInfo | None] = [layout] * min(source.states, 2)
+        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [*layouts, None][:2])
         allocate = bind.allocator(layout)
 
         def find(named: Any) -> Any:
-            folded = allocate()
-            fold(named["x"], named.get(given), folded, None, None)
+            folded = [allocate() for _ in layouts]
+            fold(named["x"], named.get(given), *[*folded, None, None][:3])
             return folded
 
-        return layout, find
+        return layouts, find

@@ -25,7 +25,7 @@ from kernport.ops.reductions.stages import (
 )
 from kernport.ops.samples import reductions as samples
 from kernport.ops.walking import IRREGULAR, Staged, by_position
-from kernport.records import FLOAT_DTYPES, AtenOp, OpSpec
+from kernport.records import FLOAT_DTYPES, AtenOp, OpSpec, Tensors
 
 
 def _var_mean(
@@ -104,8 +104,14 @@ def _moments_gradient(
     of_variance: Tensor, of_mean: Tensor, input: Tensor, mean: Tensor, shape: Any, dims: Sequence[int],
     correction: float,
 ) -> Tensor:  # fmt: skip
-    count = count_terms(shape, dims)
-    return 2 * widened(of_variance) / max(count - correction, 0) * (widened(input) - mean) + of_mean / count
+    count, x = count_terms(shape, dims), widened(input)
+    deviations = x - x.mean(list(dims), keepdim=True)  # found again, for the sake of a second derivative
+    return 2 * widened(of_variance) / max(count - correction, 0) * deviations + of_mean / count
+
+
+def _keep_mean(input: Tensor, outputs: Tensors) -> tuple[Tensor, Tensor]:
+    """A copy, because PyTorch lets the caller change the mean in place."""
+    return input, outputs[1].detach().clone()
 
 
 def _norm_gradient(
@@ -137,9 +143,7 @@ var_mean = define(
             _settle_moments,
             returns="(Tensor, Tensor)",
         ),
-        backward=backward_stage(
-            _moments_gradient, _settle_moments, lambda input, outputs: (input, outputs[1]), two_results=True
-        ),
+        backward=backward_stage(_moments_gradient, _settle_moments, _keep_mean, two_results=True),
         kernels=reduction_kernels("var_mean", FLOAT_DTYPES, backward=True),
         aten=[AtenOp(name="var_mean.correction", arguments=by_position("input", "dim"))],
         samples=samples.VAR_MEAN,
