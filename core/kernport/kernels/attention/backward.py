@@ -170,12 +170,12 @@ def key_gradients(
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    REFINES: tl.constexpr, GUARDS: tl.constexpr,
+    REFINES: tl.constexpr, GUARDS: tl.constexpr, IS_RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are [keys, queries], so that the weights enter the products as they are.
 
     A key past the end is not stored. A query past the end has no weights, unless its zeros meet an infinite
-    key, so it is hidden only where the kernel `REFINES`.
+    key, so it is hidden. That step counts as an edge. Without edges, every step hides, if any `IS_RAGGED`.
     Where several programs share a tile's steps, each writes a batch of gradients of its own.
     """
     n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
@@ -203,6 +203,8 @@ def key_gradients(
             start, low, high, stop = surveyed_bounds(
                 bounds_ptr, batch, keys, n_keys, n_inner, mask_outer_stride, mask_inner_stride
             )
+        if CAUSAL or bounds_ptr is not None:
+            high = tl.minimum(high, n_queries)
         start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
         for EDGE in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
             n_steps = GROUP * count_steps(start, low, high, stop, EDGE)
@@ -231,8 +233,9 @@ def key_gradients(
                     logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, BLOCK_N)
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
                     if EDGE and CAUSAL:
-                        scores = tl.where(keys[:, None] <= queries, scores, -float("inf"))
-                    if REFINES:
+                        last = tl.where(queries < n_queries, queries, -1)
+                        scores = tl.where(keys[:, None] <= last, scores, -float("inf"))
+                    elif EDGE or IS_RAGGED:
                         scores = tl.where(queries < n_queries, scores, -float("inf"))
                     weights = to_weights(scores, levels, logs, factor, FOLDED)
                     # The products that only add to the sums come last, so that they overlap.

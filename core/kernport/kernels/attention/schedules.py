@@ -240,6 +240,8 @@ class Gradients(Attention):
                 )
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=True)
+        has_edges = bool(launch.scalars["CAUSAL"] or bounds)
+        scalars["IS_RAGGED"] = not has_edges and (scalars["REFINES"] or sizes["queries"] % step > 0)
         q, dy = self._sources(launch, step, "q", "dy")
         read = [
             dy,

@@ -30,6 +30,12 @@ def folds_scale(query: Tensor, mask: Tensor | None, scale: float | None) -> bool
     return query.dtype.itemsize == 2 and is_ordinary and (mask is None or mask.dtype == torch.bool)
 
 
+def mask_gradient_dtype(mask: Tensor, scores: Sequence[int]) -> torch.dtype:
+    """That gradient has the scores' shape. Autograd sums it over a broadcast, and only then rounds it."""
+    is_broadcast = settled(mask.numel() != math.prod(scores))
+    return torch.promote_types(mask.dtype, torch.float32) if is_broadcast else mask.dtype
+
+
 def interleaves_heads(tensor: Tensor) -> bool:
     """Whether it lies as a projection gives it, [batch, rows, heads, width]. Then so do the outputs."""
     return tensor.dim() == 4 and min(tensor.shape[1:3]) > 1 and 0 < tensor.stride(1) < tensor.stride(2)
@@ -113,5 +119,7 @@ def backward(
         _laid_out_as(query, dproducts @ _for_each_head(query, key)) if needs[0] else None,
         pooled(key, dproducts.mT @ widened(query)) if needs[1] else None,
         pooled(value, weights.mT @ dy) if needs[2] else None,
-        dscores.to(mask.dtype).contiguous() if needs[3] and mask is not None else None,
+        dscores.to(mask_gradient_dtype(mask, dscores.shape)).contiguous()
+        if needs[3] and mask is not None
+        else None,
     )

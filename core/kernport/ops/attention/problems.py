@@ -7,8 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernport.ops.attention.formulas import folds_scale, interleaves_heads, result_interleaves, scale_of
-from kernport.ops.common import NOTHING_KEPT, dense_like
+from kernport.ops.attention.formulas import (
+    folds_scale,
+    interleaves_heads,
+    mask_gradient_dtype,
+    result_interleaves,
+    scale_of,
+)
+from kernport.ops.common import NOTHING_KEPT
 from kernport.records import Problem, TensorInfo
 
 
@@ -36,7 +42,9 @@ def describe_backward(
         name: _fresh_like(tensor, tensor.shape[-1], interleaves_heads(tensor)) if needed else None
         for name, tensor, needed in zip(("dq", "dk", "dv"), (query, key, value), needs, strict=False)
     }
-    outputs = {**gradients, "dmask": dense_like(mask, needs[3])}
+    scores, outputs = (*query.shape[:-1], key.shape[-2]), {**gradients, "dmask": None}
+    if needs[3] and mask is not None:
+        outputs["dmask"] = TensorInfo.dense(scores, mask_gradient_dtype(mask, scores))
     return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
 
 
@@ -86,7 +94,7 @@ def _problem(
             "FOLDED": folds_scale(query, inputs["mask"], scale),
         },
         copied=tuple(copied),
-        accumulators=("stats",),
+        accumulators=("stats", "dmask"),
     )
 
 

@@ -109,8 +109,6 @@ def _arguments(
         if not (broadcast := _with_one_batch(query, key, value, enable_gqa)):
             return IRREGULAR
         query, key, value = broadcast
-    if attn_mask is not None and wants_gradient(attn_mask):  # autograd sums it back
-        attn_mask = attn_mask.expand(*query.shape[:-1], k[-2])
     keeps = wants_gradient(query, key, value, attn_mask)
     options = is_causal, None if scale is None else float(scale), allows_tf32(query, "matmul")
     return (query, key, value, attn_mask), (*options, keeps, dtype)
