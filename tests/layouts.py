@@ -39,11 +39,11 @@ def laid_out(draw, shape, make, *, may_broadcast=True):
 
 
 @st.composite
-def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True, rounded=lambda values: values):
+def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True):
     """Normal values on `DEVICE`. In one tensor of three, a few are replaced by `specials`."""
 
     def make(stored, generator):
-        return rounded(torch.randn(stored, generator=generator)).to(DEVICE, dtype)
+        return torch.randn(stored, generator=generator).to(DEVICE, dtype)
 
     values = draw(laid_out(shape, make, may_broadcast=may_broadcast))
     if specials and values.numel() and draw(st.integers(0, 2)) == 0:
@@ -55,10 +55,10 @@ def floats(draw, shape, dtype, specials=SPECIAL_VALUES, *, may_broadcast=True, r
     return values
 
 
-def assert_as_pytorch(chip, op, *args, upstream="dense", frozen=()):
+def assert_as_pytorch(chip, op, *args, upstream="dense", frozen=(), bounds=None):
     """Kernels ran on that simulated chip, or on the GPU, and all that the kit checks holds."""
+    is_empty = not all(arg.numel() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))
     with kernport.simulate(chip), kernport.strict(), observe() as plans:
-        problems = compare_with_pytorch(op, args, upstream, frozen)
+        problems = compare_with_pytorch(op, args, upstream, frozen, bounds=None if is_empty else bounds)
     assert not problems, problems
-    tensors = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)]
-    assert any(plan.kernel for plan in plans) or not all(tensor.numel() for tensor in tensors)
+    assert any(plan.kernel for plan in plans) or is_empty

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+import cancellation
 import kernport
 from kernport.explanation import explain_on
 from kernport.ops import scaled_dot_product_attention as attention
@@ -81,16 +82,25 @@ def test_surveyed_mask_with_a_hole_matches_pytorch(plans, device, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 6), (torch.float32, 200)], ids=str)
-def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys):
+@pytest.mark.parametrize("seed", range(8))
+def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys, seed):
+    """A score in the hundreds cancels against its row's peak, and leaves its rounding in the weight."""
+    torch.manual_seed(seed)
+    query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, keys, 8), dtype))
+    bounds = cancellation.attention if dtype == torch.float32 else None
+    assert compare_with_pytorch(OP, (query, key, value), bounds=bounds) == []
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 6), (torch.float32, 200)], ids=str)
+def test_exact_large_scores_need_no_bound(device, dtype, keys):
     query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, keys, 8), dtype))
     assert compare_with_pytorch(OP, (query.round(), key.round(), value, {"scale": 2.0})) == []
 
 
 def test_float32_scores_in_the_hundreds_are_as_accurate_as_pytorchs(device):
-    """Rounding such a score moves a result by some 1e-5, but only where two keys nearly tie. So it takes many
-    queries for PyTorch's largest error to be a yardstick, and not luck."""
+    """Among many queries some have two keys that nearly tie, so PyTorch's largest error is not luck."""
     tensors = [10 * x for x in inputs(device, (2, 256, 8), (2, 200, 8))]
-    assert compare_with_pytorch(OP, tensors, frozen=["query", "key", "value"]) == []
+    assert compare_with_pytorch(OP, tensors) == []
 
 
 def test_float32_loses_nothing_to_large_scores_but_their_own_rounding(device):
@@ -101,12 +111,18 @@ def test_float32_loses_nothing_to_large_scores_but_their_own_rounding(device):
     assert_close(attention(*tensors, scale=0.5).double(), exact, rtol=0, atol=roundings)
 
 
-@pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 5), (torch.float32, 130)], ids=str)
-def test_infinite_key_that_gets_no_weight_leaves_the_gradients_of_keys_and_values_finite(device, dtype, keys):
-    query, key, value = inputs(device, (1, 3, 8), (1, keys, 8), dtype)
+@pytest.mark.parametrize(
+    ("dtype", "keys"), [(torch.bfloat16, 5), (torch.float16, 130), (torch.float32, 130)], ids=str
+)
+@pytest.mark.parametrize("queries", [3, 133])
+@pytest.mark.parametrize("causal", [False, True])
+def test_infinite_key_that_gets_no_weight_leaves_the_gradients_of_keys_and_values_finite(
+    device, dtype, keys, queries, causal
+):
+    query, key, value = inputs(device, (1, queries, 8), (1, keys, 8), dtype)
     query[..., 0], key[0, 2, 0] = 1, -math.inf
     leaves = key.requires_grad_(), value.requires_grad_()
-    for gradient in torch.autograd.grad(attention(query, *leaves).sum(), leaves):
+    for gradient in torch.autograd.grad(attention(query, *leaves, is_causal=causal).sum(), leaves):
         assert gradient[0, 2].tolist() == [0] * 8
         assert gradient.isfinite().all()
 
@@ -120,6 +136,19 @@ def test_gradient_of_a_broadcast_query_is_rounded_once(device):
         for function, dtype in ((attention, torch.float16), (F.scaled_dot_product_attention, torch.float64))
     ]
     assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (2, 1, 7, 9)], ids=str)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradient_of_a_broadcast_half_precision_mask_is_rounded_once(device, shape, is_compiled):
+    tensors = inputs(device, (2, 6, 7, 16), (2, 6, 9, 16), torch.bfloat16)
+    mask = torch.randn(shape, device=device).bfloat16()
+    ours = torch.compile(attention, backend="aot_eager", fullgraph=True) if is_compiled else attention
+    gradients = []
+    for function, dtype in (ours, torch.bfloat16), (F.scaled_dot_product_attention, torch.float64):
+        leaf = mask.detach().to(dtype).requires_grad_()
+        gradients += torch.autograd.grad(function(*(x.to(dtype) for x in tensors), leaf).sum(), leaf)
+    assert_close(gradients[0].double(), gradients[1], rtol=2**-8, atol=1e-5)
 
 
 def test_many_queries_share_out_the_gradients_of_few_keys(device):

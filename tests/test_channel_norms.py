@@ -1,7 +1,6 @@
 """batch_norm, instance_norm and weight_norm, beyond their conformance samples."""
 
 import copy
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -132,11 +131,16 @@ def test_registered_op_passes_opcheck(device):
 
 
 def test_asking_about_a_call_updates_nothing(device):
-    x, mean, variance, weight, _ = arguments(device)
+    x, mean, variance, *_ = arguments(device)
     assert kernport.explain("batch_norm", x, mean, variance, training=True).kernel == "batch_norm_tiled"
-    with suppress(RuntimeError):  # only some of PyTorch's kernels take such a weight
-        assert kernport.explain("batch_norm", x, mean, variance, weight[None], training=True).kernel is None
     assert_close((mean, variance), arguments(device)[1:3], rtol=0, atol=0)
+
+
+def test_asking_about_a_call_that_pytorch_must_try_updates_nothing():
+    x, mean, variance, weight, _ = arguments("cpu")  # where PyTorch takes such a weight
+    with kernport.simulate("h100"), kernport.strict():
+        assert kernport.explain("batch_norm", x, mean, variance, weight[None], training=True).kernel is None
+    assert_close((mean, variance), arguments("cpu")[1:3], rtol=0, atol=0)
 
 
 def test_call_that_enable_declines_updates_once(monkeypatch):

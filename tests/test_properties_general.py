@@ -2,6 +2,8 @@
 
 import math
 from contextlib import contextmanager
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import kernport
 from kernport import ops
+from kernport.testing import comparison
 from layouts import (
     DEVICE,
     HAS_GPU,
@@ -113,10 +116,12 @@ def deterministic(is_on):
         torch.use_deterministic_algorithms(False)
 
 
-def orders(x, index):
-    """Whether to be deterministic. On a GPU, PyTorch's own ops then fail for 0-d tensors and bools."""
-    is_ordinary = x.dim() and index.dim() and x.dtype != torch.bool
-    return st.booleans() if is_ordinary or not HAS_GPU else st.just(False)
+def either_order(data, x, index):
+    """On a GPU, PyTorch's deterministic ops fail for 0-d tensors and bools. There only ours are."""
+    is_on = data.draw(st.booleans())
+    if x.dim() and index.dim() and x.dtype != torch.bool:
+        return deterministic(is_on)
+    return mock.patch.object(comparison, "replaying", partial(deterministic, is_on))
 
 
 def check(chip, data, op, *args, frozen=(), **keywords):
@@ -157,8 +162,8 @@ def test_prod_matches_pytorch(chip, data):
         x = mapped(data.draw(floats(shape, dtype)), as_exact_factors)
     else:  # even factors would soon wrap to 0
         x = mapped(data.draw(tensors(shape, dtype)), lambda x: x | (x != 0))
-    # PyTorch's gradient at an infinity or a NaN depends on whether any row holds a zero.
-    frozen = [] if x.isfinite().all() else ["input"]
+    # Without a zero in any row, PyTorch divides the product, which leaves NaN at an infinite factor.
+    frozen = [] if x.isfinite().all() or (x == 0).any() else ["input"]
     dim, keepdim = data.draw(st.none() | one_dim(shape)), data.draw(st.booleans())
     check(chip, data, "prod", x, dim, keepdim, frozen=frozen)
 
@@ -184,7 +189,7 @@ def test_extremes_match_pytorch(op, chip, data):
 @drawn
 def test_var_mean_matches_pytorch(chip, data):
     shape = data.draw(shapes(may_be_empty=False))
-    # No infinities: the mean may then differ, as docs/ops.md says. The offset gives its error a scale.
+    # No infinities, of which PyTorch's mean makes NaN by their order. The offset gives its error a scale.
     x = mapped(data.draw(floats(shape, data.draw(dtypes), [math.nan])), lambda x: x + 4)
     # For an empty list of dims, PyTorch's forward counts all the terms and its backward one.
     dim = data.draw(several_dims(shape).filter(lambda dim: dim != ()))
@@ -217,7 +222,7 @@ def test_index_select_matches_pytorch(chip, data):
     shape = data.draw(shapes(most=400))
     x, dim = data.draw(tensors(shape, data.draw(real_dtypes))), data.draw(one_dim(shape))
     index = data.draw(slice_indices(shape, dim))
-    with deterministic(data.draw(orders(x, index))):
+    with either_order(data, x, index):
         check(chip, data, "index_select", x, dim, index)
 
 
@@ -229,7 +234,7 @@ def test_index_add_matches_pytorch(chip, data):
     source_shape = [index.numel() if at == dim % len(shape) else size for at, size in enumerate(shape)]
     alphas = [1] if dtype == torch.bool else [1, 3, 0, *[-0.5] * dtype.is_floating_point]
     source, alpha = data.draw(tensors(source_shape, dtype)), data.draw(st.sampled_from(alphas))
-    with deterministic(data.draw(orders(x, index))):
+    with either_order(data, x, index):
         check(chip, data, "index_add", x, dim, index, source, alpha=alpha)
 
 
@@ -252,7 +257,7 @@ def test_gather_matches_pytorch(chip, data):
     shape = data.draw(shapes(most=400))
     x, dim = data.draw(tensors(shape, data.draw(real_dtypes))), data.draw(one_dim(shape))
     index = data.draw(element_indices(shape, dim))
-    with deterministic(data.draw(orders(x, index))):
+    with either_order(data, x, index):
         check(chip, data, "gather", x, dim, index)
 
 
@@ -267,7 +272,7 @@ def test_scatter_matches_pytorch(reduce, chip, data):
     margin = data.draw(st.sampled_from([0, 0, 3]))
     src_shape = [size + margin * (at % 2) for at, size in enumerate(index.shape)]
     src = data.draw(numbers(dtype) if is_number else tensors(src_shape, dtype))
-    with deterministic(data.draw(orders(x, index))):
+    with either_order(data, x, index):
         # PyTorch's backward fails for a source that is larger than the index.
         check(chip, data, "scatter", x, dim, index, src, reduce=reduce, frozen=["src"] if margin else [])
 

@@ -141,12 +141,7 @@ def test_attention_matches_pytorch(hiding, data, chip, dtype, upstream, frozen):
     shapes = (shared * group, queries, k_width), (shared, keys, k_width), (shared, keys, v_width)
     # Whether a hidden NaN or infinity reaches a result differs among PyTorch's own kernels.
     specials = SPECIAL_VALUES if hiding == "nothing" else ZEROS
-    # And docs/ops.md says what an infinite key does among over 128 in half precision.
-    of_keys = specials if keys <= 128 or dtype == torch.float32 else ZEROS
-    query, key, value = (
-        draw(floats([*batch, *shape], dtype, values))
-        for shape, values in zip(shapes, (specials, of_keys, specials), strict=True)
-    )
+    query, key, value = (draw(floats([*batch, *shape], dtype, specials)) for shape in shapes)
     if query.dim() == 4 and query.stride(1) < query.stride(2):
         # Only PyTorch's fused kernels keep a projection's layout. With five dims, nobody does.
         query, key, value = query[None], key[None], value[None]
@@ -163,9 +158,6 @@ def test_attention_matches_pytorch(hiding, data, chip, dtype, upstream, frozen):
     if is_constant(value, -2):
         frozen |= {"query", "key", "attn_mask"}
     if mask is not None and mask.shape[-1] == 1:
-        frozen |= {"attn_mask"}
-    # PyTorch's fused kernel, like ours, rounds each score's gradient before a broadcast mask's are summed.
-    if mask is not None and mask.itemsize == 2 and mask.numel() < math.prod(scores):
         frozen |= {"attn_mask"}
     args = query, key, value, mask, keywords
     with sdpa_kernel(SDPBackend.MATH):  # on a GPU, the fused ones refuse some masks

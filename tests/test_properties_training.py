@@ -1,7 +1,8 @@
 """The training ops give PyTorch's results and gradients for any shape, layout, dtype, value and option.
 
 Where a result is all cancellation, PyTorch's is rounding noise that differs between its devices, and its
-error is no yardstick. The strategies leave out those few cases, and say so.
+error is no yardstick. The class losses and linear_jsd are then held to the bounds of cancellation.py. The
+other strategies leave out those few cases, and say so.
 """
 
 import math
@@ -11,6 +12,8 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import cancellation
+import kernport
 from layouts import DEVICE, SPECIAL_VALUES, assert_as_pytorch, chips, dtypes, floats, laid_out, upstreams
 
 # On both sides of where a vector, a peeled row or another kernel begins.
@@ -55,9 +58,9 @@ def labels(shape, classes, ignore_index, dtype=torch.int64, *, ignores=True):
     return laid_out(shape, make)
 
 
-def class_weights(classes, dtype, least):
+def class_weights(classes, dtype):
     def make(stored, generator):
-        return (least + torch.randint(4, stored, generator=generator) / 2).to(DEVICE, dtype)
+        return (torch.randint(4, stored, generator=generator) / 2).to(DEVICE, dtype)
 
     return laid_out([classes], make)
 
@@ -121,11 +124,11 @@ def test_norms(op, chip, shape, dtype, data):
 
 
 @st.composite
-def class_loss_arguments(draw, rows, classes, dtype, *, ignores, least_weight=0.0):
+def class_loss_arguments(draw, rows, classes, dtype, *, ignores):
     """The target and the options. Unlike PyTorch's, an ignored row has no gradient even if it holds NaN."""
     ignore_index = draw(st.sampled_from([-100, classes, 0] if ignores else [-100, classes]))
     return draw(labels(rows, classes, ignore_index, ignores=ignores)), {
-        "weight": draw(optional(class_weights(classes, draw(or_float32(dtype)), least_weight))),
+        "weight": draw(optional(class_weights(classes, draw(or_float32(dtype))))),
         "reduction": draw(reductions),
         "ignore_index": ignore_index,
         "label_smoothing": draw(st.sampled_from([0.0, 0.1, 0.5])),
@@ -135,19 +138,29 @@ def class_loss_arguments(draw, rows, classes, dtype, *, ignores, least_weight=0.
     }
 
 
+def batched_if_ignored(chip, op, tensors, options):
+    """The mean of a lone ignored row is NaN, as in a batch. PyTorch's GPU says so only for the batch."""
+    input, *head, target = tensors
+    if target.dim() or options["reduction"] != "mean" or target != options["ignore_index"]:
+        return tensors
+    with kernport.simulate(chip), kernport.strict():
+        assert getattr(kernport.ops, op)(*tensors, **options).isnan()
+    return input[None], *head, target[None]
+
+
 @settings(max_examples=35)
 @given(chips, shapes(), dtypes, st.data())
 def test_cross_entropy(chip, shape, dtype, data):
     *rows, classes = shape
     assume(classes or len(rows) < 2)  # PyTorch cannot reshape such logits
     logits = data.draw(floats([*rows[:1], classes, *rows[1:]], dtype, (*SPECIAL_VALUES, -math.inf, -1e4)))
-    # The mean of one ignored, unbatched row is NaN on PyTorch's CPU, and 0 on its GPU.
-    ignores = are_finite(logits.logsumexp(min(1, len(rows)))) and bool(rows or DEVICE == "cpu")
+    ignores = are_finite(logits.logsumexp(min(1, len(rows))))
     target, options = data.draw(class_loss_arguments(rows, classes, dtype, ignores=ignores))
-    if classes == 1:  # the gradient cancels, and these would leave their rounding in its place
-        options |= {"weight": None, "label_smoothing": 0.0, "z_loss": 0.0}
     upstream = data.draw(upstream_for(rows if options["reduction"] == "none" else ()))
-    assert_as_pytorch(chip, "cross_entropy", logits, target, options, upstream=upstream)
+    tensors = batched_if_ignored(chip, "cross_entropy", (logits, target), options)
+    assert_as_pytorch(
+        chip, "cross_entropy", *tensors, options, upstream=upstream, bounds=cancellation.cross_entropy
+    )
 
 
 @st.composite
@@ -203,49 +216,43 @@ token_shapes = st.sampled_from([[5], [2, 7], [], [1], [0], [515], [2, 260]])
 class_counts = st.sampled_from([21, 8, 3])
 
 
-def on_a_grid(values):
-    """Such factors give exact logits in any order. What a library's order can cost has a test of its own."""
-    return (values * 128).round() / 128
-
-
 @st.composite
 def heads(draw, tokens, classes, dtype, hidden_sizes=(16, 136, 131, 5), spread=1):
     """An input, and a weight that gives the logits a deviation of `spread`."""
     hidden = draw(st.sampled_from(hidden_sizes))
 
     def make(stored, generator):
-        return on_a_grid(spread * torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
+        return (spread * torch.randn(stored, generator=generator) / hidden**0.5).to(DEVICE, dtype)
 
-    # With all classes alike, the input's gradient would be only what is left of a cancellation.
-    weight = draw(laid_out([classes, hidden], make, may_broadcast=False))
-    return draw(floats([*tokens, hidden], dtype, rounded=on_a_grid)), weight
+    return draw(floats([*tokens, hidden], dtype)), draw(laid_out([classes, hidden], make))
 
 
 @settings(max_examples=15)
 @given(chips, token_shapes, class_counts, dtypes, st.booleans(), st.data())
 def test_linear_cross_entropy(chip, tokens, classes, dtype, low_memory, data):
     head, bias = data.draw(heads(tokens, classes, dtype)), data.draw(optional(floats([classes], dtype)))
-    # No weight is zero: where all the targets' are, an early gradient is NaN in ignored rows too.
-    target, options = data.draw(
-        class_loss_arguments(tokens, classes, dtype, ignores=are_finite(*head, bias), least_weight=0.5)
-    )
+    target, options = data.draw(class_loss_arguments(tokens, classes, dtype, ignores=are_finite(*head, bias)))
     options |= {"linear_bias": bias, "low_memory": low_memory}
     upstream = data.draw(upstream_for(tokens if options["reduction"] == "none" else ()))
     frozen = data.draw(frozen_among("input", "linear_weight", *["linear_bias"] * (bias is not None)))
-    assert_as_pytorch(chip, "linear_cross_entropy", *head, target, options, upstream=upstream, frozen=frozen)
+    checks = {"upstream": upstream, "frozen": frozen, "bounds": cancellation.linear_cross_entropy}
+    tensors = batched_if_ignored(chip, "linear_cross_entropy", (*head, target), options)
+    assert_as_pytorch(chip, "linear_cross_entropy", *tensors, options, **checks)
 
 
 @settings(max_examples=15)
 @given(chips, token_shapes, class_counts, dtypes, st.booleans(), st.data())
 def test_linear_jsd(chip, tokens, classes, dtype, low_memory, data):
     student = data.draw(heads(tokens, classes, dtype))
-    # Surer than the student, so that the two are never so alike that the loss cancels.
-    teacher = data.draw(heads(tokens, classes, dtype, hidden_sizes=(24, 7), spread=4))
+    spread = data.draw(st.sampled_from([1, 4]))
+    teacher = data.draw(heads(tokens, classes, dtype, hidden_sizes=(24, 7), spread=spread))
     options = data.draw(jsd_options(tokens, ignores=are_finite(*student, *teacher)))
     options |= {"temperature": data.draw(st.sampled_from([1.0, 0.5, 2.0])), "low_memory": low_memory}
     frozen = data.draw(frozen_among("student_input", "student_weight"))
     frozen |= data.draw(st.sampled_from([{"teacher_input", "teacher_weight"}, {"teacher_input"}, set()]))
-    assert_as_pytorch(chip, "linear_jsd", *student, *teacher, options, frozen=frozen)
+    assert_as_pytorch(
+        chip, "linear_jsd", *student, *teacher, options, frozen=frozen, bounds=cancellation.linear_jsd
+    )
 
 
 @settings(max_examples=30)

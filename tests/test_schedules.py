@@ -68,7 +68,7 @@ def test_any_strides_match_pytorch_on_any_chip(install, op, call, on_chip, cores
 @pytest.mark.triton32
 @settings(max_examples=40)
 @given(
-    call=strided_calls(), nram=st.sampled_from([1500, 8192, 30000, 524288]), cores=st.sampled_from([1, 3, 8])
+    call=strided_calls(), nram=st.sampled_from([600, 4096, 30000, 524288]), cores=st.sampled_from([1, 3, 8])
 )
 def test_any_strides_match_pytorch_on_any_mlu(op, call, nram, cores):
     with kernport.simulate("mlu590", on_chip_bytes=nram, cores=cores), kernport.strict():

@@ -7,6 +7,9 @@ import torch
 from kernport.records import Tolerance
 from kernport.records.bypass import bypassing
 
+_CANCELLATION = 8
+"""Terms cancel where the sum of their absolute values is so many times the result."""
+
 
 @bypassing
 def find_inaccuracy(
@@ -15,8 +18,13 @@ def find_inaccuracy(
     exact: torch.Tensor,
     tolerance: Tolerance,
     coarsest: torch.dtype,
+    bound: torch.Tensor | None = None,
 ) -> str | None:
-    """What is wrong with `actual`, or None. `coarsest` is the least precise dtype that the call rounds to."""
+    """What is wrong with `actual`, or None. `coarsest` is the least precise dtype that the call rounds to.
+
+    `bound` is how far the rounding of each element's terms can move it. It counts only where they cancel:
+    there PyTorch's error is a matter of luck, and no yardstick.
+    """
     if (actual.shape, actual.dtype, actual.device) != (pytorch.shape, pytorch.dtype, pytorch.device):
         return f"is {_describe(actual)}, and PyTorch's is {_describe(pytorch)}"
     if not actual.is_floating_point():
@@ -32,6 +40,9 @@ def find_inaccuracy(
         return f"is {actual[index].item()} at {list(index)}, and PyTorch's is {pytorch[index].item()}"
     if not finite.any():
         return None
+    if bound is not None:
+        cancels = bound > _CANCELLATION * torch.finfo(coarsest).eps / 2 * exact.abs()
+        actual = exact.where(cancels & bound.isfinite() & ((actual - exact).abs() <= bound), actual)
     actual, pytorch, exact = actual[finite], pytorch[finite], exact[finite]
     roundings = tolerance.half_roundings if coarsest.itemsize <= 2 else tolerance.float_roundings
     # The largest error finds one bad element, and the 2-norm a small error in all of them.

@@ -19,11 +19,19 @@ from kernport.testing.accuracy import find_inaccuracy
 # A library may or may not round to TF32 where it is allowed to, so its error would be no yardstick.
 @without_tf32()
 def compare_with_pytorch(
-    op: str, args: Sequence[Any], upstream: str = "dense", frozen: Collection[str] = ()
+    op: str,
+    args: Sequence[Any],
+    upstream: str = "dense",
+    frozen: Collection[str] = (),
+    *,
+    bounds: Callable[..., Mapping[str, torch.Tensor]] | None = None,
 ) -> list[str]:
     """What is wrong with the op's results and gradients in the current scope, on a first and second call.
 
     `args` may end with a dict of keywords. The arguments named in `frozen` get no gradient.
+
+    `bounds` is for inputs whose terms cancel. From the upstream gradients and the arguments by name, it gives
+    how far rounding can move each element of "output 0", "the gradient of input" and so on, in float64.
     """
     operator = find_operator(op)
     spec = operator.spec
@@ -61,12 +69,15 @@ def compare_with_pytorch(
         for name, leaf in with_leaves(named, leaves)[1].items()
         if not leaf.is_contiguous()
     }
+    limits = bounds(*gradients, **named) if bounds else {}
     for name, tensor in (
         *actual.items(),
         *(again.items() if spec.sums_in_any_order and not is_repeated else ()),
     ):
         coarsest = min([tensor.dtype, *dtypes], key=lambda dtype: dtype.itemsize)
-        if problem := find_inaccuracy(tensor, expected[name], exact[name], spec.tolerance, coarsest):
+        if problem := find_inaccuracy(
+            tensor, expected[name], exact[name], spec.tolerance, coarsest, limits.get(name)
+        ):
             problems.append(f"{name} {problem}")
         elif expected[name].is_contiguous() and not tensor.is_contiguous() and name not in permuted:
             problems.append(f"{name} is not contiguous, and PyTorch's is")
