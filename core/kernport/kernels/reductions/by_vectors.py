@@ -7,7 +7,14 @@ thread first folds its own vector, which needs no shuffle, and so keeps one stat
 import triton
 import triton.language as tl
 
-from kernport.kernels.reductions.combiners import absorb, collapse, larger, smaller, write_results
+from kernport.kernels.reductions.combiners import (
+    absorb,
+    collapse,
+    finite_part,
+    larger,
+    smaller,
+    write_results,
+)
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.vectors import body_start
 from kernport.kernels.walks import place, tile_rows, widen
@@ -24,10 +31,11 @@ def _absorb_vectors(
         # Measured from one of the terms, the sums lose nothing to a large mean. Integer zeros compile away.
         is_anchor = tl.arange(0, SIZE)[None, None, :] == 0
         anchor = tl.sum(tl.where(is_anchor, x.to(tl.int32, bitcast=True), 0), 2).to(tl.float32, bitcast=True)
+        anchor = finite_part(anchor)
         gaps = x - anchor[:, :, None]
         total = tl.sum(gaps, 2)
         shift = total * (1.0 / SIZE)
-        deviation = tl.where(mask, anchor - first + shift, 0.0)
+        deviation = tl.where(mask, anchor - finite_part(first) + shift, 0.0)
         third += tl.where(mask, 1.0 * SIZE, 0.0)
         move = deviation * (SIZE / tl.maximum(third, 1.0))
         first += move

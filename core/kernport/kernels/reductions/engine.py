@@ -18,7 +18,7 @@ def _start(
     like: tl.tensor, start: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr, ACCUMULATOR: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     zeros = tl.zeros(like.shape, tl.float32)
-    second = zeros if FOLD == "moments" else tl.zeros(like.shape, start.dtype) + start
+    second = zeros if FOLD == "moments" or FOLD == "factors" else tl.zeros(like.shape, start.dtype) + start
     return tl.full(like.shape, NEUTRAL, ACCUMULATOR), second, zeros
 
 
