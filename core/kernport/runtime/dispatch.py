@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors, as_tuple
 from kernport.runtime import plan_cache
-from kernport.runtime.execution import Run, execute, find_run, has_kernel, no_kernel_error
+from kernport.runtime.execution import Run, execute, find_run, has_kernel, no_kernel_error, reference_call
 from kernport.runtime.interception import (
     has_only_reference,
     has_subclass,
@@ -209,8 +209,8 @@ class Operator(Generic[P, R]):
         def run_on_meta(*arguments: Any) -> Any:
             tensors, options = split(arguments[:-1])
             if updates:
-                return updates.on_copies(lambda copies: stage.reference(*copies, *options), tensors)
-            return stage.reference(*tensors, *options)
+                return updates.on_copies(lambda copies: reference_call(stage, options, *copies), tensors)
+            return reference_call(stage, options, *tensors)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
         # A Meta kernel serves fake tensors too, and `register_fake` would read source files at import.

@@ -131,14 +131,22 @@ def _settle(
     elif scope.strict and not isinstance(plan.reason, Needless) and not observation.falls_back:
         raise no_kernel_error(plan)
     else:
-        run = partial(_reference_call, stage, options)
+        run = partial(reference_call, stage, options)
     if scope.observer:
         run = recorded(scope, plan, run)
     return run, not plan.provisional
 
 
-def _reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:
-    return stage.reference(*tensors, *options)
+def reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:
+    """Autograd lets nobody change a view that was made inside an op, and PyTorch's results may be views."""
+    outputs = stage.reference(*tensors, *options)
+    return tuple(map(_not_a_view, outputs)) if isinstance(outputs, tuple) else _not_a_view(outputs)
+
+
+def _not_a_view(output: torch.Tensor | None) -> torch.Tensor | None:
+    return (
+        output.detach() if output is not None and output._is_view() and not output.requires_grad else output
+    )
 
 
 def check_one_device(op: str, tensors: list[torch.Tensor]) -> None:
