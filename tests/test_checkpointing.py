@@ -196,3 +196,12 @@ def test_selective_checkpoint_gives_the_gradients(device, op):
     contexts = partial(create_selective_checkpoint_contexts, policy)
     actual = torch.autograd.grad(checkpoint(call, use_reentrant=False, context_fn=contexts), leaves)
     assert_close(actual, torch.autograd.grad(call(), leaves), rtol=1e-4, atol=1e-4)
+
+
+def test_saved_result_that_changes_in_place_raises_under_a_checkpoint_too(device):
+    x = torch.randn(1, 2, 5, 16, device=device, requires_grad=True)
+    with KERNEL():
+        attend = kernport.ops.scaled_dot_product_attention
+        loss = checkpoint(lambda x: attend(x, x, x).add_(x).sin(), x, use_reentrant=False).sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

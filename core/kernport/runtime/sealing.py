@@ -36,9 +36,21 @@ def sealed(run: Run, updated: Collection[int]) -> Run:
     return run_sealed
 
 
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _check(kept: tuple[Tensor, int]) -> Tensor:
+    """Under hooks, autograd leaves this to them."""
+    tensor, version = kept
+    if tensor._version != version:
+        raise RuntimeError("a tensor that the backward needs has been modified by an inplace operation")
+    return tensor
+
+
 def _record(run: Run, tensors: Sequence[Any], needs_grad: Sequence[bool], *, is_attached: bool) -> _Graph:
     # Each input is a node of its own, because one tensor may be given twice.
-    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    with torch.enable_grad(), saved_tensors_hooks(_keep, _check):
         inputs = tuple(
             (tensor.view_as(tensor) if is_attached else tensor.detach().requires_grad_())
             if needed
