@@ -56,6 +56,8 @@ def test_plain_tensor_is_read_anew_on_every_call(spec, name):
     given, compared = small_call(spec, name).get(name), 0
     is_real = inspect.signature(spec.reference).parameters[name].annotation not in (int, int | None)
     values = [0.5, 0.25] if is_real else [given or 0, 1, 0]
+    if name.startswith("scales"):  # a small one leads past the image, where PyTorch reads stray memory
+        values = [8.0, 4.0]
     option = torch.tensor(values[0])
     for value in values:
         outcomes = []
