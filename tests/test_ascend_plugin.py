@@ -50,7 +50,8 @@ def test_it_has_every_op_that_the_other_backends_have_and_its_own_row_kernel():
     ),
 )
 def test_any_table_entry_becomes_aligned_tiles_within_the_buffer_and_the_grid(op, shape, dtype, offered):
-    explanation = planned_example("ascend910b", op, shape, dtype)
+    with kernport.strict():
+        explanation = planned_example("ascend910b", op, shape, dtype)
     for launch in [plan.launch for plan in (explanation.forward, explanation.backward) if plan]:
         configs = tuning.prune(launch, [offered])
         assert configs
@@ -64,7 +65,8 @@ def test_any_table_entry_becomes_aligned_tiles_within_the_buffer_and_the_grid(op
 @pytest.mark.parametrize("op", sorted(ON_CUBE_CORES - {"scaled_mm"}))
 def test_products_get_one_program_a_cube_core_and_sum_within_l0c(op):
     benchmark = kernport.get_op(op).spec.benchmarks[0]
-    plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
+    with kernport.strict():
+        plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
     for plan in filter(None, (plans.forward, plans.backward)):
         assert 12 < max(programs for (programs,) in plan.grids) <= 24
         assert min(plan.launch.tile(plan.config)) >= 16
@@ -74,7 +76,8 @@ def test_products_get_one_program_a_cube_core_and_sum_within_l0c(op):
 @pytest.mark.parametrize("op", sorted(set(kernport.ops.__all__) - ON_CUBE_CORES))
 def test_benchmark_shapes_get_one_program_a_vector_core_and_double_buffering(op):
     for benchmark in kernport.get_op(op).spec.benchmarks:
-        plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
+        with kernport.strict():
+            plans = planned_example("ascend910b", op, benchmark.shape, benchmark.dtype)
         for plan in filter(None, (plans.forward, plans.backward)):
             assert 24 < max(programs for (programs,) in plan.grids) <= 48
             doubled = dataclasses.replace(plan.config, num_stages=2)

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import kernport
 import timed_chip
 from fakes import PORTABLE
+from kernport.integrations import overrides
 from kernport.kernels.channel_norms import launches
 from kernport.ops import batch_norm, instance_norm, weight_norm
 from kernport.runtime import plan_cache, selection
@@ -149,7 +150,7 @@ def test_call_that_enable_declines_updates_once(monkeypatch):
         return F.batch_norm(x, mean, variance, weight[None], training=True), mean, variance
 
     expected = call()
-    monkeypatch.setattr("kernport.integrations.overrides._policy", lambda *given, is_alone: (1, False))
+    monkeypatch.setattr(overrides, "_policy", lambda *_, **__: overrides._Policy(1, False, current_token()))
     with kernport.simulate("h100"), kernport.enable("batch_norm"):
         assert_close(call(), expected)
 

@@ -199,9 +199,10 @@ def test_enable_overrides_cublas_only_where_the_op_is_named():
             assert is_overridden()
 
 
-@pytest.mark.parametrize(("chip", "is_registered"), [("h100", False), ("a100", False), ("mi300x", True)])
+@pytest.mark.parametrize("chip", ["h100", "a100", "mi300x"])
+@pytest.mark.parametrize("is_registered", [False, True], ids=["by default", "strict"])
 def test_compiler_sees_the_product_that_the_library_mostly_gets(chip, is_registered):
-    with kernport.simulate(chip):
+    with kernport.simulate(chip), kernport.strict(is_registered):
         graph = make_fx(lambda x: kernport.ops.mm(x, x), tracing_mode="fake")(torch.ones(4, 4))
     assert ("kernport.mm" in graph.code, "aten.mm" in graph.code) == (is_registered, not is_registered)
 

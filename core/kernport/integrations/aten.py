@@ -11,7 +11,7 @@ import torch
 from kernport.errors import KernportError
 from kernport.integrations.overrides import has_original, register
 from kernport.ops.catalog import find_operator, operators
-from kernport.records import Kernel
+from kernport.records import AtenOp, Kernel, OpSpec
 from kernport.records.untimed import Untimed
 from kernport.runtime import scope as scopes
 from kernport.runtime.discovery import present_devices
@@ -19,8 +19,8 @@ from kernport.runtime.ownership import find_server
 
 _lock = threading.RLock()
 _stack: list[Enabled] = []
-_libraries: dict[tuple[str, str], Any] = {}
-"""By op and dispatch key."""
+_libraries: dict[tuple[str, str, str], Any] = {}
+"""By op, ATen's overload and dispatch key."""
 _named: set[str] = set()
 _served: set[str] = set()
 """The scopes that have all the overrides which they need."""
@@ -109,19 +109,21 @@ def _serve_scope() -> None:
         if (token := scopes.current_token()) in _served:
             return
         for op in _enabled_ops():
-            for key in _dispatch_keys(op, scopes.Scope.decode(token)):
-                if (op, key) not in _libraries:
-                    _libraries[op, key] = register(find_operator(op), key, _named)
+            operator = find_operator(op)
+            for aten, key in _needed_overrides(operator.spec, scopes.Scope.decode(token)):
+                if (op, aten.name, key) not in _libraries:
+                    _libraries[op, aten.name, key] = register(operator, aten, key, _named)
         _served.add(token)
 
 
-def _dispatch_keys(op: str, scope: scopes.Scope) -> Iterator[str]:
+def _needed_overrides(spec: OpSpec[..., Any], scope: scopes.Scope) -> Iterator[tuple[AtenOp, str]]:
+    """Each with its dispatch key."""
     for device in present_devices():
-        if (ownership := find_server(op, device, scope)) and (kernels := ownership.forward_kernels(op)):
+        ownership = find_server(spec.name, device, scope)
+        if ownership and (kernels := ownership.forward_kernels(spec.name)):
             key = "CPU" if ownership.simulated else ownership.runtime().dispatch_key
-            has_library = all(has_original(aten, key) for aten in find_operator(op).spec.aten)
-            if scope.strict or not has_library or any(map(_may_run, kernels)):
-                yield key
+            may_run = scope.strict or any(map(_may_run, kernels))
+            yield from ((aten, key) for aten in spec.aten if may_run or not has_original(aten, key))
 
 
 def _may_run(kernel: Kernel) -> bool:

@@ -32,23 +32,24 @@ class _Policy(NamedTuple):
     """The scope that the op runs in."""
 
 
-def register(operator: Operator[..., Any], key: str, named_ops: Container[str]) -> torch.library.Library:
+def register(
+    operator: Operator[..., Any], aten: AtenOp, key: str, named_ops: Container[str]
+) -> torch.library.Library:
     """Destroying the library restores the original kernels. `named_ops` may change meanwhile."""
+    # Autograd sees only a composite's parts, so the op must bring its own. A leaf keeps PyTorch's.
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"aten::{aten.name}", "CompositeImplicitAutograd"
+    )
+    keys = [f"Autograd{key}", key] if is_composite else [key]
+    # All before the first override, which changes what the other key resolves to.
+    originals = [_original(aten, name) for name in keys]
     library = torch.library.Library("aten", "IMPL")
     try:
-        for aten in operator.spec.aten:
-            # Autograd sees only a composite's parts, so the op must bring its own. A leaf keeps PyTorch's.
-            is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
-                f"aten::{aten.name}", "CompositeImplicitAutograd"
-            )
-            keys = [f"Autograd{key}", key] if is_composite else [key]
-            # All before the first override, which changes what the other key resolves to.
-            originals = [_original(aten, name) for name in keys]
-            for name, original in zip(keys, originals, strict=True):
-                override = _override(operator, aten, original, named_ops, records=name != key)
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                    library.impl(aten.name, override, name, with_keyset=True, allow_override=True)
+        for name, original in zip(keys, originals, strict=True):
+            override = _override(operator, aten, original, named_ops, records=name != key)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(aten.name, override, name, with_keyset=True, allow_override=True)
     except BaseException:
         library._destroy()
         raise
