@@ -39,6 +39,10 @@ def run_on_chip(x=X):
         (hook("kernals(profile)", "[]"), {}, "unknown hook 'kernport_kernals'"),
         (hook("kernels(device)", "[]"), {}, "device"),
         (hook("match_device(device)", "1 / 0"), {}, "kernport_match_device raised ZeroDivisionError"),
+        ("import sys" + hook("match_device(device)", "sys.exit(3)"), {}, "match_device raised SystemExit: 3"),
+        ("import sys" + hook("known_devices()", "sys.exit()"), {}, "known_devices raised SystemExit"),
+        ("import sys" + hook("ops()", "sys.exit()"), {}, "kernport_ops raised SystemExit"),
+        ("import sys" + hook("backend()", "sys.exit()"), {"backend": False}, "backend raised SystemExit"),
         (hook("match_device(device)", "True"), {}, "must return a DeviceProfile"),
         (KNOWS_A_CHIP + kernels("['softmax']"), {}, "must return a list of Kernels"),
         (hook("a_future_hook()", "1"), {"api_version": 2}, "needs plugin API version 2"),
@@ -88,11 +92,17 @@ def test_two_ops_of_one_name_are_an_error_that_names_both_packages(install):
     assert kernport.get_op("softmax").kernels
 
 
-def test_extension_that_raises_while_planning_leaves_the_call_to_its_owner(install):
+@pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(1)"])
+@pytest.mark.parametrize(
+    "signature", ["prune_configs(launch, configs)", "num_warps(launch, config)", "tuning_table(profile)"]
+)
+def test_extension_that_raises_while_planning_leaves_the_call_to_its_owner(install, signature, failure):
     install("acme", VENDOR)
-    raising = hook("prune_configs(launch, configs)", "1 / 0")
+    raising = "import sys" + hook(signature, failure)
     install("extra", kernels("[faulty_kernel('SkipsAColumn')]") + raising, extends="acme")
-    with pytest.warns(kernport.PluginWarning, match="kernport_prune_configs raised"):
+    with pytest.warns(
+        kernport.PluginWarning, match=f"'extra' aside: kernport_{signature.split('(')[0]} raised"
+    ):
         assert run_on_chip().backend == "acme"
 
 

@@ -47,6 +47,10 @@ _ANSWERS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
+class HookError(Exception):
+    """A plugin's hook has raised."""
+
+
 class Plugin:
     """Never raises for the plugin's sake: a faulty one is set aside, and from then on answers nothing."""
 
@@ -72,13 +76,20 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: Any) -> Any:
         """The hook's answer, or None where the plugin has none."""
+        try:
+            return self.call(hook, **arguments)
+        except HookError as error:
+            self.set_aside(str(error))
+            return None
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """As `ask`, but it raises `HookError`, for a caller whose arguments may be to blame."""
         if self.fault:
             return None
         try:
             answer = getattr(self._manager.hook, hook)(**arguments)
-        except Exception as error:
-            self.set_aside(f"{hook} raised {summarize(error)}")
-            return None
+        except (Exception, SystemExit) as error:
+            raise HookError(f"{hook} raised {summarize(error)}") from error
         expected, is_valid = _ANSWERS[hook]
         if answer is not None and not is_valid(answer):
             self.set_aside(f"{hook} must return {expected}, not {answer!r:.80}")
@@ -126,7 +137,7 @@ class Plugin:
             for name, member in inspect.getmembers(module, inspect.isroutine):
                 if name.startswith("kernport_") and self._manager.parse_hookimpl_opts(module, name) is None:
                     invalid = f"{member.__name__} lacks @kernport.hookimpl"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             invalid = " ".join(str(error).split())
         backend = self.ask("kernport_backend")
         self.backend = backend or self.backend

@@ -14,6 +14,8 @@ from kernport.tuning.table_entries import entry_for
 
 # Within this of the rule's config, a win is more likely noise than gain.
 _MARGIN = 0.02
+# No launch takes a day, so such a time comes from a damaged file.
+_MOST_SECONDS = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,7 @@ class Contest:
         times = load_result(self._key)
         if not isinstance(times, list) or len(times) != len(self._candidates):
             return None
-        if not all(time is None or (isinstance(time, int | float) and time >= 0) for time in times):
+        if not all(time is None or _is_seconds(time) for time in times):
             return None
         return self._tuning(times, timed_now=False)
 
@@ -67,3 +69,7 @@ class Contest:
     def _tuning(self, times: Sequence[float | None], **facts: bool) -> Tuning | None:
         ran = {config: time for config, time in zip(self._candidates, times, strict=True) if time is not None}
         return Tuning(seconds=ran, **facts) if ran else None
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < _MOST_SECONDS
