@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from kernport import Config, Footprint, Schedule, TensorInfo, next_power_of_two
+from kernport import Config, Footprint, Schedule, TensorInfo, ceil_div, next_power_of_two
+from kernport.tuning import ConfigKey
 
 
 @triton.jit
@@ -183,3 +184,58 @@ class NeverAccepts(Sound):
 class AnyRows(Sound):
     def cannot(self, launch):
         return None if launch.sizes["width"] <= 4096 else "too wide"
+
+
+@triton.jit
+def _rows_of_tiles(
+    x_ptr, y_ptr, n_rows, width, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SPARE: tl.constexpr = 1
+):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    mask = (rows < n_rows) & (cols < width)
+    x = tl.load(x_ptr + rows * width + cols, mask, float("-inf")).to(tl.float32)
+    terms = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    tl.store(y_ptr + rows * width + cols, terms / tl.sum(terms, 1, keep_dims=True), mask)
+
+
+class TrustsItsTile(Sound):
+    """It states nothing of its keys, though `BLOCK_N` must cover a row."""
+
+    def cannot(self, launch):
+        is_dense = launch.tensor("x").strides[1] == launch.sizes["width"]
+        return super().cannot(launch) if is_dense else "only dense rows"
+
+    def configs(self, launch):
+        return [Config(meta={"ROWS": 2, "BLOCK_N": next_power_of_two(launch.sizes["width"])})]
+
+    def tile(self, launch, config):
+        return config.meta["ROWS"], config.meta["BLOCK_N"]
+
+    def footprint(self, launch, config):
+        return Footprint(held=launch.tile_elements(config))
+
+    def prepare(self, launch, config, bind):
+        rows, width = launch.sizes["rows"], launch.sizes["width"]
+        grid = (self.count_programs(rows, config) + config.meta.get("IDLE", 0),)
+        return bind(_rows_of_tiles, grid, self.tensors(launch), n_rows=rows, width=width)
+
+    def count_programs(self, rows, config):
+        return ceil_div(rows, config.meta["ROWS"])
+
+
+class ChecksItsTile(TrustsItsTile):
+    def cannot_use(self, launch, config):
+        return "BLOCK_N must cover a row" if config.meta["BLOCK_N"] < launch.sizes["width"] else None
+
+
+class CountsOnTwoRows(ChecksItsTile):
+    def count_programs(self, rows, config):
+        return ceil_div(rows, 2)
+
+
+class AllowsNoRows(ChecksItsTile):
+    config_keys = {"ROWS": ConfigKey(least=0)}  # noqa: RUF012
+
+
+class HasNoFootprint(Sound):
+    def footprint(self, launch, config):
+        raise NotImplementedError

@@ -23,6 +23,11 @@ from training_calls import TEACHER, both, example, results_and_gradients
 
 TIMED = "from timed_chip import kernport_match_device, kernport_runtime\n"
 X = torch.linspace(-3, 3, 20 * 100).view(20, 100)
+ODD_TIMES = {
+    **{text: text for text in ("1e400", "1e308", "Infinity", "-1e-05", "0", "true", "[1e-05]")},
+    "10^400": str(10**400),
+    "5000 digits": "9" * 5000,
+}
 
 
 @pytest.fixture
@@ -142,6 +147,29 @@ def test_tables_config_that_does_not_fit_is_passed_over(clock, install):
     assert kernport.explain("softmax", X, -1).config.meta["BYTES"] == 50
 
 
+def test_neighbour_that_does_not_suit_the_call_is_never_timed(clock, install, monkeypatch):
+    monkeypatch.setattr(faulty_kernels.ChecksItsTile, "tile_axes", lambda self, launch: {"BLOCK_N": 256})
+    monkeypatch.setattr(timed_chip, "FASTEST", {"BLOCK_N": 64})
+    own_kernel(install, "ChecksItsTile")
+    with kernport.autotune():
+        warps_of_a_fresh_call(clock)
+    assert {timed["BLOCK_N"] for timed in clock.timed} == {128, 256}
+
+
+def test_stored_winner_that_cannot_launch_for_another_call_of_its_bucket_gives_way(
+    clock, install, monkeypatch
+):
+    def prepare(self, launch, config, bind):
+        assert config.num_warps != 2 or launch.sizes["rows"] == 20
+        return sound(self, launch, config, bind)
+
+    sound = faulty_kernels.Sound.prepare
+    monkeypatch.setattr(faulty_kernels.Sound, "prepare", prepare)
+    own_kernel(install, "Sound")
+    with kernport.autotune():
+        assert (warps_of_a_fresh_call(clock), warps_of_a_fresh_call(clock, X[:19]), clock.timed) == (2, 4, [])
+
+
 def test_kernel_that_fails_is_not_hidden_by_tuning(clock, install):
     own_kernel(install, "WritesTooFar")
     with (
@@ -186,8 +214,14 @@ def test_result_is_not_reused_after_a_change(clock, install, monkeypatch, change
         lambda text: text.replace("1e-05", '"fast"'),
         lambda text: text.replace("1e-05", "NaN"),
         lambda text: text.replace('"BLOCK_ROWS": 16', '"BLOCK_ROWS": 3'),
+        *(lambda text, odd=odd: text.replace("1e-05", odd) for odd in ODD_TIMES.values()),
+        lambda text: json.dumps(json.loads(text) | {"result": {"0": 1.0}}),
+        lambda text: "[" * 100_000,
     ],
-    ids=["empty", "cut", "binary", "a list", "too few times", "text", "NaN", "another config"],
+    ids=[
+        *["empty", "cut", "binary", "a list", "too few times", "text", "NaN", "another config"],
+        *[*ODD_TIMES, "a mapping", "deep"],
+    ],
 )
 def test_corrupt_file_is_tuned_again_and_replaced(tuning, cache_folder, damage):
     warps_of_a_fresh_call(tuning)

@@ -94,6 +94,30 @@ def test_plugins_table_can_name_the_kernel(install):
         assert doubled(chosen, torch.randn(100)).config.meta["BLOCK"] == 32
 
 
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("'_scale': [Config(meta={'BLOCK': 0})]", "BLOCK must be at least 1, not 0"),
+        ("'_scale': [Config(meta={'PROGRAMS_PER_CORE': -1})]", "PROGRAMS_PER_CORE must be at least 0"),
+        ("'_scale': [Config(meta={'BLOK': 32})]", "did you mean 'BLOCK'"),
+        ("'_scale': [Config(meta={'NEGATES': True})]", "no config key 'NEGATES'"),
+        ("'scale': [Config(meta={'BLOCK': 32})]", "did you mean '_scale'"),
+    ],
+)
+def test_wrong_table_for_the_kernel_is_blamed(install, table, cause):
+    install("tuned", hook("tuning_table(profile)", f"{{{table}}}"), extends="cuda")
+    with kernport.simulate("h100"), pytest.raises(kernport.TableError, match=f"plugin 'tuned'.*{cause}"):
+        doubled(looping, torch.randn(100))
+
+
+def test_option_that_a_pruner_chokes_on_is_blamed_on_the_kernels_configs():
+    kernel = kernport.portable(configs=[Config(meta={"BLOCK": 64}, options={"waves_per_eu": "two"})])(_scale)
+    with kernport.simulate("mi300x"):
+        with pytest.raises(kernport.TableError, match=r"the configs of _scale: .*waves_per_eu=two"):
+            doubled(kernel, torch.randn(8))
+        assert doubled(fixed, torch.randn(8)).backend == "rocm"
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_fixed_tile_that_cannot_fit_is_refused_by_name(chip):
     with (
@@ -211,6 +235,12 @@ def test_extension_that_raises_leaves_the_launch_to_its_owner(install):
         (lambda: kernport.portable(axes={"BLOK": "count"})(_scale), ValueError, "did you mean 'BLOCK'"),
         (lambda: kernport.portable(axes={"BLOCK": "cont"})(_scale), ValueError, "did you mean 'count'"),
         (lambda: kernport.portable(configs=[triton.Config({})])(_scale), TypeError, "kernport.Config"),
+        (
+            lambda: kernport.portable(configs=[Config(num_warps="4")])(_scale),
+            ValueError,
+            "must be an integer",
+        ),
+        (lambda: kernport.portable(configs=[Config(num_stages=-1)])(_scale), ValueError, "at least 0"),
         (lambda: kernport.portable(live_tiles=0)(_scale), ValueError, "positive integer"),
     ],
 )

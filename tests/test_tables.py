@@ -140,6 +140,37 @@ def test_empty_file_is_an_empty_table(load, text):
         ("[{gen: true, param_map: {META: {M: sizes}}, sizes: 4}]", "must be a list, not 4"),
         ("[{gen: true, param_map: {META: {M: sizes}}, sizes: []}]", "is empty"),
         ("[{META: {A: 1}", "line"),
+        ("[{META: {BLOCK:64}}]", "'BLOCK:64' has no value; write `KEY: value`, with the space"),
+        ("[{META: {BLOCK=64: 1}}]", "'BLOCK=64', which is no name"),
+        ("\n- META:\n    BLOCK:\n", "'BLOCK' has no value"),
+        ("\n- META: {}\n  when:\n  rows: 8", "'when' has no value"),
+        ("[{META: {BLOCK: 064}}]", "would not read 064 as a decimal number"),
+        ("[{META: {BLOCK: 1:4}}]", "would not read 1:4"),
+        ("[{META: {BLOCK: 1e3}}]", "in plain digits"),
+        ("\n- META:\n    BLOCK: 1,024", "in plain digits"),
+        ("[{META: {BLOCK: '-1'}}]", "without quotes"),
+        ("[{META: {HINTS: 'false'}}]", "write true or false without quotes"),
+        ('[{META: {HINTS: "No"}}]', "write true or false without quotes"),
+        ("[{gen: true, param_map: {META: {HINTS: flags}}, flags: [true, 'False']}]", "without quotes"),
+        ("[{META: {num_warps: 8}}]", "num_warps belongs beside META"),
+        ("[{META: {}, BLOCK: 64}]", "BLOCK is no launch option; put it in META"),
+        ("[{META: {}, warps: 8}]", "did you mean 'num_warps'"),
+        ("[{gen: true, param_map: {META: {}}, num_warps: 8}]", "num_warps has no effect beside param_map"),
+        ("[{gen: true, param_map: {META: {}}, num_stages: [2, 3]}]", "num_stages has no effect"),
+        ("[{gen: true, param_map: {META: {}}, BLOCK: [32, 64]}]", "BLOCK has no effect"),
+        ("[{gen: true, param_map: {META: {}}, maxnreg: 64}]", "maxnreg has no effect"),
+        ("[{gen: true, param_map: {META: {}}, wehn: {rows: 8}}]", "wehn"),
+        ("[{META: {}, when: {dtype: bf16}}]", "when's dtype must be such as float32 or bfloat16"),
+        ("[{META: {}, when: {dtype: torch.float16}}]", "not 'torch.float16'"),
+        ("[{META: {}, when: {dtype: float32/half}}]", "not 'float32/half'"),
+        ("[{META: {}, when: {dtypes: float32}}]", "did you mean 'dtype'"),
+        ("[{META: {}, when: {layout: contiguous}}]", "when's layout must be such as inner"),
+        ("[{META: {}, when: {rows: 0}}]", "when's rows must be at least 1"),
+        ("[{META: {}, when: {rows: 8.0}}]", "when's rows must be an integer"),
+        ("[{META: {}, when: false}]", "when must be a mapping"),
+        ("&unused {META: {}}", "must be a list"),
+        ("&unused [{MTA: {}}]", "did you mean 'META'"),
+        ("&loop [*loop]", "holds itself"),
         ("[" * 40 + "]" * 40, "nested more than"),
     ],
 )
@@ -174,6 +205,7 @@ def generated(kernel, axes):
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
     f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)
 )
+WIDE_VALUE = f"s: &s {'x' * 1000}\nl: &l [{'*s,' * 1000}]\nm: &m [{'*l,' * 1000}]\nmm: [{{META: {{A: *m}}}}]"
 
 
 @pytest.mark.parametrize(
@@ -183,14 +215,40 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         (generated("mm", 5) + PLAIN.replace("mm", "bmm"), "kernel 'bmm'.*100,000 configs"),
         (PLAIN + "#" * 5_000_000, "5 MB"),
         (MERGE_BOMB, "aliases expand"),
+        (
+            generated("mm", 5).replace("K0", "".join(f"B{n}: 1, " for n in range(60)) + "K0"),
+            "5,000,000 values",
+        ),
+        ("mm: [{META: {A: " + "x" * 10**6 + "}}]", "1,000 characters"),
+        ("mm: [{META: {A: 0x" + "f" * 10**6 + "}}]", "1,000 characters"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(1500)),
+            "nested more than",
+        ),
+        (WIDE_VALUE, "A must be one number"),
     ],
-    ids=["one entry", "in all", "bytes", "aliases"],
+    ids=[
+        "one entry",
+        "in all",
+        "bytes",
+        "aliases",
+        "keys",
+        "string",
+        "number",
+        "alias chain",
+        "aliased text",
+    ],
 )
 def test_runaway_table_is_refused_at_once(load, text, cause):
     start = time.process_time()
     with pytest.raises(TableError, match=cause):
         load(text)
     assert time.process_time() - start < 0.5
+
+
+def test_list_past_the_limit_is_refused_before_the_rest_is_read(load):
+    with pytest.raises(TableError, match=r"kernel 'mm'.*100,000 items"):
+        load("mm: [" + "1," * 100_001 + "\n@ no YAML")
 
 
 def test_table_of_exactly_the_limit_loads(load):
@@ -212,6 +270,15 @@ def test_first_layer_to_name_a_kernel_wins_whole_unless_it_is_only_for_some_call
     assert sizes == {"a": [1], "b": [], "c": [1, 2], "d": [2]}
     with pytest.raises(TableError, match=r"none of absent\.yaml"):
         load_layers(tmp_path, "absent")
+
+
+@pytest.mark.parametrize("name", ["sm_90.yml", "sm90.yaml", "SM-90.yaml", "sm_90.yaml.txt"])
+def test_layer_under_a_misspelt_file_name_is_an_error(tmp_path, name):
+    for file in name, "sm_80.yaml", "vendor.yaml":
+        (tmp_path / file).write_text(PLAIN)
+    assert list(load_layers(tmp_path, "sm_89", "vendor")) == ["mm"]
+    with pytest.raises(TableError, match=rf"{name}: .*did you mean sm_90\.yaml"):
+        load_layers(tmp_path, "sm_90", "vendor")
 
 
 @pytest.mark.parametrize(
@@ -236,9 +303,7 @@ def test_entry_with_when_serves_only_its_bucket(install, shape, dtype, block_row
 def test_misspelt_condition_is_an_error_rather_than_never_true(install):
     table = "{'log_softmax_resident': [Config(when={'widht': 1024})]}"
     install("mine", f"@hookimpl\ndef kernport_tuning_table(profile): return {table}", extends="cuda")
-    with pytest.raises(
-        kernport.KernelError, match="names widht; choose from groups, rows, width, dtype, layout"
-    ):
+    with pytest.raises(TableError, match="names widht; choose from groups, rows, width, dtype, layout"):
         planned("h100", (4096, 1024))
 
 

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernport.errors import unknown_name
 from kernport.records import Config
+from kernport.records.kernel import KERNEL_NAMES
+from kernport.tuning.validity import option_fault
 
 GridRule = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]]
 
@@ -48,6 +50,8 @@ def declare(
         raise TypeError(f"kernport.portable goes directly above @triton.jit, but got {function!r}")
     if not all(isinstance(config, Config) for config in configs):
         raise TypeError(f"configs takes kernport.Config records, but got {list(configs)!r:.80}")
+    if fault := next(filter(None, map(option_fault, configs)), None):
+        raise ValueError(f"in the configs of {function.fn.__name__}, {fault}")
     if live_tiles is not None and (type(live_tiles) is not int or live_tiles < 1):
         raise ValueError(f"live_tiles must be a positive integer, not {live_tiles!r}")
     parameters, axes = inspect.signature(function.fn).parameters, dict(axes or {})
@@ -64,6 +68,7 @@ def declare(
     ):
         if unknown := [name for name in names if name not in known]:
             raise unknown_name(kind, unknown[0], known)
+    KERNEL_NAMES.add(function.fn.__name__)
     chosen = {*axes, *configured}
     return Declaration(
         function=function,
@@ -74,7 +79,7 @@ def declare(
         constants=constants,
         axes=axes,
         tile=tuple(tile),
-        configs=tuple(configs),
+        configs=tuple(replace(config, source=f"the configs of {function.fn.__name__}") for config in configs),
         live_tiles=live_tiles,
         loops=loops,
         uses_dot="dot" in function.fn.__code__.co_names,

@@ -13,8 +13,9 @@ import torch
 from kernport.decorator.declaration import NOT_GIVEN, Declaration, GridRule
 from kernport.decorator.schedule import CallSchedule
 from kernport.errors import KernelError, LaunchLimitError, NoKernelError, summarize
-from kernport.records import Config, DeviceProfile, Launch
+from kernport.records import Config, DeviceProfile
 from kernport.runtime import plan_cache
+from kernport.runtime.candidates import Candidates
 from kernport.runtime.discovery import REFERENCE
 from kernport.runtime.execution import check_one_device, unaddressable
 from kernport.runtime.formats import on_strided_copies
@@ -42,9 +43,10 @@ def settle(
         while ownership := find_ownership(device, scope, backend):
             launch = call.launch_on(ownership.profile)
             call.tile_axes(launch)  # and so must a faulty grid
-            configs = ownership.configs(launch)
+            candidates = ownership.candidates(launch)
+            configs = candidates.configs()
             if not any(plugin.fault for plugin in ownership.plugins):
-                plan, runner, fit = _first_that_fits(call, ownership, launch, configs, device)
+                plan, runner, fit = _first_that_fits(call, ownership, candidates, configs, device)
                 break
         else:
             plan, runner, fit = _without_backend(call, scope, device)
@@ -79,9 +81,15 @@ def _check_arguments(declaration: Declaration, arguments: Mapping[str, Any]) -> 
 
 
 def _first_that_fits(
-    call: CallSchedule, ownership: Ownership, launch: Launch, configs: Sequence[Config], device: torch.device
-) -> tuple[Plan, OpenRunner, _Fit]:
-    name, backend, refusals = launch.kernel.name, ownership.owner.name, list[Refusal]()
+    call: CallSchedule, ownership: Ownership, candidates: Candidates, configs: Sequence[Config],
+    device: torch.device,
+) -> tuple[Plan, OpenRunner, _Fit]:  # fmt: skip
+    launch, backend = candidates.launch, ownership.owner.name
+    name, refusals = launch.kernel.name, list[Refusal]()
+    passed_over = [
+        Refusal(backend=backend, kernel=name, reason=reason, config=config)
+        for reason, config in candidates.passed_over.items()
+    ]
     for config in configs:
         fit = _grid_fitter(call.declaration, launch.profile, config)
         try:
@@ -97,7 +105,7 @@ def _first_that_fits(
                 "backend": backend,
                 "launch": launch,
                 "config": config,
-                "refusals": tuple(refusals),
+                "refusals": (*passed_over, *refusals),
             }
             return Plan(op=name, backward=False, simulated=ownership.simulated, **found), runner, fit
     tile = " x ".join(map(str, launch.tile(call.default_configs()[0])))
@@ -191,4 +199,5 @@ def _warm_path(
 def _explained(plan: Plan, error: Exception) -> KernelError:
     kind = type(error) if isinstance(error, KernelError) else KernelError
     cause = str(error) if isinstance(error, KernelError) else summarize(error)
-    return kind(f"{plan.op} failed on backend {plan.backend} with {plan.config}: {cause}")
+    source = f" (from {plan.config.source})" if plan.config and plan.config.source else ""
+    return kind(f"{plan.op} failed on backend {plan.backend} with {plan.config}: {cause}{source}")

@@ -22,6 +22,7 @@ from kernport.records import (
     Schedule,
     TensorInfo,
 )
+from kernport.records.config import ConfigKey
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import next_power_of_two
 
@@ -39,6 +40,7 @@ class CallSchedule(Schedule):
             if axis not in self.given
         }
         self._axes_by_cores: dict[int, Mapping[str, int]] = {}
+        self.config_keys = dict.fromkeys(declaration.tile, ConfigKey())
 
     def launch_on(self, profile: DeviceProfile) -> Launch:
         declaration, given = self.declaration, self.given
@@ -106,8 +108,10 @@ class CallSchedule(Schedule):
         return next((axis for axis in self.declaration.tile[-1:] if axis in self._extents), None)
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        sizes = {**config.meta, **self.given}
-        return tuple(sizes[name] for name in self.declaration.tile) or (1,)
+        given = self.given
+        return tuple((given if name in given else config.meta)[name] for name in self.declaration.tile) or (
+            1,
+        )
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements, declared = launch.tile_elements(config), self.declaration.live_tiles

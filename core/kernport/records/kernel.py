@@ -12,12 +12,15 @@ from typing import Any, Protocol
 
 import torch
 
-from kernport.records.config import Config
+from kernport.records.config import Config, ConfigKey
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
 from kernport.records.tensor import TensorInfo
 
 Grid = tuple[int, ...]
 Runner = Callable[..., Any]
+
+KERNEL_NAMES: set[str] = set()
+"""Those of all the kernels that this process has seen, whichever backend offers them."""
 
 _LEAST_DOT = 16
 _LEAST_DOT_BYTES = 32
@@ -42,6 +45,9 @@ class Kernel:
     for its sake unless it names the op, and a tracer gets the reference. `strict()` overrules it."""
     uses_dot: bool = False
     """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
+
+    def __post_init__(self) -> None:
+        KERNEL_NAMES.add(self.name)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -160,8 +166,15 @@ class Bind(Protocol):
 class Schedule(ABC):
     """A kernel's host side. Every method is a pure function of its arguments."""
 
+    config_keys: dict[str, ConfigKey] = {}  # noqa: RUF012 - a subclass replaces it
+    """What each key takes. One that is left out has its default's type, and is positive if that is."""
+
     def cannot(self, launch: Launch) -> str | None:
         """Why the call should go to the next kernel, or None to accept it."""
+        return None
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        """Why this call needs another config, such as for a tile that must cover a row; or None."""
         return None
 
     @abstractmethod

@@ -15,6 +15,7 @@ from kernport.errors import summarize
 from kernport.records import Config, Launch, Problem, TensorInfo, Tensors
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.runtime.binding import Prepare, list_bindings
+from kernport.runtime.candidates import Candidates
 from kernport.runtime.ownership import Ownership
 from kernport.runtime.plan import MEMORY_ERRORS, kernel_error
 from kernport.runtime.warm_path import counted_allocator
@@ -41,10 +42,10 @@ class Autotuning:
         self.postponed = False
         """Whether a later call should try again."""
 
-    def settle(self, backend: str, launch: Launch, configs: Sequence[Config]) -> Tuning | None:
+    def settle(self, backend: str, choice: Candidates, configs: Sequence[Config]) -> Tuning | None:
         import triton
 
-        candidates = list(dict.fromkeys([*configs, *self._ownership.alternatives(launch, configs[0])]))
+        launch, candidates = choice.launch, list(dict.fromkeys([*configs, *choice.alternatives(configs[0])]))
         if len(candidates) == 1:
             return None
         contest = Contest(launch, candidates, self._source_digest(launch, configs), triton.__version__)

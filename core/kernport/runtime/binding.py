@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -77,7 +78,7 @@ class Binder:
     ) -> Runner:
         check_grid(self._profile, grid)
         self.grids.append(grid)
-        given = {**self._config.meta, **scalars}
+        given = ChainMap(scalars, dict(self._config.meta))
         wanted = parameters_of(function.fn)[len(tensors) :]
         values = {parameter.name: given.get(parameter.name, parameter.default) for parameter in wanted}
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from kernport.errors import BrokenBackendError, LaunchLimitError
-from kernport.records import Config, DeviceProfile, Kernel, Launch
+from kernport.records import DeviceProfile, Kernel, Launch
 from kernport.records.untimed import Untimed
+from kernport.runtime.candidates import Candidates
 from kernport.runtime.discovery import REFERENCE, find_known_device, find_plugin, working_plugins
 from kernport.runtime.plugin import Plugin
 from kernport.runtime.plumbing import Runtime
-from kernport.runtime.scope import Scope
-from kernport.tuning.candidates import candidate_configs, neighbours
-from kernport.tuning.tables import layered
+from kernport.runtime.scope import Scope, current_scope
+from kernport.tuning.tables import Table
 
-DEFAULT_WARPS = 4
+_trials: dict[int | None, Table] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +29,15 @@ class Ownership:
     plugins: Sequence[Plugin]
     """The owner and those that extend it, in the order in which they are asked."""
     simulated: bool
+    observer: int | None = None
 
     @classmethod
     def of(
-        cls, owner: Plugin, profile: DeviceProfile, *, simulated: bool, preferred: Plugin | None = None
-    ) -> Ownership:
+        cls, owner: Plugin, profile: DeviceProfile, *, simulated: bool, preferred: Plugin | None = None,
+        observer: int | None = None,
+    ) -> Ownership:  # fmt: skip
         plugins = sorted(_with_extensions(owner), key=lambda plugin: plugin is not preferred)
-        return cls(owner=owner, profile=profile, plugins=plugins, simulated=simulated)
+        return cls(owner=owner, profile=profile, plugins=plugins, simulated=simulated, observer=observer)
 
     def runtime(self) -> Runtime:
         return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
@@ -58,40 +60,24 @@ class Ownership:
     def does_not_fit(self, error: Exception) -> bool:
         return isinstance(error, LaunchLimitError) or self.runtime().does_not_fit(error)
 
-    def configs(self, launch: Launch) -> list[Config]:
-        """The configs to try, best first, each with a warp count."""
-        tables = (plugin.ask("kernport_tuning_table", profile=self.profile) or {} for plugin in self.plugins)
-        pinned, general = candidate_configs(launch, layered(tables, launch.kernel.name))
-        configs = [*self._made_legal(launch, pinned), *self.pruned(launch, general)]
-        return list(dict.fromkeys(self._with_warps(launch, config) for config in configs))
-
-    def alternatives(self, launch: Launch, config: Config) -> list[Config]:
-        """Legal configs near this one, for the autotuner."""
-        legal = self._made_legal(launch, neighbours(launch, config))
-        return [self._with_warps(launch, other) for other in legal]
-
-    def _made_legal(self, launch: Launch, configs: Sequence[Config]) -> Iterator[Config]:
-        """Each as nearly as the pruners let it stand, even where they would prefer another."""
-        for config in configs:
-            pruned = self.pruned(launch, [config])
-            same_tile = [other for other in pruned if other.meta == config.meta]
-            yield from [config] if config in pruned else (same_tile or pruned)[:1]
-
-    def pruned(self, launch: Launch, configs: Sequence[Config]) -> Sequence[Config]:
-        # The owner knows the hardware's limits, so it has the last word.
-        for plugin in sorted(self.plugins, key=lambda plugin: plugin is self.owner):
-            if configs:
-                pruned = plugin.ask("kernport_prune_configs", launch=launch, configs=list(configs))
-                configs = configs if pruned is None else pruned
-        return configs
-
-    def _with_warps(self, launch: Launch, config: Config) -> Config:
-        if config.num_warps is not None:
-            return config
+    def candidates(self, launch: Launch) -> Candidates:
+        tables = {"the table on trial": _trials.get(self.observer, {})}
         for plugin in self.plugins:
-            if (warps := plugin.ask("kernport_num_warps", launch=launch, config=config)) is not None:
-                return replace(config, num_warps=warps)
-        return replace(config, num_warps=min(DEFAULT_WARPS, self.profile.max_warps))
+            table = plugin.ask("kernport_tuning_table", profile=self.profile)
+            tables[f"the table of the plugin {plugin.name!r}"] = table or {}
+        return Candidates(launch, self.plugins, self.owner, tables)
+
+
+@contextmanager
+def on_trial(table: Table) -> Iterator[None]:
+    """Puts a table before all others. It holds within the current observation, which has plans of its own."""
+    observer = current_scope().observer
+    assert observer, "outside an observation, the table's plans would outlive it"
+    _trials[observer] = table
+    try:
+        yield
+    finally:
+        del _trials[observer]
 
 
 @cache
@@ -111,15 +97,16 @@ def find_ownership(device: torch.device, scope: Scope, backend: str | None = Non
     # A plugin may be set aside inside a scope that names it, and that must not stop the ops.
     with suppress(BrokenBackendError):
         preferred = find_plugin(backend) if backend else None
+    owned = partial(Ownership.of, preferred=preferred, observer=scope.observer)
     if scope.simulate and device.type == "cpu":
         with suppress(BrokenBackendError):
             owner, profile = find_known_device(scope.simulate)
-            return Ownership.of(owner, replace(profile, **scope.limits), simulated=True, preferred=preferred)
+            return owned(owner, replace(profile, **scope.limits), simulated=True)
     owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
     for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
         if profile := owner.ask("kernport_match_device", device=device):
             profile = profile if scope.simulate else replace(profile, **scope.limits)
-            return Ownership.of(owner, profile, simulated=False, preferred=preferred)
+            return owned(owner, profile, simulated=False)
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernport.errors import KernelError, LaunchLimitError
+from kernport.errors import KernelError, LaunchLimitError, TableError
 from kernport.records import (
     Config,
     Launch,
@@ -67,7 +67,7 @@ def select(
             search = _Search(plan, problem, ownership, insists, preparer, autotuning)
             try:
                 chosen = search.run()
-            except KernelError:
+            except (KernelError, TableError):
                 if not _lost_a_plugin(ownership):
                     raise
             else:
@@ -133,7 +133,7 @@ class _Search:
             try:
                 if plan := self._try_kernel(plugin.name, launch):
                     return plan
-            except KernelError:
+            except (KernelError, TableError):
                 raise
             except Exception as error:
                 raise kernel_error(plugin.name, launch, None, error) from error
@@ -150,16 +150,20 @@ class _Search:
         faster = None if self._insists else kernel.library_is_faster
         if reason := faster(launch) if callable(faster) else faster:
             return self._settled(reason=f"the vendor's library is faster: {reason}")
-        configs = self._ownership.configs(launch)
+        candidates = self._ownership.candidates(launch)
+        configs = candidates.configs()
+        for reason, passed in candidates.passed_over.items():
+            self._refuse(backend, launch, reason, passed)
         if not configs:
             self._refuse(backend, launch, "the pruner left no config")
             return None
-        tuning = self._autotuning.settle(backend, launch, configs) if self._autotuning else None
+        tuning = self._autotuning.settle(backend, candidates, configs) if self._autotuning else None
         for config in dict.fromkeys([tuning.winner, *configs]) if tuning else configs:
             try:
                 runner, grids = self._prepare(launch, config)
             except Exception as error:
-                if not self._ownership.does_not_fit(error):
+                # A winner that is only a neighbour was timed on another call of the bucket.
+                if config in configs and not self._ownership.does_not_fit(error):
                     raise kernel_error(backend, launch, config, error) from error
                 self._refuse(backend, launch, f"{config} does not fit: {error}", config)
                 self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)

@@ -1,6 +1,6 @@
 """What pruners and heuristics must keep to, whichever config a call ends up with. Nothing is launched."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError, summarize
-from kernport.records import Config, Kernel, Launch, OpSpec
+from kernport.records import Kernel, Launch, OpSpec
 from kernport.runtime.binding import list_bindings
+from kernport.runtime.candidates import Candidates
 from kernport.runtime.ownership import Ownership
 from kernport.runtime.plan import Plan
 from kernport.testing.calls import example_call, extreme_calls, sample_call
@@ -59,9 +60,14 @@ def _tried(plan: Plan, claimed: Mapping[tuple[str, str], Kernel]) -> list[Launch
 
 
 def _faults(ownership: Ownership, launch: Launch) -> Iterator[str]:
-    configs = ownership.configs(launch)
-    if ownership.configs(launch) != configs:
+    candidates = ownership.candidates(launch)
+    configs = candidates.configs()
+    if ownership.candidates(launch).configs() != configs:
         yield "the same call got other configs the second time; pruners and heuristics must be pure"
+    candidates.tabled.check_every_entry()
+    for reason, passed in candidates.passed_over.items():
+        if passed and not passed.source:
+            yield f"with no table, {reason}"
     for config in configs:
         try:
             list_bindings(launch, config)
@@ -71,14 +77,15 @@ def _faults(ownership: Ownership, launch: Launch) -> Iterator[str]:
             if not ownership.does_not_fit(error):
                 yield f"{config} cannot launch: {summarize(error)}"
     if ownership.owner.has("kernport_prune_configs"):
-        yield from _pruner_faults(ownership, launch, launch.kernel.schedule.configs(launch)[:1])
+        yield from _pruner_faults(candidates)
 
 
-def _pruner_faults(ownership: Ownership, launch: Launch, defaults: Sequence[Config]) -> Iterator[str]:
+def _pruner_faults(candidates: Candidates) -> Iterator[str]:
     """Any plugin may bring a table, so the owner's pruner must stand up to any tile."""
+    launch, defaults = candidates.launch, candidates.validity.defaults[:1]
     offered = [config.with_meta(**dict.fromkeys(launch.tile_axes, _OVERSIZE)) for config in defaults]
     before = deepcopy(offered)
-    for config in ownership.pruned(launch, offered):
+    for config in candidates.pruned(offered):
         if not launch.fits_on_chip(config):
             needed, budget = launch.on_chip_bytes(config), launch.profile.budget_bytes
             yield f"offered too large a tile, the pruner kept {config}: {needed} on-chip bytes of {budget}"

@@ -1,10 +1,14 @@
 """Calls that are alike enough to share a tuning result."""
 
-from collections.abc import Mapping
+import re
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernport.errors import TableError
+import torch
+
 from kernport.records import Launch, TensorInfo, dtype_name
+from kernport.records.config import ConfigKey
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import next_power_of_two
 
@@ -22,15 +26,36 @@ def bucket_of(launch: Launch) -> dict[str, Any]:
     }
 
 
-def is_in_bucket(launch: Launch, when: Mapping[str, Any]) -> bool:
-    """Whether the call has every value that `when` names."""
-    bucket = bucket_of(launch)
-    if unknown := sorted(when.keys() - bucket.keys()):
-        raise TableError(f"a table's `when` names {', '.join(unknown)}; choose from {', '.join(bucket)}")
+def is_in_bucket(bucket: Mapping[str, Any], when: Mapping[str, Any]) -> bool:
+    """Whether the bucket has every value that `when` names."""
     return all(
-        bucket[key] == (next_power_of_two(value) if isinstance(value, int) else value)
+        bucket[key] == (_one_or_each(value.split("/")) if key in _WORDS else next_power_of_two(value))
         for key, value in when.items()
     )
+
+
+def condition_fault(key: str, value: Any) -> str | None:
+    """Why no call could meet this part of a `when`."""
+    if key not in _WORDS:
+        return ConfigKey().fault(f"when's {key}", value)
+    is_valid, examples = _WORDS[key]
+    if isinstance(value, str) and all(map(is_valid, value.split("/"))):
+        return None
+    return f"when's {key} must be such as {examples}, or several joined with /, not {reprlib.repr(value)}"
+
+
+def _is_dtype(name: str) -> bool:
+    dtype = vars(torch).get(name)
+    return isinstance(dtype, torch.dtype) and dtype_name(dtype) == name
+
+
+_WORDS: Mapping[str, tuple[Callable[[str], object], str]] = {
+    "dtype": (_is_dtype, "float32 or bfloat16"),
+    "layout": (
+        re.compile(r"strided|(inner|axis\d+)(-unaligned)?").fullmatch,
+        "inner, inner-unaligned, axis0 or strided",
+    ),
+}
 
 
 def _one_or_each(values: list[str]) -> str:

@@ -1,26 +1,13 @@
 """From a kernel's defaults and a tuning table to the configs that pruners choose among."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from kernport.records import Config, Launch
-from kernport.tuning.buckets import is_in_bucket
-
-
-def candidate_configs(launch: Launch, tabled: Sequence[Config]) -> tuple[list[Config], list[Config]]:
-    """The table's configs for this very bucket, and those for any call, or else the kernel's defaults."""
-    defaults = launch.kernel.schedule.configs(launch)
-    pinned = [config for config in tabled if config.when and is_in_bucket(launch, config.when)]
-    general = [config for config in tabled if not config.when]
-    return (
-        [_completed(launch, config, defaults[0]) for config in pinned],
-        [_completed(launch, config, defaults[0]) for config in general] or list(defaults),
-    )
 
 
 def neighbours(launch: Launch, config: Config) -> list[Config]:
     """Configs that differ in the warp count, or in one tile axis with or without the warps following it."""
-    warps = config.num_warps or 1
+    config, warps = replace(config, source=""), config.num_warps or 1
     near = [replace(config, num_warps=count) for count in (warps // 4, warps // 2, 2 * warps, 4 * warps)]
     for axis, extent in launch.tile_axes.items():
         size = config.meta[axis]
@@ -32,7 +19,8 @@ def neighbours(launch: Launch, config: Config) -> list[Config]:
     return [other for other in near if 1 <= (other.num_warps or 0) <= launch.profile.max_warps]
 
 
-def _completed(launch: Launch, config: Config, default: Config) -> Config:
+def completed(launch: Launch, config: Config, default: Config) -> Config:
+    """A table's config, with the default's value for each key that it leaves out."""
     meta = {**default.meta, **config.meta}
     # `triton.Config` has no other place for a vendor's launch options, so tables put them among the META.
     options = {key: meta.pop(key) for key in launch.profile.launch_options if key in meta}

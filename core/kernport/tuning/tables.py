@@ -1,6 +1,8 @@
 """Tuning tables: candidate configs by kernel name."""
 
 import os
+import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from kernport.records import Config
 from kernport.tuning.table_entries import KEYWORDS, Entry, EntryError, entry_for, parse_entry
 
 MAX_CONFIGS = 100_000
+_MAX_SETTINGS = 5_000_000
 
 Table = Mapping[str, Sequence[Config]]
 
@@ -23,13 +26,14 @@ def load_table(path: str | os.PathLike[str]) -> dict[str, list[Config]]:
         table[kernel] = []
         for number, entry in enumerate(entries, 1):
             with _located(path, kernel, number):
-                table[kernel] += entry.configs()
+                table[kernel] += entry.configs(entry_source(path, kernel, number))
     return table
 
 
 def load_layers(folder: str | os.PathLike[str], *names: str) -> dict[str, list[Config]]:
     """Layer those of the tables `<folder>/<name>.yaml` that exist, the most specific first."""
     paths = [Path(folder, f"{name}.yaml") for name in names]
+    _check_file_names(Path(folder), [path for path in paths if not path.exists()])
     if not any(path.exists() for path in paths):
         raise TableError(f"{folder} has none of {', '.join(path.name for path in paths)}")
     tables = [load_table(path) for path in paths if path.exists()]
@@ -47,12 +51,25 @@ def layered(tables: Iterable[Table], kernel: str) -> list[Config]:
     return configs
 
 
+def entry_source(table: Path | str, kernel: str, number: int) -> str:
+    return f"{table}: kernel {kernel!r}, entry {number}"
+
+
 def save_table(table: Table, path: Path, comment: str) -> None:
     """Write a new file that `load_table` reads back as `table`."""
     from kernport.tuning.table_file import write_table_file
 
     document = {kernel: list(map(entry_for, configs)) for kernel, configs in table.items()}
     write_table_file(path, document, comment)
+
+
+def _check_file_names(folder: Path, absent: Sequence[Path]) -> None:
+    """A layer is optional, so one saved as `SM90.yml` would be missed without a word."""
+    meant = {re.sub(r"[\W_]", "", path.stem.lower()): path.name for path in absent}
+    for path in folder.glob("*"):
+        stem = re.fullmatch(r"(.*)\.ya?ml(\.txt)?", path.name.lower())
+        if stem and (name := meant.get(re.sub(r"[\W_]", "", stem[1]))):
+            raise TableError(f"{path}: no layer has this name; did you mean {name}?")
 
 
 def _read_entries(path: Path) -> dict[str, list[Entry]]:
@@ -62,30 +79,38 @@ def _read_entries(path: Path) -> dict[str, list[Entry]]:
     document, anchored = read_table_file(path)
     if not isinstance(document, dict | None):
         raise TableError(
-            f"{path}: a table maps kernel names to lists of entries, but this is {document!r:.60}"
+            f"{path}: a table maps kernel names to lists of entries, but this is {reprlib.repr(document)}"
         )
     found: dict[str, list[Entry]] = {}
-    count = 0
+    count = settings = 0
     for kernel, entries in (document or {}).items():
-        if kernel in anchored and not _holds_entries(entries):
+        if kernel in anchored and not _holds_entries(entries, is_referred_to=anchored[kernel]):
             continue  # it stands there only to be referred to
         if not isinstance(kernel, str):
             raise TableError(f"{path}: the kernel name {kernel!r} is no string; put it in quotes")
         if not isinstance(entries, list | None):
-            raise TableError(f"{path}: kernel {kernel!r}: its entries must be a list, not {entries!r:.60}")
+            raise TableError(
+                f"{path}: kernel {kernel!r}: its entries must be a list, not {reprlib.repr(entries)}"
+            )
         found[kernel] = []
         for number, entry in enumerate(entries or (), 1):
             with _located(path, kernel, number):
-                found[kernel].append(parse_entry(entry))
-                count += found[kernel][-1].count()
+                found[kernel].append(parsed := parse_entry(entry))
+                count += parsed.count()
                 if count > MAX_CONFIGS:
                     raise EntryError(f"the table would expand past the limit of {MAX_CONFIGS:,} configs")
+                settings += parsed.count_settings()
+                if settings > _MAX_SETTINGS:
+                    raise EntryError(f"the table would expand past the limit of {_MAX_SETTINGS:,} values")
     return found
 
 
-def _holds_entries(value: Any) -> bool:
+def _holds_entries(value: Any, *, is_referred_to: bool) -> bool:
+    """If nothing refers to it, it also counts with a dash or a keyword missing, and is then an error."""
+    if isinstance(value, dict):
+        return "META" in value and not is_referred_to
     return isinstance(value, list) and any(
-        isinstance(item, dict) and (item.keys() & {*KEYWORDS, "meta"}) for item in value
+        isinstance(item, dict) and (item.keys() & {*KEYWORDS, "meta"} or not is_referred_to) for item in value
     )
 
 
@@ -94,4 +119,4 @@ def _located(path: Path, kernel: str, number: int) -> Iterator[None]:
     try:
         yield
     except EntryError as error:
-        raise TableError(f"{path}: kernel {kernel!r}, entry {number}: {error}") from None
+        raise TableError(f"{entry_source(path, kernel, number)}: {error}") from None
