@@ -27,6 +27,7 @@ from kernport.kernels.rows import (
 from kernport.kernels.tiles import block_columns, known_multiple, locate_rows
 from kernport.kernels.vectors import body_start, cut_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 __all__ = ["dense_starts", "load_wide", "row_starts"]
@@ -132,6 +133,8 @@ def block_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
 
 class Blockwise(Schedule):
     """For a kernel that works on one such tile at a time, and takes any call."""
+
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def tile_elements(self, launch: Launch) -> int:
         """The most that a tile should have, where the chip has room for them."""

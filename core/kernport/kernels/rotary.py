@@ -10,6 +10,7 @@ from kernport.kernels.blocks import load_wide
 from kernport.kernels.rows import all_tensors, elements_that_fit, index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _TILE_PAIRS = 1024
@@ -92,6 +93,8 @@ def rotary(
 
 
 class Rotary(Schedule):
+    config_keys = powers_of_two("BLOCK_TOKENS", "BLOCK_HEADS", "BLOCK_N")
+
     def configs(self, launch: Launch) -> list[Config]:
         sizes = launch.sizes
         one = Config(meta={"BLOCK_TOKENS": 1, "BLOCK_HEADS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})

@@ -27,6 +27,7 @@ from kernport.records import (
     Walk,
     merged,
 )
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
@@ -239,6 +240,8 @@ def bind_walk(
 
 class Walking(Schedule):
     """For kernels whose launches each shape their own tile, of `BLOCK` elements."""
+
+    config_keys = powers_of_two("BLOCK")
 
     def elements(self, launch: Launch) -> int:
         """The default `BLOCK`."""

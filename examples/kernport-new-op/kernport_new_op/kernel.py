@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
 from kernport.kernels.rows import all_tensors, limited_grid
+from kernport.tuning import powers_of_two
 
 
 @triton.jit
@@ -22,6 +23,8 @@ def squared_relu(
 
 
 class Flat(Schedule):
+    config_keys = powers_of_two("BLOCK_N")
+
     def configs(self, launch: Launch) -> list[Config]:
         return [Config(meta={"BLOCK_N": 2048})]
 

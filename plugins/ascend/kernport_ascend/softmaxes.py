@@ -30,6 +30,7 @@ from kernport.kernels.softmaxes.formulas import (
     normalize,
 )
 from kernport.kernels.tiles import block_columns, locate_rows
+from kernport.tuning import powers_of_two
 
 _VARY_WITH_SIZE = ["n_tiles", "n_rows", "last_block"]
 
@@ -106,6 +107,8 @@ def core_share_backward(
 
 
 class CoreShare(Schedule):
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
+
     def cannot(self, launch: Launch) -> str | None:
         if any(info.strides[2] != 1 for info in row_tensors(launch)):
             return "the rows are not contiguous"

@@ -17,6 +17,7 @@ from kernport.kernels.rows import tile_grid
 from kernport.kernels.running import run_sums
 from kernport.kernels.tiles import block_columns, known_multiple
 from kernport.kernels.vectors import still_packed
+from kernport.tuning import powers_of_two
 
 Tiles = tuple[tl.tensor, ...]
 
@@ -123,6 +124,8 @@ def resident_backward(
 
 
 class Resident(Schedule):
+    config_keys = powers_of_two("BLOCK_N")
+
     def cannot(self, launch: Launch) -> str | None:
         if launch.sizes["width"] <= _MAX_ONE_TILE_WIDTH:
             return "a row fits in one tile"
@@ -141,6 +144,9 @@ class Resident(Schedule):
         wastes_lanes = _count_tiles(launch, held) % 2
         return [held.with_meta(REREADS=True, BLOCK_N=8192 if has_room and not wastes_lanes else 4096)]
 
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        return "BLOCK_N must hold a whole vector" if config.meta["BLOCK_N"] < _run(launch) else None
+
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"]}
 
@@ -158,7 +164,7 @@ class Resident(Schedule):
         arguments |= {
             "GROUPED": launch.sizes["groups"] > 1,
             "TILES": _count_tiles(launch, config),
-            "RUN": min(arguments["VECTOR"], 16 // launch.tensor("x").dtype.itemsize),
+            "RUN": _run(launch),
         }
         return bind_parameter_sums(
             launch, config, bind, grid[0], lambda tensors: bind(resident_backward, grid, tensors, **arguments)
@@ -167,3 +173,8 @@ class Resident(Schedule):
 
 def _count_tiles(launch: Launch, config: Config) -> int:
     return ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
+
+
+def _run(launch: Launch) -> int:
+    """The elements of one load."""
+    return int(min(norm_arguments(launch)["VECTOR"], 16 // launch.tensor("x").dtype.itemsize))

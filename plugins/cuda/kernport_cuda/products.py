@@ -14,6 +14,7 @@ from kernport.kernels.products.finishing import bind_with_terms, finish_sums
 from kernport.kernels.products.operands import in_memory_order, is_transposed, with_packed_operands
 from kernport.kernels.products.tiled import Tiled, accumulate, choose_precision, place_tile
 from kernport.kernels.rows import limited_grid
+from kernport.tuning import ConfigKey
 from kernport_cuda.hopper import old_triton
 
 _WARP_GROUP_ROWS = 64
@@ -102,6 +103,8 @@ def _describe(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
 
 
 class Persistent(Tiled):
+    config_keys = Tiled.config_keys | {"PIECES": ConfigKey(choices=(1, 2, 4))}
+
     def cannot(self, launch: Launch) -> str | None:
         packed, (rows, columns, parts) = with_packed_operands(launch), self.tiling(launch)
         a, b, y = (packed.tensor(name) for name in "aby")
@@ -131,6 +134,13 @@ class Persistent(Tiled):
                 num_stages=min(6, room // launch.footprint(config).loaded),
             )
         ]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        if config.meta["PARTS"] > 1:
+            return "it does not split the depth, so PARTS must be 1"
+        if config.meta["BLOCK_N"] // config.meta["PIECES"] * launch.tensor("y").dtype.itemsize < 16:
+            return "a descriptor stores at least 16 bytes of a row, so there are too many PIECES"
+        return super().cannot_use(launch, config)
 
     def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         (rows, columns), step = self.tile(launch, config), config.meta["BLOCK_K"]

@@ -21,6 +21,7 @@ from kernport.kernels.class_losses.launches import bind_forward, live_tiles, los
 from kernport.kernels.in_place import through_its_input
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport.kernels.softmaxes.formulas import LOWEST, fold_block
+from kernport.tuning import powers_of_two
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
 
 
@@ -93,6 +94,8 @@ def column_loop_backward(
 
 class ColumnLoop(PerCore):
     """Takes any call."""
+
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
         return [Config(meta=dict(zip(("BLOCK_ROWS", "BLOCK_N"), least_tile(launch), strict=True)))]

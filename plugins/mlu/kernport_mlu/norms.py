@@ -23,6 +23,7 @@ from kernport.kernels.norms.formulas import (
 )
 from kernport.kernels.norms.launches import bind_parameter_sums, count_parameters, count_sums, norm_arguments
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
+from kernport.tuning import powers_of_two
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
 
 
@@ -86,6 +87,8 @@ def row_loop_backward(
 
 
 class RowLoop(PerCore):
+    config_keys = powers_of_two("BLOCK_ROWS")
+
     def cannot(self, launch: Launch) -> str | None:
         return None if launch.fits_on_chip(self.configs(launch)[0]) else "a row does not fit in NRAM"
 

@@ -14,6 +14,7 @@ from kernport.kernels.channel_norms.launches import (
     wraps,
 )
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
 _LINE_BYTES = 128
@@ -63,6 +64,8 @@ def _config(launch: Launch, channels: int, block_n: int, per_thread: int, **meta
 
 
 class _Sweeping(Schedule):
+    config_keys = powers_of_two("BLOCK_CHANNELS", "BLOCK_N", "DEPTH")
+
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         axes = {"BLOCK_N": longest_step(launch), "BLOCK_CHANNELS": self.most_channels(launch)}
         return dict(reversed(axes.items())) if launch.scalars["interleaved"] else axes
@@ -133,6 +136,10 @@ class Tiled(_Sweeping):
         filling = min(2048 // block_n, next_power_of_two(self.most_channels(launch)))
         return [_config(launch, max(_run(launch, _SECTOR_BYTES), filling), block_n, per_thread)]
 
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        terms = count_terms(launch)
+        return f"BLOCK_N must cover a channel's {terms} terms" if config.meta["BLOCK_N"] < terms else None
+
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_CHANNELS": self.most_channels(launch)}
 
@@ -168,6 +175,8 @@ class Looped(_Sweeping):
 
 class Split(_Sweeping):
     """Parts take the steps in turn, and a second sweep writes from the last back. It takes any call."""
+
+    config_keys = _Sweeping.config_keys | {"PARTS_PER_CORE": ConfigKey()}
 
     def most_channels(self, launch: Launch) -> int:
         return launch.sizes["channels"]

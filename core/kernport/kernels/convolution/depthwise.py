@@ -9,12 +9,15 @@ from kernport.kernels.convolution.packing import Operand, grouped, packed, permu
 from kernport.kernels.convolution.parts import finish_gradient, split_sum
 from kernport.kernels.convolution.windows import MOST_UNROLLED, TAPS_A_PROGRAM, slide, sum_taps
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _MOST_FILTERS = 8
 
 
 class Depthwise(Schedule):
+    config_keys = powers_of_two("BLOCK_CHANNELS", "BLOCK_PIXELS") | {"PARTS_PER_CORE": ConfigKey()}
+
     def cannot(self, launch: Launch) -> str | None:
         sizes = launch.sizes
         if sizes["channels"] > 1 or sizes["filters"] > _MOST_FILTERS:

@@ -30,6 +30,7 @@ from kernport.kernels.convolution.tiling import (
 )
 from kernport.kernels.dots import rounds_to_tf32
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div
 
 __all__ = ["Implicit"]
@@ -44,6 +45,8 @@ class Implicit(Schedule):
     A vendor's subclass may replace `add_product` or `add_correlation`, and keep the packing around them.
     `reads_planes` and `writes_planes` then say which of their operands may be planar.
     """
+
+    config_keys = powers_of_two(*AXES) | {"PARTS_PER_CORE": ConfigKey()}
 
     def configs(self, launch: Launch) -> list[Config]:
         return [default_config(launch)]

@@ -27,6 +27,7 @@ from kernport.kernels.walks import (
     walk_arguments,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, axes_of
+from kernport.tuning import ConfigKey
 
 # From here on, sorting the indices costs less than an atomic for each element.
 _SORTED_WIDTH = 32
@@ -92,6 +93,8 @@ def _moves_rows(launch: Launch) -> bool:
 
 class _Moving(Walking):
     """`RUN` is the most bytes of a row in one tile, where the indices pick among rows."""
+
+    config_keys = Walking.config_keys | {"RUN": ConfigKey()}
 
     def elements(self, launch: Launch) -> int:
         return 2048 if _moves_rows(launch) else 4096

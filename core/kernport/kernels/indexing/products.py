@@ -25,6 +25,7 @@ from kernport.kernels.walks import (
     widen,
 )
 from kernport.records import Bind, Config, Launch, Runner
+from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div
 
 
@@ -69,6 +70,8 @@ def multiply_tiles(
 
 
 class Product(Walking):
+    config_keys = Walking.config_keys | {"RUN": ConfigKey(), "LAPS": ConfigKey()}
+
     def elements(self, launch: Launch) -> int:
         return 4096
 

@@ -25,6 +25,7 @@ from kernport.kernels.norms.tiled import tile_footprint, tiled_backward
 from kernport.kernels.rows import all_tensors, count_rows, elements_that_fit, tile_grid
 from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _PROGRAMS_PER_CORE = 4
@@ -111,6 +112,8 @@ def looped_means(
 
 class Looped(Schedule):
     """Takes any call, so it comes last."""
+
+    config_keys = powers_of_two("BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})

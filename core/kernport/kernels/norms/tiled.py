@@ -24,6 +24,7 @@ from kernport.kernels.norms.launches import bind_parameter_sums, count_parameter
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_in_tile, rows_per_core, tile_grid
 from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
 _BACKWARD_REGISTER_BYTES = 32  # an element, with its addresses and temporaries
@@ -113,6 +114,8 @@ def tile_footprint(launch: Launch, block_rows: int, block_n: int) -> Footprint:
 
 
 class Tiled(Schedule):
+    config_keys = powers_of_two("BLOCK_ROWS")
+
     def cannot(self, launch: Launch) -> str | None:
         return None if launch.fits_on_chip(Config(meta={"BLOCK_ROWS": 1})) else "a row does not fit on chip"
 

@@ -23,6 +23,7 @@ from kernport.kernels.products.tiling import Tiling, choose_tiling
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 __all__ = ["Tiled", "accumulate", "choose_precision", "place_tile"]
@@ -149,6 +150,11 @@ class Tiled(Schedule):
     subclass may change `most_elements`, add to `arguments`, or bring a kernel of its own in `bind_product`.
     """
 
+    config_keys = powers_of_two("BLOCK_M", "BLOCK_N", "BLOCK_K") | {
+        "GROUP_M": ConfigKey(),
+        "PARTS": ConfigKey(),
+    }
+
     def most_elements(self, launch: Launch) -> int:
         """Of a tile. Up to half of a GPU's registers hold the sums; a scratchpad also holds the operands."""
         profile = launch.profile
@@ -180,6 +186,10 @@ class Tiled(Schedule):
         stages = max(1, min(_MOST_STAGES, profile.shared_bytes // ((rows + columns) * step * itemsize)))
         warps = 8 if rows * columns >= 128 * 128 else 4
         return [Config(meta={**meta, "PROGRAMS_PER_CORE": 0}, num_warps=warps, num_stages=stages)]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        band = config.meta["GROUP_M"] * ceil_div(launch.sizes["columns"], config.meta["BLOCK_N"])
+        return "32 bits cannot count the tiles of GROUP_M rows" if band >= 2**31 else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         rows, columns, parts = self.tiling(launch)

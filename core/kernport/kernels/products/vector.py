@@ -12,6 +12,7 @@ from kernport.kernels.products.parts import bind_in_parts, cut_depth
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _PROGRAMS_PER_SM = 4
@@ -48,6 +49,8 @@ def multiply_vector(
 
 class Streamed(Schedule):
     """It takes any call."""
+
+    config_keys = powers_of_two("BLOCK_N", "BLOCK_K") | {"PARTS": ConfigKey()}
 
     def configs(self, launch: Launch) -> list[Config]:
         b, profile, (depth, columns) = launch.tensor("b"), launch.profile, launch.tensor("b").shape[1:]

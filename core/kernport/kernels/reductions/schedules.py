@@ -14,6 +14,7 @@ from kernport.kernels.reductions.layouts import LINE_BYTES, TILES_PER_CORE, VECT
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.walks import Walking, has_vectors, walk_arguments
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo, Walk, dtype_name
+from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _LONG_ROW_BYTES = 16384
@@ -28,6 +29,10 @@ _LEAST_WIDTH_BY_VECTORS = 256
 
 
 class Reducing(Walking):
+    config_keys = Walking.config_keys | dict.fromkeys(
+        ("RUN", "STEPS", "UNROLL", "PARTS_PER_CORE"), ConfigKey()
+    )
+
     def elements(self, launch: Launch) -> int:
         if not has_vectors(launch):
             return 4096

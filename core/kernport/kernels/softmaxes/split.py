@@ -23,6 +23,7 @@ from kernport.kernels.softmaxes.sweeps import (
 )
 from kernport.kernels.tiles import locate_rows
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div
 
 _PROGRAMS_PER_CORE = 4
@@ -126,6 +127,8 @@ def split_backward(
 class Split(Swept):
     tile_elements = 4096
     run_bytes = 64
+
+    config_keys = Swept.config_keys | {"PARTS_IN_OUTPUT": ConfigKey(kind=bool)}
 
     def cannot(self, launch: Launch) -> str | None:
         block_rows, _ = self.tile(launch, self.configs(launch)[0])

@@ -24,6 +24,7 @@ from kernport.kernels.softmaxes.formulas import (
 )
 from kernport.kernels.tiles import block_columns
 from kernport.records import Config, Footprint, Launch, Schedule
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import next_power_of_two
 
 
@@ -105,6 +106,8 @@ class Swept(Schedule):
     tile_elements: int
     run_bytes: int
     """The contiguous run that a tile of interleaved rows should have."""
+
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "CACHE_HINTS": False})

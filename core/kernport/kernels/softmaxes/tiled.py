@@ -33,6 +33,7 @@ from kernport.kernels.tiles import (
     tile_offsets,
 )
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import next_power_of_two
 
 _SHORT_ROW = 1024
@@ -113,6 +114,8 @@ class _Tiled(Schedule):
 
 class MultiRow(_Tiled):
     """Many short rows a program, or neighbouring rows of a middle dim."""
+
+    config_keys = powers_of_two("BLOCK_ROWS")
 
     def cannot(self, launch: Launch) -> str | None:
         if launch.sizes["width"] > _SHORT_ROW and not rows_interleave(launch):

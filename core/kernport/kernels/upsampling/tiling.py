@@ -14,6 +14,7 @@ from kernport.kernels.rows import limited_grid
 from kernport.kernels.upsampling.pixels import SIZES
 from kernport.kernels.walks import has_vectors
 from kernport.records import Config, Footprint, Grid, Launch, Schedule, TensorInfo
+from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 BATCH, CHANNELS, HEIGHT, WIDTH = range(4)
@@ -168,6 +169,8 @@ def unroll_for(taps: int) -> int:
 
 class Resizing(Schedule):
     """For kernels whose launches each shape their own tile, of `BLOCK` elements."""
+
+    config_keys = powers_of_two("BLOCK", "PICKED")
 
     @abstractmethod
     def defaults(self, launch: Launch) -> Config:

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernport import Bind, Config, Footprint, Launch, LaunchLimitError, Runner, Schedule, TensorInfo, ceil_div
+from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo, ceil_div
 from kernport.kernels.rows import count_rows, row_tensors
 from kernport.kernels.softmaxes.formulas import (
     LOWEST,
@@ -30,7 +30,11 @@ from kernport.kernels.vectors import (
     still_packed,
     vector_arguments,
 )
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport_cuda.softmaxes.resident import overflows_cache, too_few_rows
+
+# The wait must end soon where the neighbours are not running.
+_MOST_POLLS = 2**16
 
 
 @triton.jit
@@ -211,6 +215,8 @@ def cooperative_backward(
 
 
 class Cooperative(Schedule):
+    config_keys = powers_of_two("BLOCK_N") | {"PATIENCE": ConfigKey(least=0, most=_MOST_POLLS)}
+
     def cannot(self, launch: Launch) -> str | None:
         if not overflows_cache(launch):
             return "one program and its share of L2 can hold a row"
@@ -227,6 +233,10 @@ class Cooperative(Schedule):
         block_n = 4096 if launch.sizes["width"] <= 64 * 4096 else 8192
         return [Config(meta={"BLOCK_N": block_n, "PATIENCE": 64}, num_warps=4)]
 
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        n_parts, threads = _count_parts(launch, config), _threads(launch, config)
+        return f"{threads} threads cannot poll {n_parts} parts" if n_parts > threads else None
+
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return (config.meta["BLOCK_N"],)
 
@@ -235,8 +245,6 @@ class Cooperative(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_parts, threads = _count_parts(launch, config), _threads(launch, config)
-        if n_parts > threads:
-            raise LaunchLimitError(f"{threads} threads cannot poll {n_parts} parts")
         slots = TensorInfo.dense([count_rows(launch) * n_parts], torch.int64)
         program = bind(
             cooperative_backward if launch.kernel.backward else cooperative_forward,

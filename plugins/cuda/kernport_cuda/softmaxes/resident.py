@@ -33,6 +33,7 @@ from kernport.kernels.vectors import (
     vector_arguments,
     vector_columns,
 )
+from kernport.tuning import ConfigKey, powers_of_two
 
 MIN_WIDTH = 513
 _MAX_NARROW_WIDTH = 16384
@@ -167,6 +168,8 @@ def resident_backward(
 
 
 class Resident(Schedule):
+    config_keys = powers_of_two("BLOCK_N") | {"HELD": ConfigKey()}
+
     def cannot(self, launch: Launch) -> str | None:
         if launch.sizes["width"] < MIN_WIDTH:
             return "the rows are too short for a warp each"
@@ -188,6 +191,10 @@ class Resident(Schedule):
         if cached or not _streamed_columns(launch, shared):
             return [shared]
         return [_wide_config(launch, programs_per_sm=1)]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        vector = vector_arguments(launch)["VECTOR"]
+        return f"BLOCK_N must hold a vector of {vector}" if config.meta["BLOCK_N"] < vector else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"]}

@@ -33,6 +33,7 @@ from kernport.kernels.softmaxes.formulas import (
     whole_tile_footprint,
 )
 from kernport.kernels.tiles import known_multiple, locate_rows
+from kernport.tuning import powers_of_two
 from kernport_cuda.softmaxes.resident import MIN_WIDTH
 
 _WARPS = 4
@@ -114,6 +115,8 @@ def short_backward(
 
 
 class Short(Schedule):
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
+
     def cannot(self, launch: Launch) -> str | None:
         width, profile = launch.sizes["width"], launch.profile
         if width >= MIN_WIDTH or (width % 16 == 0 and 4 * width >= 3 * next_power_of_two(width)):

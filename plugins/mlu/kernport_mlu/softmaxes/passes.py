@@ -20,6 +20,7 @@ from kernport.kernels.softmaxes.formulas import (
     input_gradient,
     normalize,
 )
+from kernport.tuning import powers_of_two
 from kernport_mlu.row_tiles import PerCore, columns_from, least_tile
 from kernport_mlu.softmaxes.nram import tile_footprint
 
@@ -83,6 +84,8 @@ def write_gradient(
 
 class TwoPass(PerCore):
     """The tiles of the schedules that are built from these passes. The pruner grows them."""
+
+    config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
         block_rows, _ = least_tile(launch)

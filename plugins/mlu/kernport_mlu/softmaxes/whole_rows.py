@@ -16,6 +16,7 @@ from kernport.kernels.softmaxes.formulas import (
     normalize,
 )
 from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.tuning import powers_of_two
 from kernport_mlu.row_tiles import (
     VARY_WITH_ROWS,
     PerCore,
@@ -74,6 +75,8 @@ def whole_rows_backward(
 
 class _RowLoop(PerCore):
     loops = True
+
+    config_keys = powers_of_two("BLOCK_ROWS")
 
     def cannot(self, launch: Launch) -> str | None:
         if reason := super().cannot(launch):
