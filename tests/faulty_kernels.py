@@ -232,6 +232,20 @@ class CountsOnTwoRows(ChecksItsTile):
         return ceil_div(rows, 2)
 
 
+class CountsOnTwoShortRows(CountsOnTwoRows):
+    """Only on short rows does it heed `ROWS`."""
+
+    def tile(self, launch, config):
+        return super().tile(launch, self.heeded(launch, config))
+
+    def prepare(self, launch, config, bind):
+        rows = self.heeded(launch, config).meta["ROWS"]
+        return super().prepare(launch, config, functools.partial(bind, ROWS=rows))
+
+    def heeded(self, launch, config):
+        return config if launch.sizes["width"] < 8 else config.with_meta(ROWS=2)
+
+
 class AllowsNoRows(ChecksItsTile):
     config_keys = {"ROWS": ConfigKey(least=0)}  # noqa: RUF012
 

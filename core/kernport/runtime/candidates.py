@@ -35,11 +35,7 @@ class Candidates:
 
     def configs(self) -> list[Config]:
         """The configs to try, best first, each with a warp count."""
-        defaults = self.validity.defaults
-        for config in defaults[:1]:  # a faulty schedule must raise here, and not in a plugin's hook
-            self.launch.tile(config)
-            self.launch.footprint(config)
-        pinned, general = self.tabled.configs()
+        defaults, (pinned, general) = self.validity.defaults, self.tabled.configs()
         self.passed_over |= dict.fromkeys(self.tabled.notes)
         found = [config for entry in pinned for config in self._usable([entry], self._made_legal(entry))]
         # A table changes speed, and so must not cost the call its kernel.
@@ -131,13 +127,15 @@ class Candidates:
         elif config and config.source:
             raise TableError(f"{config.source}: {cause}") from error
         else:
+            for offered in self._trail[0][1]:  # a faulty schedule raises here, as its kernel's error
+                self.launch.tile(offered)
+                self.launch.footprint(offered)
             plugin.set_aside(str(error))
 
-    def _is_read(self, name: str, value: object) -> bool:
-        """Plans the call with this key, and sees whether a pruner, the schedule or a launch looks it up."""
+    def _is_read(self, config: Config, name: str) -> bool:
+        """Plans the call, and sees whether a pruner, the schedule or a launch looks the key up."""
         key = _WatchedKey(name)
-        default = self.validity.defaults[0]
-        configs = [replace(default, meta={**default.meta, key: value})]
+        configs = [replace(config, meta={key if k == name else k: v for k, v in config.meta.items()})]
         # Only the look-up counts here. A config that fails does so again in its turn, and is then blamed.
         with suppress(Exception):
             for plugin in self._pruners:

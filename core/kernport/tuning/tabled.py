@@ -17,7 +17,7 @@ from kernport.tuning.validity import COUNTS, Validity
 class Tabled:
     """`tables` are by who brought them, the first layer first.
 
-    `is_read` says whether the kernel or a pruner has a use for a key that no default has, with such a value.
+    `is_read` says whether the kernel or a pruner has a use for one of a config's keys.
     """
 
     def __init__(
@@ -25,7 +25,7 @@ class Tabled:
         launch: Launch,
         validity: Validity,
         tables: Mapping[str, Table],
-        is_read: Callable[[str, object], bool],
+        is_read: Callable[[Config, str], bool],
     ) -> None:
         self._launch, self._validity, self._tables, self._is_read = launch, validity, tables, is_read
         self._known = {*validity.keys, *launch.profile.launch_options}
@@ -43,12 +43,21 @@ class Tabled:
         conditional = [entry for entry in self._entries if entry.when]
         pinned = list(self._in_bucket(conditional)) if conditional else []
         general = [entry for entry in self._entries if not entry.when]
-        return list(map(self._checked, pinned)), list(map(self._checked, general))
+        return list(self._trusted(pinned)), list(self._trusted(general))
 
     def check_every_entry(self) -> None:
         """Also those for other buckets."""
         for entry in self._entries:
             self._checked(entry)
+
+    def _trusted(self, entries: Sequence[Config]) -> Iterator[Config]:
+        """With neither a default nor a statement, a key's 0 may as well mean an empty tile as "off"."""
+        for config in map(self._checked, entries):
+            unstated = {name: v for name, v in config.meta.items() if name not in self._validity.keys}
+            if zeros := [name for name, value in unstated.items() if value == 0 and value is not False]:
+                self.notes.append(f"{config.source}: the kernel's config_keys do not allow {zeros[0]} a 0")
+            else:
+                yield config
 
     def _in_bucket(self, entries: Sequence[Config]) -> Iterator[Config]:
         bucket = bucket_of(self._launch)
@@ -69,19 +78,20 @@ class Tabled:
 
     def _checked(self, entry: Config) -> Config:
         config = completed(self._launch, entry, self._validity.defaults[0])
-        faults = (
-            *(self._key_fault(name, value) for name, value in entry.meta.items() if name not in self._known),
-            *(self._option_fault(entry, name) for name in entry.options),
-            self._validity.fault(config),
-        )
-        if fault := next(filter(None, faults), None):
+        if fault := next(filter(None, self._faults(entry, config)), None):
             raise TableError(f"{entry.source}: {fault}")
         return config
 
-    def _key_fault(self, name: str, value: object) -> str | None:
+    def _faults(self, entry: Config, config: Config) -> Iterator[str | None]:
+        """The values go first, for a config with a bad one cannot be planned to see which keys are read."""
+        yield self._validity.fault(config)
+        yield from (self._option_fault(entry, name) for name in entry.options)
+        yield from (self._key_fault(config, name) for name in entry.meta if name not in self._known)
+
+    def _key_fault(self, config: Config, name: str) -> str | None:
         if name in COUNTS:
             return f"{name} belongs beside META, not in it"
-        if isinstance(name, str) and self._is_read(name, value):
+        if isinstance(name, str) and self._is_read(config, name):
             self._known.add(name)
             return None
         spelt = {known.lower(): known for known in self._known}

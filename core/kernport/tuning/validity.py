@@ -39,7 +39,7 @@ class Validity:
     def pruners_fault(self, config: Config) -> str | None:
         """A pruner may know that its vendor's kernel takes a 0, though the defaults do not show it."""
         certain = {name: v for name, v in config.meta.items() if name in self._stated or name in self._floors}
-        return self.fault(replace(config, meta=certain))
+        return self.fault(replace(config, meta=certain, options={}))
 
     def unrounded(self, config: Config) -> str | None:
         """The fault of a config that no pruner has made powers of two."""

@@ -215,7 +215,7 @@ def cooperative_backward(
 
 
 class Cooperative(Schedule):
-    config_keys = powers_of_two("BLOCK_N") | {"PATIENCE": ConfigKey(least=0, most=_MOST_POLLS)}
+    config_keys = powers_of_two("BLOCK_N") | {"PATIENCE": ConfigKey(most=_MOST_POLLS)}
 
     def cannot(self, launch: Launch) -> str | None:
         if not overflows_cache(launch):
