@@ -12,6 +12,7 @@ from general_calls import GENERAL_OPS
 from kernport.testing.accuracy import find_inaccuracy
 from kernport.testing.conformance import cases, run_case, unreached_kernels
 from kernport.testing.targets import find_targets
+from kernport.testing.variations import Variations
 from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
@@ -21,6 +22,8 @@ WITH_BACKWARD = {op.name for op in kernport.list_ops() if op.spec.backward is no
 
 def is_wanted(case):
     """In the simulator, the absent vendors' tests give the general ops their other dtypes."""
+    if isinstance(case.sample, Variations):
+        return False
     return HAS_GPU or case.op not in GENERAL_OPS or case.dtype not in (torch.float32, torch.float16)
 
 
@@ -36,6 +39,34 @@ def test_cuda_backend_matches_pytorch(case):
     if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
         own = outcome.kernels & {kernel.name for kernel in BEST_KERNELS if kernel.op == case.op}
         assert len(own) == 1 + has_backward_kernel(case)
+
+
+def config_cases(targets, is_chosen=lambda kernel: True):
+    """One for each schedule and stage: a family of ops shares its own, and vendors the portable ones."""
+    found = {}
+    for target in targets:
+        kernels = {kernel.name: kernel for kernel in target.kernels().values()}
+        for case in cases(target):
+            if isinstance(case.sample, Variations) and is_chosen(kernel := kernels[case.sample.kernel]):
+                found.setdefault((kernel.code, kernel.backward), case)
+    return [pytest.param(case, id=f"{case.target.backend}-{case.sample.kernel}") for case in found.values()]
+
+
+SIMULATED = sorted(find_targets(hardware=False), key=lambda target: target.backend != "cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", config_cases(SIMULATED))
+def test_no_config_key_changes_a_result(case):
+    outcome = run_case(case)
+    assert (outcome.status, outcome.kernels) == ("passed", {case.sample.kernel}), "; ".join(outcome.problems)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("case", config_cases([BEST_TARGET], lambda k: k.uses_dot or not k.portable))
+def test_no_config_key_changes_a_result_where_warps_and_matrix_units_are_real(case):
+    test_no_config_key_changes_a_result(case)
 
 
 @pytest.mark.quick

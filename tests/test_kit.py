@@ -94,6 +94,41 @@ def test_processes_give_the_same_report_as_one(install, run):
     assert (alone["ok"], alone["targets"][0]["kernels"]) == (False, ["own"])
 
 
+@pytest.mark.parametrize("place", PLACES, ids=["simulated", "gpu"][: len(PLACES)])
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ("ChecksItsTile", None),
+        ("TrustsItsTile", r"with BLOCK_N=\d+, at .*, float32.*: output 0 is nan"),
+        ("CountsOnTwoRows", "with ROWS=1, at .*: output 0 is nan"),
+        ("CountsOnTwoShortRows", "with ROWS=1, at .*: output 0 is nan"),
+        ("AllowsNoRows", "with ROWS=0, at .*ZeroDivisionError"),
+    ],
+)
+def test_config_key_that_changes_a_result_is_named(install, run, place, fault, complaint):
+    install("acme", place + only(fault), priority=1)
+    code, out, _ = run(f"{SOFTMAX} --dtype float32")
+    assert (code, re.findall("failed: (.*)", out)) == (
+        (1, ["softmax, float32, configs of own"]) if complaint else (0, [])
+    )
+    if complaint:
+        code, again, _ = run(re.search("repeat with: kernport (.*)", out)[1])
+        assert (code, "0 passed, 1 failed" in again, bool(re.search(complaint, again))) == (1, True, True)
+
+
+@pytest.mark.parametrize("kernel", ["batch_norm_tiled", "weight_norm_backward_tiled"])
+def test_shipped_kernel_fails_without_its_statement_of_what_a_call_needs(monkeypatch, kernel):
+    (case,) = cases(Target(backend="cuda", simulated="h100"), name=f"configs of {kernel}")
+    assert run_case(case).status == "passed"
+    monkeypatch.delattr("kernport.kernels.channel_norms.schedules.Tiled.cannot_use")
+    assert re.match(r"with BLOCK_N=\d+", run_case(case).problems[0])
+
+
+def test_wrong_entry_fails_though_no_sample_is_in_its_bucket(install):
+    install("acme", VENDOR + table(softmax_looped="Config(meta={'BLOCK_N': 0}, when={'rows': 2**30})"))
+    assert "entry 1: BLOCK_N must be at least 1" in broken_rules()
+
+
 NEVER_ACCEPTS = kernels("[Kernel(name='own', op='softmax', code='faulty_kernels:NeverAccepts')]")
 
 
@@ -132,6 +167,7 @@ def test_config_over_budget_fails_even_though_the_next_one_would_run(install, ru
         (pruner("tuning.keep_or_shrink(launch, configs, Launch.fits_on_chip)"), None),
         (pruner("configs"), "offered too large a tile, the pruner kept"),
         (pruner("[Config()]"), "KeyError: 'BLOCK_ROWS'"),
+        (pruner("[c.with_meta(BLOCK_ROWS=n) for c in configs for n in (3, 1)]"), "a power of two, not 3"),
         (pruner("[c.meta.update(BLOCK_ROWS=1, BLOCK_N=8) or c for c in configs]"), "a config in place"),
         ("turns = [1, 2] * 999" + hook("num_warps(launch, config)", "turns.pop()"), "must be pure"),
         (hook("num_warps(launch, config)", "3"), "num_warps=3 is no power of two"),
@@ -200,6 +236,13 @@ def test_pytest_plugin_gives_each_case_a_test_and_sums_them_up_across_workers(in
         r"\(simulated\): (\d+) passed, (\d+) failed, (\d+) skipped", out
     ).groups()
     assert f"{failed} failed, {passed} passed, {skipped} skipped" in out
+
+
+@pytest.mark.slow
+def test_pytest_plugin_has_a_test_for_each_kernels_configs(install, pytest_on):
+    install("acme", KNOWS_A_CHIP + only("TrustsItsTile"))
+    code, out = pytest_on("acme", "-k", "configs")
+    assert (code, "FAILED test_backend.py::acme::chip-softmax-float32-configs of own" in out) == (1, True)
 
 
 @pytest.mark.slow

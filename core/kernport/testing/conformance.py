@@ -11,20 +11,23 @@ import torch
 
 from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
 from kernport.ops.catalog import find_operator
-from kernport.records import ErrorSample, Kernel, MakeTensor, Needless, Sample, dtype_name
+from kernport.records import ErrorSample, MakeTensor, Needless, Sample, dtype_name
 from kernport.runtime.observation import Observation, observing
+from kernport.runtime.ownership import on_trial
 from kernport.runtime.plan import Plan
 from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.fences import Fences
 from kernport.testing.rules import Rules, broken_rules
 from kernport.testing.targets import Target
+from kernport.testing.variations import REFUSALS, Variations, choose_trials
+from kernport.tuning.tables import Table
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
     target: Target
     op: str
-    sample: Sample | ErrorSample | Rules
+    sample: Sample | ErrorSample | Rules | Variations
     dtype: torch.dtype
 
     def __str__(self) -> str:
@@ -36,7 +39,8 @@ class Case:
         words = ["kernport", "check", "--backend", self.target.backend]
         words += ["--simulate", self.target.simulated] if self.target.simulated else []
         words += ["--op", self.op, "--dtype", dtype_name(self.dtype)]
-        return shlex.join([*words, "--case", self.sample.name] if isinstance(self.sample, Sample) else words)
+        runs_kernels = isinstance(self.sample, Sample | Variations)
+        return shlex.join([*words, "--case", self.sample.name] if runs_kernels else words)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,18 +60,19 @@ def cases(
 ) -> list[Case]:
     if op:
         find_operator(op)
-    ownership = target.ownership()
-    available = ownership.profile.dtypes if ownership else ()
-    claimed = {
-        (k.op, kind): None
-        for k in target.kernels().values()
-        for kind in ([kind for kind in k.dtypes if kind in available] if _takes_floats(k) else k.dtypes[:1])
-    }
+    claimed = [(kernel, dtypes) for kernel, dtypes in target.kernel_dtypes() if op in (None, kernel.op)]
     found = []
-    for claimed_op, claimed_dtype in claimed:
-        if op in (None, claimed_op) and dtype in (None, claimed_dtype):
+    for claimed_op, claimed_dtype in {(k.op, kind): None for k, dtypes in claimed for kind in dtypes}:
+        if dtype in (None, claimed_dtype):
             spec = find_operator(claimed_op).spec
-            samples: list[Sample | ErrorSample | Rules] = [*spec.samples, *spec.error_samples, Rules()]
+            # These plan for a small chip by themselves, and need each kernel in only one dtype.
+            varied = [k for k, kinds in claimed if (k.op, kinds[:1]) == (claimed_op, [claimed_dtype])]
+            samples: list[Sample | ErrorSample | Rules | Variations] = [
+                *spec.samples,
+                *spec.error_samples,
+                Rules(),
+                *(Variations(kernel=kernel.name) for kernel in varied if not target.limits),
+            ]
             found += [
                 Case(target=target, op=claimed_op, sample=sample, dtype=claimed_dtype)
                 for sample in samples
@@ -76,32 +81,28 @@ def cases(
     return found
 
 
-def _takes_floats(kernel: Kernel) -> bool:
-    """If so, it is checked in each, and its op's samples bring the integers."""
-    return any(dtype.is_floating_point for dtype in kernel.dtypes)
-
-
 def run_case(case: Case) -> Outcome:
     try:
         claimed = case.target.kernels()
-        outcome = _run(case, claimed.keys())
+        outcome = (_run_variations if isinstance(case.sample, Variations) else _run)(case, claimed.keys())
         case.target.ownership()  # raises if a hook has failed meanwhile, and left the case to the reference
     except BrokenBackendError as error:
         return Outcome(case=case, status="failed", problems=[str(error)], is_fatal=True)
     return outcome
 
 
-def _run(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
+def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None = None) -> Outcome:
     fences = Fences()
     # A backend may have a kernel for only one of an op's stages.
     observation = Observation(allocator=fences.allocator, falls_back=True)
-    with case.target.scope(), observing(observation) as plans:
+    with case.target.scope(), observing(observation) as plans, on_trial(table or {}):
         try:
             problems = _problems(case, fences)
         except NoKernelError as error:
             return Outcome(case=case, status="skipped", problems=[str(error)])
         except Exception as error:
-            problems = [str(error) if isinstance(error, KernportError) else summarize(error)]
+            is_refused = table and isinstance(error, REFUSALS)
+            problems = [] if is_refused else [_as_problem(error)]
     kernels = frozenset(
         plan.kernel for plan in plans if plan.kernel and (plan.backend, plan.kernel) in claimed
     )
@@ -114,8 +115,34 @@ def _run(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
     return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])
 
 
+def _run_variations(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
+    assert isinstance(case.sample, Variations)
+    kernel, problems, ran = case.sample.kernel, list[str](), set[str]()
+    try:
+        for subject, changes in choose_trials(case.target, find_operator(case.op).spec, kernel):
+            call = replace(case, target=subject.target, sample=subject.sample, dtype=subject.dtype)
+            unchanged = _run(call, claimed)
+            ran |= unchanged.kernels & {kernel}
+            if unchanged.status == "failed":
+                return Outcome(case=case, status="skipped", problems=[f"{kernel} fails with its own config"])
+            for change in changes:
+                if (outcome := _run(call, claimed, subject.table(change.config))).status == "failed":
+                    problems.append(f"with {change}, at {subject}: {outcome.problems[0]}")
+    except Exception as error:
+        problems.append(_as_problem(error))
+    if not (ran or problems):
+        return Outcome(case=case, status="skipped", problems=[f"no sample reaches {kernel}"])
+    return Outcome(
+        case=case, status="failed" if problems else "passed", problems=problems, kernels=frozenset(ran)
+    )
+
+
+def _as_problem(error: Exception) -> str:
+    return str(error) if isinstance(error, KernportError) else summarize(error)
+
+
 def _problems(case: Case, fences: Fences) -> list[str]:
-    if isinstance(case.sample, Rules):
+    if not isinstance(case.sample, Sample | ErrorSample):
         return broken_rules(case.target, find_operator(case.op).spec, case.dtype)
     make = tensor_maker(case.dtype, case.target.device)
     args = case.sample.arguments(lambda *shape: fences.around(make(*shape)))

@@ -56,6 +56,17 @@ class Target:
             if source is plugin or tunes_all or kernel.name in tabled or kernel.op in added
         }
 
+    def kernel_dtypes(self) -> list[tuple[Kernel, list[torch.dtype]]]:
+        """A kernel that takes floats is checked in each, and its op's samples bring the integers."""
+        ownership = self.ownership()
+        available = ownership.profile.dtypes if ownership else ()
+        return [
+            (kernel, [dtype for dtype in kernel.dtypes if dtype in available])
+            if any(dtype.is_floating_point for dtype in kernel.dtypes)
+            else (kernel, list(kernel.dtypes[:1]))
+            for kernel in self.kernels().values()
+        ]
+
     def table(self) -> Mapping[str, Any]:
         ownership, plugin = self.ownership(), discovery.find_plugin(self.backend)
         return (ownership and plugin.ask("kernport_tuning_table", profile=ownership.profile)) or {}
@@ -86,7 +97,7 @@ def find_targets(
             hosts = [place for other in infos for place in _places(other, simulated, hardware)[:1]]
             own = [replace(host, backend=backend) for host in hosts]
             own = [target for position, target in enumerate(own) if target not in own[:position]]
-        targets += [*own, *_as_small_chip(own)]
+        targets += [*own, *as_small_chip(own)]
     return targets
 
 
@@ -98,7 +109,7 @@ def _places(info: BackendInfo, simulated: str | None, hardware: bool) -> list[Ta
     ]
 
 
-def _as_small_chip(targets: Sequence[Target]) -> list[Target]:
+def as_small_chip(targets: Sequence[Target]) -> list[Target]:
     """The first of them, unless it is that small already."""
     ownership = targets[0].ownership() if targets else None
     if ownership and any(getattr(ownership.profile, name) > most for name, most in SMALL_CHIP.items()):
