@@ -14,6 +14,7 @@ from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale, scale_
 from kernport.kernels.linear_losses.schedules import Named, PartRunner, tail_shape
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.tuning import powers_of_two
 
 _VECTOR = 8
 
@@ -47,6 +48,8 @@ def finish_weight_gradient(
 
 
 class FusedTail(Scaled):
+    config_keys = powers_of_two("BLOCK_CLASSES", "BLOCK_HIDDEN", "BLOCK_TOKENS", "BLOCK_N")
+
     def cannot(self, launch: Launch) -> str | None:
         if not self.adds_tail(launch):
             return "the forward left no tail"
@@ -56,6 +59,10 @@ class FusedTail(Scaled):
     def configs(self, launch: Launch) -> list[Config]:
         product = {"BLOCK_CLASSES": 128, "BLOCK_HIDDEN": 256, "BLOCK_TOKENS": 32}
         return [Config(meta={**product, "BLOCK_N": 4096, "PROGRAMS_PER_CORE": 0}, num_warps=8, num_stages=5)]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        is_small = min(*self.tile(launch, config), config.meta["BLOCK_TOKENS"]) < 16
+        return "a matrix product needs at least 16 along each side" if is_small else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {}  # a product cannot shrink at will; where this one does not fit, `Scaled` runs

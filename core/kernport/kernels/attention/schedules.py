@@ -21,6 +21,7 @@ from kernport.kernels.attention.launches import (
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.sums import bind_finish_columns
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 __all__ = ["Attention", "Gradients", "Split", "Tiled"]
@@ -43,6 +44,8 @@ class Attention(Schedule):
     subclass of this, placed before one of the three schedules, may set `preferred_tile`, or have the steps
     read through tensor descriptors with `source_layout`.
     """
+
+    config_keys = powers_of_two("BLOCK_M", "BLOCK_N")
 
     def source_layout(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
         """How a tensor is bound that is read in such tiles: as it is, or as a `Descriptor` of them."""
@@ -152,6 +155,8 @@ class Tiled(Attention):
 class Split(Tiled):
     """The forward for few queries: each program takes a span of the keys, and a second launch merges."""
 
+    config_keys = Attention.config_keys | {"PARTS_PER_CORE": ConfigKey()}
+
     def cannot(self, launch: Launch) -> str | None:
         if launch.scalars["CAUSAL"]:
             return "causal queries see no more keys than there are queries"
@@ -164,6 +169,13 @@ class Split(Tiled):
 
     def configs(self, launch: Launch) -> list[Config]:
         return [config.with_meta(PARTS_PER_CORE=_PROGRAMS_PER_CORE) for config in super().configs(launch)]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        sizes, (n_parts, _) = launch.sizes, self._cut(launch, config)
+        part = (
+            sizes["batch"] * sizes["heads"] * sizes["queries"] * (padded_widths(launch)[1] + PART_TAIL.value)
+        )
+        return "32 bits cannot address so many parts" if n_parts * part >= 2**31 else None
 
     def _cut(self, launch: Launch, config: Config) -> tuple[int, int]:
         sizes, pack, (_, step) = launch.sizes, packed_heads(launch), self.tile(launch, config)

@@ -15,6 +15,7 @@ from kernport.kernels.linear_losses.schedules import (
 )
 from kernport.kernels.sums import loss_parts
 from kernport.records import Bind, Config, Launch
+from kernport.tuning import ConfigKey
 
 _GRADIENT_INPUTS = ("upstream", "x", "target", "weight", "stats", "totals")
 
@@ -62,7 +63,7 @@ class _ClassRows(HeadLoss):
 
 
 class Chunked(_ClassRows, ChunkedHead):
-    pass
+    config_keys = ChunkedHead.config_keys | {"FUSED_ROWS": ConfigKey(kind=bool)}
 
 
 class Recomputed(_ClassRows, RecomputedHead):

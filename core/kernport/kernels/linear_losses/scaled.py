@@ -15,6 +15,7 @@ from kernport.kernels.linear_losses.schedules import Named, PartRunner
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
 __all__ = ["Scaled", "gradient_scale", "scale_flags"]
@@ -58,6 +59,8 @@ def scale_gradient(
 
 class Scaled(Schedule):
     """A backend with a product of its own for the tail overrides `bind_tail`."""
+
+    config_keys = powers_of_two("BLOCK_N") | {"SLAB_ELEMENTS": ConfigKey()}
 
     def cannot(self, launch: Launch) -> str | None:
         return None if _wanted(launch) else "the forward computed no gradient"

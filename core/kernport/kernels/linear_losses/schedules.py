@@ -20,6 +20,7 @@ from kernport.kernels.linear_losses.products import input_gradient, project, wei
 from kernport.kernels.rows import rows_per_core
 from kernport.kernels.sums import bind_finish_loss, loss_parts
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
+from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div, padded_width
 
 __all__ = ["Named", "PartRunner", "tail_shape"]
@@ -38,6 +39,8 @@ class HeadLoss(Blockwise):
     models: tuple[str, ...] = ("",)
     """The prefix of each model's tensors."""
     part_kinds: int
+
+    config_keys = Blockwise.config_keys | {"HELD_LOGITS": ConfigKey()}
 
     @abstractmethod
     def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
