@@ -298,6 +298,15 @@ def test_table_may_bring_the_keys_that_the_defaults_lack(install, monkeypatch):
     assert plans[0].config.meta == {"ROWS": 4, "BLOCK_N": 128}
 
 
+def test_error_of_a_launch_names_the_table_behind_its_config(install):
+    own_kernel(install, "Config(meta={'ROWS': 3})")
+    with (
+        kernport.simulate("chip"),
+        pytest.raises(kernport.KernelError, match=r"power of 2.*table of the plugin"),
+    ):
+        softmax(X, -1)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -67,5 +67,6 @@ def kernel_error(
 ) -> KernelError:
     kernel = launch.kernel
     settings = f" with {config}" if config else ""
+    source = f" (from {config.source})" if config and config.source else ""
     cause = str(error) if isinstance(error, KernelError) else summarize(error)
-    return kind(f"{kernel.op}: kernel {kernel.name} of backend {backend} failed{settings}: {cause}")
+    return kind(f"{kernel.op}: kernel {kernel.name} of backend {backend} failed{settings}: {cause}{source}")
