@@ -257,6 +257,8 @@ def own_kernel(install, config, schedule="TrustsItsTile", more=""):
         ("meta={'ROWS': [2]}", r"ROWS must be an integer, not \[2\]"),
         ("meta={'IDLE': -1}", "IDLE must be at least 0"),
         ("meta={'ROW': 2}", "the kernel has no config key 'ROW'"),
+        ("meta={'ROWS': 2, 'ROW': 2}", "the kernel has no config key 'ROW'"),
+        ("meta={'TILE_K': 2}", "the kernel has no config key 'TILE_K'"),
         ("meta={'num_warps': 2}", "num_warps belongs beside META"),
         ("num_warps=0", "num_warps must be at least 1"),
         ("num_warps='4'", "num_warps must be an integer"),
@@ -272,6 +274,15 @@ def test_kernel_that_states_nothing_is_protected_and_a_hooks_table_names_its_plu
     place = "the table of the plugin 'acme': kernel 'own', entry 1"
     with kernport.simulate("chip"), pytest.raises(TableError, match=f"{place}: {cause}"):
         softmax(X, -1)
+
+
+def test_stored_entry_may_keep_another_librarys_key_beside_the_kernels(install):
+    own_kernel(install, "Config(meta={'ROWS': 2, 'TILE_K': 64})")
+    with kernport.simulate("chip"):
+        plan = kernport.explain("softmax", X, -1).forward
+        assert_close(softmax(X, -1), X.softmax(-1))
+    assert (plan.kernel, plan.config.meta["ROWS"]) == ("own", 2)
+    assert "has no config key 'TILE_K'" in plan.refusals[0].reason
 
 
 @pytest.mark.parametrize("key", ["IDLE", "SPARE", "HINT"], ids=["schedule", "function", "pruner"])

@@ -45,7 +45,7 @@ def run_on_chip(x=X):
         ("import sys" + hook("backend()", "sys.exit()"), {"backend": False}, "backend raised SystemExit"),
         (hook("match_device(device)", "True"), {}, "must return a DeviceProfile"),
         (KNOWS_A_CHIP + kernels("['softmax']"), {}, "must return a list of Kernels"),
-        (hook("a_future_hook()", "1"), {"api_version": 2}, "needs plugin API version 2"),
+        (hook("a_future_hook()", "1"), {"api_version": 99}, "needs plugin API version 99"),
         ("", {"api_version": "1"}, "integer"),
         ("def kernport_kernels(profile): return []", {}, "kernport_kernels lacks @kernport.hookimpl"),
         ("", {"backend": False}, "no kernport_backend hook"),

@@ -24,7 +24,7 @@ from kernport.testing.calls import example_call, sample_call
 from kernport.testing.targets import SMALL_CHIP, Target
 
 HEADER = """\
-# The public API. What is not listed may change; what is listed stays, and may only gain optional parts.
+# The public API. What is not listed may change; what is listed stays, or CHANGELOG.md has the step.
 # `make reference` writes this file. tests/test_json_keys.py has the keys of the commands' JSON.
 """
 _PACKAGES = ("kernport", "kernport.ops", "kernport.nn", "kernport.tuning", "kernport.testing")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)

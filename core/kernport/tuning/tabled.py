@@ -86,9 +86,10 @@ class Tabled:
         """The values go first, for a config with a bad one cannot be planned to see which keys are read."""
         yield self._validity.fault(config)
         yield from (self._option_fault(entry, name) for name in entry.options)
-        yield from (self._key_fault(config, name) for name in entry.meta if name not in self._known)
+        yield from (self._key_fault(entry, config, name) for name in entry.meta if name not in self._known)
 
-    def _key_fault(self, config: Config, name: str) -> str | None:
+    def _key_fault(self, entry: Config, config: Config, name: str) -> str | None:
+        """An entry that came from FlagGems' table may keep keys of its own, beside those that were renamed."""
         if name in COUNTS:
             return f"{name} belongs beside META, not in it"
         if isinstance(name, str) and self._is_read(config, name):
@@ -96,6 +97,9 @@ class Tabled:
             return None
         spelt = {known.lower(): known for known in self._known}
         nearest = get_close_matches(str(name).lower(), spelt, n=1, cutoff=0.8)
+        if not (nearest or meant_by(str(name), self._known)) and self._known & entry.meta.keys():
+            self.notes.append(f"{entry.source}: the kernel has no config key {name!r}")
+            return None
         hint = f"did you mean {spelt[nearest[0]]!r}? " if nearest else ""
         return f"the kernel has no config key {name!r}; {hint}it has {', '.join(self._validity.keys)}"
 

@@ -16,7 +16,7 @@ _OWN_KERNELS = kernport.kernel_family(
 
 @kernport.hookimpl
 def kernport_backend() -> Backend:
-    return Backend(name="ascend", api_version=1, evidence="simulated", torch_package="torch_npu")
+    return Backend(name="ascend", api_version=2, evidence="simulated", torch_package="torch_npu")
 
 
 @kernport.hookimpl

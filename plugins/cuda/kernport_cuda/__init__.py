@@ -22,7 +22,7 @@ _OWN_KERNELS = kernport.kernel_family(
 
 @kernport.hookimpl
 def kernport_backend() -> Backend:
-    return Backend(name="cuda", api_version=1, evidence="run on hardware")
+    return Backend(name="cuda", api_version=2, evidence="run on hardware")
 
 
 @kernport.hookimpl

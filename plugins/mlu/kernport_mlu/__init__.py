@@ -27,7 +27,7 @@ _NORM_KERNELS = kernport.kernel_family(
 
 @kernport.hookimpl
 def kernport_backend() -> Backend:
-    return Backend(name="mlu", api_version=1, evidence="simulated", torch_package="torch_mlu")
+    return Backend(name="mlu", api_version=2, evidence="simulated", torch_package="torch_mlu")
 
 
 @kernport.hookimpl

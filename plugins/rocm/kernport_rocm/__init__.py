@@ -16,7 +16,7 @@ _PRODUCTS = ("addmm", "bmm", "mm", "scaled_mm")
 
 @kernport.hookimpl
 def kernport_backend() -> Backend:
-    return Backend(name="rocm", api_version=1, evidence="compiled and simulated")
+    return Backend(name="rocm", api_version=2, evidence="compiled and simulated")
 
 
 @kernport.hookimpl
