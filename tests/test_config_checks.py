@@ -206,7 +206,8 @@ def test_misspelt_kernel_name_is_an_error(bring, name):
 def test_other_kernels_name_is_no_misspelling_even_where_the_backend_lacks_it(install, bring):
     install("acme", KNOWS_A_CHIP + kernels("portable_kernels('mm')"))
     bring("bmm_tiled: [{META: {GROUP_M: 2}}]", "acme")
-    assert planned_example("chip", "mm", (64, 64)).config.meta["GROUP_M"] == 8
+    with kernport.strict():
+        assert planned_example("chip", "mm", (64, 64)).config.meta["GROUP_M"] == 8
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ class Tabled:
         yield from (self._key_fault(entry, config, name) for name in entry.meta if name not in self._known)
 
     def _key_fault(self, entry: Config, config: Config, name: str) -> str | None:
-        """An entry that came from FlagGems' table may keep keys of its own, beside those that were renamed."""
+        """An entry from FlagGems' table may keep keys of its own, beside those that were renamed."""
         if name in COUNTS:
             return f"{name} belongs beside META, not in it"
         if isinstance(name, str) and self._is_read(config, name):
