@@ -97,6 +97,15 @@ def test_exact_large_scores_need_no_bound(device, dtype, keys):
     assert compare_with_pytorch(OP, (query.round(), key.round(), value, {"scale": 2.0})) == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_keys_that_no_causal_query_sees_cost_the_gradients_no_accuracy(device, dtype):
+    """A lone query has one key, whose weight is 1 whatever the score."""
+    query, key, value = inputs(device, (8, 1, 24), (8, 300, 24), dtype)
+    y = attention(query.requires_grad_(), key.requires_grad_(), value, is_causal=True)
+    for gradient in torch.autograd.grad(y, (query, key), 10 * torch.randn_like(y)):
+        assert gradient.count_nonzero() == 0
+
+
 def test_float32_scores_in_the_hundreds_are_as_accurate_as_pytorchs(device):
     """Among many queries some have two keys that nearly tie, so PyTorch's largest error is not luck."""
     tensors = [10 * x for x in inputs(device, (2, 256, 8), (2, 200, 8))]

@@ -165,6 +165,10 @@ def test_prod_matches_pytorch(chip, data):
     # Without a zero in any row, PyTorch divides the product, which leaves NaN at an infinite factor.
     frozen = [] if x.isfinite().all() or (x == 0).any() else ["input"]
     dim, keepdim = data.draw(st.none() | one_dim(shape)), data.draw(st.booleans())
+    if dim is None and not x.isfinite().all() and (x == 0).sum() > 1:
+        # With no dim, two zeros make it skip the factors and give zeros. Along one, it multiplies them.
+        check(chip, data, "prod", x.flatten(), 0)
+        frozen = ["input"]
     check(chip, data, "prod", x, dim, keepdim, frozen=frozen)
 
 

@@ -218,7 +218,8 @@ class Gradients(Attention):
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=False)
         tensors = [dy, q, *self._sources(launch, step, "k", "v"), mask, bounds, y, stats, layout, dq, dmask]
         # Few keys make refining cheap, and a dominant key likely. float32 is chosen for its accuracy.
-        scalars["REFINES"] = sizes["keys"] <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
+        n_seen = min(sizes["keys"], sizes["queries"]) if launch.scalars["CAUSAL"] else sizes["keys"]
+        scalars["REFINES"] = n_seen <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
         by_queries = bind(query_gradients, grid, tensors, **scalars, **tiles)
         allocate = bind.allocator(layout)
         by_keys = self._bind_by_keys(launch, config, bind, layout, scalars) if dk or dv else None

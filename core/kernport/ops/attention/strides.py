@@ -43,13 +43,13 @@ def _pytorch_interleaves(named: dict[str, Any]) -> bool | None:
         return None
     if backend == SDPBackend.EFFICIENT_ATTENTION:
         return min(query.shape[1:3]) > 1
-    is_padded = backend == SDPBackend.FLASH_ATTENTION and not query.is_cpu and query.shape[-1] % _FLASH_WIDTH
+    if backend == SDPBackend.FLASH_ATTENTION and not query.is_cpu and query.shape[-1] % _FLASH_WIDTH:
+        return None
     interleaves = interleaves_heads(query)
-    return (
-        None
-        if is_padded or not _is_in_order(query.transpose(1, 2) if interleaves else query)
-        else interleaves
-    )
+    # cuDNN's result keeps the query's order for values of another width only in some torch releases.
+    if interleaves and named["value"].shape[-1] != query.shape[-1]:
+        return None
+    return interleaves if _is_in_order(query.transpose(1, 2) if interleaves else query) else None
 
 
 def _is_in_order(tensor: Tensor) -> bool:
