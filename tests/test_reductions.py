@@ -110,6 +110,18 @@ def test_gradient_of_a_product_is_the_product_of_the_other_factors(device, width
     assert_close(leaf.grad if dim else leaf.grad.T, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((5, 4), 1), ((4, 5), 0), ((600, 260), 1), ((40_000,), 0)])
+def test_gradient_of_a_half_precision_variance_has_the_unrounded_mean(device, shape, dim):
+    """The mean is 257, which bfloat16 cannot hold."""
+    signs = (-1.0) ** torch.arange(shape[dim], device=device)
+    signs = (signs if dim else signs.view(-1, *[1] * (len(shape) - 1))).expand(shape)
+    x = (257 + signs).bfloat16().requires_grad_()
+    variance, mean = ops.var_mean(x, dim, correction=0)
+    mean.zero_()
+    variance.sum().backward()
+    assert_close(x.grad, (2 * signs / shape[dim]).bfloat16())
+
+
 def test_variance_over_an_empty_list_of_dims_has_the_gradient_of_the_whole(device):
     x = torch.tensor([1.0, 2.0, 3.0, 6.0], device=device, requires_grad=True)
     ops.var_mean(x, (), correction=0)[0].backward()

@@ -50,7 +50,7 @@ def _absorb_vectors(
 
 @triton.jit(do_not_specialize=["n_tiles", "n_laps"])
 def fold_vectors(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, second_ptr: tl.tensor,
+    x_ptr: tl.tensor, y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor,
     n_tiles: tl.tensor, n_laps: tl.tensor, n_rows: tl.tensor, width: tl.tensor, scale: tl.tensor,
     rows0: tl.tensor, rows1: tl.tensor, x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor,
     FOLD: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr, ACCUMULATOR: tl.constexpr,
@@ -99,4 +99,4 @@ def fold_vectors(
             places = tl.minimum(second + tl.arange(0, VECTOR)[None, :], width - 1)
             found = widen(tl.load(row_ptr + places, row_mask, 0))
             second = tl.min(tl.where((found == first) | (found != found), places, width), 1, keep_dims=True)
-        write_results(y_ptr, second_ptr, rows, row_mask, first, second, scale, LAST)
+        write_results(y_ptr, second_ptr, third_ptr, rows, row_mask, first, second, third, scale, LAST)

@@ -247,8 +247,8 @@ def collapse(
 
 @triton.jit
 def write_results(
-    y_ptr: tl.tensor, second_ptr: tl.tensor, kept: tl.tensor, mask: tl.tensor,
-    first: tl.tensor, second: tl.tensor, scale: tl.tensor, LAST: tl.constexpr,
+    y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor, kept: tl.tensor, mask: tl.tensor,
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tensor, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """`scale` is a divisor, or the exponent of a root."""
     if LAST == "divide":
@@ -258,7 +258,7 @@ def write_results(
     elif LAST == "root":
         first = _exact_power(first, tl.full(first.shape, scale, tl.float32))
     elif LAST == "variance":
-        first, second = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first
+        first, second, third = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first, first
     elif LAST == "any_of_four":
         first = (first > 0).to(tl.int32)
     elif LAST == "all_of_four":
@@ -273,3 +273,5 @@ def write_results(
         tl.store(y_ptr + kept, first, mask)
     if second_ptr is not None:
         tl.store(second_ptr + kept, second, mask)
+    if third_ptr is not None:
+        tl.store(third_ptr + kept, third, mask)

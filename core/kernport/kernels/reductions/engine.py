@@ -112,17 +112,16 @@ def fold_tiles(
 
         if IN_PARTS:
             at = part * (n_rows if AXIS == 1 else width) + kept
-            write_results(y_ptr, second_ptr, at, kept_mask, first, second, scale, "value")
-            if third_ptr is not None:
-                tl.store(third_ptr + at, third, kept_mask)
+            write_results(y_ptr, second_ptr, third_ptr, at, kept_mask, first, second, third, scale, "value")
         else:
-            write_results(y_ptr, second_ptr, kept, kept_mask, first, second, scale, LAST)
+            write_results(y_ptr, second_ptr, third_ptr, kept, kept_mask, first, second, third, scale, LAST)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_parts"])
 def fold_parts(
-    firsts_ptr: tl.tensor, seconds_ptr: tl.tensor, thirds_ptr: tl.tensor, y_ptr: tl.tensor,
-    second_ptr: tl.tensor, n_tiles: tl.tensor, n_parts: tl.tensor, n_kept: tl.tensor, scale: tl.tensor,
+    firsts_ptr: tl.tensor, seconds_ptr: tl.tensor, thirds_ptr: tl.tensor,
+    y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_parts: tl.tensor, n_kept: tl.tensor, scale: tl.tensor,
     FOLD: tl.constexpr, LAST: tl.constexpr, NEUTRAL: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -138,4 +137,4 @@ def fold_parts(
         if thirds_ptr is not None:
             third = tl.load(thirds_ptr + at, mask, 0)
         first, second, third = collapse(first, second, third, 0, FOLD)
-        write_results(y_ptr, second_ptr, kept, kept_mask, first, second, scale, LAST)
+        write_results(y_ptr, second_ptr, third_ptr, kept, kept_mask, first, second, third, scale, LAST)

@@ -174,12 +174,13 @@ class Spread(Reducing):
         layout = TensorInfo.dense([launch.sizes["rows"]], source.accumulator(launch))
         given = "y" if "tie" in source.term else ""
         layouts: list[TensorInfo | None] = [layout] * min(source.states, 2)
-        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [*layouts, None][:2])
+        absent = [None] * (3 - len(layouts))
+        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [*layouts, *absent])
         allocate = bind.allocator(layout)
 
         def find(named: Any) -> Any:
             folded = [allocate() for _ in layouts]
-            fold(named["x"], named.get(given), *[*folded, None, None][:3])
+            fold(named["x"], named.get(given), *folded, *absent)
             return folded
 
         return layouts, find

@@ -87,21 +87,21 @@ class Reducing(Walking):
         return has_room and tiling.steps >= (16 if has_vectors(launch) else 4)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        outputs, combiner = [launch.tensors["y"], launch.tensors.get("second")], find_combiner(launch)
+        outputs, combiner = _outputs(launch), find_combiner(launch)
         combiner = combiner.by_words() if Reading.of(launch).in_words else combiner
         fold = self.bind_fold(launch, config, bind, combiner, None, outputs)
-        return lambda x, y, second=None: fold(x, None, y, second, None)
+        return lambda x, y, second=None, third=None: fold(x, None, y, second, third)
 
     def bind_fold(
         self, launch: Launch, config: Config, bind: Bind, combiner: Combiner, given: TensorInfo | None,
         outputs: Sequence[TensorInfo | None],
     ) -> Runner:  # fmt: skip
-        """The runner takes x, what its terms are `given`, the two outputs, and None."""
+        """The runner takes x, what its terms are `given`, and the three outputs."""
         arguments = self._arguments(launch, config) | combiner.arguments(launch)
         n_parts, x = arguments["n_parts"], launch.tensor("x")
         grid, turns = limited_grid(launch, config, arguments["n_kept_tiles"] * n_parts)
         if n_parts == 1:
-            return bind(fold_tiles, grid, [x, given, *outputs, None], **arguments, **turns, IN_PARTS=False)
+            return bind(fold_tiles, grid, [x, given, *outputs], **arguments, **turns, IN_PARTS=False)
         position = torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32
         dtypes = [
             combiner.accumulator(launch),
@@ -115,10 +115,10 @@ class Reducing(Walking):
         fold = bind(fold_tiles, grid, [x, given, *states, *absent], **arguments, **turns, IN_PARTS=True)
         merge = _bind_merge(launch, config, bind, [*states, *absent, *outputs], arguments)
 
-        def run(x: Any, given: Any, y: Any, second: Any, _: None) -> None:
+        def run(x: Any, given: Any, *results: Any) -> None:
             parts = [*(allocate() for allocate in allocators), *absent]
             fold(x, given, *parts)
-            merge(*parts, y, second)
+            merge(*parts, *results)
 
         return run
 
@@ -150,6 +150,10 @@ class Reducing(Walking):
             "EVICT": "evict_first" if streams else "",
             "ROUNDED": _rounded(x.dtype, scalars["dtype"]),
         }
+
+
+def _outputs(launch: Launch) -> list[TensorInfo | None]:
+    return [launch.tensors.get(name) for name in ("y", "second", "third")]
 
 
 def _bind_merge(
@@ -218,9 +222,8 @@ class Inner(Outer):
             return super().prepare(launch, config, bind)
         arguments |= {"VECTOR": vector, "PEEL": min(reading.peel, lanes)}
         grid, turns = limited_grid(launch, config, arguments["n_kept_tiles"])
-        tensors = [launch.tensors.get(name) for name in ("x", "y", "second")]
-        fold = bind(fold_vectors, grid, tensors, **arguments, **turns)
-        return lambda x, y, second=None: fold(x, y, second)
+        fold = bind(fold_vectors, grid, [launch.tensor("x"), *_outputs(launch)], **arguments, **turns)
+        return lambda x, y, second=None, third=None: fold(x, y, second, third)
 
 
 def _folds_by_vectors(launch: Launch, reading: Reading) -> bool:

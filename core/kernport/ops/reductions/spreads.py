@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from kernport.ops.catalog import define
-from kernport.ops.common import is_autocast, widened
+from kernport.ops.common import is_autocast, wants_gradient, widened
 from kernport.ops.reductions.extremes import shared_among
 from kernport.ops.reductions.stages import (
     ALONG_ROWS,
@@ -64,7 +64,8 @@ def _var_mean_arguments(
         return IRREGULAR
     if not isinstance(correction, (int, float)):
         return IRREGULAR
-    return staged(input, dim, keepdim, None, float(correction))
+    kept = torch.promote_types(input.dtype, torch.float32) if wants_gradient(input) else None
+    return staged(input, dim, keepdim, kept, float(correction))
 
 
 def _norm_arguments(
@@ -75,12 +76,18 @@ def _norm_arguments(
     return staged(x, dim, keepdim, dtype, float(ord)) if isinstance(ord, (int, float)) else IRREGULAR
 
 
-def _settle_moments(input: Tensor, dims: Any, count: int, dtype: Any, correction: float) -> Reduced | str:
+def _moments(x: Tensor, dims: Any, keepdim: bool, kept: torch.dtype | None, correction: float) -> Tensors:
+    """The backward gets a mean of its own, in the `kept` dtype: the caller may change the other in place."""
+    own = x.detach().mean(dims, keepdim, dtype=kept) if kept else None
+    return *torch.var_mean(x, dims, correction=correction, keepdim=keepdim), own
+
+
+def _settle_moments(input: Tensor, dims: Any, count: int, kept: Any, correction: float) -> Reduced | str:
     if not (input.is_floating_point() or input.is_complex()):
         return IRREGULAR
     if not count > correction:
         return "there is no degree of freedom, of which PyTorch warns"
-    return Reduced(results=(input.dtype, input.dtype), dtype=input.dtype, scale=count - correction)
+    return Reduced(results=(input.dtype, input.dtype, kept), dtype=input.dtype, scale=count - correction)
 
 
 def _settle_norm(x: Tensor, dims: Any, count: int, dtype: torch.dtype | None, order: float) -> Reduced | str:
@@ -109,11 +116,6 @@ def _moments_gradient(
     return 2 * widened(of_variance) / max(count - correction, 0) * deviations + of_mean / count
 
 
-def _keep_mean(input: Tensor, outputs: Tensors) -> tuple[Tensor, Tensor]:
-    """A copy, because PyTorch lets the caller change the mean in place."""
-    return input, outputs[1].detach().clone()
-
-
 def _norm_gradient(
     upstream: Tensor, x: Tensor, norm: Tensor, shape: Any, dims: Sequence[int], order: float
 ) -> Tensor:
@@ -136,14 +138,11 @@ var_mean = define(
         name="var_mean",
         reference=_var_mean,
         arguments=_var_mean_arguments,
-        forward=forward_stage(
-            lambda x, dims, keepdim, _, correction: torch.var_mean(
-                x, dims, correction=correction, keepdim=keepdim
-            ),
-            _settle_moments,
-            returns="(Tensor, Tensor)",
+        forward=forward_stage(_moments, _settle_moments, returns="(Tensor, Tensor, Tensor?)"),
+        backward=backward_stage(
+            _moments_gradient, _settle_moments, lambda input, outputs: (input, outputs[2]), two_results=True
         ),
-        backward=backward_stage(_moments_gradient, _settle_moments, _keep_mean, two_results=True),
+        results=2,
         kernels=reduction_kernels("var_mean", FLOAT_DTYPES, backward=True),
         aten=[AtenOp(name="var_mean.correction", arguments=by_position("input", "dim"))],
         samples=samples.VAR_MEAN,

@@ -126,7 +126,7 @@ def _describe(
         1 if dim in reduced else size for dim, size in enumerate(input.shape) if keepdim or dim not in reduced
     ]
     results = [TensorInfo.dense(shape, result) if result else None for result in found.results]
-    outputs = dict(zip(("y", "second"), results, strict=False))
+    outputs = dict(zip(("y", "second", "third"), results, strict=False))
     return walking_problem({"x": input}, outputs, partial(_scalars, input.shape, reduced, found, ("x",)))
 
 
