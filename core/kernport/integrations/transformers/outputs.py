@@ -10,8 +10,10 @@ from typing import Any
 
 @cache
 def without_logits(base: Any) -> Any:
+    post_init = base.__post_init__  # torch 2.11 cannot trace this lookup on a dict's subclass
+
     def settle(self: Any) -> None:
-        base.__post_init__(self)
+        post_init(self)
         if "loss" in self and self.logits is None:
             later = [(name, value) for name, value in self.items() if name not in ("loss", "logits")]
             self["logits"] = None
