@@ -99,11 +99,9 @@ def test_exact_large_scores_need_no_bound(device, dtype, keys):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_keys_that_no_causal_query_sees_cost_the_gradients_no_accuracy(device, dtype):
-    """A lone query has one key, whose weight is 1 whatever the score."""
-    query, key, value = inputs(device, (8, 1, 24), (8, 300, 24), dtype)
-    y = attention(query.requires_grad_(), key.requires_grad_(), value, is_causal=True)
-    for gradient in torch.autograd.grad(y, (query, key), 10 * torch.randn_like(y)):
-        assert gradient.count_nonzero() == 0
+    """What the values have in common cancels in the gradients, unless it is rounded first."""
+    query, key, value = inputs(device, (8, 2, 24), (8, 300, 24), dtype)
+    assert compare_with_pytorch(OP, (query, key, value + 20, {"is_causal": True})) == []
 
 
 def test_float32_scores_in_the_hundreds_are_as_accurate_as_pytorchs(device):
@@ -134,6 +132,14 @@ def test_infinite_key_that_gets_no_weight_leaves_the_gradients_of_keys_and_value
     for gradient in torch.autograd.grad(attention(query, *leaves, is_causal=causal).sum(), leaves):
         assert gradient[0, 2].tolist() == [0] * 8
         assert gradient.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_infinite_value_gives_the_other_keys_infinite_gradients(device, dtype):
+    query, key, value = inputs(device, (1, 1, 8), (1, 5, 8), dtype)
+    value[0, 0, 0] = math.inf
+    [gradient] = torch.autograd.grad(attention(query, key.requires_grad_(), value).sum(), key)
+    assert_close(gradient[0, 1:], -math.inf * query[0].expand(4, 8))
 
 
 def test_gradient_of_a_broadcast_query_is_rounded_once(device):

@@ -31,8 +31,8 @@ def test_override_gives_pytorchs_strides(plans, op):
     def check(call):
         try:
             expected = call()
-        except RuntimeError:  # PyTorch's kron refuses some layouts
-            assume(op != "kron")
+        except RuntimeError:  # PyTorch refuses some layouts of these
+            assume(op not in ("kron", "scaled_dot_product_attention"))
             raise
         with kernport.enable(op):
             try:

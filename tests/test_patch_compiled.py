@@ -36,6 +36,12 @@ def test_model_compiles_as_one_graph_that_runs_the_kernels(plans, device, family
     assert (ops_run(plans), ops_run(plans, backward=True)) == eager
 
 
+def test_compiled_model_keeps_the_place_of_the_absent_logits(device):
+    patched, original = with_patched_copy("llama", device, use_cache=True)
+    output = torch.compile(patched, fullgraph=True, backend="aot_eager")(**batch(device))
+    assert (list(output), output[1], len(output)) == (list(original(**batch(device))), None, 3)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "gpt2"])
 def test_dynamic_shapes_compile_once(device, family):
     patched, original = with_patched_copy(family, device, use_cache=False)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import cancellation
 from layouts import (
     DEVICE,
     HAS_GPU,
@@ -160,8 +161,9 @@ def test_attention_matches_pytorch(hiding, data, chip, dtype, upstream, frozen):
     if mask is not None and mask.shape[-1] == 1:
         frozen |= {"attn_mask"}
     args = query, key, value, mask, keywords
+    checks = {"upstream": upstream, "frozen": frozen, "bounds": cancellation.attention}
     with sdpa_kernel(SDPBackend.MATH):  # on a GPU, the fused ones refuse some masks
-        assert_as_pytorch(chip, "scaled_dot_product_attention", *args, upstream=upstream, frozen=frozen)
+        assert_as_pytorch(chip, "scaled_dot_product_attention", *args, **checks)
 
 
 def pairs(*values):

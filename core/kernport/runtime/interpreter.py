@@ -140,7 +140,7 @@ def _route_helper_calls() -> None:
 
 def _mend_arithmetic(builder: Any) -> None:
     """The interpreter keeps bfloat16 and fp8 as integers: it casts them wrongly, and computes on the bits."""
-    cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+    cast, binary = builder.cast_impl, builder.binary_op
 
     def widen(handle: Any) -> Any:
         if dtype := _FLOAT8.get(handle.dtype.scalar.name):
@@ -165,10 +165,15 @@ def _mend_arithmetic(builder: Any) -> None:
             return interpreter.TensorHandle(result.data, tl.int1)
         return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
+    def mended_dot(a: Any, b: Any, sums: Any, *_: Any) -> Any:
+        # In float32, some CPUs' BLAS rounds a product and its transpose differently, as no chip does.
+        product = np.matmul(widen(a).data, widen(b).data, dtype=np.float64).astype(sums.data.dtype)
+        return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
+
     builder.cast_impl = mended_cast
     builder.create_fp_to_fp = lambda source, target, rounding: mended_cast(source, target)
     builder.binary_op = mended_binary
-    builder.create_dot = lambda a, b, *rest: dot(widen(a), widen(b), *rest)
+    builder.create_dot = mended_dot
     builder.get_int1_ty = lambda: tl.int1
     builder.get_int1 = lambda value: interpreter.TensorHandle(np.array([value], dtype=bool), tl.int1)
     builder.get_bf16 = lambda value: narrow([value])

@@ -21,6 +21,7 @@ from kernport.kernels.attention.scores import (
 from kernport.kernels.attention.steps import count_steps, find_step, in_steps
 from kernport.kernels.attention.survey import surveyed_bounds
 from kernport.kernels.dots import dot
+from kernport.kernels.sums import finite_part
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 N_NOTES = tl.constexpr(3)
@@ -46,7 +47,7 @@ def _add_products(
     rounded = dscores.to(rows.dtype)
     sums = dot(rounded, rows, sums, TF32)
     if REFINES and rows.dtype != tl.float32:
-        sums = dot((dscores - rounded.to(tl.float32)).to(rows.dtype), rows, sums, TF32)
+        sums = dot(finite_part(dscores - rounded.to(tl.float32)).to(rows.dtype), rows, sums, TF32)
     return sums
 
 
@@ -144,7 +145,7 @@ def query_gradients(
                     if LOOP >= 2 and dq_ptr is not None:
                         dq = _add_products(dq, dscores, k, TF32, REFINES)
             if LOOP == 1:
-                means += tl.where(inside, shortfall, 0.0)
+                means += tl.where(inside, finite_part(shortfall), 0.0)
         tl.store(notes, means, queries < n_noted)
         if dq_ptr is not None:
             dq_at = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)

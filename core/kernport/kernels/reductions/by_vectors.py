@@ -10,11 +10,11 @@ import triton.language as tl
 from kernport.kernels.reductions.combiners import (
     absorb,
     collapse,
-    finite_part,
     larger,
     smaller,
     write_results,
 )
+from kernport.kernels.sums import finite_part
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.vectors import body_start
 from kernport.kernels.walks import place, tile_rows, widen

@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernport.kernels.sums import finite_part
 from kernport.kernels.walks import plain
 from kernport.records import Launch
 
@@ -148,12 +149,6 @@ def split_factor(x: tl.tensor) -> tuple[tl.tensor, ...]:
 def unpack_counts(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The zeros and the infinities of a collapsed `factors`, each up to 2."""
     return tl.floor(counts), 4.0 * (counts - tl.floor(counts))
-
-
-@triton.jit
-def finite_part(mean: tl.tensor) -> tl.tensor:
-    """Deviations are taken from this, so that an infinite mean stays infinite."""
-    return tl.where(tl.abs(mean) < float("inf"), mean, 0.0)
 
 
 @triton.jit
