@@ -17,12 +17,6 @@ STRAY = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def finite_part(x: tl.tensor) -> tl.tensor:
-    """For a shift or a correction, which would otherwise make NaN of an infinite sum."""
-    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
-
-
-@triton.jit
 def _pick(values: tl.tensor, position: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, values.shape[0]) == position, values, 0.0))
 

@@ -21,7 +21,7 @@ from kernport.kernels.attention.scores import (
 from kernport.kernels.attention.steps import count_steps, find_step, in_steps
 from kernport.kernels.attention.survey import surveyed_bounds
 from kernport.kernels.dots import dot
-from kernport.kernels.sums import finite_part
+from kernport.kernels.finite import finite_part
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
 N_NOTES = tl.constexpr(3)

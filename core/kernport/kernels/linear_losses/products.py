@@ -46,6 +46,8 @@ def _multiply(total: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
     """A product for a float32 `total` is never rounded to the operands' dtype."""
     if total.dtype != left.dtype and _can_widen(total.device, left.dtype):
         _torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
+    elif total.is_cpu and len(total) < 4:  # on some CPUs, MKL sums so few rows with twice the error
+        total.copy_(torch.addmm(total.double(), left.double(), right.double(), beta=int(adds)))
     elif adds:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
     else:

@@ -7,6 +7,7 @@ thread first folds its own vector, which needs no shuffle, and so keeps one stat
 import triton
 import triton.language as tl
 
+from kernport.kernels.finite import finite_part
 from kernport.kernels.reductions.combiners import (
     absorb,
     collapse,
@@ -14,7 +15,6 @@ from kernport.kernels.reductions.combiners import (
     smaller,
     write_results,
 )
-from kernport.kernels.sums import finite_part
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.vectors import body_start
 from kernport.kernels.walks import place, tile_rows, widen

@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernport.kernels.sums import finite_part
+from kernport.kernels.finite import finite_part
 from kernport.kernels.walks import plain
 from kernport.records import Launch
 
