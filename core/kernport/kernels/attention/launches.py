@@ -21,11 +21,15 @@ _PACKED_QUERIES = 64
 _SURVEYED_LENGTH = 256
 _SURVEYED_TILE = 16, 256
 _CACHED_SHARE = 1 / 3
+_SWIZZLE_BYTES = 128
 
 
 def padded_widths(launch: Launch) -> tuple[int, int]:
     """A tile's width for keys, and for values."""
     k, v = (max(launch.least_tile, next_power_of_two(launch.sizes[name])) for name in ("k_width", "v_width"))
+    if launch.profile.shared_bytes:
+        # ptxas 12.8 loses the address of values that take the keys' place in a narrower swizzle.
+        v = max(v, min(k, _SWIZZLE_BYTES // launch.tensor("q").dtype.itemsize))
     return k, v
 
 

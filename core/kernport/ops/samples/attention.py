@@ -43,6 +43,7 @@ SAMPLES = [
     sample("causal", lambda make: (*_inputs(make, (1, 1, 150, 16), (1, 1, 170, 16)), {"is_causal": True})),
     sample("heads of a fused projection", _projected, upstream="transposed"),
     sample("wide values", lambda make: (*_inputs(make, (19, 40), (70, 40), 256), {"scale": -0.1})),
+    sample("narrow odd values", lambda make: (*_inputs(make, (70, 24), (70, 24), 5), {"is_causal": True})),
     sample("band", lambda make: (*_inputs(make, (1, 2, 70, 16), (1, 2, 272, 16)), _band(make))),
     sample(
         "bias",
