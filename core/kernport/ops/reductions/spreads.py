@@ -78,8 +78,8 @@ def _norm_arguments(
 
 def _moments(x: Tensor, dims: Any, keepdim: bool, kept: torch.dtype | None, correction: float) -> Tensors:
     """The backward gets a mean of its own, in the `kept` dtype: the caller may change the other in place."""
-    own = x.detach().mean(dims, keepdim, dtype=kept) if kept else None
-    return *torch.var_mean(x, dims, correction=correction, keepdim=keepdim), own
+    variance, mean = torch.var_mean(x, dims, correction=correction, keepdim=keepdim)
+    return variance, mean, mean.detach().to(kept, copy=True) if kept else None
 
 
 def _settle_moments(input: Tensor, dims: Any, count: int, kept: Any, correction: float) -> Reduced | str:
