@@ -115,28 +115,23 @@ def softmax(upstream, /, input, dim, dtype=None):
     return named(**{name: result.each(lambda x: x.movedim(-1, dim)) for name, result in results.items()})
 
 
-def attention(upstream, /, query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
-    """With float32's roundings alone, so in half precision it excuses only what is next to 0."""
-    group = query.shape[-3] // key.shape[-3] if enable_gqa else 1
-    q, k, v, dy = map(exact, (query, *(x.repeat_interleave(group, -3) for x in (key, value)), upstream))
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = logits_of(q, k) * scale
-    mask = torch.ones(scores.value.shape, dtype=torch.bool).tril() if is_causal else attn_mask
-    if mask is not None:
-        scores += mask.double().log() if mask.dtype == torch.bool else mask
-    weights = log_softmax(scores).exp().each(torch.nan_to_num)  # a query may see no key
-    y, dscores = weights @ v, softmax_gradient(weights, dy @ v.T)
-    # The gradients' weighted mean is sum(dy * y), which a compiler may add up twice, in two orders.
-    dscores.error += weights.value * (dy * y.value).sum(-1).error
+def attention(upstream, /, query, key, value):
+    q, k, v, dy = map(exact, (query, key, value, upstream))
+    scale = query.shape[-1] ** -0.5
+    weights = log_softmax(logits_of(q, k) * scale).exp()
+    dscores = softmax_gradient(weights, dy @ v.T) * scale
+    return named(output=weights @ v, query=dscores @ k, key=dscores.T @ q, value=weights.T @ dy)
 
-    def pooled(gradient):
-        return gradient.each(lambda x: x.unflatten(-3, (-1, group)).sum(-3))
 
-    dproducts = dscores * scale
-    gradients = {"query": dproducts @ k, "key": pooled(dproducts.T @ q), "value": pooled(weights.T @ dy)}
-    if attn_mask is not None:
-        gradients["attn_mask"] = dscores.each(lambda x: x.sum_to_size(attn_mask.shape))
-    return named(output=y, **gradients)
+def lone_causal_query(upstream, /, query, key, value, scale, **_):
+    """It sees one key, so its score's gradient is sum(dy * v) less itself. A GPU adds up in two orders."""
+    group = query.shape[-3] // key.shape[-3]
+    k, v = (x[..., :1, :].repeat_interleave(group, -3) for x in (key, value))
+    total = (exact(upstream) * v).sum(-1)
+    dproduct = (total - total) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    first = (dproduct * query).each(lambda x: x.unflatten(-3, (-1, group)).sum(-3)).stored_in(key.dtype)
+    dk = first.each(lambda x: torch.nn.functional.pad(x, (0, 0, 0, key.shape[-2] - 1)))
+    return named(query=(dproduct * k).stored_in(query.dtype), key=dk)
 
 
 def class_loss(

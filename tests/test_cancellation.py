@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cancellation
+import kernport
 from fakes import KNOWS_A_CHIP
 from kernport import Tolerance
 from kernport.ops.catalog import find_operator
@@ -63,6 +64,25 @@ def test_subtly_wrong_result_is_caught_where_terms_cancel(device, monkeypatch, o
     problems = compare_with_pytorch(op, call, bounds=BOUNDS[op])
     assert bool(problems) == bool(fault), problems
     assert all("error of" in problem for problem in problems)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_bound_of_a_lone_causal_query_excuses_only_float32_rounding(monkeypatch, dtype):
+    """Unrefined, the kernel subtracts two differently ordered sums, as a GPU's may in any case."""
+    op, make = "scaled_dot_product_attention", conformance.tensor_maker(dtype, "cpu")
+    options = {"is_causal": True, "scale": None, "enable_gqa": True}
+    call, operator = (make(16, 1, 24), make(8, 301, 24), make(8, 301, 24), options), find_operator(op)
+    monkeypatch.setattr("kernport.kernels.attention.schedules._FEW_KEYS", 0)
+
+    def leaks(function, /, **named):
+        return function(**named) + 1e-4 * (named["query"] - named["query"].detach())
+
+    with kernport.simulate("h100"), kernport.strict():
+        assert compare_with_pytorch(op, call) != []
+        assert compare_with_pytorch(op, call, bounds=cancellation.lone_causal_query) == []
+        monkeypatch.setattr(operator, "function", partial(leaks, operator.function))
+        [problem] = compare_with_pytorch(op, call, bounds=cancellation.lone_causal_query)
+    assert problem.startswith("the gradient of query has a largest error")
 
 
 @pytest.mark.parametrize(

@@ -161,9 +161,11 @@ def test_attention_matches_pytorch(hiding, data, chip, dtype, upstream, frozen):
     if mask is not None and mask.shape[-1] == 1:
         frozen |= {"attn_mask"}
     args = query, key, value, mask, keywords
-    checks = {"upstream": upstream, "frozen": frozen, "bounds": cancellation.attention}
+    bounds = cancellation.lone_causal_query if HAS_GPU and hiding == "causal" and queries == 1 else None
     with sdpa_kernel(SDPBackend.MATH):  # on a GPU, the fused ones refuse some masks
-        assert_as_pytorch(chip, "scaled_dot_product_attention", *args, **checks)
+        assert_as_pytorch(
+            chip, "scaled_dot_product_attention", *args, upstream=upstream, frozen=frozen, bounds=bounds
+        )
 
 
 def pairs(*values):

@@ -47,10 +47,7 @@ def small_call(spec, name):
 @pytest.mark.parametrize("chip", [None, "mi300x"])
 def test_parameter_is_refused_by_name(spec, name, value, chip):
     named = small_call(spec, name) | {name: torch.nn.Parameter(torch.tensor(value))}
-    # PyTorch's own errors come first, and torch 2.11 refuses this value.
-    is_invalid = (spec.name, name, value) == ("batch_norm", "eps", 0)
-    errors = (TypeError, ValueError) if is_invalid else TypeError
-    with kernport.simulate(chip), pytest.raises(errors, match=name):
+    with kernport.simulate(chip), pytest.raises(TypeError, match=name):
         getattr(kernport.ops, spec.name)(**named)
 
 

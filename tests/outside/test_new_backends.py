@@ -9,9 +9,7 @@ import pytest
 def test_new_backend_installs_and_passes_the_kit_unedited(with_core):
     (journey,) = [text for _, text in with_core.blocks("README.md") if "new-backend" in text]
     output = with_core.run(journey)
-    assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 1 skipped", output)
-    # Its own kernel takes all of that one's calls, so there is no config to vary.
-    assert "skipped: 1 of softmax: no sample reaches softmax_single_row" in output
+    assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 0 skipped", output)
     assert "No kernel was offered" not in output
     assert "\nNo device has a dtype for scaled_mm\n" in output
     assert output.endswith("\nok\n")

@@ -20,6 +20,7 @@ from kernport.ops.common import (
     NOT_FLOATING,
     NOTHING_KEPT,
     another_like,
+    as_constant,
     dense_like,
     is_floating,
     wants_gradient,
@@ -79,6 +80,7 @@ def _batch_norm_arguments(
     if input.dim() < 2:
         return "the input has no channels"
     if type(training) is not bool or not are_numbers:
+        as_constant("eps", eps)  # torch 2.11 would judge a parameter's value first
         return IRREGULAR
     if wants_gradient(running_mean, running_var):
         return "the running statistics require a gradient"

@@ -51,6 +51,7 @@ SAMPLES = (
     Sample(
         name="wide strided rows", arguments=lambda make: (make(3, 70002)[:, ::2], -1), upstream="broadcast"
     ),
+    Sample(name="strided rows", arguments=lambda make: (make(3, 6000)[:, ::2], -1)),
     Sample(name="column slice", arguments=lambda make: (make(3, 3001)[:, :3000], -1), upstream="strided"),
     Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 70000), -1)),
     Sample(name="very wide rows", arguments=lambda make: (make(3, 65552), -1)),
