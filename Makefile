@@ -33,7 +33,7 @@ test-timed: $(READY)
 
 # Needs an NVIDIA GPU and the CUDA toolkit's compute-sanitizer.
 memcheck: $(READY)
-	$(RUN) tests/memcheck.py $(OP)
+	$(RUN) tests/support/memcheck.py $(OP)
 
 # The README, the tutorial and the example plugins, from built packages in an environment of their own.
 test-outside: $(READY)

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import kernport
+from kernport.backends import discovery
 from kernport.cli import main
-from kernport.runtime import discovery
 from kernport.testing import observe
 from layouts import HAS_GPU
 

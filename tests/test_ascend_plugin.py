@@ -12,8 +12,8 @@ import kernport
 from fakes import on_host_device, planned, planned_example
 from general_calls import GENERAL_OPS
 from kernport import Config
+from kernport.launch.binding import list_bindings
 from kernport.records import FLOAT_DTYPES
-from kernport.runtime.binding import list_bindings
 from kernport.testing import compare_with_pytorch, observe
 from kernport_ascend import tuning
 

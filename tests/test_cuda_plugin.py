@@ -11,7 +11,7 @@ import kernport_cuda
 from fakes import meta, planned
 from kernport import Config
 from kernport.explanation import explain_on
-from kernport.runtime.binding import load_nothing
+from kernport.launch.binding import load_nothing
 from kernport.testing import observe
 from kernport_cuda import tuning
 from kernport_cuda.devices import KNOWN_DEVICES

@@ -6,13 +6,13 @@ interpreter cannot reach.
 
 import pytest
 import torch
+from test_mlu_kernels import MODES
 from torch.testing import assert_close
 
 import kernport
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import cases, run_case, unreached_kernels
 from kernport.testing.targets import Target
-from test_mlu_kernels import MODES
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import kernport
 from fakes import PORTABLE_ON_MLU, planned
+from kernport.launch.binding import list_bindings
 from kernport.records import FLOAT_DTYPES
-from kernport.runtime.binding import list_bindings
 from kernport.testing import compare_with_pytorch, observe
 
 pytestmark = pytest.mark.triton32

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import kernport
 from fakes import PORTABLE_ON_MLU, planned, planned_example
 from kernport import Config
+from kernport.launch.binding import list_bindings
 from kernport.records import FLOAT_DTYPES
-from kernport.runtime.binding import list_bindings
 from kernport.testing.compilation import spec_calls
 from kernport.testing.targets import Target
 from kernport_mlu import kernport_kernels, tuning

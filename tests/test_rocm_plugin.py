@@ -10,10 +10,10 @@ import kernport
 import kernport_rocm
 from fakes import meta, planned
 from kernport import Config
+from kernport.backends.ownership import find_ownership
+from kernport.backends.scope import Scope
 from kernport.explanation import explain_on
-from kernport.runtime.binding import load_nothing
-from kernport.runtime.ownership import find_ownership
-from kernport.runtime.scope import Scope
+from kernport.launch.binding import load_nothing
 from kernport.testing import compare_with_pytorch, observe
 from kernport_rocm import tuning
 from kernport_rocm.devices import KNOWN_DEVICES

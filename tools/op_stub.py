@@ -6,7 +6,7 @@ from pathlib import Path
 
 import kernport
 
-_FOLDER = Path(kernport.ops.__file__).parent
+_FOLDER = Path(kernport.ops.__file__).parent / "specs"
 
 
 def render() -> str:
@@ -33,7 +33,7 @@ def _definitions() -> Iterator[tuple[str, str]]:
     """Each module-level assignment to an op's name."""
     ops = set(kernport.ops.__all__)
     for path in _FOLDER.rglob("*.py"):
-        module = ".".join(["kernport.ops", *path.relative_to(_FOLDER).with_suffix("").parts])
+        module = ".".join(["kernport.specs", *path.relative_to(_FOLDER).with_suffix("").parts])
         for statement in ast.parse(path.read_text("utf-8")).body:
             for target in statement.targets if isinstance(statement, ast.Assign) else ():
                 if isinstance(target, ast.Name) and target.id in ops:

@@ -9,7 +9,7 @@ import public_api
 ROOT = Path(__file__).parents[1]
 PUBLIC_API = "docs/public-api.txt"
 RENDERERS = {
-    "core/kernport/ops/__init__.pyi": op_stub.render,
+    "core/kernport/ops.pyi": op_stub.render,
     "docs/op-reference.md": op_reference.render,
     PUBLIC_API: public_api.render,
 }

@@ -17,7 +17,7 @@ class BrokenBackendError(KernportError, RuntimeError):
 
 
 class NameClashError(KernportError, RuntimeError):
-    """Two plugins define the op or backend that was asked for by name."""
+    """Two plugins define the backend, or the op, that was asked for by its bare name."""
 
 
 class NoKernelError(KernportError, RuntimeError):

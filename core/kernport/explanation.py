@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from kernport.ops.catalog import find_operator
-from kernport.ops.precision import meta_standing_for
+from kernport.backends.scope import current_scope
+from kernport.dispatch.execution import plan_for
+from kernport.dispatch.interception import needs_reference
+from kernport.launch.binding import Load
+from kernport.planning.plan import Plan
+from kernport.planning.selection import select
 from kernport.records import Config, OpSpec, Options, Tensors
-from kernport.runtime.binding import Load
-from kernport.runtime.execution import plan_for
-from kernport.runtime.interception import needs_reference
-from kernport.runtime.plan import Plan
-from kernport.runtime.scope import current_scope
-from kernport.runtime.selection import select
+from kernport.specs.catalog import find_operator
+from kernport.specs.precision import meta_standing_for
 
 _Layout = Callable[[torch.Tensor], torch.Tensor]
 

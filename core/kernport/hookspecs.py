@@ -12,7 +12,7 @@ import torch
 from kernport.records import Backend, Config, DeviceProfile, Kernel, Launch, OpSpec
 
 if TYPE_CHECKING:
-    from kernport.runtime.plumbing import Runtime
+    from kernport.backends.runtime import Runtime
 
 PROJECT = "kernport"
 hookspec = pluggy.HookspecMarker(PROJECT)

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import torch
 
+from kernport.backends import discovery
+from kernport.backends.ownership import Ownership, find_ownership
+from kernport.backends.plugin import Plugin
+from kernport.backends.scope import Scope, current_scope, prefer
 from kernport.errors import unknown_name
-from kernport.ops.catalog import find_operator, operators
 from kernport.records import Kernel, OpSpec, dtype_name
-from kernport.runtime import discovery
-from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.plugin import Plugin
-from kernport.runtime.scope import Scope, current_scope, prefer
+from kernport.specs.catalog import find_operator, operators
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def list_ops(
 
 
 def get_op(name: str) -> OpInfo:
-    find_operator(name)
+    name = find_operator(name).spec.name
     return next(info for info in list_ops() if info.name == name)
 
 
@@ -163,11 +163,12 @@ def _ownerships_of(device: torch.device | str) -> list[Ownership]:
 
 def _kernels(ownerships: Iterable[Ownership]) -> Iterator[tuple[str, KernelInfo]]:
     """Each backend's kernels once, with the dtypes that any of the devices has."""
-    found: dict[tuple[Plugin, str], tuple[Kernel, set[torch.dtype]]] = {}
+    found: dict[tuple[Plugin, str, str], tuple[Kernel, set[torch.dtype]]] = {}
     for ownership in ownerships:
         for plugin, kernel in ownership.kernels():
-            found.setdefault((plugin, kernel.name), (kernel, set()))[1].update(ownership.profile.dtypes)
-    for (plugin, name), (kernel, available) in found.items():
+            _, available = found.setdefault((plugin, kernel.op, kernel.name), (kernel, set()))
+            available.update(ownership.profile.dtypes)
+    for (plugin, _, name), (kernel, available) in found.items():
         dtypes = tuple(dtype for dtype in kernel.dtypes if dtype in available or not dtype.is_floating_point)
         if not plugin.fault:
             lacks = tuple(dtype for dtype in kernel.dtypes if dtype not in dtypes)

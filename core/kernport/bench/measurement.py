@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernport.backends.runtime import Runtime
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
 from kernport.errors import summarize
 from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, as_tuple, dtype_name, split_keywords
-from kernport.runtime.plumbing import Runtime
 
 _REPEATS = 15
 _HOST_CALLS = 200

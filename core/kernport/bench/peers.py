@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from kernport.ops.catalog import find_operator
-from kernport.runtime.scope import strict
+from kernport.backends.scope import strict
+from kernport.specs.catalog import find_operator
 
 Function = Callable[..., Any]
 OURS = "kernport"

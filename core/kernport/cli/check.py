@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from kernport.backends.discovery import REFERENCE
 from kernport.cli.check_compile import check_binaries
 from kernport.cli.common import (
     AsJson,
@@ -20,7 +21,6 @@ from kernport.cli.common import (
 )
 from kernport.errors import unknown_name
 from kernport.registry import find_dtype, list_backends, list_ops
-from kernport.runtime.discovery import REFERENCE
 from kernport.testing.conformance import Case, Outcome, cases, unreached_kernels
 from kernport.testing.summary import NO_KERNEL_RAN, as_record, summarize_target, summary_lines
 from kernport.testing.targets import Target, find_targets
@@ -100,7 +100,7 @@ def _check_results(
     ops = list_ops()
     # Selection ignores entries for unknown kernels, so a misspelt name would go unnoticed.
     tabled = {name for target in targets for name in target.table()}
-    offered = {kernel.op for target in targets for kernel in target.kernels().values()}
+    offered = {kernel.op for target in targets for _, kernel in target.claims()}
     unknown_in_table = sorted(tabled - {kernel.name for info in ops for kernel in info.kernels})
     outcomes: list[Outcome] = []
     summaries, lost = [], set()

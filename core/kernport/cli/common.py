@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 from typer.core import TyperCommand
 
-from kernport.runtime import discovery
+from kernport.backends import discovery
 
 T = TypeVar("T")
 

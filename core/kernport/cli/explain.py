@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from kernport.backends.scope import current_scope, simulate
 from kernport.cli.common import (
     AsJson,
     CommandError,
@@ -18,11 +19,10 @@ from kernport.cli.common import (
 from kernport.cli.workload import meta_example
 from kernport.errors import KernportError, summarize
 from kernport.explanation import explain_on
-from kernport.ops.catalog import find_operator
+from kernport.planning.plan import Plan
 from kernport.records import Benchmark
 from kernport.registry import find_dtype
-from kernport.runtime.plan import Plan
-from kernport.runtime.scope import current_scope, simulate
+from kernport.specs.catalog import find_operator
 
 _CONFIG_KEYS = ("meta", "num_warps", "num_stages", "options")
 _REFUSAL_KEYS = ("backend", "kernel", "reason")

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from kernport.backends.discovery import import_torch_packages
 from kernport.cli.common import AsJson, BackendFilter, print_json, print_table
 from kernport.errors import PluginWarning
 from kernport.records import dtype_name
 from kernport.registry import KernelInfo, OpInfo, list_backends, list_ops
-from kernport.runtime.discovery import import_torch_packages
 
 
 def ops_command(

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from kernport import API_VERSION, __version__
+from kernport.backends import discovery
 from kernport.cli.common import AsJson, CommandError, print_json
 from kernport.errors import PluginWarning
-from kernport.runtime import discovery
 
 _TEMPLATE = Path(__file__).parent / "template"
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")

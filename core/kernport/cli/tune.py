@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from kernport.backends.scope import scoped
 from kernport.bench.measurement import example_arguments, forward_and_backward
 from kernport.cli.common import (
     AsJson,
@@ -21,11 +22,10 @@ from kernport.cli.common import (
     with_progress,
 )
 from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device
-from kernport.ops.catalog import find_operator
+from kernport.planning.observation import observe
+from kernport.planning.plan import Plan
 from kernport.records import Benchmark, Config, OpSpec, dtype_name, split_keywords
-from kernport.runtime.observation import observe
-from kernport.runtime.plan import Plan
-from kernport.runtime.scope import scoped
+from kernport.specs.catalog import find_operator
 from kernport.tuning.buckets import bucket_of
 from kernport.tuning.cache import cache_folder
 from kernport.tuning.tables import save_table

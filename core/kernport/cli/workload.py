@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from kernport.backends.ownership import Ownership, find_ownership
+from kernport.backends.scope import Scope, current_scope, simulate, strict
 from kernport.cli.common import CommandError, best_device, parse_shape
 from kernport.explanation import explain_on
-from kernport.ops.catalog import find_operator, operators
+from kernport.launch.binding import load_nothing
 from kernport.records import Benchmark, OpSpec
 from kernport.registry import find_dtype
-from kernport.runtime.binding import load_nothing
-from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.scope import Scope, current_scope, simulate, strict
+from kernport.specs.catalog import find_operator, operators
 
 Work = list[tuple[OpSpec[..., Any], Benchmark]]
 Shapes = Annotated[

@@ -9,13 +9,14 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from kernport.backends import caches
+from kernport.backends.scope import current_token
 from kernport.decorator.declaration import NOT_GIVEN, Declaration, GridRule, declare
 from kernport.decorator.planning import settle
+from kernport.launch.codegen import listed, unrolled
+from kernport.planning import plan_cache
+from kernport.planning.plan import Plan
 from kernport.records import Config
-from kernport.runtime import plan_cache
-from kernport.runtime.plan import Plan
-from kernport.runtime.scope import current_token
-from kernport.runtime.unrolling import listed, unrolled
 
 
 @overload
@@ -85,7 +86,7 @@ def _launch_function(declaration: Declaration) -> Callable[..., Plan]:
 
     def cold(key: Hashable, token: str, grid: GridRule, *values: Any) -> Callable[..., Plan]:
         run = settle(declaration, token, grid, dict(zip([*names, *counts], values, strict=True)))
-        plan_cache.keep(plan_cache.plans, key, run)
+        caches.keep(plan_cache.plans, key, run)
         return run
 
     launch = unrolled(

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
+from kernport.backends import caches
+from kernport.backends.discovery import REFERENCE
+from kernport.backends.formats import on_strided_copies
+from kernport.backends.ownership import Ownership, find_ownership
+from kernport.backends.scope import Scope
 from kernport.decorator.declaration import NOT_GIVEN, Declaration, GridRule
 from kernport.decorator.schedule import CallSchedule
+from kernport.dispatch.execution import check_one_device, unaddressable
 from kernport.errors import KernelError, LaunchLimitError, NoKernelError, summarize
+from kernport.launch.codegen import listed, numbered, unrolled
+from kernport.launch.launcher import OpenRunner, load_open
+from kernport.planning.candidates import Candidates
+from kernport.planning.observation import recorded
+from kernport.planning.plan import MEMORY_ERRORS, Plan, Refusal, kernel_error
 from kernport.records import Config, DeviceProfile
-from kernport.runtime import plan_cache
-from kernport.runtime.candidates import Candidates
-from kernport.runtime.discovery import REFERENCE
-from kernport.runtime.execution import check_one_device, unaddressable
-from kernport.runtime.formats import on_strided_copies
-from kernport.runtime.launcher import OpenRunner, load_open
-from kernport.runtime.observation import recorded
-from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.plan import MEMORY_ERRORS, Plan, Refusal, kernel_error
-from kernport.runtime.scope import Scope
-from kernport.runtime.unrolling import listed, numbered, unrolled
 from kernport.tuning.limits import check_config, check_grid
 
 _Fit = Callable[[Sequence[int]], tuple[int, int, int]]
@@ -39,11 +39,11 @@ def settle(
     for config in call.default_configs():  # a value that is missing must raise here, not in a plugin's hook
         call.arguments(replace(config, num_warps=1, num_stages=1))
     backend = None if scope.backend == REFERENCE else scope.backend
-    with plan_cache.lock:
+    with caches.lock:
         while ownership := find_ownership(device, scope, backend):
             launch = call.launch_on(ownership.profile)
             call.tile_axes(launch)  # and so must a faulty grid
-            candidates = ownership.candidates(launch)
+            candidates = Candidates(launch, ownership)
             configs = candidates.configs()
             if not any(plugin.fault for plugin in ownership.plugins):
                 plan, runner, fit = _first_that_fits(call, ownership, candidates, configs, device)
@@ -116,7 +116,7 @@ def _first_that_fits(
 def _load(call: CallSchedule, ownership: Ownership, config: Config, device: torch.device) -> OpenRunner:
     function = call.declaration.function
     if ownership.simulated:
-        from kernport.runtime.interpreter import interpret  # imports Triton's interpreter
+        from kernport.simulator.interpreter import interpret  # imports Triton's interpreter
 
         return lambda grid, *values: interpret(function, grid, values)
     arguments = call.arguments(config)

@@ -88,10 +88,8 @@ class CallSchedule(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         profile, configs = launch.profile, self.default_configs()
-        if self.declaration.loops:  # a GPU balances many programs itself, and a scratchpad's core runs one
-            configs = [
-                config.with_meta(PROGRAMS_PER_CORE=int(not profile.register_bytes)) for config in configs
-            ]
+        if self.declaration.loops:
+            configs = [config.with_meta(PROGRAMS_PER_CORE=launch.memory_model.grid_cap) for config in configs]
         return [
             replace(config, options={k: v for k, v in config.options.items() if k in profile.launch_options})
             for config in configs
@@ -116,7 +114,7 @@ class CallSchedule(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements, declared = launch.tile_elements(config), self.declaration.live_tiles
         # A GPU computes one element after the other, so only what it holds takes whole tiles.
-        live = declared or (2 if launch.profile.register_bytes else len(launch.tensors) + 1)
+        live = declared or (2 if launch.memory_model.has_threads else len(launch.tensors) + 1)
         held = max(1, live // 2)
         # A product's operands are not this tile, so only the compiler knows what its pipeline takes.
         moved = 0 if self.declaration.uses_dot else sum(dtype.itemsize for dtype in launch.dtypes)

@@ -1,6 +1,6 @@
 """The ways in from other code: ATen, transformers and torch.distributed."""
 
+from kernport.dispatch.operator import subclass_handlers
 from kernport.integrations.distributed import call_on_shards
-from kernport.runtime.dispatch import subclass_handlers
 
 subclass_handlers.append(call_on_shards)

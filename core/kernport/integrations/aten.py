@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from kernport.backends import scope as scopes
+from kernport.backends.discovery import present_devices
+from kernport.backends.ownership import find_server
 from kernport.errors import KernportError
 from kernport.integrations.overrides import has_original, register
-from kernport.ops.catalog import find_operator, operators
 from kernport.records import AtenOp, Kernel, OpSpec
 from kernport.records.untimed import Untimed
-from kernport.runtime import scope as scopes
-from kernport.runtime.discovery import present_devices
-from kernport.runtime.ownership import find_server
+from kernport.specs.catalog import find_operator, operators
 
 _lock = threading.RLock()
 _stack: list[Enabled] = []
@@ -108,10 +108,11 @@ def _serve_scope() -> None:
     with _lock:
         if (token := scopes.current_token()) in _served:
             return
-        for op in _enabled_ops():
+        # One op overrides each of ATen's, and a bare name goes before `backend::name`.
+        for op in sorted(_enabled_ops(), key=lambda op: ("::" in op, op)):
             operator = find_operator(op)
             for aten, key in _needed_overrides(operator.spec, scopes.Scope.decode(token)):
-                if (op, aten.name, key) not in _libraries:
+                if not any(held[1:] == (aten.name, key) for held in _libraries):
                     _libraries[op, aten.name, key] = register(operator, aten, key, _named)
         _served.add(token)
 

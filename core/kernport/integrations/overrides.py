@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernport.backends import caches
+from kernport.backends.ownership import find_server
+from kernport.backends.scope import Scope, current_token
+from kernport.dispatch.checkpointing import may_run_again, saved_tensors_are_hooked
+from kernport.dispatch.execution import has_kernel
+from kernport.dispatch.interception import is_eager, is_intercepted
+from kernport.dispatch.operator import Operator, call_in_scope
 from kernport.records import AtenOp, bypass
 from kernport.records.untimed import Untimed
-from kernport.runtime import plan_cache
-from kernport.runtime.checkpointing import may_run_again, saved_tensors_are_hooked
-from kernport.runtime.dispatch import Operator, call_in_scope
-from kernport.runtime.execution import has_kernel
-from kernport.runtime.interception import is_eager, is_intercepted
-from kernport.runtime.ownership import find_server
-from kernport.runtime.scope import Scope, current_token
 
 _MEASURABLE = (Tensor, torch.nn.Parameter, list, int)
 # A backward in Python costs the host several times a forward, so it takes a larger call to repay it.
@@ -72,7 +72,7 @@ def _override(
     operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any] | None,
     named_ops: Container[str], *, records: bool,
 ) -> Callable[..., Any]:  # fmt: skip
-    spec, thread, find_answer = operator.spec, bypass.thread, plan_cache.answers.get
+    spec, thread, find_answer = operator.spec, bypass.thread, caches.answers.get
 
     def find_work(first: Any, *args: Any, **kwargs: Any) -> tuple[torch.device, int] | None:
         if type(first) not in _MEASURABLE or (type(first) is list and not first):
@@ -85,7 +85,7 @@ def _override(
             question = override, current_token(), device, is_named
             if (policy := find_answer(question)) is None:
                 policy = _policy(spec.name, aten, device, is_alone=original is None, is_named=is_named)
-                plan_cache.keep(plan_cache.answers, question, policy)
+                caches.keep(caches.answers, question, policy)
             fewest, strict, token = policy
             if elements >= fewest:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):

@@ -25,7 +25,7 @@ from kernport.kernels.rows import (
     tile_grid,
 )
 from kernport.kernels.tiles import block_columns, known_multiple, locate_rows
-from kernport.kernels.vectors import body_start, cut_row, row_phases
+from kernport.kernels.vectors import body_start, peel_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
@@ -77,7 +77,7 @@ def piece_columns(
     """
     cols = block_columns(block, BLOCK_N, INDEX)
     if PEEL:
-        body, ends, end_mask = cut_row(unpeeled, width, VECTOR)
+        body, ends, end_mask = peel_row(unpeeled, width, VECTOR)
         head = body_start(unpeeled, VECTOR) - unpeeled
         if ENDS:
             return ends, head + ends, end_mask & (block == 0)
@@ -127,8 +127,8 @@ def block_arguments(launch: Launch) -> dict[str, Any]:
 def block_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """One program for each block of each tile of rows, and all of a kernel's scalar arguments."""
     n_blocks = ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
-    grid, turns = tile_grid(launch, config, config.meta["BLOCK_ROWS"], n_blocks)
-    return grid, {**block_arguments(launch), **turns, "n_blocks": n_blocks}
+    grid, loop_args = tile_grid(launch, config, config.meta["BLOCK_ROWS"], n_blocks)
+    return grid, {**block_arguments(launch), **loop_args, "n_blocks": n_blocks}
 
 
 class Blockwise(Schedule):
@@ -171,8 +171,9 @@ class Blockwise(Schedule):
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = launch.tile_elements(config)
-        # A GPU holds what it loaded, and computes one element after the other.
-        temporary = 4 if launch.profile.register_bytes else 4 * self.live_tiles(launch) - 8
-        return Footprint(
-            held=8 * elements, temporary=temporary * elements, loaded=moved_bytes(launch) * elements
+        return launch.memory_model.footprint(
+            held=8 * elements,
+            live=4 * elements,
+            intermediates=(4 * self.live_tiles(launch) - 8) * elements,
+            loaded=moved_bytes(launch) * elements,
         )

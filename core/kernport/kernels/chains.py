@@ -55,13 +55,13 @@ class Chain:
         """
         per_core = arguments.get("PROGRAMS_PER_CORE")
         config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
-        grid, turns = limited_grid(self.launch, config, n_tiles)
+        grid, loop_args = limited_grid(self.launch, config, n_tiles)
         pairs = [item if isinstance(item, tuple) else (item, self._infos.get(item)) for item in tensors]
         infos, positions = [info for _, info in pairs], {name: at for at, name in enumerate(self._infos)}
         is_large = any(info.needs_int64 for info in infos if info)
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks
-        run = self._bind(function, grid, infos, **turns, INDEX=index, ANY_MASKS=any_masks, **arguments)
+        run = self._bind(function, grid, infos, **loop_args, INDEX=index, ANY_MASKS=any_masks, **arguments)
         self._launches.append((run, itemgetter(*(positions.get(name, 0) for name, _ in pairs))))
 
     def runner(self) -> Runner:

@@ -17,13 +17,13 @@ def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pick_tile(
-    turn: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
+    trip: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
     """The program's tile in this turn.
 
     A backward goes `LAST_FIRST`: the end of what was just written is still in the cache.
     """
-    tile = tl.cast(turn, INDEX) * tl.num_programs(0) + tl.program_id(0)
+    tile = tl.cast(trip, INDEX) * tl.num_programs(0) + tl.program_id(0)
     if LAST_FIRST:
         tile = n_tiles - 1 - tile
     return tile

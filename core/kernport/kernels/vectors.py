@@ -13,7 +13,7 @@ from kernport.kernels.rows import count_rows, row_arguments, row_tensors
 from kernport.records import Launch
 
 __all__ = [
-    "body_start", "cannot_vectorize", "cut_row", "row_offset", "still_packed", "vector_arguments",
+    "body_start", "cannot_vectorize", "peel_row", "row_offset", "still_packed", "vector_arguments",
     "vector_columns",
 ]  # fmt: skip
 
@@ -35,7 +35,7 @@ def body_start(offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def cut_row(offset: tl.tensor, width: tl.tensor, ALIGN: tl.constexpr) -> tuple[tl.tensor, ...]:
+def peel_row(offset: tl.tensor, width: tl.tensor, ALIGN: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The body's width, then the columns of the loose ends, counted from the body's start, and their mask."""
     head = (body_start(offset, ALIGN) - offset).to(tl.int32)
     body = (width - head) // ALIGN * ALIGN

@@ -37,7 +37,7 @@ _MAX_SCRATCHPAD_ROWS = 64
 
 
 @triton.jit
-def along(
+def side_offsets(
     index: tl.tensor, size0: tl.tensor, size1: tl.tensor,
     stride0: tl.tensor, stride1: tl.tensor, stride2: tl.tensor, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -56,7 +56,7 @@ def along(
 
 
 @triton.jit
-def place(
+def offsets_of(
     rows: tl.tensor, cols: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     r0: tl.tensor, r1: tl.tensor, r2: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor,
     VECTOR: tl.constexpr,
@@ -64,18 +64,18 @@ def place(
     """An operand's offsets. They have a length of 1 along a side where it is broadcast."""
     offsets = tl.zeros([1, 1], cols.dtype)
     if r0 is not None:
-        offsets = along(rows, rows0, rows1, r0, r1, r2, 1)
+        offsets = side_offsets(rows, rows0, rows1, r0, r1, r2, 1)
     if c0 is not None:
-        offsets = known_multiple(offsets, VECTOR) + along(cols, cols0, cols1, c0, c1, c2, VECTOR)
+        offsets = known_multiple(offsets, VECTOR) + side_offsets(cols, cols0, cols1, c0, c1, c2, VECTOR)
     return offsets
 
 
 @triton.jit
-def fetch(
+def load_operand(
     pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor, r0: tl.tensor, c0: tl.tensor,
     EVICT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Loads an operand in the shape that `place` gives it, with zeros beyond the walk's ends."""
+    """Loads an operand in the shape that `offsets_of` gives it, with zeros beyond the walk's ends."""
     if r0 is None and c0 is None:
         values = tl.load(pointers)
     elif r0 is None:
@@ -88,21 +88,21 @@ def fetch(
 
 
 @triton.jit
-def fetch_any(pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> tl.tensor:
-    """As `fetch`, by the pointers' own shape. Broadcasting them would make a stride of 0, which not every
-    compiler takes. Without `row_mask`, all rows are there."""
+def load_broadcast(pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> tl.tensor:
+    """As `load_operand`, by the pointers' own shape. Broadcasting them would make a stride of 0, which not
+    every compiler takes. Without `row_mask`, all rows are there."""
     if len(pointers.shape) == 0:
         pointers += tl.zeros([1, 1], tl.int32)
     has_columns: tl.constexpr = 1 if pointers.shape[1] == col_mask.shape[1] else None
     if row_mask is None:
-        return fetch(pointers, None, col_mask, None, has_columns, "")
+        return load_operand(pointers, None, col_mask, None, has_columns, "")
     else:
         has_rows: tl.constexpr = 1 if pointers.shape[0] == row_mask.shape[0] else None
-        return fetch(pointers, row_mask, col_mask, has_rows, has_columns, "")
+        return load_operand(pointers, row_mask, col_mask, has_rows, has_columns, "")
 
 
 @triton.jit
-def deposit(pointers: tl.tensor, values: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> None:
+def store_tile(pointers: tl.tensor, values: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> None:
     mask = row_mask & col_mask
     tl.store(tl.broadcast_to(pointers, mask.shape), tl.broadcast_to(values, mask.shape), mask)
 
@@ -122,14 +122,14 @@ def tile_columns(
 
 
 @triton.jit
-def loose_columns(block: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tail_columns(block: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Those past the last whole vector. They belong to block 0."""
     cols = known_multiple(width, VECTOR) + tl.arange(0, _END)[None, :].to(block.dtype)
     return cols, (cols < width) & (block == 0)
 
 
 @triton.jit
-def plain(offsets: tl.tensor) -> tl.tensor:
+def as_scalar(offsets: tl.tensor) -> tl.tensor:
     """A loaded tile of one element as a scalar, from which every compiler can make a row's address."""
     if offsets.numel == 1:
         return tl.sum(tl.sum(offsets, 1), 0)
@@ -150,15 +150,15 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 def has_vectors(launch: Launch) -> bool:
     """Whether threads move tiles, a few aligned bytes each. A scratchpad's compiler wants plain addresses."""
-    return launch.profile.register_bytes > 0 and launch.profile.any_masks
+    return launch.memory_model.has_threads and launch.profile.any_masks
 
 
 def walk_arguments(
-    launch: Launch, walk: Walk, *operands: str, also_added: Sequence[int] = (), loose_end: bool = False
+    launch: Launch, walk: Walk, *operands: str, also_added: Sequence[int] = (), peels_tail: bool = False
 ) -> dict[str, Any]:
     """The sizes, these operands' strides, `INDEX`, and a `VECTOR` that divides `also_added` too.
 
-    A kernel that takes `loose_columns` where it is told `LOOSE` keeps its vectors at any width.
+    A kernel that takes `tail_columns` where it is told `HAS_TAIL` keeps its vectors at any width.
     """
     arguments: dict[str, Any] = {"n_rows": walk.n_rows, "width": walk.width}
     steps = list(also_added)
@@ -170,17 +170,17 @@ def walk_arguments(
     for side, axes in ("rows", walk.rows), ("cols", walk.cols):
         arguments |= _numbered(side, [axis.size for axis in axes[:0:-1]], 2)
     vector = math.gcd(_END.value, *steps) if has_vectors(launch) else 1
-    is_loose = loose_end and walk.width % vector != 0
+    is_loose = peels_tail and walk.width % vector != 0
     is_large = launch.needs_int64 or walk.n_rows * walk.width >= 2**30
     return arguments | {
         "VECTOR": vector if is_loose else math.gcd(vector, walk.width),
-        "LOOSE": is_loose,
+        "HAS_TAIL": is_loose,
         "INDEX": tl.int64 if is_large else tl.int32,
     }
 
 
 def strides_of(walk: Walk, name: str) -> dict[str, int | None]:
-    """For an operand that `place` gets with a `VECTOR` of 1, and which so does not limit the others'."""
+    """For an operand that `offsets_of` gets with a `VECTOR` of 1, and which so does not limit the others'."""
     row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
     return _numbered(f"{name}_r", row_strides, 3) | _numbered(f"{name}_c", col_strides, 3)
 
@@ -207,7 +207,7 @@ def shape_tile(launch: Launch, walk: Walk, elements: int, most_columns: int | No
     columns = clamp_to_power_of_two(columns, 1, next_power_of_two(walk.width))
     while columns > 128 and -walk.width % columns > walk.width // 4:
         columns //= 2
-    if launch.profile.register_bytes:  # blind to the count of rows too
+    if launch.memory_model.has_threads:  # blind to the count of rows too
         return elements // columns, columns
     return min(elements // columns, next_power_of_two(walk.n_rows), _MAX_SCRATCHPAD_ROWS), columns
 
@@ -223,8 +223,8 @@ def walk_grid(
     """One program a tile, with the tile's shape and the arguments that number the tiles."""
     block_rows, block_n = tile
     n_blocks = ceil_div(walk.width, block_n)
-    grid, turns = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * n_blocks)
-    return grid, turns | {"n_blocks": n_blocks, "BLOCK_ROWS": block_rows, "BLOCK_N": block_n}
+    grid, loop_args = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * n_blocks)
+    return grid, loop_args | {"n_blocks": n_blocks, "BLOCK_ROWS": block_rows, "BLOCK_N": block_n}
 
 
 def bind_walk(
@@ -275,5 +275,9 @@ class Walking(Schedule):
         # By `BLOCK`, for the other launches may fill a tile where the main one cannot.
         elements = config.meta["BLOCK"]
         moved = 2 * max(dtype.itemsize for dtype in launch.dtypes)
-        temporary = 4 if launch.profile.register_bytes else self.element_bytes(launch)
-        return Footprint(held=8 * elements, temporary=temporary * elements, loaded=moved * elements)
+        return launch.memory_model.footprint(
+            held=8 * elements,
+            live=4 * elements,
+            intermediates=self.element_bytes(launch) * elements,
+            loaded=moved * elements,
+        )

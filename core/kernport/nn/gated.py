@@ -9,15 +9,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from kernport.backends.scope import current_token
+from kernport.dispatch.checkpointing import as_in_forward
+from kernport.dispatch.interception import is_eager
 from kernport.errors import unknown_name
 from kernport.nn.inspection import is_plain_linear
 from kernport.ops import geglu, swiglu
-from kernport.ops.catalog import built_in
-from kernport.ops.common import as_matrix
-from kernport.ops.linear_losses.heads import autocast_head
-from kernport.runtime.checkpointing import as_in_forward
-from kernport.runtime.interception import is_eager
-from kernport.runtime.scope import current_token
+from kernport.specs.catalog import built_in
+from kernport.specs.common import as_matrix
+from kernport.specs.linear_losses.heads import autocast_head
 
 OPS = {"silu": "swiglu", "gelu_tanh": "geglu", "gelu": "geglu"}
 """The op for each activation."""

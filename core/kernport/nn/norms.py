@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernport.ops import layer_norm, rms_norm
-from kernport.ops.common import as_constant
+from kernport.specs.common import as_constant
 
 
 class LayerNorm(torch.nn.LayerNorm):

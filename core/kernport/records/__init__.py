@@ -3,7 +3,8 @@
 from kernport.records.backend import API_VERSION, Backend
 from kernport.records.config import Config
 from kernport.records.device import FLOAT8_DTYPES, FLOAT_DTYPES, DeviceProfile
-from kernport.records.kernel import Bind, Footprint, Grid, Kernel, Launch, Runner, Schedule, kernel_family
+from kernport.records.kernel import Bind, Grid, Kernel, Launch, Runner, Schedule, kernel_family
+from kernport.records.memory import Footprint, MemoryModel, Scratchpad, Threads
 from kernport.records.op import (
     AtenOp,
     Backward,
@@ -40,6 +41,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "MakeTensor",
+    "MemoryModel",
     "Needless",
     "OpSpec",
     "Options",
@@ -47,9 +49,11 @@ __all__ = [
     "Runner",
     "Sample",
     "Schedule",
+    "Scratchpad",
     "Stage",
     "TensorInfo",
     "Tensors",
+    "Threads",
     "Tolerance",
     "Walk",
     "as_tuple",

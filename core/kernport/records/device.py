@@ -2,6 +2,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kernport.records.memory import MemoryModel, Scratchpad, Threads
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -26,7 +28,7 @@ class DeviceProfile:
     max_programs: int | None = None
     """The limit on the product of the grid's axes, where there is one."""
     register_bytes: int = 0
-    """One core's register file; 0 where tiles do not live in registers."""
+    """One core's register file; 0 on a device with a scratchpad. It decides the `memory_model`."""
     shared_bytes: int = 0
     """The shared memory that one program may use."""
     cache_bytes: int = 0
@@ -58,6 +60,12 @@ class DeviceProfile:
     def budget_bytes(self) -> int:
         """The on-chip bytes that a config may plan on."""
         return int(self.on_chip_bytes * (1 - self.headroom))
+
+    @property
+    def memory_model(self) -> MemoryModel:
+        if self.register_bytes:
+            return Threads(register_bytes=self.register_bytes)
+        return Scratchpad(budget_bytes=self.budget_bytes)
 
     @property
     def max_warps(self) -> int:

@@ -6,14 +6,15 @@ import math
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import torch
 
 from kernport.records.config import Config, ConfigKey
 from kernport.records.device import FLOAT_DTYPES, DeviceProfile
+from kernport.records.memory import Footprint, MemoryModel
 from kernport.records.tensor import TensorInfo
 
 Grid = tuple[int, ...]
@@ -33,6 +34,7 @@ class Kernel:
     name: str
     """Also its key in tuning tables."""
     op: str
+    """A bare name is the offering plugin's own op, if it has one. Name another's as `backend::name`."""
     code: str
     """`package.module:Class`, a `Schedule`."""
     backward: bool = False
@@ -51,30 +53,46 @@ class Kernel:
 
     @cached_property
     def schedule(self) -> Schedule:
+        if "::" in self.op:
+            return cast(Schedule, _UnderBareName(replace(self, op=self.op.rpartition("::")[2])))
         schedule: Schedule = pkgutil.resolve_name(self.code)()
         return schedule
 
 
-def kernel_family(ops: Sequence[str], /, **schedules: str) -> list[Kernel]:
-    """Records for schedules that serve these ops in both directions: `<op>[_backward]_<schedule>`."""
+class _UnderBareName:
+    """The schedule of an op that goes by `backend::name`. It still reads the name that its author gave."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.config_keys = kernel, kernel.schedule.config_keys
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._kernel.schedule, name)
+        return lambda launch, *others: method(replace(launch, kernel=self._kernel), *others)
+
+
+def kernel_family(
+    ops: Sequence[str] | str,
+    /,
+    *,
+    stages: Literal["forward", "backward", "both"] = "both",
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
+    uses_dot: bool = False,
+    **schedules: str,
+) -> list[Kernel]:
+    """A record for each op, stage and schedule, named `<op>[_backward]_<schedule>`."""
     return [
-        Kernel(name=f"{op}{stage}_{schedule}", op=op, code=code, backward=bool(stage))
-        for op in ops
-        for stage in ("", "_backward")
+        Kernel(
+            name=f"{op}{'_backward' * backward}_{schedule}",
+            op=op,
+            code=code,
+            backward=backward,
+            dtypes=dtypes,
+            uses_dot=uses_dot,
+        )
+        for op in ([ops] if isinstance(ops, str) else ops)
+        for backward in {"forward": [False], "backward": [True], "both": [False, True]}[stages]
         for schedule, code in schedules.items()
     ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Footprint:
-    """One program's on-chip bytes, by the kernel's own account."""
-
-    held: int
-    """Alive across a reduction or a whole loop; a GPU keeps these in registers."""
-    temporary: int = 0
-    """Intermediate tiles, for a device that does not compute in place."""
-    loaded: int = 0
-    """Moved in one turn of the kernel's loop; each further pipeline stage buffers as much."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +142,10 @@ class Launch:
         return min(
             self.profile.cores, (self.kernel.uses_dot and self.profile.matrix_cores) or self.profile.cores
         )
+
+    @property
+    def memory_model(self) -> MemoryModel:
+        return self.profile.memory_model
 
     @property
     def inner_axis(self) -> str | None:

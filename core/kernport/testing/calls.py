@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from kernport.explanation import explain_on
+from kernport.launch.binding import load_nothing
+from kernport.planning.plan import Plan
 from kernport.records import Benchmark, OpSpec, Sample, dtype_name
-from kernport.runtime.binding import load_nothing
-from kernport.runtime.plan import Plan
 from kernport.testing.comparison import find_leaves, with_layout, with_leaves
 from kernport.testing.targets import Target
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kernport.ops.catalog import find_operator
-from kernport.ops.precision import without_tf32
 from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
-from kernport.runtime.replay import replaying
+from kernport.simulator.replay import replaying
+from kernport.specs.catalog import find_operator
+from kernport.specs.precision import without_tf32
 from kernport.testing.accuracy import find_inaccuracy
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from kernport.backends import caches
+from kernport.backends.runtime import Runtime
 from kernport.errors import KernelError, summarize
-from kernport.ops.catalog import find_operator
+from kernport.launch.binding import Binding, list_bindings
 from kernport.records import Config, DeviceProfile, Sample
-from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binding, list_bindings
-from kernport.runtime.plumbing import Runtime
+from kernport.specs.catalog import find_operator
 from kernport.testing.calls import Call, example_call, sample_call
 from kernport.testing.conformance import cases
 from kernport.testing.offline import OfflineSource, parsing_in_turn
@@ -82,7 +82,7 @@ def _enter_jit(kernel: str, config: Config, binding: Binding, runtime: Runtime) 
 def compile_builds(target: Target, builds: Sequence[Build]) -> Iterator[Build]:
     """Compile on all cores, and yield each build when it has its resources and problems."""
     pool = ThreadPoolExecutor(os.cpu_count())
-    with plan_cache.lock, parsing_in_turn():
+    with caches.lock, parsing_in_turn():
         try:
             yield from pool.map(partial(_compile, _runtime(target)), builds)
         finally:

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import torch
 
 from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
-from kernport.ops.catalog import find_operator
+from kernport.planning.candidates import on_trial
+from kernport.planning.observation import Observation, observing
+from kernport.planning.plan import Plan
 from kernport.records import ErrorSample, MakeTensor, Needless, Sample, dtype_name
-from kernport.runtime.observation import Observation, observing
-from kernport.runtime.ownership import on_trial
-from kernport.runtime.plan import Plan
+from kernport.specs.catalog import find_operator
 from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.fences import Fences
 from kernport.testing.rules import Rules, broken_rules
@@ -58,8 +58,7 @@ class Outcome:
 def cases(
     target: Target, op: str | None = None, dtype: torch.dtype | None = None, name: str | None = None
 ) -> list[Case]:
-    if op:
-        find_operator(op)
+    op = op and find_operator(op).spec.name
     claimed = [(kernel, dtypes) for kernel, dtypes in target.kernel_dtypes() if op in (None, kernel.op)]
     found = []
     for claimed_op, claimed_dtype in {(k.op, kind): None for k, dtypes in claimed for kind in dtypes}:
@@ -83,7 +82,7 @@ def cases(
 
 def run_case(case: Case) -> Outcome:
     try:
-        claimed = case.target.kernels()
+        claimed = case.target.kernels(case.op)
         outcome = (_run_variations if isinstance(case.sample, Variations) else _run)(case, claimed.keys())
         case.target.ownership()  # raises if a hook has failed meanwhile, and left the case to the reference
     except BrokenBackendError as error:
@@ -171,7 +170,7 @@ def unreached_kernels(outcomes: Iterable[Outcome]) -> list[str]:
 
 
 def claimed_kernels(target: Target, op: str | None) -> set[str]:
-    return {f"{target.backend}/{k.name}" for k in target.kernels().values() if op in (None, k.op)}
+    return {f"{target.backend}/{k.name}" for _, k in target.claims() if op in (None, k.op)}
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import Mock
 
+from kernport.backends import caches
+from kernport.backends.runtime import Runtime
 from kernport.errors import KernelError
-from kernport.runtime import plan_cache
-from kernport.runtime.binding import Binding
-from kernport.runtime.patches import restored
-from kernport.runtime.plumbing import Runtime
+from kernport.launch.binding import Binding
+from kernport.simulator.patches import restored
 
 
 class OfflineSource:
@@ -33,7 +33,7 @@ class OfflineSource:
             get_current_target=runtime.compile_target,
         )
         options = runtime.launch_options(binding.options)
-        with plan_cache.lock, restored(driver, triton.compiler):
+        with caches.lock, restored(driver, triton.compiler):
             driver.set_active(absent)
             triton.compiler.compile = self._put_off
             function[binding.grid](*binding.stand_ins(), **binding.scalars, **options)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from kernport.backends.ownership import Ownership
 from kernport.errors import KernelError, LaunchLimitError, summarize
+from kernport.launch.binding import list_bindings
+from kernport.planning.candidates import Candidates
+from kernport.planning.plan import Plan
 from kernport.records import Kernel, Launch, OpSpec
-from kernport.runtime.binding import list_bindings
-from kernport.runtime.candidates import Candidates
-from kernport.runtime.ownership import Ownership
-from kernport.runtime.plan import Plan
 from kernport.testing.calls import example_call, extreme_calls, sample_call
 from kernport.testing.targets import Target
 
@@ -28,7 +28,7 @@ class Rules:
 
 def broken_rules(target: Target, spec: OpSpec[..., Any], dtype: torch.dtype) -> list[str]:
     """Over the op's samples, its benchmark shapes and extreme ones: each kernel's first fault."""
-    ownership, claimed = target.ownership(), target.kernels()
+    ownership, claimed = target.ownership(), target.kernels(spec.name)
     assert ownership, "a target without an owner has no case"
     calls = [
         *(sample_call(spec, sample, dtype) for sample in spec.samples),
@@ -60,9 +60,9 @@ def _tried(plan: Plan, claimed: Mapping[tuple[str, str], Kernel]) -> list[Launch
 
 
 def _faults(ownership: Ownership, launch: Launch) -> Iterator[str]:
-    candidates = ownership.candidates(launch)
+    candidates = Candidates(launch, ownership)
     configs = candidates.configs()
-    if ownership.candidates(launch).configs() != configs:
+    if Candidates(launch, ownership).configs() != configs:
         yield "the same call got other configs the second time; pruners and heuristics must be pure"
     candidates.tabled.check_every_entry()
     for reason, passed in candidates.passed_over.items():

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from kernport.backends import discovery
+from kernport.backends.op_names import name_of
+from kernport.backends.ownership import Ownership, find_ownership
+from kernport.backends.scope import current_scope, scoped, simulate, strict
 from kernport.records import Kernel
 from kernport.registry import BackendInfo, list_backends, use_backend
-from kernport.runtime import discovery
-from kernport.runtime.ownership import Ownership, find_ownership
-from kernport.runtime.scope import current_scope, scoped, simulate, strict
 
 # On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
 SMALL_CHIP: Mapping[str, Any] = {"cores": 4, "cache_bytes": 0}
@@ -43,18 +44,22 @@ class Target:
         with self.scope():
             return find_ownership(self.device, current_scope(), self.backend)
 
-    def kernels(self) -> dict[tuple[str, str], Kernel]:
-        """Those that the backend brings, tunes or defines the op of, by their plan's backend and name."""
+    def kernels(self, op: str) -> dict[tuple[str, str], Kernel]:
+        """Those of the op's that it claims, by their plan's backend and name."""
+        return {(source, kernel.name): kernel for source, kernel in self.claims() if kernel.op == op}
+
+    def claims(self) -> list[tuple[str, Kernel]]:
+        """The kernels that the backend brings, tunes or defines the op of, each with its plan's backend."""
         ownership, plugin = self.ownership(), discovery.find_plugin(self.backend)
         if ownership is None:
-            return {}
-        added, tabled = {spec.name for spec in plugin.specs}, self.table()
+            return []
+        added, tabled = {name_of(plugin, spec) for spec in plugin.specs}, self.table()
         tunes_all = plugin.backend.extends and any(map(plugin.has, _TUNING_HOOKS))
-        return {
-            (source.name, kernel.name): kernel
+        return [
+            (source.name, kernel)
             for source, kernel in ownership.kernels()
             if source is plugin or tunes_all or kernel.name in tabled or kernel.op in added
-        }
+        ]
 
     def kernel_dtypes(self) -> list[tuple[Kernel, list[torch.dtype]]]:
         """A kernel that takes floats is checked in each, and its op's samples bring the integers."""
@@ -64,7 +69,7 @@ class Target:
             (kernel, [dtype for dtype in kernel.dtypes if dtype in available])
             if any(dtype.is_floating_point for dtype in kernel.dtypes)
             else (kernel, list(kernel.dtypes[:1]))
-            for kernel in self.kernels().values()
+            for _, kernel in self.claims()
         ]
 
     def table(self) -> Mapping[str, Any]:

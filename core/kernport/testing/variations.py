@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from kernport.errors import KernelError, LaunchLimitError, TableError
+from kernport.launch.binding import list_bindings
+from kernport.planning.candidates import on_trial
+from kernport.planning.observation import observe
+from kernport.planning.plan import Plan
 from kernport.records import Config, OpSpec, Sample, dtype_name
-from kernport.runtime.binding import list_bindings
-from kernport.runtime.observation import observe
-from kernport.runtime.ownership import on_trial
-from kernport.runtime.plan import Plan
 from kernport.testing.calls import sample_call
 from kernport.testing.targets import Target, as_small_chip
 from kernport.tuning.buckets import bucket_of

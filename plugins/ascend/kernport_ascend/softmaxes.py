@@ -138,14 +138,14 @@ class CoreShare(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)
-        grid, turns = tile_grid(launch, config, block_rows)
+        grid, loop_args = tile_grid(launch, config, block_rows)
         last_block = ceil_div(launch.sizes["width"], block_n) - 1
         return bind(
             core_share_backward if launch.kernel.backward else core_share_forward,
             grid,
             all_tensors(launch),
             **row_arguments(launch),
-            **turns,
+            **loop_args,
             last_block=last_block,
             WIDE=last_block > 0,
             LOG=is_log(launch),

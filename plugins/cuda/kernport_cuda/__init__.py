@@ -14,10 +14,9 @@ _OWN_KERNELS = kernport.kernel_family(
     short="kernport_cuda.softmaxes.short:Short",
     cooperative="kernport_cuda.softmaxes.cooperative:Cooperative",
     resident="kernport_cuda.softmaxes.resident:Resident",
-) + [
-    Kernel(name=f"{op}_backward_resident", op=op, code="kernport_cuda.norms:Resident", backward=True)
-    for op in ("add_rms_norm", "layer_norm", "rms_norm")
-]
+) + kernport.kernel_family(
+    ("add_rms_norm", "layer_norm", "rms_norm"), stages="backward", resident="kernport_cuda.norms:Resident"
+)
 
 
 @kernport.hookimpl

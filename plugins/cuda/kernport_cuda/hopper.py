@@ -2,7 +2,7 @@
 
 import torch
 
-from kernport import Kernel
+from kernport import kernel_family
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -17,35 +17,29 @@ def old_triton() -> str | None:
     return "it needs Triton 3.6" if is_old else None
 
 
-def _both_ways(op: str, name: str, forward: str, backward: str) -> list[Kernel]:
-    return [
-        Kernel(
-            name=f"{op}{stage}_{name}", op=op, code=code, backward=bool(stage), dtypes=_HALVES, uses_dot=True
-        )
-        for stage, code in (("", forward), ("_backward", backward))
-    ]
-
+_ATTENTION = "scaled_dot_product_attention"
 
 KERNELS = [
-    *(
-        Kernel(
-            name=f"{op}_backward_fused_tail",
-            op=op,
-            code="kernport_cuda.linear_losses:FusedTail",
-            backward=True,
-        )
-        for op in ("linear_cross_entropy", "linear_jsd")
+    *kernel_family(
+        ("linear_cross_entropy", "linear_jsd"),
+        stages="backward",
+        fused_tail="kernport_cuda.linear_losses:FusedTail",
     ),
-    *(
-        Kernel(name=f"{op}_persistent", op=op, code=_PERSISTENT, uses_dot=True)
-        for op in ("addmm", "bmm", "mm")
+    *kernel_family(("addmm", "bmm", "mm"), stages="forward", uses_dot=True, persistent=_PERSISTENT),
+    *kernel_family("scaled_mm", stages="forward", dtypes=_FLOAT8, uses_dot=True, persistent=_PERSISTENT),
+    *kernel_family("conv2d", dtypes=_HALVES, uses_dot=True, boxes="kernport_cuda.convolution:Boxes"),
+    *kernel_family(
+        _ATTENTION,
+        stages="forward",
+        dtypes=_HALVES,
+        uses_dot=True,
+        described="kernport_cuda.attention:DescribedTiled",
     ),
-    Kernel(name="scaled_mm_persistent", op="scaled_mm", code=_PERSISTENT, uses_dot=True, dtypes=_FLOAT8),
-    *_both_ways("conv2d", "boxes", "kernport_cuda.convolution:Boxes", "kernport_cuda.convolution:Boxes"),
-    *_both_ways(
-        "scaled_dot_product_attention",
-        "described",
-        "kernport_cuda.attention:DescribedTiled",
-        "kernport_cuda.attention:DescribedGradients",
+    *kernel_family(
+        _ATTENTION,
+        stages="backward",
+        dtypes=_HALVES,
+        uses_dot=True,
+        described="kernport_cuda.attention:DescribedGradients",
     ),
 ]

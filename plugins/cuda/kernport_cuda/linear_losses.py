@@ -31,8 +31,8 @@ def finish_weight_gradient(
     scale, hidden = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED), known_multiple(hidden, VECTOR)
     # Neighbouring programs share their classes, so the tail comes from memory only once.
     across = tl.cdiv(hidden, BLOCK_HIDDEN)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         classes = tile // across * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)[:, None]
         cols = tile % across * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
         sums = tl.zeros([BLOCK_CLASSES, BLOCK_HIDDEN], tl.float32)
@@ -83,14 +83,14 @@ class FusedTail(Scaled):
         n_classes, hidden = launch.sizes["width"], launch.sizes["hidden"]
         block_classes, block_hidden = self.tile(launch, config)
         n_tokens, stride = tail_shape(launch)
-        grid, turns = limited_grid(
+        grid, loop_args = limited_grid(
             launch, config, ceil_div(n_classes, block_classes) * ceil_div(hidden, block_hidden)
         )
         finish = bind(
             finish_weight_gradient,
             grid,
             [launch.tensor(name) for name in ("upstream", "totals", "tail", "x", "early_dw", "dw")],
-            **turns,
+            **loop_args,
             n_tokens=n_tokens,
             n_classes=n_classes,
             hidden=hidden,

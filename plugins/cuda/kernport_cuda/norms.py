@@ -13,8 +13,8 @@ from kernport import Bind, Config, Footprint, Launch, Runner, Schedule, ceil_div
 from kernport.kernels.blocks import dense_starts, row_starts
 from kernport.kernels.norms.formulas import input_gradient, load_statistics, store_parts
 from kernport.kernels.norms.launches import bind_parameter_sums, count_sums, norm_arguments
+from kernport.kernels.online_softmax import run_sums
 from kernport.kernels.rows import tile_grid
-from kernport.kernels.running import run_sums
 from kernport.kernels.tiles import block_columns, known_multiple
 from kernport.kernels.vectors import still_packed
 from kernport.tuning import powers_of_two
@@ -66,8 +66,8 @@ def resident_backward(
     for _ in tl.static_range(TILES):
         dweights = dweights + (tl.zeros([1, BLOCK_N], tl.float32),)
     dbiases = dweights
-    for turn in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        index = tl.cast(n_tiles - 1 - turn, INDEX)  # the last rows are still in L2
+    for trip in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        index = tl.cast(n_tiles - 1 - trip, INDEX)  # the last rows are still in L2
         group, row = (index // n_rows, index % n_rows) if GROUPED else (0, index)
         dys = dy_ptr + (row_starts(group, row, dy_group_stride, dy_row_stride, VECTOR, False) + lanes)
         xs = x_ptr + (row_starts(group, row, x_group_stride, x_row_stride, VECTOR, False) + lanes)
@@ -159,8 +159,8 @@ class Resident(Schedule):
         return Footprint(held=(4 * count_sums(launch) + (0 if config.meta["REREADS"] else row)) * padded)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, turns = tile_grid(launch, config, 1)
-        arguments = norm_arguments(launch) | turns
+        grid, loop_args = tile_grid(launch, config, 1)
+        arguments = norm_arguments(launch) | loop_args
         arguments |= {
             "GROUPED": launch.sizes["groups"] > 1,
             "TILES": _count_tiles(launch, config),

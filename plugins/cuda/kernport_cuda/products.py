@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo, clamp_to_power_of_two
-from kernport.kernels.products.finishing import bind_with_terms, finish_sums
-from kernport.kernels.products.operands import in_memory_order, is_transposed, with_packed_operands
-from kernport.kernels.products.tiled import Tiled, accumulate, choose_precision, place_tile
+from kernport.kernels.matmul.finishing import bind_with_terms, finish_sums
+from kernport.kernels.matmul.operands import in_memory_order, is_transposed, with_packed_operands
+from kernport.kernels.matmul.tiled import Tiled, accumulate, choose_precision, place_tile
 from kernport.kernels.rows import limited_grid
 from kernport.tuning import ConfigKey
 from kernport_cuda.hopper import old_triton
@@ -145,7 +145,7 @@ class Persistent(Tiled):
     def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         (rows, columns), step = self.tile(launch, config), config.meta["BLOCK_K"]
         a, b, y = (launch.tensor(name) for name in "aby")
-        grid, turns = limited_grid(launch, config, self.count_tiles(launch, config))
+        grid, loop_args = limited_grid(launch, config, self.count_tiles(launch, config))
         result = _describe(y, rows, columns // config.meta["PIECES"])
         return bind_with_terms(
             launch,
@@ -154,7 +154,7 @@ class Persistent(Tiled):
             grid,
             [_describe(a, rows, step), _describe(b, step, columns), result],
             **self.arguments(launch, config),
-            **turns,
+            **loop_args,
             a_batch_step=int(a.strides[0] > 0),
             b_batch_step=int(b.strides[0] > 0),
         )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Footprint, Launch, Runner
-from kernport.kernels.class_losses.formulas import (
+from kernport.kernels.cross_entropy.formulas import (
     class_weights,
     finish_rows,
     load_logits,
@@ -17,7 +17,7 @@ from kernport.kernels.class_losses.formulas import (
     store_part,
     target_weights,
 )
-from kernport.kernels.class_losses.launches import bind_forward, live_tiles, loss_flags
+from kernport.kernels.cross_entropy.launches import bind_forward, live_tiles, loss_flags
 from kernport.kernels.in_place import through_its_input
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport.kernels.softmaxes.formulas import LOWEST, fold_block

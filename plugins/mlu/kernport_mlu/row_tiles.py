@@ -80,9 +80,9 @@ def deal_tiles(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """
     groups, rows = launch.sizes["groups"], launch.sizes["rows"]
     programs, block_rows = count_programs(launch, config), config.meta["BLOCK_ROWS"]
-    turns = ceil_div(count_tiles(launch, block_rows), programs)
+    loop_args = ceil_div(count_tiles(launch, block_rows), programs)
     step = min(least_tile(launch)[0], block_rows)
-    tile_rows = step * ceil_div(rows, step * (turns * programs // groups))
+    tile_rows = step * ceil_div(rows, step * (loop_args * programs // groups))
     tiles_per_group = ceil_div(rows, tile_rows)
     n_tiles = groups * tiles_per_group
     arguments = {"n_tiles": n_tiles, "tiles_per_group": tiles_per_group, "tile_rows": tile_rows}

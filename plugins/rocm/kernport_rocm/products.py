@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernport import Config, Launch, clamp_to_power_of_two
-from kernport.kernels.products.tiled import Tiled
+from kernport.kernels.matmul.tiled import Tiled
 from kernport_rocm.devices import count_chiplets
 
 

@@ -32,7 +32,7 @@ from kernport.kernels.softmaxes.formulas import (
 from kernport.kernels.vectors import (
     body_start,
     cannot_vectorize,
-    cut_row,
+    peel_row,
     row_offset,
     still_packed,
     vector_arguments,
@@ -61,7 +61,7 @@ def waves_forward(
     LOG: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, PEEL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    body, ends, end_mask = cut_row(row_offset(row, n_rows, x_group_stride, x_row_stride), width, ALIGN)
+    body, ends, end_mask = peel_row(row_offset(row, n_rows, x_group_stride, x_row_stride), width, ALIGN)
     x_row = _body_of(x_ptr, row, n_rows, x_group_stride, x_row_stride, ALIGN)
     y_row = _body_of(y_ptr, row, n_rows, y_group_stride, y_row_stride, ALIGN)
     cols = tl.arange(0, BLOCK_N)
@@ -90,7 +90,7 @@ def waves_backward(
     LOG: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, PEEL: tl.constexpr, LATE_Y: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are still in the cache
-    body, ends, end_mask = cut_row(row_offset(row, n_rows, dy_group_stride, dy_row_stride), width, ALIGN)
+    body, ends, end_mask = peel_row(row_offset(row, n_rows, dy_group_stride, dy_row_stride), width, ALIGN)
     dy_row = _body_of(dy_ptr, row, n_rows, dy_group_stride, dy_row_stride, ALIGN)
     y_row = _body_of(y_ptr, row, n_rows, y_group_stride, y_row_stride, ALIGN)
     dx_row = _body_of(dx_ptr, row, n_rows, dx_group_stride, dx_row_stride, ALIGN)

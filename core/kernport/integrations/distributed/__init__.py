@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from kernport.dispatch.operator import Operator
 from kernport.records import Options, Tensors
-from kernport.runtime.dispatch import Operator
 
 
 def call_on_shards(operator: Operator[..., Any], token: str, tensors: Tensors, options: Options) -> Any:

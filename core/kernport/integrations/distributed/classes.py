@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from kernport.dispatch.operator import Operator
 from kernport.integrations.distributed.sharded_loss import Layout, sharded_loss
 from kernport.integrations.distributed.shards import guarding, joined, local, replicated, share_a_mesh
-from kernport.ops.class_losses.formulas import class_dim
 from kernport.records import FLOAT_DTYPES, Options, Tensors
-from kernport.runtime.dispatch import Operator
+from kernport.specs.cross_entropy.formulas import class_dim
 from kernport.tuning.sizes import ceil_div
 
 OPS = ("cross_entropy", "linear_cross_entropy")

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.distributed.tensor import Placement, Replicate
 
+from kernport.dispatch.operator import Operator
 from kernport.integrations.distributed.shards import guarding, joined, local, replicated, share_a_mesh
 from kernport.records import Options, Tensors
-from kernport.runtime.dispatch import Operator
 
 
 def _normalized_dims(ndim: int, options: Options) -> Collection[int]:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from kernport.ops.class_losses.formulas import class_dim
-from kernport.ops.linear_losses.heads import LATE
+from kernport.dispatch.operator import Operator
 from kernport.records import Options, Tensors, as_tuple
-from kernport.runtime.dispatch import Operator
+from kernport.specs.cross_entropy.formulas import class_dim
+from kernport.specs.linear_losses.heads import LATE
 
 _NO_TARGET = -(2**31)
 

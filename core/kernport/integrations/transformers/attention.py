@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.transformers.families import Family
 from kernport.integrations.transformers.swapping import Forward, may_be_skipped
 from kernport.nn.stock import NotStockError, is_stock_method, stock_function
 from kernport.ops import rope
-from kernport.runtime.checkpointing import as_in_forward
 
 _THEIRS, _OURS = "apply_rotary_pos_emb", "_kernport_rotate"
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.transformers.families import Family
 from kernport.integrations.transformers.heads import through_head, why_logits_are_needed
 from kernport.integrations.transformers.outputs import without_logits
 from kernport.integrations.transformers.swapping import Forward, is_swapped
 from kernport.nn.stock import home_of, stock_forward, stock_function
 from kernport.ops import cross_entropy, linear_cross_entropy
-from kernport.runtime.checkpointing import as_in_forward
 
 
 def causal_forward(family: Family, cls: Any) -> Forward:

@@ -6,7 +6,7 @@ They compute what the stock code does, so ours may take their place.
 import sys
 from typing import Any
 
-from kernport.runtime.interception import constant_while_tracing
+from kernport.dispatch.interception import constant_while_tracing
 
 
 class _Absent:

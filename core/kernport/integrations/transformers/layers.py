@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from kernport.backends.scope import Scope, current_token
+from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.transformers.activations import find_activation, gelu, learn_activations
 from kernport.integrations.transformers.families import Family
 from kernport.integrations.transformers.swapping import Forward
 from kernport.nn.gated import project_gated
 from kernport.nn.stock import stock_forward
 from kernport.ops import layer_norm, rms_norm
-from kernport.runtime.checkpointing import as_in_forward
-from kernport.runtime.scope import Scope, current_token
 
 _LAUNCH_BOUND_ELEMENTS = 2**18
 

@@ -77,8 +77,8 @@ def query_gradients(
     large as the scores' gradients. Those add up to 0, so a pass that `REFINES` finds the error as their sum.
     """
     n_blocks = tl.cdiv(n_noted, BLOCK_M)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        unit, block = locate_tile(pick_tile(turn, n_tiles, False, INDEX), n_units, n_blocks, section)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        unit, block = locate_tile(pick_tile(trip, n_tiles, False, INDEX), n_units, n_blocks, section)
         batch, head, first = unit // n_heads, unit % n_heads, (n_blocks - 1 - block) * BLOCK_M
         queries = first + tl.arange(0, BLOCK_M)
         inside = queries < n_queries
@@ -180,8 +180,8 @@ def key_gradients(
     Where several programs share a tile's steps, each writes a batch of gradients of its own.
     """
     n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         unit, block = locate_tile(tile // n_shares, n_units, n_blocks, section)
         batch, shared, first, share = unit // n_shared, unit % n_shared, block * BLOCK_M, tile % n_shares
         keys = first + tl.arange(0, BLOCK_M)

@@ -51,8 +51,8 @@ def attend(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, GUARDS: tl.constexpr,
 ) -> None:  # fmt: skip
     n_blocks = tl.cdiv(n_queries * PACK, BLOCK_M)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         start, stop = tl.zeros_like(tile), n_keys.to(INDEX)
         if parts_ptr is not None:
             tile, part = tile // n_parts, tile % n_parts
@@ -140,8 +140,8 @@ def merge_parts(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One query at a time."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        row = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        row = pick_tile(trip, n_tiles, False, INDEX)
         sums = tl.zeros([1, BLOCK_V], tl.float32)
         peak, total = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
         for first in range(0, n_parts, BLOCK_PARTS):

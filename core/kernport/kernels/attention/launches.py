@@ -88,7 +88,7 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         "factor": math.log2(math.e) * (scalars["scale"] if scalars["FOLDED"] else 1),
         "K_WIDTH": sizes["k_width"],
         "V_WIDTH": sizes["v_width"],
-        "GUARDS": launch.profile.register_bytes > 0,
+        "GUARDS": launch.memory_model.has_threads,
         "TF32": rounds_to_tf32(launch),
         "VECTOR": math.gcd(8, *strides.values()),
         "MASK_VECTOR": mask_vector if mask_vector >= 8 else 1,
@@ -110,8 +110,10 @@ def attention_grid(
     if launch.scalars["CAUSAL"]:
         unit_bytes = stepped_rows * (sizes["k_width"] + sizes["v_width"]) * launch.tensor("q").dtype.itemsize
         section = max(1, min(n_units, int(_CACHED_SHARE * launch.profile.cache_bytes / unit_bytes)))
-    grid, turns = limited_grid(launch, config, count_tiles(launch, config, heads_a_unit, held_rows) * n_parts)
-    return grid, {**turns, "n_units": n_units, "section": section}
+    grid, loop_args = limited_grid(
+        launch, config, count_tiles(launch, config, heads_a_unit, held_rows) * n_parts
+    )
+    return grid, {**loop_args, "n_units": n_units, "section": section}
 
 
 def _is_surveyed(launch: Launch) -> bool:
@@ -132,9 +134,9 @@ def bind_survey(
     (n_rows, row_stride), (n_cols, col_stride) = matrix[::-1] if holds_keys else matrix
     n_outer, n_inner = (size if stride else 1 for size, stride in (outer, inner))
     layout = TensorInfo.dense([n_outer * n_inner, N_BOUNDS.value, n_rows], torch.int32)
-    grid, turns = limited_grid(launch, config, n_outer * n_inner * ceil_div(n_rows, rows))
+    grid, loop_args = limited_grid(launch, config, n_outer * n_inner * ceil_div(n_rows, rows))
     survey = bind(
-        survey_mask, grid, [mask, layout], **turns, n_inner=n_inner, n_rows=n_rows, n_cols=n_cols,
+        survey_mask, grid, [mask, layout], **loop_args, n_inner=n_inner, n_rows=n_rows, n_cols=n_cols,
         outer_stride=outer[1], inner_stride=inner[1], row_stride=row_stride, col_stride=col_stride,
         ROWS=rows, COLS=cols, INDEX=_index_type(launch),
     )  # fmt: skip

@@ -18,8 +18,8 @@ from kernport.kernels.attention.launches import (
     padded_widths,
     widest_head,
 )
+from kernport.kernels.partial_sums import bind_reduce_columns
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.sums import bind_finish_columns
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
@@ -101,10 +101,12 @@ class Attention(Schedule):
         loaded = step * (k_width + v_width) * launch.tensor("q").dtype.itemsize
         if mask := launch.tensors["mask"]:
             loaded += mask.dtype.itemsize * (held * step if mask_fills_tile(launch) else max(held, step))
-        if launch.profile.register_bytes:
-            return Footprint(held=sums, temporary=scores, loaded=loaded)
-        return Footprint(
-            held=sums + self._operand_bytes(launch, config), temporary=sums + 2 * scores, loaded=loaded
+        return launch.memory_model.footprint(
+            held=sums,
+            staged=self._operand_bytes(launch, config),
+            live=scores,
+            intermediates=sums + 2 * scores,
+            loaded=loaded,
         )
 
     def _sources(self, launch: Launch, rows: int, narrow: str, wide: str) -> list[TensorInfo]:
@@ -189,8 +191,13 @@ class Split(Tiled):
         n_rows, width = sizes["batch"] * sizes["heads"] * sizes["queries"], padded_widths(launch)[1]
         layout = TensorInfo.dense([n_rows, n_parts, width + PART_TAIL.value], torch.float32)
         write_parts = self._bind_attend(launch, config, bind, [None, None, layout])
-        grid, turns = limited_grid(launch, config, n_rows)
-        scalars = {**attention_arguments(launch), **turns, "n_parts": n_parts, "BLOCK_PARTS": _MERGED_PARTS}
+        grid, loop_args = limited_grid(launch, config, n_rows)
+        scalars = {
+            **attention_arguments(launch),
+            **loop_args,
+            "n_parts": n_parts,
+            "BLOCK_PARTS": _MERGED_PARTS,
+        }
         merge = bind(merge_parts, grid, [layout, launch.tensor("y"), launch.tensors["stats"]], **scalars)
         allocate = bind.allocator(layout)
 
@@ -249,7 +256,7 @@ class Gradients(Attention):
                 written[at] = parts = TensorInfo.dense([n_shares, 1, gradient.span], torch.float32)
                 finishers[at] = (
                     bind.allocator(parts),
-                    bind_finish_columns(launch, config, bind, parts, [gradient]),
+                    bind_reduce_columns(launch, config, bind, parts, [gradient]),
                 )
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
         bounds, find_bounds = bind_survey(launch, config, bind, holds_keys=True)

@@ -42,8 +42,8 @@ def survey_mask(
 ) -> None:  # fmt: skip
     """Each row's bounds. Unless the scores that its mask leaves as they are make one run, `high` is 0."""
     n_blocks = tl.cdiv(n_rows, ROWS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         matrix, rows = tile // n_blocks, tile % n_blocks * ROWS + tl.arange(0, ROWS)
         starts = (
             mask_ptr + matrix // n_inner * outer_stride + matrix % n_inner * inner_stride + rows * row_stride

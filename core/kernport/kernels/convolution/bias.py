@@ -25,8 +25,8 @@ def sum_pixels(
     plane = known_multiple(tl.cast(plane, INDEX), VECTOR if PLANAR else 1)
     depth = known_multiple(depth, 1 if PLANAR else VECTOR)
     across = tl.cdiv(depth, BLOCK_CHANNELS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         kept, start = block_of(tile % across, BLOCK_CHANNELS, True), tile // across * steps_a_part
         sums = tl.zeros([BLOCK_PIXELS, BLOCK_CHANNELS], tl.float32)
         for step in range(start, tl.minimum(start + steps_a_part, tl.cdiv(n_images * plane, BLOCK_PIXELS))):
@@ -38,11 +38,11 @@ def sum_pixels(
 
 
 def add_bias_gradient(chain: Chain, dy: Operand, geometry: Geometry) -> None:
-    depth, profile = geometry.groups * dy.channels, chain.launch.profile
+    depth = geometry.groups * dy.channels
     elements = plain_tile(chain.launch, _MOST_ELEMENTS)
     block_channels = min(next_power_of_two(depth), 4 if dy.planar else 64)
     across, block_pixels = ceil_div(depth, block_channels), elements // block_channels
-    programs = chain.launch.cores * (8 if profile.register_bytes else 1)
+    programs = chain.launch.memory_model.programs(chain.launch.cores, 8)
     shape, n_steps = (geometry.groups, 1, dy.channels), ceil_div(geometry.pixels, block_pixels)
     parts, n_parts, steps_a_part = split_sum(chain, shape, n_steps=n_steps, n_tiles=across, programs=programs)
     chain.add(

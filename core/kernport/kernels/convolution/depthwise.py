@@ -46,10 +46,10 @@ class Depthwise(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements, sums = launch.tile_elements(config), TAPS_A_PROGRAM if launch.kernel.backward else 1
         # The addresses, and a tap's values. Across planes, a scratchpad pads each of those to a block.
-        is_padded = launch.scalars["planar"] and not launch.profile.register_bytes
-        return Footprint(
+        return launch.memory_model.footprint(
             held=4 * (sums + 1) * elements,
-            temporary=(160 if is_padded else 12) * elements,
+            live=12 * elements,
+            intermediates=(160 if launch.scalars["planar"] else 12) * elements,
             loaded=launch.dtypes[0].itemsize * (sums + 1) * elements,
         )
 

@@ -59,9 +59,10 @@ class Implicit(Schedule):
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         operands = sum(self.tile(launch, config)) * config.meta["BLOCK_K"]
-        return Footprint(
+        return launch.memory_model.footprint(
             held=4 * launch.tile_elements(config),
-            temporary=0 if launch.profile.register_bytes else _GATHER_BYTES * operands,
+            live=0,
+            intermediates=_GATHER_BYTES * operands,
             loaded=operands * launch.dtypes[0].itemsize,
         )
 

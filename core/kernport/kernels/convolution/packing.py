@@ -50,8 +50,8 @@ def pack(
     plane = plane_of(height, width, PLANE_VECTOR, INDEX)
     depth = known_multiple(n_groups * padded, DEPTH_VECTOR)
     across = tl.cdiv(depth, BLOCK_CHANNELS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         pixels = block_of(tile // across, BLOCK_PIXELS, False)
         slots = block_of(tile % across, BLOCK_CHANNELS, True)
         images, rows, cols = unravel(pixels, height, width)

@@ -38,8 +38,8 @@ def add_parts(
     width, channels = known_multiple(width, VECTOR), known_multiple(channels, VECTOR)
     padded = known_multiple(padded, VECTOR)
     part_stride = tl.cast(width // channels, INDEX) * padded
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        sums = block_of(pick_tile(turn, n_tiles, False, INDEX), BLOCK_SUMS, True)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        sums = block_of(pick_tile(trip, n_tiles, False, INDEX), BLOCK_SUMS, True)
         at = sums // channels * padded + sums % channels
         lanes = tl.zeros([BLOCK_PARTS, BLOCK_SUMS], tl.float32)
         for step in range(tl.cdiv(n_parts, BLOCK_PARTS)):

@@ -59,9 +59,9 @@ def convolve(
     channels, filters = known_multiple(channels, CHANNEL_VECTOR), known_multiple(filters, FILTER_VECTOR)
     plane, depth = plane_of(row_count, col_count, PLANE_VECTOR, INDEX), n_groups * channels
     across = tl.cdiv(filters, BLOCK_FILTERS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         # Neighbouring programs share their pixels, so the image comes from memory only once.
-        block, group, filter_block = unravel(pick_tile(turn, n_tiles, False, INDEX), n_groups, across)
+        block, group, filter_block = unravel(pick_tile(trip, n_tiles, False, INDEX), n_groups, across)
         row_phase, col_phase = 0, 0
         if PHASED:
             block, row_phase, col_phase = unravel(block, row_stride, col_stride)
@@ -152,9 +152,9 @@ def correlate(
     plane, depth = plane_of(row_count, col_count, PLANE_VECTOR, INDEX), n_groups * channels
     n_pixels, n_terms = n_images * plane, row_taps * col_taps * channels
     more_images, more_rows, more_cols = unravel(tl.cast(BLOCK_PIXELS, INDEX), row_count, col_count)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         share, filter_block, term_block = unravel(
-            pick_tile(turn, n_tiles, False, INDEX),
+            pick_tile(trip, n_tiles, False, INDEX),
             tl.cdiv(filters, BLOCK_FILTERS),
             tl.cdiv(n_terms, BLOCK_TERMS),
         )

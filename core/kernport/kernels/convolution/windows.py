@@ -48,8 +48,8 @@ def slide(
     x_depth, depth = n_groups * CHANNELS, n_groups * FILTERS
     x_plane, plane = plane_of(row_size, col_size, 1, INDEX), plane_of(row_count, col_count, 1, INDEX)
     across = tl.cdiv(depth, BLOCK_CHANNELS)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         block, kept = tile // across, block_of(tile % across, BLOCK_CHANNELS, True)
         row_phase, col_phase = 0, 0
         if PHASED:
@@ -120,8 +120,8 @@ def sum_taps(
     n_groups = known_multiple(n_groups, VECTOR)
     depth, n_taps, pixel_stride = n_groups * FILTERS, row_taps * col_taps, 1 if PLANAR else n_groups
     x_plane, plane = plane_of(row_size, col_size, 1, INDEX), plane_of(row_count, col_count, 1, INDEX)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         part, block, trio = unravel(tile, tl.cdiv(depth, BLOCK_CHANNELS), tl.cdiv(n_taps, 3))
         kept, start = block_of(block, BLOCK_CHANNELS, True), part * steps_a_part
         # A last trio that is not full repeats a tap.

@@ -15,9 +15,9 @@ from kernport.kernels.blocks import (
     piece_columns,
     row_starts,
 )
+from kernport.kernels.partial_sums import bind_summed_loss
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.softmaxes.formulas import exp_for_sum
-from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
@@ -88,9 +88,9 @@ def jsd_forward(
         tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32),
     )
     counts = tl.zeros([BLOCK_ROWS, 1], tl.float32)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         group, rows, block = locate_block(
-            pick_tile(turn, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
+            pick_tile(trip, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
         )
         unpeeled = group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
@@ -124,8 +124,8 @@ def jsd_backward(
     FORM: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows, block = locate_block(pick_tile(trip, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
         index = group * n_rows + rows
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         target_rows = target_ptr + row_starts(

@@ -13,8 +13,8 @@ from kernport.kernels.blocks import (
     piece_columns,
     row_starts,
 )
+from kernport.kernels.partial_sums import bind_summed_loss
 from kernport.kernels.rows import all_tensors
-from kernport.kernels.sums import bind_summed_loss
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
@@ -33,9 +33,9 @@ def kl_forward(
         tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32),
         tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32),
     )
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         group, rows, block = locate_block(
-            pick_tile(turn, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
+            pick_tile(trip, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
         )
         unpeeled = group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
@@ -72,8 +72,8 @@ def kl_backward(
     REDUCES: tl.constexpr, LOG_TARGET: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows, block = locate_block(pick_tile(trip, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
         index = group * n_rows + rows
         upstream_starts = row_starts(group, rows, upstream_group_stride, upstream_row_stride, VECTOR, PEEL)
         x_starts = row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)

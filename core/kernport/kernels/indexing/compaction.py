@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
-from kernport.kernels.walks import Walking, fetch, place, tile_columns, walk_arguments, widen
+from kernport.kernels.walks import Walking, load_operand, offsets_of, tile_columns, walk_arguments, widen
 from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
@@ -37,8 +37,8 @@ def compact(
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without y it counts. Without x it writes positions. Given `n_found`, it reads y and writes x."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        part = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        part = pick_tile(trip, n_tiles, False, INDEX)
         if y_ptr is None:
             lanes = tl.zeros([1, BLOCK_N], tl.int32)
         else:
@@ -48,11 +48,13 @@ def compact(
             step = first_step + count
             row = tl.zeros([1, 1], INDEX) + step // n_blocks
             cols, col_mask = tile_columns(step % n_blocks, width, BLOCK_N, VECTOR)
-            at = place(
+            at = offsets_of(
                 row, cols, rows0, rows1, cols0, cols1,
                 mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2, VECTOR,
             )  # fmt: skip
-            is_marked = (widen(fetch(mask_ptr + at, None, col_mask, None, mask_c0, "")) != 0) & col_mask
+            is_marked = (
+                widen(load_operand(mask_ptr + at, None, col_mask, None, mask_c0, "")) != 0
+            ) & col_mask
             marks = is_marked.to(tl.int32)
             if y_ptr is None:
                 lanes += marks
@@ -72,10 +74,14 @@ def compact(
                     if x_ptr is None:
                         values = row * width + cols
                     else:
-                        sources = x_ptr + place(
+                        sources = x_ptr + offsets_of(
                             row, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
                         )
-                        values = fetch(sources, None, col_mask, None, x_c0, "") if SKIPS else tl.load(sources)
+                        values = (
+                            load_operand(sources, None, col_mask, None, x_c0, "")
+                            if SKIPS
+                            else tl.load(sources)
+                        )
                     tl.store(y_ptr + done + slots, values, is_marked if SKIPS else None)
                 done += found
         if y_ptr is None:
@@ -127,8 +133,10 @@ class Compaction(Walking):
 
     def bind_count(self, launch: Launch, config: Config, bind: Bind) -> _Counted:
         walk, block_n, profile = self.walk(launch), config.meta["BLOCK"], launch.profile
-        wanted = 16 * profile.cores if profile.register_bytes else min(profile.cores, block_n)
-        most_parts = clamp_to_power_of_two(wanted, 1, 2048)
+        model = profile.memory_model
+        # The parts' counts are scanned as one tile, which a scratchpad must have room for.
+        most_counts = 2048 if model.has_threads else min(2048, block_n)
+        most_parts = clamp_to_power_of_two(model.programs(profile.cores, 16), 1, most_counts)
         n_blocks = ceil_div(walk.width, block_n)
         n_steps = walk.n_rows * n_blocks
         steps_per_part = ceil_div(n_steps, most_parts)

@@ -14,12 +14,12 @@ from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
     bind_walk,
-    deposit,
-    fetch,
     has_vectors,
-    loose_columns,
-    place,
+    load_operand,
+    offsets_of,
+    store_tile,
     strides_of,
+    tail_columns,
     tile_columns,
     tile_rows,
     walk_arguments,
@@ -40,41 +40,45 @@ def copy_tiles(
     mask_r0: tl.tensor, mask_r1: tl.tensor, mask_r2: tl.tensor,
     mask_c0: tl.tensor, mask_c1: tl.tensor, mask_c2: tl.tensor,
     CHANGE: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, LOOSE: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, HAS_TAIL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the triangle there is no mask in memory: its offset is an element's column less its row."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
-        for piece in tl.static_range(1 + LOOSE):
+        for piece in tl.static_range(1 + HAS_TAIL):
             if piece == 0:
                 cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             else:
-                cols, col_mask = loose_columns(tile % n_blocks, width, VECTOR)
-            marks = place(
+                cols, col_mask = tail_columns(tile % n_blocks, width, VECTOR)
+            marks = offsets_of(
                 rows, cols, rows0, rows1, cols0, cols1, mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2,
                 1 if CHANGE == "triangle" else VECTOR,
             )  # fmt: skip
-            at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
+            at = offsets_of(
+                rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
+            )
             if SKIPS:  # whole vectors below the diagonal are not read
                 is_needed = marks - cols + (cols // VECTOR + 1) * VECTOR > diagonal
                 x = tl.load(x_ptr + at, row_mask & col_mask & is_needed, 0)
             else:
-                x = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, "")
+                x = load_operand(x_ptr + at, row_mask, col_mask, x_r0, x_c0, "")
             if CHANGE == "fill":
-                is_marked = fetch(mask_ptr + marks, row_mask, col_mask, mask_r0, mask_c0, "") != 0
+                is_marked = load_operand(mask_ptr + marks, row_mask, col_mask, mask_r0, mask_c0, "") != 0
                 x = tl.where(is_marked, tl.load(value_ptr), x)
             elif CHANGE == "triangle":
                 x = tl.where(marks >= diagonal, x, tl.zeros([1, 1], x.dtype))
             elif CHANGE == "conjugate":
                 x ^= tl.full([1, 1], _SIGN_OF_IMAGINARY, tl.int64)
-            at = place(rows, cols, rows0, rows1, cols0, cols1, y_r0, y_r1, y_r2, y_c0, y_c1, y_c2, VECTOR)
-            deposit(y_ptr + known_multiple(start, VECTOR) + at, x, row_mask, col_mask)
+            at = offsets_of(
+                rows, cols, rows0, rows1, cols0, cols1, y_r0, y_r1, y_r2, y_c0, y_c1, y_c2, VECTOR
+            )
+            store_tile(y_ptr + known_multiple(start, VECTOR) + at, x, row_mask, col_mask)
 
 
 def _copy_arguments(launch: Launch, walk: Walk, change: str = "", start: int = 0) -> dict[str, Any]:
     operands = ("x", "y", "mask") if change == "fill" else ("x", "y")
-    arguments = walk_arguments(launch, walk, *operands, also_added=[start], loose_end=True)
+    arguments = walk_arguments(launch, walk, *operands, also_added=[start], peels_tail=True)
     flags = {"start": start, "diagonal": 0, "CHANGE": change, "SKIPS": False}
     return arguments | strides_of(walk, "mask") | flags
 

@@ -13,9 +13,9 @@ from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     bind_walk,
-    deposit,
-    fetch,
-    place,
+    load_operand,
+    offsets_of,
+    store_tile,
     strides_of,
     tile_columns,
     tile_rows,
@@ -52,24 +52,24 @@ def add_offsets(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds one index's share to the keys, which are offsets in the indexed tensor."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-        at = place(
+        at = offsets_of(
             rows, cols, rows0, rows1, cols0, cols1,
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
-        index = fetch(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "")
+        index = load_operand(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "")
         keys = key_ptr + rows * width + cols
         if FIRST:
-            key = place(
+            key = offsets_of(
                 rows, cols, rows0, rows1, cols0, cols1,
                 table_r0, table_r1, table_r2, table_c0, table_c1, table_c2, 1,
             )  # fmt: skip
         else:
             key = tl.load(keys, row_mask & col_mask, 0)
-        deposit(keys, key + checked(index, bound, valid_ptr, WRAPS, INDEX) * step, row_mask, col_mask)
+        store_tile(keys, key + checked(index, bound, valid_ptr, WRAPS, INDEX) * step, row_mask, col_mask)
 
 
 def index_layouts(launch: Launch) -> list[TensorInfo]:

@@ -14,14 +14,14 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
+    as_scalar,
     bind_walk,
-    deposit,
-    fetch,
-    fetch_any,
     has_vectors,
-    place,
-    plain,
+    load_broadcast,
+    load_operand,
+    offsets_of,
     shape_tile,
+    store_tile,
     tile_columns,
     tile_rows,
     walk_arguments,
@@ -49,36 +49,38 @@ def move_tiles(
     MOVE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         if table_c0 is not None:  # down the rows first, so that a repeated row is still in the cache
             down, across = tile % (n_tiles // n_blocks), tile // (n_tiles // n_blocks)
         else:
             down, across = tile // n_blocks, tile % n_blocks
         rows, row_mask = tile_rows(down, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(across, width, BLOCK_N, VECTOR)
-        at = place(
+        at = offsets_of(
             rows, cols, rows0, rows1, cols0, cols1,
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
-        index = fetch(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "evict_first")
-        jump = plain(checked(index, bound, valid_ptr, WRAPS, INDEX)) * step
+        index = load_operand(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "evict_first")
+        jump = as_scalar(checked(index, bound, valid_ptr, WRAPS, INDEX)) * step
         if index_c0 is None and table_c0 is not None:
             jump = known_multiple(jump, VECTOR)
-        jump += place(
+        jump += offsets_of(
             rows, cols, rows0, rows1, cols0, cols1,
             table_r0, table_r1, table_r2, table_c0, table_c1, table_c2, VECTOR,
         )  # fmt: skip
-        at = place(
+        at = offsets_of(
             rows, cols, rows0, rows1, cols0, cols1,
             values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
         )  # fmt: skip
         if MOVE == "take":
-            deposit(values_ptr + at, fetch_any(table_ptr + jump, row_mask, col_mask), row_mask, col_mask)
+            store_tile(
+                values_ptr + at, load_broadcast(table_ptr + jump, row_mask, col_mask), row_mask, col_mask
+            )
         else:
             mask = row_mask & col_mask
             targets = table_ptr + tl.broadcast_to(jump, mask.shape)
-            values = fetch(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
+            values = load_operand(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
             values = tl.broadcast_to(values, mask.shape)
             if MOVE == "put":
                 tl.store(targets, values, mask)

@@ -12,11 +12,11 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
-    along,
-    deposit,
-    fetch,
-    place,
+    load_operand,
+    offsets_of,
     shape_tile,
+    side_offsets,
+    store_tile,
     strides_of,
     tile_columns,
     tile_rows,
@@ -43,29 +43,34 @@ def multiply_tiles(
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A lap is a row of the other factor, and `lap_r0` and so on are the result's strides along those."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         first_lap, tile = tile // n_held_tiles * laps_per_tile, tile % n_held_tiles
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-        at = place(
+        at = offsets_of(
             rows, cols, rows0, rows1, cols0, cols1, held_r0, held_r1, held_r2, held_c0, held_c1, None, 1
         )
-        held = widen(fetch(held_ptr + at, row_mask, col_mask, held_r0, held_c0, ""))
-        others = other_ptr + place(
+        held = widen(load_operand(held_ptr + at, row_mask, col_mask, held_r0, held_c0, ""))
+        others = other_ptr + offsets_of(
             rows, cols, None, None, cols0, cols1, None, None, None, other_c0, other_c1, None, 1
         )
-        targets = y_ptr + place(rows, cols, rows0, rows1, None, None, y_r0, y_r1, y_r2, 1, None, None, VECTOR)
+        targets = y_ptr + offsets_of(
+            rows, cols, rows0, rows1, None, None, y_r0, y_r1, y_r2, 1, None, None, VECTOR
+        )
         for count in range(tl.minimum(laps_per_tile, n_laps - first_lap)):
             source, target = others, targets
             if other_r0 is not None:
-                source += along(first_lap + count, laps0, laps1, other_r0, other_r1, other_r2, 1)
+                source += side_offsets(first_lap + count, laps0, laps1, other_r0, other_r1, other_r2, 1)
             if lap_r0 is not None:
                 target += known_multiple(
-                    along(first_lap + count, laps0, laps1, lap_r0, lap_r1, lap_r2, 1), VECTOR
+                    side_offsets(first_lap + count, laps0, laps1, lap_r0, lap_r1, lap_r2, 1), VECTOR
                 )
-            deposit(
-                target, held * widen(fetch(source, None, col_mask, None, other_c0, "")), row_mask, col_mask
+            store_tile(
+                target,
+                held * widen(load_operand(source, None, col_mask, None, other_c0, "")),
+                row_mask,
+                col_mask,
             )
 
 
@@ -93,9 +98,9 @@ class Product(Walking):
         n_held_tiles, n_laps = arguments["n_tiles"], laps.n_rows
         groups = max(ceil_div(n_laps, config.meta["LAPS"]), min(n_laps, launch.profile.cores // n_held_tiles))
         laps_per_tile = ceil_div(n_laps, groups)
-        grid, turns = limited_grid(launch, config, n_held_tiles * ceil_div(n_laps, laps_per_tile))
+        grid, loop_args = limited_grid(launch, config, n_held_tiles * ceil_div(n_laps, laps_per_tile))
         along_laps = walk_arguments(launch, laps, "y")
-        arguments |= walk_arguments(launch, walk, "y") | turns | _renamed(along_laps, "rows", "laps")
+        arguments |= walk_arguments(launch, walk, "y") | loop_args | _renamed(along_laps, "rows", "laps")
         arguments |= _renamed(strides_of(walk, held), held, "held") | _renamed(along_laps, "y", "lap")
         arguments |= _renamed(strides_of(laps, other), other, "other")
         arguments |= {"n_held_tiles": n_held_tiles, "n_laps": n_laps, "laps_per_tile": laps_per_tile}

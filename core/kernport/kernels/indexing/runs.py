@@ -17,9 +17,9 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     Walking,
-    fetch_any,
-    place,
-    plain,
+    as_scalar,
+    load_broadcast,
+    offsets_of,
     tile_columns,
     tile_rows,
     walk_arguments,
@@ -39,8 +39,8 @@ def measure_runs(
     BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A run's length at its first key, and 0 at the others."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        at = pick_tile(turn, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        at = pick_tile(trip, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         last = tl.minimum(at, width - 1)
         key = tl.load(key_ptr + last)
         is_first = (at == 0) | (tl.load(key_ptr + tl.maximum(last - 1, 0)) != key)
@@ -56,7 +56,7 @@ def _load_rows(pointers: tl.tensor, wanted: tl.tensor, col_mask: tl.tensor, SKIP
     if SKIPS:
         return tl.load(tl.broadcast_to(pointers, (wanted & col_mask).shape), wanted & col_mask, 0)
     else:
-        return tl.broadcast_to(fetch_any(pointers, None, col_mask), col_mask.shape)
+        return tl.broadcast_to(load_broadcast(pointers, None, col_mask), col_mask.shape)
 
 
 @triton.jit(do_not_specialize=_VARY)
@@ -70,19 +70,21 @@ def sum_chunks(
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Only those that lie within one run."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         first = tile // n_blocks * chunk
         if tl.load(key_ptr + first) == tl.load(key_ptr + first + chunk - 1):
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             lanes = tl.zeros([BLOCK_ROWS, BLOCK_N], sums_ptr.dtype.element_ty)
             for done in range(0, chunk, BLOCK_ROWS):
-                rows = plain(tl.load(order_ptr + first + done + tl.arange(0, BLOCK_ROWS)[:, None]).to(INDEX))
-                at = place(
+                rows = as_scalar(
+                    tl.load(order_ptr + first + done + tl.arange(0, BLOCK_ROWS)[:, None]).to(INDEX)
+                )
+                at = offsets_of(
                     rows, cols, rows0, rows1, cols0, cols1,
                     values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
                 )  # fmt: skip
-                lanes += widen(fetch_any(values_ptr + at, None, col_mask))
+                lanes += widen(load_broadcast(values_ptr + at, None, col_mask))
             tl.store(sums_ptr + tile // n_blocks * width + cols, tl.sum(lanes, 0, keep_dims=True), col_mask)
 
 
@@ -98,14 +100,14 @@ def settle_runs(
     ADDS: tl.constexpr, IS_BOOL: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         first, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         length, key = tl.load(length_ptr + first, row_mask, 0), tl.load(key_ptr + first, row_mask, 0)
         if _most(length) > 0:
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-            targets = table_ptr + known_multiple(plain(key), 1 if table_c0 is None else VECTOR)
-            targets += place(
+            targets = table_ptr + known_multiple(as_scalar(key), 1 if table_c0 is None else VECTOR)
+            targets += offsets_of(
                 first, cols, None, None, cols0, cols1, None, None, None, table_c0, table_c1, table_c2, VECTOR
             )
             # Of the run's elements, `singles` are read one by one: those before and after its whole chunks.
@@ -118,10 +120,10 @@ def settle_runs(
             total = widen(tl.zeros(result.shape, result.dtype))
             for count in range(_most(singles)):
                 skipped = tl.where(count < lead, 0, chunks * chunk) if ADDS else lead
-                rows = tl.load(order_ptr + plain(tl.where(count < singles, first + skipped + count, 0))).to(
-                    INDEX
-                )
-                at = place(
+                rows = tl.load(
+                    order_ptr + as_scalar(tl.where(count < singles, first + skipped + count, 0))
+                ).to(INDEX)
+                at = offsets_of(
                     rows, cols, rows0, rows1, cols0, cols1,
                     values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
                 )  # fmt: skip
@@ -134,7 +136,7 @@ def settle_runs(
             if ADDS:
                 if sums_ptr is not None:
                     for count in range(_most(chunks)):
-                        sums = sums_ptr + plain((first + lead) // chunk + count) * known_multiple(
+                        sums = sums_ptr + as_scalar((first + lead) // chunk + count) * known_multiple(
                             width, VECTOR
                         )
                         total += _load_rows(sums + cols, count < chunks, col_mask, SKIPS)

@@ -14,8 +14,8 @@ def shuffle(
     keys_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, width: tl.tensor, n_rounds: tl.tensor,
     FIRST_FACTOR: tl.constexpr, SECOND_FACTOR: tl.constexpr, BLOCK_N: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        at = pick_tile(turn, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        at = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
         card = at
         for number in range(n_rounds):
             key = tl.load(keys_ptr + number)

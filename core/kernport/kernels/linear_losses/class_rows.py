@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from kernport.kernels.class_losses import streamed
-from kernport.kernels.class_losses.launches import PART_KINDS, live_tiles
+from kernport.kernels.cross_entropy import streamed
+from kernport.kernels.cross_entropy.launches import PART_KINDS, live_tiles
 from kernport.kernels.linear_losses.schedules import (
     ChunkedHead,
     HeadLoss,
@@ -13,7 +13,7 @@ from kernport.kernels.linear_losses.schedules import (
     RecomputedHead,
     is_early,
 )
-from kernport.kernels.sums import loss_parts
+from kernport.kernels.partial_sums import loss_partials
 from kernport.records import Bind, Config, Launch
 from kernport.tuning import ConfigKey
 
@@ -37,7 +37,7 @@ class _ClassRows(HeadLoss):
             part.tensors.get(name) for name in ("x", "target", "weight", "loss" if per_row else "", "stats")
         ]
         forward = bind(
-            streamed.streamed_forward, grid, [*infos, loss_parts(grid[0], PART_KINDS)], **arguments
+            streamed.streamed_forward, grid, [*infos, loss_partials(grid[0], PART_KINDS)], **arguments
         )
 
         def run(named: Named, parts: Any, logits: Any) -> None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_counted, load_wide, locate_block
-from kernport.kernels.class_losses.formulas import is_dominant
+from kernport.kernels.cross_entropy.formulas import is_dominant
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
 from kernport.kernels.linear_losses.schedules import (
     ChunkedHead,
@@ -21,10 +21,10 @@ from kernport.kernels.linear_losses.schedules import (
     in_slabs,
     is_early,
 )
+from kernport.kernels.online_softmax import choose_run, online_softmax_step, run_sums
+from kernport.kernels.partial_sums import loss_partials
 from kernport.kernels.rows import tile_grid
-from kernport.kernels.running import choose_run, fold_runs, run_sums
 from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, merge_statistics
-from kernport.kernels.sums import loss_parts
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
 from kernport.records import Bind, Config, Launch
 
@@ -94,8 +94,8 @@ def divergence_rows(
     PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     losses, counts = tl.zeros([BLOCK_ROWS, 1], tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        _, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        _, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         q_rows, p_rows = x_ptr + rows * x_row_stride, teacher_ptr + rows * x_row_stride
         in_use = rows < n_rows
         counted = counted_rows(labels_ptr, rows, in_use, ignore_index)
@@ -104,12 +104,12 @@ def divergence_rows(
         p_peaks, q_totals, p_totals = q_peaks, zeros, zeros
         for block in range(n_blocks):
             cols = block_columns(block, BLOCK_N, INDEX)
-            q_peaks, q_totals = fold_runs(
+            q_peaks, q_totals = online_softmax_step(
                 _load_tempered(q_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
                 q_peaks,
                 q_totals,
             )
-            p_peaks, p_totals = fold_runs(
+            p_peaks, p_totals = online_softmax_step(
                 _load_tempered(p_rows, cols, in_use, counted, width, temperature, EVEN, SKIPS),
                 p_peaks,
                 p_totals,
@@ -156,8 +156,8 @@ def divergence_gradient(
     RECOMPUTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without an upstream gradient, it is that of the sum of the rows."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        _, rows, block = locate_block(pick_tile(turn, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        _, rows, block = locate_block(pick_tile(trip, n_tiles, True, INDEX), n_blocks, n_rows, BLOCK_ROWS)
         q_rows, p_rows = x_ptr + rows * x_row_stride, teacher_ptr + rows * x_row_stride
         cols, q_stats, p_stats = (
             block_columns(block, BLOCK_N, INDEX),
@@ -191,13 +191,13 @@ class _DivergenceRows(HeadLoss):
         return 9
 
     def bind_rows(self, part: Launch, config: Config, bind: Bind) -> tuple[PartRunner, int]:
-        grid, turns = tile_grid(part, config, config.meta["BLOCK_ROWS"])
+        grid, loop_args = tile_grid(part, config, config.meta["BLOCK_ROWS"])
         infos = [part.tensors[name] for name in ("x", "teacher_x", "labels", "stats")]
         forward = bind(
             divergence_rows,
             grid,
-            [*infos, replace(loss_parts(grid[0], 2), aligned=False)],
-            **block_grid(part, config)[1] | turns | _flags(part),
+            [*infos, replace(loss_partials(grid[0], 2), aligned=False)],
+            **block_grid(part, config)[1] | loop_args | _flags(part),
             RUN=choose_run(part, config, 8),
             PAIRS=bool(part.tensors["stats"]) and in_slabs(part) and not is_early(part),
         )

@@ -49,8 +49,8 @@ def scale_gradient(
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     scale = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        at = pick_tile(turn, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        at = pick_tile(trip, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         gradient = load_wide(early_ptr + at, at < count)
         if rest_ptr is not None:
             gradient += load_wide(rest_ptr + at, at < count)
@@ -134,13 +134,13 @@ class Scaled(Schedule):
 def _bind_scale(
     launch: Launch, config: Config, bind: Bind, name: str, count: int, rest: TensorInfo | None
 ) -> Runner:
-    grid, turns = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
+    grid, loop_args = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
     upstream, totals, early, out = map(launch.tensor, ("upstream", "totals", f"early_{name}", name))
     return through_its_input(launch, bind, name)(
         scale_gradient,
         grid,
         [upstream, totals, early, rest, out],
-        **turns,
+        **loop_args,
         count=count,
         **scale_flags(launch),
         INDEX=index_type(launch),

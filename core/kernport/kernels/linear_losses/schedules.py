@@ -17,8 +17,8 @@ from torch import Tensor
 
 from kernport.kernels.blocks import Blockwise
 from kernport.kernels.linear_losses.products import input_gradient, project, weight_gradient
+from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
 from kernport.kernels.rows import rows_per_core
-from kernport.kernels.sums import bind_finish_loss, loss_parts
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div, padded_width
@@ -101,8 +101,8 @@ class ChunkedHead(HeadLoss):
 
         runners = [bind_chunk(end - first) for first, end in chunks]
         part_starts = [0, *accumulate(n_parts for _, n_parts, _ in runners)]
-        layout, reduction = loss_parts(part_starts[-1], self.part_kinds), launch.scalars["REDUCTION"]
-        finish = bind_finish_loss(
+        layout, reduction = loss_partials(part_starts[-1], self.part_kinds), launch.scalars["REDUCTION"]
+        finish = bind_reduce_loss(
             launch, config, bind, layout, reduces=reduction != "none", mean=reduction == "mean"
         )
         allocate, most_rows = bind.allocator(layout), max(end - first for first, end in chunks)
@@ -157,7 +157,7 @@ class RecomputedHead(HeadLoss):
                 return find_gradient
             summed = replace(part, scalars={**part.scalars, "REDUCTION": "sum"})
             find_statistics, n_parts = self.bind_rows(summed, config, bind)
-            allocate = bind.allocator(loss_parts(n_parts, self.part_kinds))
+            allocate = bind.allocator(loss_partials(n_parts, self.part_kinds))
 
             def run_chunk(cut: Named, *logits: Tensor) -> None:
                 cut = {**cut, "stats": torch.empty_like(cut["stats"])}

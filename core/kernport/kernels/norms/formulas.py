@@ -138,7 +138,7 @@ def store_parts(
     parts_ptr: tl.tensor, part: tl.tensor, cols: tl.tensor, width: tl.tensor,
     dweight: tl.tensor, dbias: tl.tensor, SUMS_WEIGHT: tl.constexpr, SUMS_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program's share of the parameters' gradients, for `finish_columns`."""
+    """One program's share of the parameters' gradients, for `reduce_columns`."""
     at = part.to(cols.dtype) * (SUMS_WEIGHT + SUMS_BIAS) * width + cols
     if SUMS_WEIGHT:
         tl.store(parts_ptr + at, tl.sum(dweight, 0, keep_dims=True), cols < width)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from kernport.kernels.blocks import common_vector
+from kernport.kernels.partial_sums import bind_reduce_columns
 from kernport.kernels.rows import all_tensors, row_arguments
-from kernport.kernels.sums import bind_finish_columns
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
 __all__ = ["bind_parameter_sums", "count_parameters", "count_sums", "norm_arguments"]
@@ -54,7 +54,7 @@ def bind_parameter_sums(
     layout = TensorInfo.dense([n_parts, len(sums), launch.sizes["width"]], torch.float32)
     backward, finish = (
         bind_backward([*others, layout]),
-        bind_finish_columns(launch, config, bind, layout, sums),
+        bind_reduce_columns(launch, config, bind, layout, sums),
     )
     allocate, in_order = bind.allocator(layout), dweight is not None
 

@@ -42,8 +42,8 @@ def looped_forward(
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     width = known_multiple(width, VECTOR)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, row = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, 1)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, row = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, 1)
         start = dense_starts(group * n_rows + row, width, VECTOR, False)
         x_start = row_starts(group, row, x_group_stride, x_row_stride, VECTOR, False)
         residual_start = row_starts(group, row, residual_group_stride, residual_row_stride, VECTOR, False)
@@ -95,8 +95,8 @@ def looped_means(
 ) -> None:  # fmt: skip
     """The `gradient_means` of each row, laid out as its statistics are."""
     width = known_multiple(width, VECTOR)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, row = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, 1)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, row = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, 1)
         dy_row = dy_ptr + row_starts(group, row, dy_group_stride, dy_row_stride, VECTOR, False)
         x_row = x_ptr + row_starts(group, row, x_group_stride, x_row_stride, VECTOR, False)
         mean, factor = load_statistics(stats_ptr, group * n_rows + row, row < n_rows, CENTERS)
@@ -137,8 +137,8 @@ class Looped(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_blocks = ceil_div(launch.sizes["width"], config.meta["BLOCK_N"])
-        grid, turns = tile_grid(launch, config, 1)
-        arguments = {**norm_arguments(launch), **turns, "n_blocks": n_blocks}
+        grid, loop_args = tile_grid(launch, config, 1)
+        arguments = {**norm_arguments(launch), **loop_args, "n_blocks": n_blocks}
         if not launch.kernel.backward:
             return bind(looped_forward, grid, all_tensors(launch), **arguments)
         per_core = config.meta["PROGRAMS_PER_CORE"] or _PROGRAMS_PER_CORE

@@ -41,8 +41,8 @@ def tiled_forward(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     cols, width = block_columns(0, BLOCK_N, INDEX), known_multiple(width, VECTOR)
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         index, mask = group * n_rows + rows, (rows < n_rows) & (cols < width)
         at = dense_starts(index, width, VECTOR, False) + cols
         x_at = row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, False) + cols
@@ -101,16 +101,17 @@ def tiled_backward(
 
 
 def tile_footprint(launch: Launch, block_rows: int, block_n: int) -> Footprint:
-    elements, on_gpu = block_rows * block_n, bool(launch.profile.register_bytes)
-    if launch.kernel.backward:
-        held = 4 * (2 + count_sums(launch)) * elements + 4 * count_parameters(launch) * block_n
-    else:
-        held = 4 * elements + (0 if on_gpu else 4 * count_parameters(launch) * block_n)
-    temporary = 4 * elements if on_gpu else 12 * elements + 32 * block_rows
-    # A GPU's pipeline buffers no stores.
-    stored = launch.tensors.get("dx") if on_gpu else None
-    moved = moved_bytes(launch) - (stored.dtype.itemsize if stored else 0)
-    return Footprint(held=held, temporary=temporary, loaded=moved * elements)
+    elements, parameters = block_rows * block_n, 4 * count_parameters(launch) * block_n
+    backward, dx = launch.kernel.backward, launch.tensors.get("dx")
+    stored = dx.dtype.itemsize if dx else 0
+    return launch.memory_model.footprint(
+        held=4 * (2 + count_sums(launch)) * elements + parameters if backward else 4 * elements,
+        staged=0 if backward else parameters,
+        live=4 * elements,
+        intermediates=12 * elements + 32 * block_rows,
+        loaded=(moved_bytes(launch) - stored) * elements,
+        stored=stored * elements,
+    )
 
 
 class Tiled(Schedule):
@@ -125,7 +126,7 @@ class Tiled(Schedule):
         elements = 4096 if backward and block_n <= 128 else 2048
         block_rows = rows_in_tile(launch, max(1, elements // block_n))
         # As many backward programs as can run at once: each further one would only add a part to sum.
-        resident = launch.profile.register_bytes // (_BACKWARD_REGISTER_BYTES * block_rows * block_n)
+        resident = launch.memory_model.occupancy(_BACKWARD_REGISTER_BYTES * block_rows * block_n)
         per_core = clamp_to_power_of_two(resident, 1, 16) if backward else 0
         return [Config(meta={"BLOCK_ROWS": block_rows, "PROGRAMS_PER_CORE": per_core})]
 
@@ -140,8 +141,8 @@ class Tiled(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)
-        grid, turns = tile_grid(launch, config, block_rows)
-        arguments = {**norm_arguments(launch), **turns, "BLOCK_N": block_n}
+        grid, loop_args = tile_grid(launch, config, block_rows)
+        arguments = {**norm_arguments(launch), **loop_args, "BLOCK_N": block_n}
         if not launch.kernel.backward:
             return bind(tiled_forward, grid, all_tensors(launch), **arguments)
         arguments |= {

@@ -17,7 +17,7 @@ from kernport.kernels.reductions.combiners import (
 )
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.vectors import body_start
-from kernport.kernels.walks import place, tile_rows, widen
+from kernport.kernels.walks import offsets_of, tile_rows, widen
 
 
 @triton.jit
@@ -60,10 +60,12 @@ def fold_vectors(
     """Each loose end has fewer than `PEEL` elements, of which a lane takes one."""
     LANES: tl.constexpr = BLOCK_N // VECTOR
     ALIGN: tl.constexpr = PEEL if PEEL else VECTOR
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        rows, row_mask = tile_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        rows, row_mask = tile_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         lanes = tl.arange(0, LANES)[None, :].to(INDEX)
-        offset = rows * 0 + place(rows, rows, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1)
+        offset = rows * 0 + offsets_of(
+            rows, rows, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1
+        )
         row_ptr, body_ptr = x_ptr + offset, x_ptr + body_start(offset, ALIGN)
         head = body_start(offset, ALIGN) - offset
         body = tl.where(row_mask, width - head, 0) // ALIGN * ALIGN

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.finite import finite_part
-from kernport.kernels.walks import plain
+from kernport.kernels.walks import as_scalar
 from kernport.records import Launch
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.int32: tl.int32, torch.int64: tl.int64}
@@ -184,9 +184,9 @@ def _pooled(
 @triton.jit
 def absorb(
     first: tl.tensor, second: tl.tensor, third: tl.tensor, term: tl.tensor, mask: tl.tensor,
-    start: tl.tensor, turns: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
+    start: tl.tensor, loop_args: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Each lane takes one more term, its `turns`-th. A position is kept as that of the tile's `start`."""
+    """Each lane takes one more term, its `loop_args`-th. A position is kept as that of the tile's `start`."""
     if FOLD != "moments":
         term = tl.where(mask, term, tl.full([1, 1], NEUTRAL, first.dtype))
     if FOLD == "add":
@@ -202,7 +202,7 @@ def absorb(
         first = smaller(first, term)
     elif FOLD == "moments":  # Welford's update
         deviation = tl.where(mask, term - finite_part(first), 0.0)
-        first += deviation * (1.0 / tl.cast(turns, tl.float32))
+        first += deviation * (1.0 / tl.cast(loop_args, tl.float32))
         second += deviation * (term - first)
         # Always true, but it gives the counts the terms' layout, which saves moving them between threads.
         third += (mask & ((term == term) | (term != term))).to(tl.float32)
@@ -263,7 +263,7 @@ def write_results(
     if first.dtype.is_floating():
         tl.store(y_ptr + kept, first, mask)
     elif kept.numel == 1:  # a scratchpad's compiler would pad every tile, to narrow this one
-        tl.store(y_ptr + kept, plain(first).to(y_ptr.dtype.element_ty), mask)
+        tl.store(y_ptr + kept, as_scalar(first).to(y_ptr.dtype.element_ty), mask)
     else:
         tl.store(y_ptr + kept, first, mask)
     if second_ptr is not None:

@@ -10,7 +10,7 @@ import triton.language as tl
 from kernport.kernels.reductions.combiners import absorb, collapse, term_of, write_results
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.vectors import body_start
-from kernport.kernels.walks import fetch, place, tile_columns, tile_rows, widen
+from kernport.kernels.walks import load_operand, offsets_of, tile_columns, tile_rows, widen
 
 
 @triton.jit
@@ -52,8 +52,8 @@ def fold_tiles(
         x_ptr = x_ptr.to(tl.pointer_type(tl.int32))
     STEP: tl.constexpr = BLOCK_N if AXIS == 1 else BLOCK_ROWS
     HAS_POSITION: tl.constexpr = FOLD == "first_max" or FOLD == "first_min"
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         part = tl.cast(0, INDEX)
         if IN_PARTS:
             tile, part = tile % n_kept_tiles, tile // n_kept_tiles
@@ -67,7 +67,7 @@ def fold_tiles(
         if given_ptr is not None:
             given = widen(tl.load(given_ptr + kept, kept_mask, 0))
         if PEEL:
-            unpeeled = place(kept, kept, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1)
+            unpeeled = offsets_of(kept, kept, rows0, rows1, None, None, x_r0, x_r1, x_r2, None, None, None, 1)
             row_ptr, head = x_ptr + body_start(unpeeled, PEEL), body_start(unpeeled, PEEL) - unpeeled
             body = (width - head) // PEEL * PEEL
 
@@ -87,10 +87,13 @@ def fold_tiles(
                     else:
                         rows, row_mask = tile_rows(step, n_rows, BLOCK_ROWS)
                         cols, col_mask = kept, kept_mask
-                    at = place(
+                    at = offsets_of(
                         rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
                     )
-                    x, mask = fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, EVICT), row_mask & col_mask
+                    x, mask = (
+                        load_operand(x_ptr + at, row_mask, col_mask, x_r0, x_c0, EVICT),
+                        row_mask & col_mask,
+                    )
                     if EVEN:  # what lies past the last result is not stored
                         mask = tl.full(mask.shape, 1, tl.int1)
                 term = _term(x, given, ROUNDED, TERM, ACCUMULATOR)
@@ -126,8 +129,8 @@ def fold_parts(
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """All the parts fit one tile, so they meet in the same order on every call."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        kept, kept_mask = tile_columns(pick_tile(turn, n_tiles, False, INDEX), n_kept, BLOCK_N, 1)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        kept, kept_mask = tile_columns(pick_tile(trip, n_tiles, False, INDEX), n_kept, BLOCK_N, 1)
         parts = tl.arange(0, BLOCK_ROWS)[:, None]
         at, mask = parts * n_kept + kept, (parts < n_parts) & kept_mask
         first = tl.load(firsts_ptr + at, mask, NEUTRAL)

@@ -13,10 +13,10 @@ from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     bind_walk,
-    deposit,
-    fetch,
-    loose_columns,
-    place,
+    load_operand,
+    offsets_of,
+    store_tile,
+    tail_columns,
     tile_columns,
     tile_rows,
     walk_arguments,
@@ -80,16 +80,16 @@ def spread_gradient(
     dx_r0: tl.tensor, dx_r1: tl.tensor, dx_r2: tl.tensor,
     dx_c0: tl.tensor, dx_c1: tl.tensor, dx_c2: tl.tensor,
     RULE: tl.constexpr, AXIS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, LOOSE: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, HAS_TAIL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, True, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, True, INDEX)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
-        for piece in tl.static_range(1 + LOOSE):
+        for piece in tl.static_range(1 + HAS_TAIL):
             if piece == 0:
                 cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             else:
-                cols, col_mask = loose_columns(tile % n_blocks, width, VECTOR)
+                cols, col_mask = tail_columns(tile % n_blocks, width, VECTOR)
             if AXIS == 1:
                 kept, kept_mask, position = rows, row_mask, cols
             else:
@@ -97,8 +97,10 @@ def spread_gradient(
             dy = widen(tl.load(dy_ptr + kept, kept_mask, 0))
             x, a, b = dy, dy, dy
             if x_ptr is not None:
-                at = place(rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR)
-                x = widen(fetch(x_ptr + at, row_mask, col_mask, x_r0, x_c0, ""))
+                at = offsets_of(
+                    rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
+                )
+                x = widen(load_operand(x_ptr + at, row_mask, col_mask, x_r0, x_c0, ""))
             if a_ptr is not None:
                 a = widen(tl.load(a_ptr + kept, kept_mask, 0))
             if RULE == "position":
@@ -106,10 +108,10 @@ def spread_gradient(
             if b_ptr is not None:
                 b = widen(tl.load(b_ptr + kept, kept_mask, 0))
             dx = _gradient(x, position, dy, a, b, order, scale, count, RULE)
-            at = place(
+            at = offsets_of(
                 rows, cols, rows0, rows1, cols0, cols1, dx_r0, dx_r1, dx_r2, dx_c0, dx_c1, dx_c2, VECTOR
             )
-            deposit(dx_ptr + at, dx, row_mask, col_mask)
+            store_tile(dx_ptr + at, dx, row_mask, col_mask)
 
 
 _Source = str | Combiner | None
@@ -148,7 +150,7 @@ class Spread(Reducing):
             [info for layouts, _ in found for info in layouts][:2],
             [f for _, f in found],
         )
-        arguments = walk_arguments(launch, walk, "x", "dx", loose_end=True) | {
+        arguments = walk_arguments(launch, walk, "x", "dx", peels_tail=True) | {
             "order": float(scalars["order"]) if rule == "power" else 0.0,
             "scale": float(scalars["scale"]),
             "count": float(launch.sizes["width"]),

@@ -99,9 +99,9 @@ class Reducing(Walking):
         """The runner takes x, what its terms are `given`, and the three outputs."""
         arguments = self._arguments(launch, config) | combiner.arguments(launch)
         n_parts, x = arguments["n_parts"], launch.tensor("x")
-        grid, turns = limited_grid(launch, config, arguments["n_kept_tiles"] * n_parts)
+        grid, loop_args = limited_grid(launch, config, arguments["n_kept_tiles"] * n_parts)
         if n_parts == 1:
-            return bind(fold_tiles, grid, [x, given, *outputs], **arguments, **turns, IN_PARTS=False)
+            return bind(fold_tiles, grid, [x, given, *outputs], **arguments, **loop_args, IN_PARTS=False)
         position = torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32
         dtypes = [
             combiner.accumulator(launch),
@@ -112,7 +112,7 @@ class Reducing(Walking):
             TensorInfo.dense([n_parts, launch.sizes["rows"]], dtype) for dtype in dtypes[: combiner.states]
         ]
         allocators, absent = list(map(bind.allocator, states)), [None] * (3 - combiner.states)
-        fold = bind(fold_tiles, grid, [x, given, *states, *absent], **arguments, **turns, IN_PARTS=True)
+        fold = bind(fold_tiles, grid, [x, given, *states, *absent], **arguments, **loop_args, IN_PARTS=True)
         merge = _bind_merge(launch, config, bind, [*states, *absent, *outputs], arguments)
 
         def run(x: Any, given: Any, *results: Any) -> None:
@@ -166,9 +166,9 @@ def _bind_merge(
     n_kept, block_rows = launch.sizes["rows"], next_power_of_two(arguments["n_parts"])
     most_columns = min(next_power_of_two(n_kept), max(16, n_kept // launch.profile.cores))
     block_n = clamp_to_power_of_two(config.meta["BLOCK"] // block_rows, 1, most_columns)
-    grid, turns = limited_grid(launch, config, ceil_div(n_kept, block_n))
+    grid, loop_args = limited_grid(launch, config, ceil_div(n_kept, block_n))
     tile = {"BLOCK_ROWS": block_rows, "BLOCK_N": block_n}
-    return bind(fold_parts, grid, tensors, **{**arguments, **tile}, **turns, n_kept=n_kept)
+    return bind(fold_parts, grid, tensors, **{**arguments, **tile}, **loop_args, n_kept=n_kept)
 
 
 def _rounded(given: torch.dtype, computed: torch.dtype) -> Any:
@@ -221,8 +221,8 @@ class Inner(Outer):
         if not (_folds_by_vectors(launch, reading) and lanes >= vector):
             return super().prepare(launch, config, bind)
         arguments |= {"VECTOR": vector, "PEEL": min(reading.peel, lanes)}
-        grid, turns = limited_grid(launch, config, arguments["n_kept_tiles"])
-        fold = bind(fold_vectors, grid, [launch.tensor("x"), *_outputs(launch)], **arguments, **turns)
+        grid, loop_args = limited_grid(launch, config, arguments["n_kept_tiles"])
+        fold = bind(fold_vectors, grid, [launch.tensor("x"), *_outputs(launch)], **arguments, **loop_args)
         return lambda x, y, second=None, third=None: fold(x, y, second, third)
 
 

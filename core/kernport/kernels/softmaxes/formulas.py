@@ -32,12 +32,13 @@ def input_bytes(launch: Launch) -> int:
 def whole_tile_footprint(launch: Launch, config: Config, *, packed: bool = True) -> Footprint:
     """For a kernel that keeps all that it loads. Only vector loads leave two halves `packed` in 4 bytes."""
     elements, inputs = launch.tile_elements(config), len(launch.dtypes) - 1
-    if launch.profile.register_bytes:
-        held, temporary = max(4, input_bytes(launch)) if packed else 4 * inputs, 4 * inputs
-    else:  # a scratchpad widens each whole tile, and computes from one into the next
-        held, temporary = 4 * inputs, 8
-    return Footprint(
-        held=elements * held, temporary=elements * temporary, loaded=elements * input_bytes(launch)
+    held = max(4, input_bytes(launch)) if packed else 4 * inputs
+    return launch.memory_model.footprint(
+        held=held * elements,
+        staged=(4 * inputs - held) * elements,  # widened to float32
+        live=4 * inputs * elements,
+        intermediates=8 * elements,
+        loaded=input_bytes(launch) * elements,
     )
 
 

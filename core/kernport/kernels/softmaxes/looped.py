@@ -26,8 +26,8 @@ def looped_forward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         x_rows = x_ptr + (group * x_group_stride + rows * x_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
         peak, total = sweep_statistics(
@@ -50,8 +50,8 @@ def looped_backward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        group, rows = locate_rows(pick_tile(turn, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
         dy_rows = dy_ptr + (group * dy_group_stride + rows * dy_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
         dx_rows = dx_ptr + (group * dx_group_stride + rows * dx_row_stride)
@@ -73,13 +73,13 @@ class Looped(Swept):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)
-        grid, turns = tile_grid(launch, config, block_rows)
+        grid, loop_args = tile_grid(launch, config, block_rows)
         return bind(
             looped_backward if launch.kernel.backward else looped_forward,
             grid,
             row_tensors(launch),
             **row_arguments(launch),
-            **turns,
+            **loop_args,
             n_blocks=ceil_div(launch.sizes["width"], block_n),
             LOG=is_log(launch),
         )

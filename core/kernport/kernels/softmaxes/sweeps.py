@@ -128,9 +128,9 @@ class Swept(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = launch.tile_elements(config)
         accumulators = 1 if launch.kernel.backward else 2
-        temporaries = 3 if launch.profile.register_bytes else 4
-        return Footprint(
-            held=elements * 4 * accumulators,
-            temporary=elements * 4 * temporaries,
+        return launch.memory_model.footprint(
+            held=4 * accumulators * elements,
+            live=12 * elements,
+            intermediates=16 * elements,
             loaded=elements * input_bytes(launch),
         )

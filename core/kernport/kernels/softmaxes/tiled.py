@@ -49,8 +49,8 @@ def tiled_forward(
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = block_columns(0, BLOCK_N, INDEX)
-    for turn in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
-        group, rows = locate_rows(pick_tile(turn, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+    for trip in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         x_at = tile_offsets(group, rows, cols, x_group_stride, x_row_stride, x_col_stride, ROW_VECTOR)
         y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
         mask = (rows < known_multiple(n_rows, ROW_VECTOR)) & (cols < width)
@@ -71,8 +71,8 @@ def tiled_backward(
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     cols = block_columns(0, BLOCK_N, INDEX)
-    for turn in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
-        group, rows = locate_rows(pick_tile(turn, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
+    for trip in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
         dy_at = tile_offsets(group, rows, cols, dy_group_stride, dy_row_stride, dy_col_stride, ROW_VECTOR)
         y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
         dx_at = tile_offsets(group, rows, cols, dx_group_stride, dx_row_stride, dx_col_stride, ROW_VECTOR)
@@ -97,13 +97,13 @@ class _Tiled(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         block_rows, block_n = self.tile(launch, config)
-        grid, turns = tile_grid(launch, config, block_rows)
+        grid, loop_args = tile_grid(launch, config, block_rows)
         return bind(
             tiled_backward if launch.kernel.backward else tiled_forward,
             grid,
             row_tensors(launch),
             **row_arguments(launch),
-            **turns,
+            **loop_args,
             LOG=is_log(launch),
             BLOCK_ROWS=block_rows,
             BLOCK_N=block_n,

@@ -62,8 +62,8 @@ def fill_table(
     shrink: tl.tensor, TRANSPOSED: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        results = pick_tile(turn, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        results = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         mask = results < n_results
         if TRANSPOSED:
             start = _first_beyond(results, scale, support, n_inputs, n_outputs, n_bits)
@@ -150,9 +150,9 @@ class Band:
     def tabulator(self, launch: Launch, config: Config, bind: Bind) -> Callable[[], torch.Tensor]:
         """The function that makes the table on the device."""
         block_taps, block_n = _TABLE_TILE
-        grid, turns = limited_grid(launch, config, ceil_div(self.n_results, block_n))
+        grid, loop_args = limited_grid(launch, config, ceil_div(self.n_results, block_n))
         fill = bind(
-            fill_table, grid, [self.table], **turns,
+            fill_table, grid, [self.table], **loop_args,
             n_inputs=self.n_inputs, n_outputs=self.n_outputs, n_results=self.n_results, taps=self.taps,
             window=self.window, n_bits=self.n_outputs.bit_length(), scale=self.scale, support=self.support,
             shrink=1 / max(self.scale, 1.0), TRANSPOSED=self.transposed, BLOCK_TAPS=block_taps,

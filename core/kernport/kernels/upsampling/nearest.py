@@ -53,8 +53,8 @@ def pick_nearest(
     BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         n, c, h, w, mask = locate(
             tile, n_blocks, n_rows, n_cols, channels, height, width,
             CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,
@@ -113,8 +113,8 @@ def sum_boxes(
     BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, True, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, True, INDEX)
         n, c, h, w, mask = locate(
             tile, n_blocks, n_rows, n_cols, channels, height, width,
             CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,

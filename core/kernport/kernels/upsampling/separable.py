@@ -36,8 +36,8 @@ def filter_dim(
     BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        tile = pick_tile(turn, n_tiles, LAST_FIRST, INDEX)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, LAST_FIRST, INDEX)
         n, c, h, w, mask = locate(
             tile, n_blocks, n_rows, n_cols, channels, height, width,
             CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,

@@ -105,9 +105,9 @@ class Tiling:
         gather, (block_rows, block_n) = self.gather, self.tile
         n_rows, n_cols = gather.sides(self.split)
         n_blocks = ceil_div(n_cols, block_n)
-        grid, turns = limited_grid(launch, config, ceil_div(n_rows, block_rows) * n_blocks)
+        grid, loop_args = limited_grid(launch, config, ceil_div(n_rows, block_rows) * n_blocks)
         return grid, {
-            **turns,
+            **loop_args,
             **dict(zip(SIZES, (n_rows, n_cols, *gather.shape[1:], *gather.strides), strict=True)),
             "n_blocks": n_blocks,
             "CHANNELS_LAST": gather.channels_last,
@@ -142,9 +142,9 @@ def tiled(
     columns = clamp_to_power_of_two(lanes * vector, 1, min(elements, next_power_of_two(n_cols)))
     while columns > max(64, 8 * vector) and -n_cols % columns > n_cols // 4:
         columns //= 2
-    most_rows = next_power_of_two(n_rows) if launch.profile.register_bytes else _MAX_SCRATCHPAD_ROWS
+    most_rows = next_power_of_two(n_rows) if launch.memory_model.has_threads else _MAX_SCRATCHPAD_ROWS
     columns = max(columns, least_columns, min(elements // most_rows, next_power_of_two(n_cols)))
-    if not launch.profile.register_bytes:  # not every such compiler can scale the index of a lone row
+    if not launch.memory_model.has_threads:  # not every such compiler can scale the index of a lone row
         columns = max(least_columns, min(columns, elements // 2))
     tile = clamp_to_power_of_two(elements // columns, 1, most_rows), columns
     return Tiling(gather=gather, split=split, run=min(run, columns), vector=min(vector, columns), tile=tile)
@@ -199,5 +199,6 @@ class Resizing(Schedule):
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = config.meta["BLOCK"]
         # A scratchpad keeps a gather's 64-bit offsets as tiles too.
-        temporary = 4 if launch.profile.register_bytes else 48
-        return Footprint(held=8 * elements, temporary=temporary * elements, loaded=8 * elements)
+        return launch.memory_model.footprint(
+            held=8 * elements, live=4 * elements, intermediates=48 * elements, loaded=8 * elements
+        )

@@ -25,7 +25,7 @@ from kernport.kernels.softmaxes.formulas import (
 from kernport.kernels.vectors import (
     body_start,
     cannot_vectorize,
-    cut_row,
+    peel_row,
     row_offset,
     still_packed,
     vector_arguments,
@@ -149,7 +149,7 @@ def cooperative_forward(
     x_ptr += body_start(offset, ALIGN)
     y_ptr += body_start(row_offset(row, n_rows, y_group_stride, y_row_stride), ALIGN)
     slots_ptr += row * n_parts
-    body, ends, end_mask = cut_row(offset, width, ALIGN)
+    body, ends, end_mask = peel_row(offset, width, ALIGN)
     loose = as_logits(tl.load(x_ptr + ends, end_mask, PADDING), y_ptr)  # dead code unless PEEL
 
     x = _load_part(x_ptr, part, body, PADDING, BLOCK_N)
@@ -190,7 +190,7 @@ def cooperative_backward(
     y_ptr += body_start(row_offset(row, n_rows, y_group_stride, y_row_stride), ALIGN)
     dx_ptr += body_start(row_offset(row, n_rows, dx_group_stride, dx_row_stride), ALIGN)
     slots_ptr += row * n_parts
-    body, ends, end_mask = cut_row(offset, width, ALIGN)
+    body, ends, end_mask = peel_row(offset, width, ALIGN)
     loose_dy, loose_y = tl.load(dy_ptr + ends, end_mask, 0.0), tl.load(y_ptr + ends, end_mask, 0.0)
 
     dy, y = _load_part(dy_ptr, part, body, 0.0, BLOCK_N), _load_part(y_ptr, part, body, 0.0, BLOCK_N)

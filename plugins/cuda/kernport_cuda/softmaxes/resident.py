@@ -27,7 +27,7 @@ from kernport.kernels.softmaxes.formulas import (
 from kernport.kernels.vectors import (
     body_start,
     cannot_vectorize,
-    cut_row,
+    peel_row,
     row_offset,
     still_packed,
     vector_arguments,
@@ -54,7 +54,7 @@ def resident_forward(
     offset = row_offset(tl.program_id(0), n_rows, x_group_stride, x_row_stride)
     x_ptr += body_start(offset, ALIGN)
     y_ptr += body_start(row_offset(tl.program_id(0), n_rows, y_group_stride, y_row_stride), ALIGN)
-    body, ends, end_mask = cut_row(offset, width, ALIGN)
+    body, ends, end_mask = peel_row(offset, width, ALIGN)
     cols = vector_columns(BLOCK_N, VECTOR)
     n_blocks = tl.cdiv(body, BLOCK_N)
     if PEEL:
@@ -124,7 +124,7 @@ def resident_backward(
     dy_ptr += body_start(offset, ALIGN)
     y_ptr += body_start(row_offset(row, n_rows, y_group_stride, y_row_stride), ALIGN)
     dx_ptr += body_start(row_offset(row, n_rows, dx_group_stride, dx_row_stride), ALIGN)
-    body, ends, end_mask = cut_row(offset, width, ALIGN)
+    body, ends, end_mask = peel_row(offset, width, ALIGN)
     cols = vector_columns(BLOCK_N, VECTOR)
     n_blocks = tl.cdiv(body, BLOCK_N)
     if PEEL:

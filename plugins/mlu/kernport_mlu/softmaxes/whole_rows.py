@@ -38,8 +38,8 @@ def whole_rows_forward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     AXIS: tl.constexpr, LOOPS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, LOOPS)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, LOOPS)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         cols = columns_from(0, BLOCK_N, AXIS, INDEX)
         mask = in_use & (cols < width)
@@ -60,8 +60,8 @@ def whole_rows_backward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     AXIS: tl.constexpr, LOOPS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    for turn in range(count_turns(n_tiles, LOOPS)):
-        tile = pick_tile(turn, n_tiles, False, INDEX)
+    for trip in range(count_turns(n_tiles, LOOPS)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
         group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         cols = columns_from(0, BLOCK_N, AXIS, INDEX)
         mask = in_use & (cols < width)

@@ -1,0 +1,110 @@
+"""Which plugins speak for a device, and what they say together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+
+from kernport.backends.discovery import REFERENCE, find_known_device, find_plugin, working_plugins
+from kernport.backends.op_names import op_meant_by, with_meant_op
+from kernport.backends.plugin import Plugin
+from kernport.backends.runtime import Runtime
+from kernport.backends.scope import Scope
+from kernport.errors import BrokenBackendError, LaunchLimitError
+from kernport.records import DeviceProfile, Kernel
+from kernport.records.untimed import Untimed
+from kernport.tuning.tables import Table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ownership:
+    owner: Plugin
+    profile: DeviceProfile
+    plugins: Sequence[Plugin]
+    """The owner and those that extend it, in the order in which they are asked."""
+    simulated: bool
+    observer: int | None = None
+
+    @classmethod
+    def of(
+        cls, owner: Plugin, profile: DeviceProfile, *, simulated: bool, preferred: Plugin | None = None,
+        observer: int | None = None,
+    ) -> Ownership:  # fmt: skip
+        plugins = sorted(_with_extensions(owner), key=lambda plugin: plugin is not preferred)
+        return cls(owner=owner, profile=profile, plugins=plugins, simulated=simulated, observer=observer)
+
+    def runtime(self) -> Runtime:
+        return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
+
+    def kernels(self) -> list[tuple[Plugin, Kernel]]:
+        found = [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+        return (
+            found if self.simulated else [(plugin, self._for_this_device(kernel)) for plugin, kernel in found]
+        )
+
+    def _for_this_device(self, kernel: Kernel) -> Kernel:
+        verdict = kernel.library_is_faster
+        if isinstance(verdict, Untimed) and not _has_library(self.runtime().dispatch_key, verdict.aten):
+            return replace(kernel, library_is_faster=None, seldom_faster=False)
+        return kernel
+
+    def forward_kernels(self, op: str) -> list[Kernel]:
+        return [kernel for _, kernel in self.kernels() if kernel.op == op and not kernel.backward]
+
+    def table_for(self, plugin: Plugin, kernel: Kernel) -> Table:
+        """Where two ops of one name each have a kernel of this name, a table means only one of them."""
+        table: Table = plugin.ask("kernport_tuning_table", profile=self.profile) or {}
+        meant = op_meant_by(plugin, kernel.op.rpartition("::")[2])
+        if meant != kernel.op and any((k.op, k.name) == (meant, kernel.name) for _, k in self.kernels()):
+            return {name: configs for name, configs in table.items() if name != kernel.name}
+        return table
+
+    def does_not_fit(self, error: Exception) -> bool:
+        return isinstance(error, LaunchLimitError) or self.runtime().does_not_fit(error)
+
+
+@cache
+def _has_library(key: str, aten: tuple[str, ...]) -> bool:
+    """Asked only once, because `enable()` then registers kernels of its own."""
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key) for name in aten)
+
+
+def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:
+    """The plugin's kernels, its own before the portable ones."""
+    offered = plugin.ask("kernport_kernels", profile=profile) or ()
+    return sorted((with_meant_op(plugin, kernel) for kernel in offered), key=lambda kernel: kernel.portable)
+
+
+def find_ownership(device: torch.device, scope: Scope, backend: str | None = None) -> Ownership | None:
+    """The first plugin that matches owns the device. A preferred `backend` is asked first."""
+    preferred = None
+    # A plugin may be set aside inside a scope that names it, and that must not stop the ops.
+    with suppress(BrokenBackendError):
+        preferred = find_plugin(backend) if backend else None
+    owned = partial(Ownership.of, preferred=preferred, observer=scope.observer)
+    if scope.simulate and device.type == "cpu":
+        with suppress(BrokenBackendError):
+            owner, profile = find_known_device(scope.simulate)
+            return owned(owner, replace(profile, **scope.limits), simulated=True)
+    owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
+    for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
+        if profile := owner.ask("kernport_match_device", device=device):
+            profile = profile if scope.simulate else replace(profile, **scope.limits)
+            return owned(owner, profile, simulated=False)
+    return None
+
+
+def find_server(op: str, device: torch.device, scope: Scope) -> Ownership | None:
+    """None also where the scope asks for the op's reference."""
+    backend = scope.backend_for(op)
+    return None if backend == REFERENCE else find_ownership(device, scope, backend)
+
+
+def _with_extensions(base: Plugin) -> list[Plugin]:
+    extensions = [plugin for plugin in working_plugins() if plugin.backend.extends == base.name]
+    # A plugin extends at most one other, so the way down from one that extends none has no cycle.
+    return [*(plugin for extension in extensions for plugin in _with_extensions(extension)), base]

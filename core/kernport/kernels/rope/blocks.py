@@ -1,0 +1,152 @@
+"""rope, for q and k in one launch. A tile is some tokens of some heads, and one block of each half."""
+
+import math
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.blocks import load_wide
+from kernport.kernels.rows import all_tensors, elements_that_fit, index_type, limited_grid
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
+from kernport.tuning import powers_of_two
+from kernport.tuning.sizes import ceil_div, next_power_of_two
+
+_TILE_PAIRS = 1024
+_MAX_HEADS = 8
+
+
+@triton.jit
+def _starts(
+    sample: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
+    batch_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return (
+        sample * known_multiple(batch_stride, VECTOR)
+        + heads * known_multiple(head_stride, VECTOR)
+        + tokens * known_multiple(token_stride, VECTOR)
+    )
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, result: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    table_mask: tl.tensor, half: tl.tensor, TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The pointers are to the first halves."""
+    first, second = load_wide(source, mask), load_wide(source + half, mask)
+    cos_first, cos_second = load_wide(cos, table_mask), load_wide(cos + half, table_mask)
+    sin_first, sin_second = load_wide(sin, table_mask), load_wide(sin + half, table_mask)
+    if TRANSPOSED:
+        sin_first, sin_second = -sin_second, -sin_first
+    tl.store(result, first * cos_first - second * sin_first, mask)
+    tl.store(result + half, second * cos_second + first * sin_second, mask)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "token_blocks", "n_tokens"])
+def rotary(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
+    n_tiles: tl.tensor, token_blocks: tl.tensor, n_tokens: tl.tensor,
+    q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_token_stride: tl.tensor,
+    k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_token_stride: tl.tensor,
+    cos_batch_stride: tl.tensor, cos_token_stride: tl.tensor,
+    sin_batch_stride: tl.tensor, sin_token_stride: tl.tensor,
+    q_out_batch_stride: tl.tensor, q_out_head_stride: tl.tensor, q_out_token_stride: tl.tensor,
+    k_out_batch_stride: tl.tensor, k_out_head_stride: tl.tensor, k_out_token_stride: tl.tensor,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, TRANSPOSED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPREADS_TABLES: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    COLUMN_BLOCKS: tl.constexpr = (HALF + BLOCK_N - 1) // BLOCK_N
+    Q_BLOCKS: tl.constexpr = (Q_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    HEAD_BLOCKS: tl.constexpr = Q_BLOCKS + (K_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, TRANSPOSED, INDEX)
+        cols = tile % COLUMN_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)[None, None, :]
+        head_block, stretch = tile // COLUMN_BLOCKS % HEAD_BLOCKS, tile // (COLUMN_BLOCKS * HEAD_BLOCKS)
+        sample = stretch // token_blocks
+        tokens = stretch % token_blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
+        heads = head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
+        in_use = (tokens < n_tokens) & (cols < HALF)
+        cos = cos_ptr + _starts(sample, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR) + cols
+        sin = sin_ptr + _starts(sample, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR) + cols
+        if SPREADS_TABLES:  # a thread then loads its own entries, rather than get them through shared memory
+            cos, sin = cos + 0 * heads, sin + 0 * heads
+        if head_block < Q_BLOCKS:
+            at = _starts(sample, heads, tokens, q_batch_stride, q_head_stride, q_token_stride, VECTOR)
+            to = _starts(
+                sample, heads, tokens, q_out_batch_stride, q_out_head_stride, q_out_token_stride, VECTOR
+            )
+            mask = in_use & (heads < Q_HEADS)
+            _rotate(q_ptr + at + cols, q_out_ptr + to + cols, mask, cos, sin, in_use, HALF, TRANSPOSED)
+        else:
+            # Not from the heads above: some compilers cannot bound an axis by a difference of tiles.
+            heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
+            at = _starts(sample, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
+            to = _starts(
+                sample, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR
+            )
+            mask = in_use & (heads < K_HEADS)
+            _rotate(k_ptr + at + cols, k_out_ptr + to + cols, mask, cos, sin, in_use, HALF, TRANSPOSED)
+
+
+class Rotary(Schedule):
+    config_keys = powers_of_two("BLOCK_TOKENS", "BLOCK_HEADS", "BLOCK_N")
+
+    def configs(self, launch: Launch) -> list[Config]:
+        sizes = launch.sizes
+        one = Config(meta={"BLOCK_TOKENS": 1, "BLOCK_HEADS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})
+        pairs = elements_that_fit(launch, one, _TILE_PAIRS)
+        block_n = min(pairs, next_power_of_two(sizes["half"]))
+        heads = min(pairs // block_n, _MAX_HEADS, next_power_of_two(min(sizes["q_heads"], sizes["k_heads"])))
+        return [one.with_meta(BLOCK_TOKENS=pairs // (block_n * heads), BLOCK_HEADS=heads, BLOCK_N=block_n)]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        sizes = launch.sizes
+        tokens = min(sizes["tokens"], ceil_div(sizes["batch"] * sizes["tokens"], launch.profile.cores))
+        return {"BLOCK_N": sizes["half"], "BLOCK_HEADS": sizes["k_heads"], "BLOCK_TOKENS": tokens}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK_N"
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return config.meta["BLOCK_TOKENS"], config.meta["BLOCK_HEADS"], 2, config.meta["BLOCK_N"]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements = launch.tile_elements(config)
+        tables = 2 * elements // config.meta["BLOCK_HEADS"]
+        moved = (
+            2 * launch.tensor("q").dtype.itemsize * elements + launch.tensor("cos").dtype.itemsize * tables
+        )
+        return Footprint(held=4 * (elements + tables), temporary=6 * elements, loaded=moved)
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        sizes = launch.sizes
+        block_tokens, block_heads, _, block_n = self.tile(launch, config)
+        token_blocks = ceil_div(sizes["tokens"], block_tokens)
+        head_blocks = ceil_div(sizes["q_heads"], block_heads) + ceil_div(sizes["k_heads"], block_heads)
+        n_tiles = sizes["batch"] * token_blocks * head_blocks * ceil_div(sizes["half"], block_n)
+        grid, loop_args = limited_grid(launch, config, n_tiles)
+        strides = {
+            f"{name}_{axis}_stride": stride
+            for name in launch.tensors
+            for axis, stride in zip(("batch", "head", "token"), launch.tensor(name).strides, strict=False)
+        }
+        return bind(
+            rotary,
+            grid,
+            all_tensors(launch),
+            **loop_args,
+            **strides,
+            token_blocks=token_blocks,
+            n_tokens=sizes["tokens"],
+            Q_HEADS=sizes["q_heads"],
+            K_HEADS=sizes["k_heads"],
+            HALF=sizes["half"],
+            TRANSPOSED=launch.kernel.backward,
+            SPREADS_TABLES=launch.memory_model.has_threads,
+            VECTOR=math.gcd(8, *strides.values()),
+            INDEX=index_type(launch),
+        )

@@ -1,0 +1,1 @@
+"""Binding and launching a Triton kernel."""

@@ -1,0 +1,147 @@
+"""Compiles a binding for a real device. Its direct launches use Triton's private path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kernport.backends import caches
+from kernport.backends.runtime import Runtime
+from kernport.launch.binding import Binding, describer
+from kernport.launch.codegen import listed, numbered, unrolled
+from kernport.records import Descriptor, Grid, Runner
+
+# The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
+DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
+
+
+OpenRunner = Callable[..., None]
+"""Takes a grid of three axes, and then a value for each of the function's parameters."""
+
+
+def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
+    binding = replace(binding, options=runtime.launch_options(binding.options))
+    direct = _is_direct(runtime)
+    # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
+    tensors = binding.stand_ins() if direct else binding.arguments(_tiny_tensors(binding, runtime, index))
+    options = binding.options if direct else runtime.options_for(binding.options, binding.grid, tensors)
+    keywords = {**binding.scalars, **options}
+    binary = _compiled(runtime, index, binding.function, binding.grid, tensors, keywords)
+    if direct and binary is not None:
+        return _direct(runtime, index, binding, binary)
+    return _public(runtime, index, binding)
+
+
+def load_open(
+    runtime: Runtime, index: int, function: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> OpenRunner:
+    """For any grid, and any arguments that Triton specializes as it does these."""
+    options, direct, grid = runtime.launch_options(options), _is_direct(runtime), (1, 1, 1)
+    keywords = options if direct else runtime.options_for(options, grid, list(arguments.values()))
+    binary = _compiled(runtime, index, function, grid, (), {**arguments, **keywords})
+    if direct and binary is not None:
+        names = numbered("value", len(arguments))
+        values = [
+            f"{name}.data_ptr()" if isinstance(value, torch.Tensor) else name
+            for name, value in zip(names, arguments.values(), strict=True)
+        ]
+        return _straight_launch(runtime, index, binary, ["grid", *names], ["*grid"], values)
+    parameters = list(arguments)
+
+    def launch(grid: Grid, *values: Any) -> None:
+        with runtime.device_guard(index):
+            keywords = runtime.options_for(options, grid, values)
+            function[grid](**{**dict(zip(parameters, values, strict=True)), **keywords})
+
+    return launch
+
+
+def _is_direct(runtime: Runtime) -> bool:
+    return runtime.direct_launch and triton_release() in DIRECT_LAUNCH_TRITONS
+
+
+def _compiled(
+    runtime: Runtime,
+    index: int,
+    function: Any,
+    grid: Grid,
+    tensors: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    """Compile and load now, so that a config which does not fit is known before anything runs."""
+    with caches.lock, runtime.device_guard(index):
+        binary = function.warmup(*tensors, grid=grid, **keywords)
+        if binary is not None:  # None under TRITON_INTERPRET
+            binary[grid]  # loads it
+    return binary
+
+
+def triton_release() -> tuple[int, ...]:
+    import triton
+
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+def _tiny_tensors(binding: Binding, runtime: Runtime, index: int) -> list[Any]:
+    device = torch.device(runtime.profile.device_type, index)
+    return [
+        info and torch.empty(2, dtype=info.dtype, device=device)[0 if info.aligned else 1 :]
+        for info in binding.tensors
+    ]
+
+
+def _direct(runtime: Runtime, index: int, binding: Binding, binary: Any) -> Runner:
+    names = numbered("tensor", len(binding.tensors))
+    infos = dict(zip(names, binding.tensors, strict=True))
+    describers = {name: describer(info) for name, info in infos.items() if isinstance(info, Descriptor)}
+    addresses = [
+        f"describe_{name}({name})" if name in describers else f"{name}.data_ptr()" if info else "None"
+        for name, info in infos.items()
+    ]
+    sizes, scalars = _named("size", binding.grid), _named("scalar", list(binding.scalars.values()))
+    constants = sizes | scalars | {f"describe_{name}": describe for name, describe in describers.items()}
+    return _straight_launch(runtime, index, binary, names, list(sizes), [*addresses, *scalars], **constants)
+
+
+def _straight_launch(
+    runtime: Runtime, index: int, binary: Any, parameters: list[str], grid: list[str], values: list[str],
+    **constants: Any,
+) -> Callable[..., None]:  # fmt: skip
+    """`grid` and `values` are expressions in the `parameters` and the `constants`."""
+    run, given = runtime.launcher(binary)
+    handles = _named("handle", given)
+    return unrolled(
+        f"""
+        def unrolled({listed(parameters)}):
+            if current_device() == index:
+                run({listed([*grid, "current_stream(index)", *handles, *values])})
+            else:
+                with device_guard(index):
+                    unrolled({listed(parameters)})
+        """,
+        run=run,
+        index=index,
+        current_device=runtime.current_device,
+        current_stream=runtime.current_stream,
+        device_guard=runtime.device_guard,
+        **handles,
+        **constants,
+    )
+
+
+def _named(prefix: str, values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(numbered(prefix, len(values)), values, strict=True))
+
+
+def _public(runtime: Runtime, index: int, binding: Binding) -> Runner:
+    run = binding.function[binding.grid]
+
+    def launch(*tensors: Any) -> None:
+        with runtime.device_guard(index):
+            options = runtime.options_for(binding.options, binding.grid, tensors)
+            run(*binding.arguments(tensors), **binding.scalars, **options)
+
+    return launch

@@ -1,0 +1,1 @@
+"""Triton's interpreter, and what speeds it up."""

@@ -1,0 +1,81 @@
+"""Every op by name: the core's, then those that plugins add."""
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, ParamSpec, TypeVar
+
+from kernport.backends import caches
+from kernport.backends.discovery import working_plugins
+from kernport.backends.op_names import name_of, registered_names, taken_by_core
+from kernport.dispatch.operator import Operator
+from kernport.errors import NameClashError, summarize, unknown_name
+from kernport.records import OpSpec
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+built_in: dict[str, Operator[..., Any]] = {}
+
+
+def define(spec: OpSpec[P, R]) -> Callable[P, R]:
+    """Add one of the core's ops, and give its public function. Any module of this package may call it."""
+    if spec.name in built_in:
+        raise ValueError(f"kernport.ops already has an op named {spec.name!r}")
+    operator = built_in[spec.name] = Operator(spec)
+    taken_by_core.update(registered_names(spec))
+    return operator.function
+
+
+@cache
+def core_operators() -> Mapping[str, Operator[..., Any]]:
+    for module in pkgutil.walk_packages([os.path.dirname(__file__)], f"{__package__}."):
+        importlib.import_module(module.name)
+    return built_in
+
+
+def operators() -> dict[str, Operator[..., Any]]:
+    """Each once, under its bare name or, where it shares that, as `backend::name`."""
+    found = dict(core_operators())
+    found |= {operator.spec.name: operator for operator in _plugins_operators().values()}
+    return dict(sorted(found.items()))
+
+
+def find_operator(name: str) -> Operator[..., Any]:
+    if name in core_operators():
+        return built_in[name]
+    added = _plugins_operators()
+    meant = [full_name for full_name in added if name in (full_name, full_name.rpartition("::")[2])]
+    if len(meant) > 1:
+        raise NameClashError(
+            f"several plugins define the op {name!r}; ask for {' or '.join(map(repr, meant))}"
+        )
+    if not meant:
+        raise unknown_name("op", name, operators())
+    return added[meant[0]]
+
+
+def _plugins_operators() -> dict[str, Operator[..., Any]]:
+    """By `backend::name`."""
+    found: dict[str, Operator[..., Any]] = {}
+    with caches.lock:
+        for plugin in working_plugins():
+            try:
+                found |= {
+                    f"{plugin.name}::{spec.name}": _operator_for(spec, name_of(plugin, spec))
+                    for spec in plugin.specs
+                }
+            except Exception as error:
+                plugin.set_aside(f"PyTorch refused one of its ops: {summarize(error)}")
+    return found
+
+
+@cache
+def _operator_for(spec: OpSpec[..., Any], name: str) -> Operator[..., Any]:
+    """Cached, because PyTorch takes each op's registration only once."""
+    if name != spec.name:
+        spec = replace(spec, name=name, kernels=[replace(kernel, op=name) for kernel in spec.kernels])
+    return Operator(spec)

@@ -1,0 +1,97 @@
+"""Calls to the ops that take indices. Where a write would race with another, as in PyTorch, none repeats."""
+
+from math import nan
+
+import torch
+from torch import Tensor
+
+from kernport.records import MakeTensor
+from kernport.specs.sampling import error, integers, sample, with_values
+
+
+def _index(make: MakeTensor, bound: int, *shape: int, step: int = 7, least: int = 0) -> Tensor:
+    """Scattered, from the last on. They repeat after `bound`, or sooner where `step` divides it."""
+    count = torch.arange(torch.Size(shape).numel(), device=make().device).view(shape)
+    return (count * step - 1) % bound + least
+
+
+def _mostly_one(make: MakeTensor, bound: int, count: int) -> Tensor:
+    """A run of several chunks, which starts and ends within one."""
+    index = _index(make, bound, count)
+    return index.where(index % 4 == 0, 2)
+
+
+INDEX_SELECT = [
+    sample("rows, some twice", lambda make: (make(9, 48), 0, _index(make, 9, 12))),
+    sample(
+        "columns, by int32", lambda make: (make(5, 11), -1, _index(make, 11, 6).int()), upstream="transposed"
+    ),
+    sample(
+        "a middle dim of bools", lambda make: ((make(7, 4, 3) > 0).permute(2, 1, 0), 1, _index(make, 4, 9))
+    ),
+]
+INDEX_SELECT_ERRORS = [error("a matrix of indices", lambda make: (make(4, 8), 0, _index(make, 4, 2, 2)))]
+GATHER = [
+    sample("along rows", lambda make: (make(5, 33), 1, _index(make, 33, 5, 40))),
+    sample(
+        "a smaller, broadcast index",
+        lambda make: (make(6, 5, 16), 1, _index(make, 5, 4, 3, 1).expand(4, 3, 8)),
+    ),
+]
+GATHER_ERRORS = [error("too large an index tensor", lambda make: (make(4, 8), 1, _index(make, 8, 5, 2)))]
+SCATTER = [
+    sample("along rows", lambda make: (make(5, 33), 1, _index(make, 33, 5, 9), make(5, 9))),
+    sample("a number, transposed", lambda make: (make(6, 11).t(), 0, _index(make, 11, 1, 4), nan)),
+    sample("added", lambda make: (make(3, 6), 1, _index(make, 6, 3, 10), make(3, 10), {"reduce": "add"})),
+    sample(
+        "integers added",
+        lambda make: (
+            integers(make, torch.int64, 3, 6), 1, _index(make, 6, 2, 10), integers(make, torch.int64, 3, 12),
+            {"reduce": "add"},
+        ),
+    ),
+]  # fmt: skip
+SCATTER_ERRORS = [
+    error("too small a source", lambda make: (make(4, 8), 1, _index(make, 8, 4, 3), make(4, 2)))
+]
+INDEX_ADD = [
+    sample(
+        "rows, some twice", lambda make: (make(9, 48), 0, _index(make, 9, 12), make(12, 48), {"alpha": -1.5})
+    ),
+    sample(
+        "int16 columns",
+        lambda make: (
+            integers(make, torch.int16, 3, 5),
+            1,
+            _index(make, 5, 8).int(),
+            integers(make, torch.int16, 3, 8),
+            {"alpha": 3},
+        ),
+    ),
+]
+INDEX_ADD_ERRORS = [error("another width", lambda make: (make(4, 8), 0, _index(make, 4, 3), make(3, 7)))]
+INDEX = [
+    sample("rows, from the end", lambda make: (make(9, 48), [_index(make, 9, 2, 5, least=-4)])),
+    sample(
+        "adjacent",
+        lambda make: (make(2, 5, 4, 3), [None, _index(make, 5, 2, 1), _index(make, 4, 3, least=-2)]),
+    ),
+    sample("apart", lambda make: (make(3, 5, 4), [_index(make, 3, 4).int(), None, _index(make, 4, 4)])),
+]
+INDEX_ERRORS = [error("no common shape", lambda make: (make(4, 8), [_index(make, 4, 2), _index(make, 8, 3)]))]
+INDEX_PUT = [
+    sample("broadcast values", lambda make: (make(9, 48), [_index(make, 9, 5, least=-4)], make(48))),
+    sample("apart", lambda make: (make(3, 5, 4), [_index(make, 3, 3), None, _index(make, 4, 3)], make(3, 5))),
+    sample("a long run added", lambda make: (make(5, 4), [_mostly_one(make, 3, 110)], make(110, 4), True)),
+    sample(
+        "one place, from a broadcast column",
+        lambda make: (make(5, 4), [_index(make, 5, 1).expand(40)], make(40, 1), True),
+    ),
+]
+INDEX_PUT_ERRORS = [error("too many values", lambda make: (make(4, 8), [_index(make, 4, 2)], make(3, 8)))]
+NONZERO = [
+    sample("special values", lambda make: (with_values(make(7, 9).relu(), ((0, 1), nan), ((0, 2), -0.0)),)),
+    sample("several tiles, as a tuple", lambda make: (make(3, 1700) > 3, {"as_tuple": True})),
+    sample("five dims, permuted", lambda make: (make(2, 3, 2, 3, 4).relu().permute(4, 2, 0, 3, 1),)),
+    sample("none", lambda make: (make(4, 5) * 0,)),
+]

@@ -1,0 +1,55 @@
+"""Calls to the ops that take masks, and to those that only move or make elements."""
+
+from math import inf
+
+import torch
+
+from kernport.specs.sampling import error, integers, sample, shifted
+
+MASKED_FILL = [
+    sample("a loose end", lambda make: (make(7, 37), make(7, 37) > 0, -inf)),
+    sample("both broadcast, a tensor value", lambda make: (make(3, 1, 32), make(4, 32) > 0, make())),
+    sample("int64, transposed", lambda make: (integers(make, torch.int64, 9, 5).t(), make(5, 1) > 0, 2**40)),
+]
+MASKED_FILL_ERRORS = [
+    error("a mask of floats", lambda make: (make(4, 8), make(4, 8), 0.0)),
+    error("a value out of range", lambda make: (make(4, 8).half(), make(4, 8) > 0, -1e9)),
+]
+MASKED_SELECT = [
+    sample("several tiles", lambda make: (make(3, 1700), make(3, 1700) > 4)),
+    sample("both broadcast", lambda make: (make(2, 1, 3, 1), make(3, 1, 4) > 0)),
+    sample("a mask of one element", lambda make: (make(5, 7), make() < inf), upstream="broadcast"),
+]
+MASKED_SELECT_ERRORS = [error("no common shape", lambda make: (make(4, 8), make(4, 7) > 0))]
+TRIU = [
+    sample("square", lambda make: (make(48, 48),)),
+    sample("batched, below", lambda make: (make(2, 3, 9, 5), -2), upstream="transposed"),
+    sample("bool, transposed", lambda make: ((make(20, 7) > 0).t(), 3)),
+]
+TRIU_ERRORS = [error("a vector", lambda make: (make(8),))]
+SELECT_SCATTER = [
+    sample("a row", lambda make: (make(5, 32), make(32), 0, -2)),
+    sample("the last dim, unaligned", lambda make: (shifted(make, 3, 4, 5), make(4, 3).t(), -1, 1)),
+]
+SELECT_SCATTER_ERRORS = [error("index out of range", lambda make: (make(4, 8), make(8), 0, 4))]
+VSTACK = [
+    sample("matrices and a vector", lambda make: ([make(3, 21), make(21), make(21, 4).t()],)),
+    sample(
+        "promoted", lambda make: ((integers(make, torch.int8, 2, 3, 8), make(1, 3, 8), make(2, 3, 8) > 0),)
+    ),
+]
+VSTACK_ERRORS = [error("another width", lambda make: ([make(2, 8), make(2, 7)],))]
+KRON = [
+    sample("matrices", lambda make: (make(3, 5), make(6, 4).t())),
+    sample("three dims", lambda make: (make(2, 3, 2), make(3, 2, 3))),
+    sample("a long vector of integers", lambda make: (make(2, 3), integers(make, torch.int8, 272))),
+]
+CONJ_PHYSICAL = [
+    sample("a loose end", lambda make: (torch.complex(make(7, 9).real.float(), make(7, 9).real.float()),)),
+    sample("transposed", lambda make: ((make(8, 20) * (1 + 2j)).to(torch.complex64).t(),)),
+]
+RANDPERM = [
+    sample("one", lambda make: (1, {"device": make().device})),
+    sample("int32", lambda make: (300, {"dtype": torch.int32, "device": make().device})),
+]
+RANDPERM_ERRORS = [error("a negative count", lambda make: (-1, {"device": make().device}))]

@@ -1,0 +1,324 @@
+"""select_scatter, vstack, kron and conj_physical."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernport.records import (
+    AtenOp,
+    Benchmark,
+    Formula,
+    Needless,
+    OpSpec,
+    Problem,
+    Stage,
+    TensorInfo,
+    Tensors,
+    Walk,
+    axes_of,
+    kernel_family,
+    merged,
+)
+from kernport.specs.catalog import define
+from kernport.specs.common import another_like
+from kernport.specs.indexing import shape_samples as samples
+from kernport.specs.indexing.problems import zeros_as
+from kernport.specs.reductions.totals import sum as sum_over
+from kernport.specs.rows import wrap_dim
+from kernport.specs.walks import (
+    IRREGULAR,
+    REAL_DTYPES,
+    SQUARE,
+    Layouts,
+    Staged,
+    as_integer,
+    by_position,
+    copying_problem,
+    if_plain,
+    refused,
+    strides_in,
+    walking_problem,
+)
+
+# A shorter last dim of kron's second factor cannot fill a tile's rows alone.
+_LONG_RUN = 256
+
+
+def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """A copy with `src` as its slice `index` along `dim`, as `torch.select_scatter`."""
+    return torch.select_scatter(input, src, dim, index)
+
+
+def _vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors one below the other, as `torch.vstack`. A vector is one row."""
+    return torch.vstack(tensors)  # type: ignore[arg-type]
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    """The Kronecker product, as `torch.kron`, for any strides."""
+    return torch.kron(*(_row_major(x) if isinstance(x, Tensor) else x for x in (input, other)))
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    """`contiguous` alone would keep the stride of a dim of size 1, on which `torch.kron` can fail too."""
+    return tensor.clone(memory_format=torch.contiguous_format) if 1 in tensor.shape else tensor.contiguous()
+
+
+def _conj_physical(input: Tensor) -> Tensor:
+    """The complex conjugate, as `torch.conj_physical`. A real tensor is returned as it is."""
+    return torch.conj_physical(input)
+
+
+def _select_scatter_arguments(input: Tensor, src: Tensor, dim: int, index: int) -> Staged:
+    options = as_integer(dim), as_integer(index)
+    is_regular = isinstance(input, Tensor) and isinstance(src, Tensor) and options[0] is not None
+    return ((input, src), options) if is_regular and options[1] is not None else IRREGULAR
+
+
+def _all_tensors(tensors: Any) -> Staged:
+    is_regular = isinstance(tensors, (list, tuple)) and all(isinstance(tensor, Tensor) for tensor in tensors)
+    return (tuple(tensors), ()) if is_regular and tensors else IRREGULAR
+
+
+def _kron_arguments(input: Tensor, other: Tensor) -> Staged:
+    if not (isinstance(input, Tensor) and isinstance(other, Tensor)):
+        return IRREGULAR
+    if input.dtype != other.dtype:
+        if not (input.dim() or other.dim()) or input.device != other.device:
+            return IRREGULAR
+        dtype = torch.promote_types(input.dtype, other.dtype)
+        input, other = input.to(dtype), other.to(dtype)
+    return (input, other), ()
+
+
+def _conj_arguments(input: Tensor) -> Staged:
+    if isinstance(input, Tensor) and input.is_complex():
+        return (input,), ()
+    return Needless("a real tensor is its own conjugate")
+
+
+def _describe_select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Problem | str:
+    dim, shape = wrap_dim(dim, input.dim()), input.shape
+    casts_plainly = src.dtype == input.dtype or (src.is_floating_point() and input.is_floating_point())
+    if not (
+        shape
+        and -shape[dim] <= index < shape[dim]
+        and src.shape == shape[:dim] + shape[dim + 1 :]
+        and casts_plainly
+    ):
+        return refused(_select_scatter, input, src, dim, index)
+    y = TensorInfo.dense(shape, input.dtype)
+    places = [(shape, y.strides), (src.shape, y.strides[:dim] + y.strides[dim + 1 :])]
+    return _pieces_problem((input, src), y, places, [0, index % shape[dim] * y.strides[dim]])
+
+
+def _as_rows(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*[1] * (2 - len(shape)), *shape)
+
+
+def _describe_vstack(*tensors: Tensor) -> Problem | str:
+    shapes = [_as_rows(tensor.shape) for tensor in tensors]
+    if any(shape[1:] != shapes[0][1:] for shape in shapes):
+        return refused(_vstack, tensors)
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    y = TensorInfo.dense([sum(shape[0] for shape in shapes), *shapes[0][1:]], dtype)
+    starts = [0, *accumulate(tensor.numel() for tensor in tensors[:-1])]
+    return _pieces_problem(tensors, y, [(shape, y.strides) for shape in shapes], starts)
+
+
+def _pieces_problem(
+    pieces: Sequence[Tensor], y: TensorInfo, places: Sequence[Any], starts: Sequence[int]
+) -> Problem | str:
+    """A place is a piece's shape, and the result's strides along its dims."""
+    inputs = {f"x{number}": piece for number, piece in enumerate(pieces)}
+
+    def scalars(layouts: Layouts) -> dict[str, Any]:
+        walks = tuple(
+            Walk.over(axes_of(shape, x=strides_in(layouts, name, shape), y=strides))
+            for name, (shape, strides) in zip(inputs, places, strict=True)
+        )
+        return {
+            "walk": max(walks, key=lambda walk: walk.n_rows * walk.width),
+            "pieces": walks,
+            "starts": starts,
+        }
+
+    return walking_problem(inputs, {"y": y}, scalars)
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int], filler: int = 1) -> list[int]:
+    ndim = max(len(first), len(second))
+    padded = [(*[filler] * (ndim - len(values)), *values) for values in (first, second)]
+    return [value for pair in zip(*padded, strict=True) for value in pair]
+
+
+def _describe_kron(input: Tensor, other: Tensor) -> Problem | str:
+    pairs = _interleaved(input.shape, other.shape)
+
+    def scalars(layouts: Layouts) -> dict[str, Any]:
+        a = _interleaved(strides_in(layouts, "a"), [0] * other.dim(), 0)
+        b = _interleaved([0] * input.dim(), strides_in(layouts, "b"), 0)
+        axes = axes_of(pairs, a=a, b=b, y=TensorInfo.dense(pairs, input.dtype).strides)
+        cut = max(len(axes) - (1 if pairs and pairs[-1] >= _LONG_RUN else 2), 0)
+        of_a, of_b = (Walk(rows=merged(axes[first:cut:2]), cols=merged(axes[cut:])) for first in (0, 1))
+        # A tile spans rows of one factor, and meets several rows of the other in turn.
+        if of_a.n_rows > of_b.n_rows:
+            return {"walk": of_a, "laps": of_b, "held": "a"}
+        return {"walk": of_b, "laps": of_a, "held": "b"}
+
+    shape = [math.prod(pairs[at : at + 2]) for at in range(0, len(pairs), 2)]
+    return walking_problem({"a": input, "b": other}, {"y": TensorInfo.dense(shape, input.dtype)}, scalars)
+
+
+def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim: int, index: int) -> Tensors:
+    of_src = upstream.select(dim, index)
+    if not needs_grad[0]:
+        return None, of_src
+    return call(select_scatter, upstream, zeros_as(upstream, of_src.shape), dim, index), of_src
+
+
+def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, bool]) -> Tensors:
+    parts = upstream.split([_as_rows(shape)[0] for shape, _ in pieces])
+    pairs = zip(parts, pieces, strict=True)
+    return tuple([(part if is_complex else part.real).reshape(shape) for part, (shape, is_complex) in pairs])
+
+
+def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tensor) -> Tensors:
+    pairs = _interleaved(factors[0].shape, factors[1].shape)
+
+    def of_factor(which: int) -> Tensor:
+        other = factors[1 - which].reshape([1 if at % 2 == which else size for at, size in enumerate(pairs)])
+        terms = upstream.reshape(pairs) * other.conj()
+        gradient: Tensor = call(sum_over, terms, tuple(range(1 - which, len(pairs), 2)), dtype=terms.dtype)
+        return gradient.reshape(factors[which].shape)
+
+    return tuple([of_factor(which) if needs_grad[which] else None for which in (0, 1)])
+
+
+def _conj_gradients(call: Any, _: Any, upstream: Tensor) -> Tensors:
+    return (call(conj_physical, upstream.resolve_conj()),)
+
+
+def _complex_example(tensor: Tensor, dim: int) -> tuple[Any, ...]:
+    return (tensor.detach().to(torch.complex64).requires_grad_(tensor.requires_grad),)
+
+
+select_scatter = define(
+    OpSpec(
+        name="select_scatter",
+        reference=_select_scatter,
+        arguments=_select_scatter_arguments,
+        forward=Stage(
+            schema="(Tensor input, Tensor src, int dim, SymInt index) -> Tensor",
+            reference=lambda input, *others: torch.select_scatter(input.contiguous(), *others),
+            describe=_describe_select_scatter,
+        ),
+        formula=Formula(save=lambda tensors, options, *_: ((), options), gradients=_select_scatter_gradients),
+        kernels=kernel_family(
+            "select_scatter",
+            stages="forward",
+            dtypes=REAL_DTYPES,
+            pieces="kernport.kernels.indexing.copies:Pieces",
+        ),
+        aten=[
+            AtenOp(
+                name="select_scatter",
+                arguments=by_position("input", "src", "dim", "index"),
+                same_strides=if_plain("input"),
+            )
+        ],
+        samples=samples.SELECT_SCATTER,
+        error_samples=samples.SELECT_SCATTER_ERRORS,
+        benchmarks=[Benchmark(shape=SQUARE)],
+        traffic=lambda input, *_: (2 * input.nbytes,) * 2,
+        example=lambda tensor, dim: (tensor, another_like(tensor.select(dim, 0)), dim, 0),
+    )
+)
+vstack = define(
+    OpSpec(
+        name="vstack",
+        reference=_vstack,
+        arguments=_all_tensors,
+        forward=Stage(
+            schema="(Tensor[] tensors) -> Tensor",
+            reference=lambda *tensors: torch.vstack(tensors).contiguous(),
+            describe=_describe_vstack,
+        ),
+        formula=Formula(
+            save=lambda tensors, *_: ((), tuple([(tensor.shape, tensor.is_complex()) for tensor in tensors])),
+            gradients=_vstack_gradients,
+        ),
+        kernels=kernel_family(
+            "vstack", stages="forward", dtypes=REAL_DTYPES, pieces="kernport.kernels.indexing.copies:Pieces"
+        ),
+        aten=[
+            AtenOp(
+                name="vstack",
+                arguments=by_position("tensors"),
+                same_strides=if_plain("tensors"),
+                work=lambda tensors: (tensors[0].device, min(map(Tensor.numel, tensors))),
+            )
+        ],
+        samples=samples.VSTACK,
+        error_samples=samples.VSTACK_ERRORS,
+        benchmarks=[Benchmark(shape=(4096, 8192))],
+        traffic=lambda tensors: (2 * sum(tensor.nbytes for tensor in tensors), 0),
+        example=lambda tensor, dim: ([tensor, another_like(tensor)],),
+    )
+)
+kron = define(
+    OpSpec(
+        name="kron",
+        reference=_kron,
+        arguments=_kron_arguments,
+        forward=Stage(
+            schema="(Tensor input, Tensor other) -> Tensor", reference=_kron, describe=_describe_kron
+        ),
+        formula=Formula(save=lambda tensors, *_: (tensors, ()), gradients=_kron_gradients),
+        kernels=kernel_family(
+            "kron", stages="forward", dtypes=REAL_DTYPES, product="kernport.kernels.indexing.products:Product"
+        ),
+        aten=[
+            AtenOp(
+                name="kron",
+                arguments=by_position("input", "other"),
+                same_strides=if_plain("input", "other"),
+                work=lambda input, other: (input.device, input.numel() * other.numel()),
+            )
+        ],
+        samples=samples.KRON,
+        benchmarks=[Benchmark(shape=(90, 90))],
+        small_shape=(8, 8),
+        traffic=lambda input, other: (input.nbytes * other.numel(),) * 2,
+        example=lambda tensor, dim: (tensor, another_like(tensor, *(min(size, 90) for size in tensor.shape))),
+    )
+)
+conj_physical = define(
+    OpSpec(
+        name="conj_physical",
+        reference=_conj_physical,
+        arguments=_conj_arguments,
+        forward=Stage(
+            schema="(Tensor input) -> Tensor",
+            reference=lambda input: torch.conj_physical(input).contiguous(),
+            describe=lambda input: copying_problem({"x": input}, input.shape),
+        ),
+        formula=Formula(save=lambda *_: ((), ()), gradients=_conj_gradients),
+        kernels=kernel_family(
+            "conj_physical",
+            stages="forward",
+            dtypes=(torch.complex64,),
+            copy="kernport.kernels.indexing.copies:Conjugate",
+        ),
+        aten=[AtenOp(name="_conj_physical", arguments=by_position("input"), same_strides=if_plain("input"))],
+        samples=samples.CONJ_PHYSICAL,
+        benchmarks=[Benchmark(shape=(4096, 4096), dtype=torch.complex64)],
+        traffic=lambda input: (2 * input.nbytes,) * 2,
+        example=_complex_example,
+    )
+)

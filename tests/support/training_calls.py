@@ -1,0 +1,89 @@
+"""Small calls to each training op, for the tests that hold for all of them."""
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+import kernport
+from general_calls import GENERAL_OPS
+from kernport.records import as_tuple
+from kernport.specs.sampling import labels
+from kernport.testing.comparison import find_leaves
+from kernport.testing.conformance import tensor_maker
+
+
+def _logs(make, rows):
+    return make(rows, 24).log_softmax(-1)
+
+
+# Each takes `make` and a count of rows. Over 512 of them, the linear losses compute their gradients early.
+CALLS = {
+    "add_rms_norm": lambda make, n: (make(n, 24), make(n, 24), make(24), 1e-6),
+    "cross_entropy": lambda make, n: (
+        make(n, 24),
+        labels(make, 24, n),
+        make(24).abs(),
+        {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01},
+    ),
+    "geglu": lambda make, n: (make(n, 24), make(n, 24)),
+    "jsd": lambda make, n: (_logs(make, n), _logs(make, n), 0.3, labels(make, 24, n)),
+    "kl_div": lambda make, n: (
+        _logs(make, n),
+        _logs(make, n),
+        {"reduction": "batchmean", "log_target": True},
+    ),
+    "layer_norm": lambda make, n: (make(n, 24), (24,), make(24), make(24)),
+    "linear_cross_entropy": lambda make, n: (
+        make(n, 136) / 2,
+        make(21, 136) / 24,
+        labels(make, 21, n),
+        {"linear_bias": make(21)},
+    ),
+    "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
+    "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
+    "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
+    "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
+}
+# An op that no list names is tested on its spec's example.
+for _op in sorted({*kernport.ops.__all__} - {*CALLS, *GENERAL_OPS, "log_softmax", "softmax"}):
+    CALLS[_op] = lambda make, n, op=_op: kernport.get_op(op).spec.example(make(n, 24), -1)
+TRAINING_OPS = list(CALLS)
+TEACHER = ("teacher_input", "teacher_weight")
+
+
+def example(op, device, rows=6, dtype=torch.float32, frozen=()):
+    """The arguments by name. Those that can have a gradient require one."""
+    spec = kernport.get_op(op).spec
+    named = spec.by_name(CALLS[op](tensor_maker(dtype, device), rows))
+    return named | {name: named[name].detach().requires_grad_() for name in find_leaves(spec, named, frozen)}
+
+
+def leaves_of(named):
+    return [arg for arg in named.values() if getattr(arg, "requires_grad", False)]
+
+
+def objective(outputs):
+    """A scalar that gives every element an upstream gradient of its own."""
+    return sum((output.float() + 1).square().sum() for output in as_tuple(outputs))
+
+
+def results_and_gradients(function, named):
+    outputs = function(**named)
+    return [*as_tuple(outputs), *torch.autograd.grad(objective(outputs), leaves_of(named))]
+
+
+def both(op):
+    return getattr(kernport.ops, op), kernport.get_op(op).spec.reference
+
+
+def foreign_checkpoint(call):
+    """Another library's: it matches tensors by their order, and carries no scope over."""
+    count, recomputed = iter(range(1000)), []
+
+    def unpack(position):
+        if not recomputed:
+            with torch.enable_grad(), saved_tensors_hooks(lambda x: recomputed.append(x.detach()), id):
+                call()
+        return recomputed[position]
+
+    with saved_tensors_hooks(lambda x: next(count), unpack):
+        return call()
