@@ -94,7 +94,7 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_counted(
+def load_predicated(
     pointers: tl.tensor, mask: tl.tensor, in_use: tl.tensor, counted: tl.tensor, other: tl.constexpr,
     SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -140,7 +140,7 @@ class Blockwise(Schedule):
         """The most that a tile should have, where the chip has room for them."""
         return 4096
 
-    def sums_parts(self, launch: Launch) -> bool:
+    def writes_partials(self, launch: Launch) -> bool:
         """Whether each program leaves a part of a sum."""
         return False
 
@@ -150,7 +150,7 @@ class Blockwise(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         # Enough programs to balance the load, and few enough parts for one program to add up.
-        per_core = 64 if self.sums_parts(launch) else 0
+        per_core = 64 if self.writes_partials(launch) else 0
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": per_core})
         elements = elements_that_fit(launch, one, self.tile_elements(launch))
         if count_rows(launch) == 1:  # so that a new length compiles nothing

@@ -12,7 +12,7 @@ from kernport.kernels.blocks import load_wide
 from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-STRAY = tl.constexpr(float("-inf"))
+INVALID_LABEL = tl.constexpr(float("-inf"))
 """As a row's count, it marks a label that is out of range."""
 
 
@@ -28,11 +28,11 @@ def reduce_loss(
 ) -> None:  # fmt: skip
     """A part is one sum; or some sums, and then as many totals by which a mean divides them."""
     TERMS: tl.constexpr = (KINDS + 1) // 2
-    kinds = tl.arange(0, KINDS)
+    n_sums = tl.arange(0, KINDS)
     lanes = tl.zeros([BLOCK, KINDS], tl.float32)
     for first in range(0, n_parts, BLOCK):
         parts = first + tl.arange(0, BLOCK)[:, None]
-        lanes += load_wide(parts_ptr + parts * KINDS + kinds[None, :], parts < n_parts)
+        lanes += load_wide(parts_ptr + parts * KINDS + n_sums[None, :], parts < n_parts)
     sums = tl.sum(lanes, 0)
     if loss_ptr is not None:
         loss = 0.0
@@ -48,7 +48,7 @@ def reduce_loss(
         for total in tl.static_range(KINDS - TERMS):
             tl.store(totals_ptr + total, _pick(sums, TERMS + total))
     if valid_ptr is not None:
-        tl.store(valid_ptr, tl.where(_pick(sums, KINDS - 1) == STRAY, 0, 1))
+        tl.store(valid_ptr, tl.where(_pick(sums, KINDS - 1) == INVALID_LABEL, 0, 1))
 
 
 @triton.jit
@@ -79,16 +79,16 @@ def reduce_columns(
             _sum_down(parts_ptr + width, second_ptr, cols, n_parts, width, part_stride, BLOCK_PARTS)
 
 
-def loss_partials(programs: int, kinds: int) -> TensorInfo:
+def loss_partials(programs: int, n_sums: int) -> TensorInfo:
     """The scratch that `reduce_loss` adds up: so many kinds of sum from each program."""
-    return TensorInfo.dense([programs, kinds], torch.float32)
+    return TensorInfo.dense([programs, n_sums], torch.float32)
 
 
 def bind_reduce_loss(
     launch: Launch, config: Config, bind: Bind, parts: TensorInfo, *, reduces: bool = True, mean: bool = False
 ) -> Runner:
     """The runner takes the parts, the loss if it `reduces`, `totals` and `valid`, or None for each."""
-    n_parts, kinds = parts.shape
+    n_parts, n_sums = parts.shape
     outputs = [launch.tensors.get(name) for name in ("loss" if reduces else "", "totals", "valid")]
     # Blind to `n_parts`, so that a new size compiles nothing.
     most_parts = next_power_of_two(config.meta.get("PROGRAMS_PER_CORE", 0) * launch.profile.cores or 4096)
@@ -98,21 +98,21 @@ def bind_reduce_loss(
         [parts, *outputs],
         n_parts=n_parts,
         divisor=launch.scalars.get("divisor", 1.0),
-        KINDS=kinds,
+        KINDS=n_sums,
         MEAN=mean,
-        BLOCK=clamp_to_power_of_two(2 * launch.tile_elements(config) // kinds, 1, min(most_parts, 4096)),
+        BLOCK=clamp_to_power_of_two(2 * launch.tile_elements(config) // n_sums, 1, min(most_parts, 4096)),
     )
 
 
 def bind_summed_loss(
     launch: Launch, config: Config, bind: Bind, function: Any, grid: Grid, names: Sequence[str | None],
-    arguments: Mapping[str, Any], *, kinds: int, mean: bool = False,
+    arguments: Mapping[str, Any], *, n_sums: int, mean: bool = False,
 ) -> Runner:  # fmt: skip
     """A loss's runner, from a function that takes the named tensors and then leaves a part for each program.
 
     A function that takes `loss` itself stores one for each row, and only the totals are summed.
     """
-    layout, reduces = loss_partials(grid[0], kinds), "loss" not in names
+    layout, reduces = loss_partials(grid[0], n_sums), "loss" not in names
     forward = bind(function, grid, [*(launch.tensors.get(name or "") for name in names), layout], **arguments)
     finish = bind_reduce_loss(launch, config, bind, layout, reduces=reduces, mean=mean)
     positions, allocate = {name: at for at, name in enumerate(launch.tensors)}, bind.allocator(layout)

@@ -23,11 +23,11 @@ from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
     as_logits,
-    fold_block,
     gradient_terms,
     input_gradient,
     is_log,
     normalize,
+    online_softmax_row_step,
 )
 from kernport.kernels.tiles import block_columns, locate_rows
 from kernport.tuning import powers_of_two
@@ -61,10 +61,10 @@ def core_share_forward(
         if WIDE:
             for block in range(last_block):
                 x = tl.load(x_rows + block_columns(block, BLOCK_N, INDEX), rows < n_rows)
-                peak, total = fold_block(as_logits(x, y_ptr), peak, total, 1)
+                peak, total = online_softmax_row_step(as_logits(x, y_ptr), peak, total, 1)
         in_tail = (rows < n_rows) & (tail < width)
         kept = as_logits(tl.load(x_rows + tail, in_tail, PADDING), y_ptr)
-        peak, total = fold_block(kept, peak, total, 1)
+        peak, total = online_softmax_row_step(kept, peak, total, 1)
         tl.store(y_rows + tail, normalize(kept, peak, total, LOG), in_tail)
         if WIDE:
             for block in range(last_block):

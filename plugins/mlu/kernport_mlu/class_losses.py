@@ -20,9 +20,16 @@ from kernport.kernels.cross_entropy.formulas import (
 from kernport.kernels.cross_entropy.launches import bind_forward, live_tiles, loss_flags
 from kernport.kernels.in_place import through_its_input
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
-from kernport.kernels.softmaxes.formulas import LOWEST, fold_block
+from kernport.kernels.softmaxes.formulas import LOWEST, online_softmax_row_step
 from kernport.tuning import powers_of_two
-from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
+from kernport_mlu.row_tiles import (
+    VARY_WITH_ROWS,
+    PerCore,
+    aligned_tile,
+    balanced_grid,
+    columns_from,
+    locate_tile,
+)
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index"])
@@ -47,7 +54,7 @@ def column_loop_forward(
             cols = columns_from(first, BLOCK_N, AXIS, INDEX)
             # One copy for the whole tile, ignored rows and all.
             x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
-            peak, total = fold_block(x, peak, total, AXIS)
+            peak, total = online_softmax_row_step(x, peak, total, AXIS)
             if SMOOTHS:
                 shares = class_weights(weight_ptr, cols, cols < width)
                 gaps = tl.where(cols < width, shares * (smoothing_origin(picked) - x), 0.0)
@@ -98,7 +105,7 @@ class ColumnLoop(PerCore):
     config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [Config(meta=dict(zip(("BLOCK_ROWS", "BLOCK_N"), least_tile(launch), strict=True)))]
+        return [Config(meta=dict(zip(("BLOCK_ROWS", "BLOCK_N"), aligned_tile(launch), strict=True)))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
@@ -112,7 +119,7 @@ class ColumnLoop(PerCore):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, dealt = deal_tiles(launch, config)
+        grid, dealt = balanced_grid(launch, config)
         arguments = {**dealt, **launch.scalars, **loss_flags(launch)}
         if launch.kernel.backward:
             bind = through_its_input(launch, bind, "dx")

@@ -24,7 +24,14 @@ from kernport.kernels.norms.formulas import (
 from kernport.kernels.norms.launches import bind_parameter_sums, count_parameters, count_sums, norm_arguments
 from kernport.kernels.rows import all_tensors, moved_bytes, rows_per_core
 from kernport.tuning import powers_of_two
-from kernport_mlu.row_tiles import VARY_WITH_ROWS, PerCore, columns_from, deal_tiles, least_tile, locate_tile
+from kernport_mlu.row_tiles import (
+    VARY_WITH_ROWS,
+    PerCore,
+    aligned_tile,
+    balanced_grid,
+    columns_from,
+    locate_tile,
+)
 
 
 @triton.jit(do_not_specialize=VARY_WITH_ROWS)
@@ -99,7 +106,9 @@ class RowLoop(PerCore):
         return {"BLOCK_ROWS": rows_per_core(launch)}
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return config.meta["BLOCK_ROWS"], max(next_power_of_two(launch.sizes["width"]), least_tile(launch)[1])
+        return config.meta["BLOCK_ROWS"], max(
+            next_power_of_two(launch.sizes["width"]), aligned_tile(launch)[1]
+        )
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         block_rows, block_n = self.tile(launch, config)
@@ -112,7 +121,7 @@ class RowLoop(PerCore):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, dealt = deal_tiles(launch, config)
+        grid, dealt = balanced_grid(launch, config)
         arguments = {**norm_arguments(launch), **dealt, "BLOCK_N": self.tile(launch, config)[1]}
         if not launch.kernel.backward:
             return bind(row_loop_forward, grid, all_tensors(launch), **arguments)

@@ -54,12 +54,12 @@ class PerCore(Schedule):
         return config.meta["BLOCK_ROWS"], config.meta["BLOCK_N"]
 
 
-def least_tile(launch: Launch) -> tuple[int, int]:
+def aligned_tile(launch: Launch) -> tuple[int, int]:
     """The rows and columns of one aligned run."""
     return (aligned_extent(launch), 1) if rows_interleave(launch) else (1, aligned_extent(launch))
 
 
-def least_share(launch: Launch) -> int:
+def min_elements_per_core(launch: Launch) -> int:
     """The fewest elements that are worth a core's while: 4096, with an MLU590's NRAM."""
     return max(1, launch.profile.on_chip_bytes // 128)
 
@@ -67,12 +67,12 @@ def least_share(launch: Launch) -> int:
 def count_programs(launch: Launch, config: Config) -> int:
     """One for each core, or for each cluster, as far as there is work for them."""
     profile = launch.profile
-    shares = ceil_div(count_rows(launch) * launch.sizes["width"], least_share(launch))
+    shares = ceil_div(count_rows(launch) * launch.sizes["width"], min_elements_per_core(launch))
     wanted = max(shares, count_tiles(launch, config.meta["BLOCK_ROWS"]))
     return min(wanted, max(1, profile.cores // (config.num_warps or 1)), profile.max_flat_grid)
 
 
-def deal_tiles(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
+def balanced_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """The grid, and the arguments for `locate_tile` and the strides.
 
     Tiles of a power of two of rows rarely divide evenly among 48 cores. So each is filled only as far as
@@ -81,7 +81,7 @@ def deal_tiles(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     groups, rows = launch.sizes["groups"], launch.sizes["rows"]
     programs, block_rows = count_programs(launch, config), config.meta["BLOCK_ROWS"]
     loop_args = ceil_div(count_tiles(launch, block_rows), programs)
-    step = min(least_tile(launch)[0], block_rows)
+    step = min(aligned_tile(launch)[0], block_rows)
     tile_rows = step * ceil_div(rows, step * (loop_args * programs // groups))
     tiles_per_group = ceil_div(rows, tile_rows)
     n_tiles = groups * tiles_per_group

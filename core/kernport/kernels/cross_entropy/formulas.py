@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.partial_sums import STRAY
+from kernport.kernels.partial_sums import INVALID_LABEL
 from kernport.kernels.softmaxes.formulas import PADDING
 
 __all__ = [
@@ -56,14 +56,14 @@ def pick_logits(
 def load_targets(
     target_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor, n_classes: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The targets, whether each counts, and its count: 1, 0, or `STRAY`. No other may reach memory."""
+    """The targets, whether each counts, and its count: 1, 0, or `INVALID_LABEL`. No other may reach memory."""
     target = tl.load(target_ptr + index, in_use, 0)
     meant = in_use & (target != ignore_index)
     counted = meant & (target >= 0) & (target < n_classes)
     return (
         tl.where(counted, target, 0).to(index.dtype),
         counted,
-        tl.where(counted, 1.0, tl.where(meant, STRAY, 0.0)),
+        tl.where(counted, 1.0, tl.where(meant, INVALID_LABEL, 0.0)),
     )
 
 

@@ -36,5 +36,5 @@ def bind_forward(
     flags = loss_flags(launch)
     names = "x", "target", "weight", "loss" if flags["PER_ROW"] else None, "stats"
     return bind_summed_loss(
-        launch, config, bind, function, grid, names, arguments, kinds=PART_KINDS, mean=flags["MEAN"]
+        launch, config, bind, function, grid, names, arguments, n_sums=PART_KINDS, mean=flags["MEAN"]
     )

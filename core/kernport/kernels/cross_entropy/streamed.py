@@ -209,7 +209,7 @@ class Streamed(Blockwise):
     def live_tiles(self, launch: Launch) -> int:
         return live_tiles(launch)
 
-    def sums_parts(self, launch: Launch) -> bool:
+    def writes_partials(self, launch: Launch) -> bool:
         return not launch.kernel.backward
 
     def configs(self, launch: Launch) -> list[Config]:

@@ -10,7 +10,7 @@ from kernport.kernels.blocks import (
     Blockwise,
     block_grid,
     dense_starts,
-    load_counted,
+    load_predicated,
     locate_block,
     piece_columns,
     row_starts,
@@ -101,8 +101,8 @@ def jsd_forward(
         counts += tl.where(counted & (block == 0), 1.0, 0.0)
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
-            log_q = load_counted(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
-            log_p = load_counted(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_q = load_predicated(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_p = load_predicated(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             mask &= counted
             terms, _, _ = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
             if piece == 0:
@@ -135,8 +135,8 @@ def jsd_backward(
         scale = tl.where(counted, tl.load(upstream_ptr).to(tl.float32) / tl.load(totals_ptr), 0.0)
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
-            log_q = load_counted(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
-            log_p = load_counted(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_q = load_predicated(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
+            log_p = load_predicated(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
             at = dense_starts(index, width, VECTOR, PEEL) + cols
             if dx_ptr is not None:
@@ -149,7 +149,7 @@ class Jsd(Blockwise):
     def live_tiles(self, launch: Launch) -> int:
         return 9
 
-    def sums_parts(self, launch: Launch) -> bool:
+    def writes_partials(self, launch: Launch) -> bool:
         return not launch.kernel.backward
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
@@ -158,4 +158,6 @@ class Jsd(Blockwise):
         if launch.kernel.backward:
             return bind(jsd_backward, grid, all_tensors(launch), **arguments)
         names = "x", "target", "labels"
-        return bind_summed_loss(launch, config, bind, jsd_forward, grid, names, arguments, kinds=2, mean=True)
+        return bind_summed_loss(
+            launch, config, bind, jsd_forward, grid, names, arguments, n_sums=2, mean=True
+        )

@@ -106,13 +106,13 @@ class KlDiv(Blockwise):
     def tile_elements(self, launch: Launch) -> int:
         return 4096 // launch.tensor("target").dtype.itemsize if launch.kernel.backward else 4096
 
-    def sums_parts(self, launch: Launch) -> bool:
+    def writes_partials(self, launch: Launch) -> bool:
         return launch.scalars["REDUCES"] and not launch.kernel.backward
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, arguments = block_grid(launch, config)
-        if not self.sums_parts(launch):
+        if not self.writes_partials(launch):
             return bind(
                 kl_backward if launch.kernel.backward else kl_forward, grid, all_tensors(launch), **arguments
             )
-        return bind_summed_loss(launch, config, bind, kl_forward, grid, ("x", "target"), arguments, kinds=1)
+        return bind_summed_loss(launch, config, bind, kl_forward, grid, ("x", "target"), arguments, n_sums=1)

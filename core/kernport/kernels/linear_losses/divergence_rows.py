@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_counted, load_wide, locate_block
+from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_predicated, load_wide, locate_block
 from kernport.kernels.cross_entropy.formulas import is_dominant
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
 from kernport.kernels.linear_losses.schedules import (
@@ -41,7 +41,7 @@ def _load_tempered(
     rows: tl.tensor, cols: tl.tensor, in_use: tl.tensor, counted: tl.tensor, width: tl.tensor,
     temperature: tl.tensor, EVEN: tl.constexpr, SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    x = load_counted(rows + cols, _in_vectors(cols, width), in_use, counted, PADDING, SKIPS) * (
+    x = load_predicated(rows + cols, _in_vectors(cols, width), in_use, counted, PADDING, SKIPS) * (
         1.0 / temperature
     )
     if not EVEN:

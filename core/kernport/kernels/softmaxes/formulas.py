@@ -71,7 +71,7 @@ def total_terms(x: tl.tensor, peak: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fold_block(
+def online_softmax_row_step(
     x: tl.tensor, peak: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's statistics after one more block, for a core that reduces a whole tile with no barrier."""

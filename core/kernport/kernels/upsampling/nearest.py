@@ -11,7 +11,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, load_counted
+from kernport.kernels.blocks import VARY_WITH_SIZE, load_predicated
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.upsampling.pixels import SIZES, address, as_index, locate, store_tile
@@ -132,7 +132,7 @@ def sum_boxes(
                     is_inside = (down < box_height) & (across < box_width)
                     step = tl.cast(down, INDEX) * h_stride + tl.cast(across, INDEX) * w_stride
                     step = known_multiple(step, RUN) if SKIPS else tl.where(is_inside, step, 0)
-                    sums += load_counted(corners + step, mask, mask, is_inside, 0.0, SKIPS)
+                    sums += load_predicated(corners + step, mask, mask, is_inside, 0.0, SKIPS)
         store_tile(
             dx_ptr, _pooled(sums, REPEAT), tile, n_blocks, n_rows, n_cols // REPEAT,
             (VECTOR + REPEAT - 1) // REPEAT,

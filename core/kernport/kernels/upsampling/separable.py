@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, load_counted
+from kernport.kernels.blocks import VARY_WITH_SIZE, load_predicated
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.upsampling.bands import Band
 from kernport.kernels.upsampling.pixels import SIZES, address, locate, store_tile
@@ -56,7 +56,7 @@ def filter_dim(
                 is_inside = first + tap < length
                 step = tap * stride if SKIPS else tl.where(is_inside, (first + tap) * stride, 0)
                 weights = tl.load(entries + tl.cast(2 + first + tap, INDEX) * n_results)
-                values = load_counted(ahead + step, mask, mask, is_inside, 0.0, SKIPS)
+                values = load_predicated(ahead + step, mask, mask, is_inside, 0.0, SKIPS)
                 sums += weights.to(tl.float32, bitcast=True) * values
         store_tile(y_ptr, sums, tile, n_blocks, n_rows, n_cols, VECTOR)
 

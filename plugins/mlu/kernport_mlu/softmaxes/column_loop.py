@@ -6,7 +6,7 @@ import triton.language as tl
 from kernport import Bind, Config, Launch, Runner
 from kernport.kernels.rows import row_tensors
 from kernport.kernels.softmaxes.formulas import is_log
-from kernport_mlu.row_tiles import VARY_WITH_ROWS, deal_tiles, locate_tile
+from kernport_mlu.row_tiles import VARY_WITH_ROWS, balanced_grid, locate_tile
 from kernport_mlu.softmaxes.passes import (
     TwoPass,
     running_gradient_sum,
@@ -64,7 +64,7 @@ class _ColumnLoop(TwoPass):
     """Takes rows of any width, so it comes last."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, arguments = deal_tiles(launch, config)
+        grid, arguments = balanced_grid(launch, config)
         function = column_loop_backward if launch.kernel.backward else column_loop_forward
         return bind(function, grid, row_tensors(launch), **arguments, LOG=is_log(launch))
 

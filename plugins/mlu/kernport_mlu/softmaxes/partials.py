@@ -16,12 +16,12 @@ from kernport.kernels.rows import count_rows, count_tiles, row_tensors
 from kernport.kernels.softmaxes.formulas import LOWEST, is_log, merge_statistics
 from kernport_mlu.row_tiles import (
     VARY_WITH_ROWS,
+    aligned_tile,
+    balanced_grid,
     columns_from,
     count_programs,
-    deal_tiles,
-    least_share,
-    least_tile,
     locate_tile,
+    min_elements_per_core,
 )
 from kernport_mlu.softmaxes.passes import (
     TwoPass,
@@ -110,19 +110,19 @@ def partials_backward(
 
 class Partials(TwoPass):
     def cannot(self, launch: Launch) -> str | None:
-        if count_tiles(launch, least_tile(launch)[0]) >= launch.profile.cores:
+        if count_tiles(launch, aligned_tile(launch)[0]) >= launch.profile.cores:
             return "there are enough rows for every core"
         return "the rows are too short to share" if _count_parts(launch) == 1 else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         part_width = ceil_div(launch.sizes["width"], _count_parts(launch))
-        return {"BLOCK_N": part_width, "BLOCK_ROWS": least_tile(launch)[0]}
+        return {"BLOCK_N": part_width, "BLOCK_ROWS": aligned_tile(launch)[0]}
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        _, arguments = deal_tiles(launch, config)
+        _, arguments = balanced_grid(launch, config)
         # No more parts than a tile has columns, so that the merge needs no more NRAM than a pass.
         max_parts = min(config.meta["BLOCK_N"], next_power_of_two(launch.profile.cores))
-        width, step = launch.sizes["width"], least_tile(launch)[1]
+        width, step = launch.sizes["width"], aligned_tile(launch)[1]
         part_width = step * ceil_div(width, step * min(_count_parts(launch), max_parts))
         n_parts = ceil_div(width, part_width)
         slots = count_rows(launch) * n_parts
@@ -154,7 +154,7 @@ class Partials(TwoPass):
 
 def _count_parts(launch: Launch) -> int:
     """The fewest that divide the work evenly among the cores, unless they would be too small."""
-    cores, block_rows = launch.profile.cores, least_tile(launch)[0]
+    cores, block_rows = launch.profile.cores, aligned_tile(launch)[0]
     even = cores // math.gcd(cores, count_tiles(launch, block_rows))
     elements = launch.sizes["width"] * min(block_rows, launch.sizes["rows"])
-    return max(1, min(even, elements // least_share(launch)))
+    return max(1, min(even, elements // min_elements_per_core(launch)))

@@ -15,13 +15,13 @@ from kernport.kernels.softmaxes.formulas import (
     LOWEST,
     PADDING,
     as_logits,
-    fold_block,
     gradient_terms,
     input_gradient,
     normalize,
+    online_softmax_row_step,
 )
 from kernport.tuning import powers_of_two
-from kernport_mlu.row_tiles import PerCore, columns_from, least_tile
+from kernport_mlu.row_tiles import PerCore, aligned_tile, columns_from
 from kernport_mlu.softmaxes.nram import tile_footprint
 
 
@@ -35,7 +35,7 @@ def running_statistics(
     for start in range(first, end, BLOCK_N):
         cols = columns_from(start, BLOCK_N, AXIS, INDEX)
         x = as_logits(tl.load(x_rows + cols * x_col_stride, in_use & (cols < end), PADDING), y_ptr)
-        peak, total = fold_block(x, peak, total, AXIS)
+        peak, total = online_softmax_row_step(x, peak, total, AXIS)
     return peak, total
 
 
@@ -88,7 +88,7 @@ class TwoPass(PerCore):
     config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
     def configs(self, launch: Launch) -> list[Config]:
-        block_rows, _ = least_tile(launch)
+        block_rows, _ = aligned_tile(launch)
         return [Config(meta={"BLOCK_ROWS": block_rows, "BLOCK_N": 4096 // block_rows})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:

@@ -20,11 +20,11 @@ from kernport.tuning import powers_of_two
 from kernport_mlu.row_tiles import (
     VARY_WITH_ROWS,
     PerCore,
+    aligned_tile,
+    balanced_grid,
     columns_from,
-    deal_tiles,
-    least_share,
-    least_tile,
     locate_tile,
+    min_elements_per_core,
 )
 from kernport_mlu.softmaxes.nram import tile_footprint
 
@@ -84,7 +84,7 @@ class _RowLoop(PerCore):
         return None if launch.fits_on_chip(self.configs(launch)[0]) else "the tile does not fit in NRAM"
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [Config(meta={"BLOCK_ROWS": least_tile(launch)[0]})]
+        return [Config(meta={"BLOCK_ROWS": aligned_tile(launch)[0]})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_ROWS": rows_per_core(launch)}
@@ -96,7 +96,7 @@ class _RowLoop(PerCore):
         return tile_footprint(launch, config, loops=self.loops)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, arguments = deal_tiles(launch, config)
+        grid, arguments = balanced_grid(launch, config)
         return bind(
             whole_rows_backward if launch.kernel.backward else whole_rows_forward,
             grid,
@@ -120,7 +120,7 @@ class _OneTile(_RowLoop):
         cores_per_group = max(1, launch.profile.cores // launch.sizes["groups"])
         share = ceil_div(launch.sizes["rows"], cores_per_group)
         # With this floor, small batches also share one binary.
-        least = max(least_share(launch) // _block_n(launch), least_tile(launch)[0])
+        least = max(min_elements_per_core(launch) // _block_n(launch), aligned_tile(launch)[0])
         return [Config(meta={"BLOCK_ROWS": next_power_of_two(max(share, least))})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
@@ -144,4 +144,4 @@ class NonInnerRowLoop(_RowLoop):
 
 
 def _block_n(launch: Launch) -> int:
-    return max(next_power_of_two(launch.sizes["width"]), least_tile(launch)[1])
+    return max(next_power_of_two(launch.sizes["width"]), aligned_tile(launch)[1])
