@@ -215,6 +215,25 @@ def test_variance_survives_a_large_mean(device, shape):
     assert_close((variance.double(), mean.double()), exact, rtol=1e-4, atol=0)
 
 
+def test_running_mean_of_one_short_sample_is_as_accurate_as_a_plain_sum():
+    x = torch.randn(1, 3, 150, generator=torch.Generator().manual_seed(2))
+    mean, variance = torch.zeros(2, 3)
+    with kernport.simulate("h100"), kernport.strict():
+        batch_norm(x, mean, variance, training=True, momentum=1.0)
+    assert_close(mean.double(), x.double().mean((0, 2)), rtol=0, atol=1.43e-8)  # what the kit allows
+
+
+@pytest.mark.parametrize(("chip", "schedule"), [("h100", "tiled"), ("mlu590", "looped")])
+def test_rounding_errors_of_a_mean_near_zero_average_out(chip, schedule):
+    """Summing `x - mean` would leave an error near 8e-9, however long the channel is."""
+    x = torch.randn(2, 24, 2100, generator=torch.Generator().manual_seed(0))
+    mean, variance = torch.zeros(2, 24)
+    with kernport.simulate(chip), kernport.strict(), observe() as plans:
+        batch_norm(x, mean, variance, training=True, momentum=1.0)
+    assert plans[0].kernel == f"batch_norm_{schedule}"
+    assert (mean - x.double().mean((0, 2))).square().mean().sqrt() < 3e-9
+
+
 def test_variance_survives_a_start_unlike_the_rest(plans, device):
     x = 1000 + torch.randn(70, 1, 64, device=device)
     x[0] = 0

@@ -18,6 +18,7 @@ from kernport.kernels.batch_norm.steps import (
 )
 from kernport.kernels.batch_norm.totals import (
     channel_totals,
+    is_near_zero,
     joined,
     lane_sums,
     load_parts,
@@ -112,12 +113,15 @@ def sweep(
                 mean = tl.sum(x, AXIS, keep_dims=True) / count
             first, second = lane_sums(x, dy, mean, inside, BACKWARD, AXIS, 1)
             first, second = channel_totals(count, first, second, mean, MOMENTS, AXIS)
+            if MOMENTS:
+                first = tl.where(is_near_zero(count, mean, second), mean, first)
         if LOOPS:
             for lap in range(n_laps if IN_LAPS else 1):
                 # Not carried from lap to lap: Triton 3.6 drops a carried value that only bounds a loop.
                 done = tl.cast(_lap_start(lap, MOMENTS) if IN_LAPS else 0, INDEX)
                 stop = tl.minimum(_lap_start(lap + 1, MOMENTS), own_steps) if IN_LAPS else own_steps
-                pivot, added = first if MOMENTS else mean, tl.cast(0, INDEX)
+                pivot = tl.where(is_near_zero(count, first, second), 0.0, first) if MOMENTS else mean
+                added = tl.cast(0, INDEX)
                 firsts, seconds = no_sums(BLOCK_CHANNELS, BLOCK_N // DEPTH, AXIS)
                 for ahead in tl.range(done, stop, num_stages=STAGES):
                     rows, cols, inside, taken = locate_terms(

@@ -47,6 +47,16 @@ def channel_totals(
 
 
 @triton.jit
+def is_near_zero(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tl.tensor:
+    """Whether the mean is under a quarter of the standard deviation. Then the plain sum gives it best.
+
+    `x - mean` rounds the same low bits of the mean away in all x of one exponent, so those errors do not
+    average out.
+    """
+    return 16.0 * count * mean * mean < m2
+
+
+@triton.jit
 def no_sums(CHANNELS: tl.constexpr, LANES: tl.constexpr, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     zeros = tl.zeros([LANES, CHANNELS] if AXIS == 0 else [CHANNELS, LANES], tl.float32)
     return zeros, zeros
