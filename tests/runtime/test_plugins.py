@@ -7,18 +7,10 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from fakes import KNOWS_A_CHIP, MATCHES_THE_CPU, PORTABLE, VENDOR, hook, kernels
+from fakes import KNOWS_A_CHIP, MATCHES_THE_CPU, PORTABLE, VENDOR, adds_an_op, hook, kernels
 from kernport.ops import softmax
 
 X = torch.randn(3, 20)
-
-
-def adds_an_op(name):
-    kernel = f"replace(faulty_kernel('Sound'), op={name!r})"
-    spec = f"replace(built_in['softmax'].spec, name={name!r}, backward=None, aten=(), kernels=[{kernel}])"
-    return "from dataclasses import replace\nfrom kernport.specs.catalog import built_in" + hook(
-        "ops()", f"[{spec}]"
-    )
 
 
 def backend(name):
@@ -49,9 +41,6 @@ def run_on_chip(x=X):
         ("", {"api_version": "1"}, "integer"),
         ("def kernport_kernels(profile): return []", {}, "kernport_kernels lacks @kernport.hookimpl"),
         ("", {"backend": False}, "no kernport_backend hook"),
-        (hook("ops()", "[get_op_spec()]") + "from kernport.specs.catalog import built_in\n"
-         "def get_op_spec(): return built_in['softmax'].spec", {}, "op name 'softmax' is already taken"),
-        (adds_an_op("attention"), {}, "op name 'attention' is already taken"),  # a module would hide it
     ],
 )  # fmt: skip
 def test_broken_plugin_is_set_aside_with_one_warning_and_stops_nothing(install, source, fields, reason):
@@ -79,17 +68,6 @@ def test_two_backends_of_one_name_are_an_error_that_names_both_packages(install,
     assert run("check --backend cuda") == (2, "", f"kernport: {message}; uninstall or rename one\n")
     with kernport.simulate("h100"), kernport.strict():
         assert_close(softmax(X, -1), torch.softmax(X, -1))
-
-
-def test_two_ops_of_one_name_are_an_error_that_names_both_packages(install):
-    first, second = (install(name, adds_an_op("contested")) for name in ("one", "other"))
-    message = f"{first} and {second} both define the op 'contested'"
-    with pytest.warns(kernport.PluginWarning, match=message):
-        kernport.list_ops()
-    for ask in lambda: kernport.ops.contested, lambda: kernport.get_op("contested"):
-        with pytest.raises(kernport.NameClashError, match=message):
-            ask()
-    assert kernport.get_op("softmax").kernels
 
 
 @pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(1)"])

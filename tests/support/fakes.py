@@ -68,6 +68,14 @@ def kernels(answer):
     return hook("kernels(profile)", answer)
 
 
+def adds_an_op(name, kernel="own"):
+    """Another softmax, with no backward."""
+    record = f"replace(faulty_kernel('Sound', {kernel!r}), op={name!r})"
+    spec = f"replace(built_in['softmax'].spec, name={name!r}, backward=None, aten=(), kernels=[{record}])"
+    imports = "from dataclasses import replace\nfrom kernport.specs.catalog import built_in"
+    return imports + hook("ops()", f"[{spec}]")
+
+
 def meta(shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 

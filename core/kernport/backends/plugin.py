@@ -15,6 +15,7 @@ from kernport.backends import caches
 from kernport.backends.runtime import Runtime
 from kernport.errors import BrokenBackendError, PluginWarning, summarize
 from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
+from kernport.symbolic.numbers import Untraceable, is_tracing
 
 
 def _sequence_of(kind: type) -> Callable[[Any], bool]:
@@ -121,6 +122,8 @@ class Plugin:
         return BrokenBackendError(f"the backend {self.name!r} is broken: {self.fault}")
 
     def set_aside(self, reason: str) -> None:
+        if is_tracing():  # no plugin has promised to cope with symbols
+            raise Untraceable(reason)
         if self.fault is None:
             self.fault = reason
             caches.clear()

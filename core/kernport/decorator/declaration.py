@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kernport.errors import unknown_name
+from kernport.launch.binding import is_constexpr
 from kernport.records import Config
 from kernport.records.kernel import KERNEL_NAMES
 from kernport.tuning.validity import option_fault
@@ -55,7 +56,7 @@ def declare(
     if live_tiles is not None and (type(live_tiles) is not int or live_tiles < 1):
         raise ValueError(f"live_tiles must be a positive integer, not {live_tiles!r}")
     parameters, axes = inspect.signature(function.fn).parameters, dict(axes or {})
-    constants = [name for name, parameter in parameters.items() if "constexpr" in str(parameter.annotation)]
+    constants = [name for name, parameter in parameters.items() if is_constexpr(parameter)]
     if tile is None:
         tile = _default_tile(function, constants, axes)
     elif isinstance(tile, str):

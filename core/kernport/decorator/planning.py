@@ -98,7 +98,7 @@ def _first_that_fits(
             runner = _load(call, ownership, config, device)
         except Exception as error:
             if not ownership.does_not_fit(error):
-                raise kernel_error(backend, launch, config, error) from error
+                raise kernel_error(backend, launch.kernel, config, error) from error
             refusals.append(Refusal(backend=backend, kernel=name, reason=f"{config}: {error}", config=config))
         else:
             found: dict[str, Any] = {

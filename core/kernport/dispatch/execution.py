@@ -15,15 +15,19 @@ from kernport.dispatch.shortcuts import add_shortcut
 from kernport.dispatch.warm_path import kernel_call
 from kernport.errors import NoKernelError
 from kernport.launch.allocation import poisoning_allocator
-from kernport.planning import plan_cache
+from kernport.planning import plan_cache, templates
 from kernport.planning.observation import observation_of, recorded
 from kernport.planning.plan import Plan
 from kernport.planning.selection import select
+from kernport.planning.templates import Numbers, Settle
 from kernport.records import Needless, OpSpec, Options, Stage, Tensors
+from kernport.symbolic.numbers import is_tracing
 
 _find_shortcuts = plan_cache.shortcuts.get
 
 Run = Callable[..., Any]
+_Key = tuple[Hashable, Numbers]
+"""What the calls of a template share, and their numbers."""
 
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
@@ -49,46 +53,59 @@ def find_run(
     wrap: Callable[[Run], Run] | None = None,
 ) -> Run:
     """The function for such tensors, after `wrap`. It is left under `shortcut` too, for the next call."""
-    key: Hashable
-    try:
-        key = stage, token, options, *map(_layout_key, tensors)
-        found = plan_cache.plans.get(key)
-        if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
-            found = plan_cache.plans.get(key := (key, formats))
-    except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
-        key = found = None
-    run, is_final = (found, True) if found else _settle(spec, stage, token, tensors, options)
+    key, run, is_new = _look_up(plan_cache.plans, stage, token, tensors, options)
+    if run is None:
+        run, key = _settle(plan_cache.plans, key, partial(_runnable, spec, stage, token), tensors, options)
     wrapped = wrap(run) if wrap else run
-    if key and is_final:
-        if not found:
-            caches.keep(plan_cache.plans, key, run)
-        add_shortcut(shortcut, tensors, wrapped, is_new=not found)
+    if key:
+        add_shortcut(shortcut, tensors, wrapped, is_new=is_new)
     return wrapped
 
 
 def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> bool:
     """Whether a kernel would run this forward."""
-    key: Hashable
+    key, found, _ = _look_up(caches.answers, spec, token, tensors, options)
+    if key and found is None:
+        found, _ = _settle(caches.answers, key, partial(_has_kernel, spec, token), tensors, options)
+    return bool(found)
+
+
+def _look_up(
+    cache: dict[Hashable, Any], subject: Hashable, token: str, tensors: Tensors, options: Options
+) -> tuple[_Key | None, Any, bool]:
+    """The call's key, its entry or None, and whether selection has to run for it."""
+    kind, numbers = [subject, token], [options]
     try:
-        key = spec, token, options, *map(_layout_key, tensors)
-        found: bool | None = caches.answers.get(key)
-        if found is None and (formats := internal_formats(tensors)):
-            found = caches.answers.get(key := (key, formats))
+        for tensor in tensors:
+            if tensor is None:
+                kind.append(None)
+                numbers.append(None)
+                continue
+            shape, address = tensor.shape, tensor.data_ptr()
+            alignment, is_lazy = address & 15 if address else None, tensor.is_neg() or tensor.is_conj()
+            kind.append((len(shape), tensor.dtype, tensor.device, alignment, is_lazy))
+            numbers.append((shape, tensor.stride()))
+        found = cache.get(key := (tuple(kind), tuple(numbers)))
+        if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
+            found = cache.get(key := ((*kind, formats), key[1]))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
-        return False
-    if found is None:
-        found = plan_for(spec, spec.forward, Scope.decode(token), tensors, options).launch is not None
-        caches.keep(caches.answers, key, found)
-    return found
+        return None, None, True
+    if found is None and (found := templates.instantiate(*key)) is not None:
+        caches.keep(cache, key, found)
+    return key, found, found is None
 
 
-def _layout_key(tensor: torch.Tensor | None) -> Hashable:
-    if tensor is None:
-        return None
-    address = tensor.data_ptr()
-    alignment = address & 15 if address else None
-    is_lazy = tensor.is_neg() or tensor.is_conj()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, is_lazy
+def _settle(
+    cache: dict[Hashable, Any], key: _Key | None, settle: Settle, tensors: Tensors, options: Options
+) -> tuple[Any, _Key | None]:
+    """The call's entry, and its key if it was kept."""
+    plan, entry = settle(tensors, options)
+    if not key or plan.provisional:
+        return entry, None
+    caches.keep(cache, key, entry)
+    if plan.problem:
+        templates.learn(*key, tensors, settle, plan, entry)
+    return entry, key
 
 
 def plan_for(
@@ -101,6 +118,8 @@ def plan_for(
     may_time: bool = False,
 ) -> Plan:
     present = [tensor for tensor in tensors if tensor is not None]
+    if is_tracing():  # the call itself has passed these checks, which read nothing that a template varies
+        return select(spec, stage, scope, present[0].device, tensors, options)
     check_one_device(spec.name, present)
     if reason := unaddressable(present) or _in_internal_format(present):
         return Plan(op=spec.name, backward=stage is spec.backward, reason=reason)
@@ -118,11 +137,15 @@ def no_kernel_error(plan: Plan) -> NoKernelError:
     return NoKernelError(f"{name} has no kernel under strict(): {plan.reason}{details}")
 
 
+def _has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> tuple[Plan, bool]:
+    plan = plan_for(spec, spec.forward, Scope.decode(token), tensors, options)
+    return plan, plan.launch is not None
+
+
 @torch.no_grad()
-def _settle(
+def _runnable(
     spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options
-) -> tuple[Run, bool]:
-    """The function that runs such calls, and whether it may be kept."""
+) -> tuple[Plan, Run]:
     scope = Scope.decode(token)
     plan = plan_for(spec, stage, scope, tensors, options, may_time=True)
     observation = observation_of(scope)
@@ -136,7 +159,7 @@ def _settle(
         run = partial(reference_call, stage, options)
     if scope.observer:
         run = recorded(scope, plan, run)
-    return run, not plan.provisional
+    return plan, run
 
 
 def reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:

@@ -55,7 +55,7 @@ def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | N
         reuse=_reuse,
         verify=problem.verify,
         memory_errors=MEMORY_ERRORS,
-        explained=partial(kernel_error, plan.backend, launch, plan.config),
+        explained=partial(kernel_error, plan.backend, launch.kernel, plan.config),
         **allocators,
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from kernport.errors import KernelError
 from kernport.records import Config, Descriptor, DeviceProfile, Grid, Launch, Runner, TensorInfo
+from kernport.symbolic.numbers import example, is_tracing, pinned
 from kernport.tuning.limits import check_config, check_grid
 
 
@@ -24,6 +25,15 @@ class Binding:
     scalars: Mapping[str, Any]
     """The function's other parameters, in its order."""
     options: Mapping[str, Any]
+
+    def for_the_compiler(self) -> Binding:
+        """With the traced call's own numbers in place of any symbols."""
+        tensors = [
+            info and replace(info, **{name: example(value) for name, value in vars(info).items()})
+            for info in self.tensors
+        ]
+        scalars = {name: example(value) for name, value in self.scalars.items()}
+        return replace(self, grid=example(self.grid), tensors=tensors, scalars=scalars)
 
     def stand_ins(self) -> list[Any]:
         return self.arguments([info and _StandIn(info) for info in self.tensors])
@@ -85,9 +95,37 @@ class Binder:
             raise TypeError(f"{function.fn.__name__} got no value for {', '.join(missing)}")
         x, y, z = (*grid, 1, 1)[:3]
         options = self._config.launch_options
-        return self._load(
-            Binding(function=function, grid=(x, y, z), tensors=tensors, scalars=values, options=options)
-        )
+        binding = Binding(function=function, grid=(x, y, z), tensors=tensors, scalars=values, options=options)
+        return self._load(_with_one_binary(binding) if is_tracing() else binding)
+
+
+def _with_one_binary(binding: Binding) -> Binding:
+    """Guards all that Triton specializes on, so that the calls of a plan template can share a binary."""
+    scalars, parameters = dict(binding.scalars), parameters_of(binding.function.fn)
+    unspecialized = getattr(binding.function, "do_not_specialize", None) or ()
+    for position, parameter in enumerate(parameters):
+        value = scalars.get(parameter.name)
+        if is_constexpr(parameter) or isinstance(value, tuple):
+            if parameter.name in scalars:
+                scalars[parameter.name] = pinned(value)
+        elif isinstance(value, int):
+            integer_kind(
+                value, specialized=not (parameter.name in unspecialized or position in unspecialized)
+            )
+    for info in filter(None, binding.tensors):
+        bool(info.span * info.dtype.itemsize < 2**31)  # some backends then use 32-bit buffer offsets
+        pinned(getattr(info, "block", ()))
+    return replace(binding, scalars=scalars)
+
+
+def integer_kind(value: int, *, specialized: bool = True) -> tuple[bool, ...]:
+    """Integer arguments that agree in this share a binary."""
+    width = -(2**31) <= value < 2**31, value >= 2**63
+    return (*width, value == 1, value & 15 == 0) if specialized else width
+
+
+def is_constexpr(parameter: inspect.Parameter) -> bool:
+    return "constexpr" in str(parameter.annotation)
 
 
 def prepare(

@@ -13,6 +13,7 @@ from kernport.backends.runtime import Runtime
 from kernport.launch.binding import Binding, describer
 from kernport.launch.codegen import listed, numbered, unrolled
 from kernport.records import Descriptor, Grid, Runner
+from kernport.symbolic.numbers import is_tracing
 
 # The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
 DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}
@@ -24,12 +25,11 @@ OpenRunner = Callable[..., None]
 
 def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     binding = replace(binding, options=runtime.launch_options(binding.options))
-    direct = _is_direct(runtime)
+    direct, known = _is_direct(runtime), binding.for_the_compiler() if is_tracing() else binding
     # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
-    tensors = binding.stand_ins() if direct else binding.arguments(_tiny_tensors(binding, runtime, index))
-    options = binding.options if direct else runtime.options_for(binding.options, binding.grid, tensors)
-    keywords = {**binding.scalars, **options}
-    binary = _compiled(runtime, index, binding.function, binding.grid, tensors, keywords)
+    tensors = known.stand_ins() if direct else known.arguments(_tiny_tensors(known, runtime, index))
+    options = known.options if direct else runtime.options_for(known.options, known.grid, tensors)
+    binary = _compiled(runtime, index, known.function, known.grid, tensors, {**known.scalars, **options})
     if direct and binary is not None:
         return _direct(runtime, index, binding, binary)
     return _public(runtime, index, binding)

@@ -82,7 +82,7 @@ class Autotuning:
         except Exception as error:
             # A neighbour is only our guess at a config, so it is no fault of the kernel's to refuse one.
             if config in listed and not self._ownership.does_not_fit(error):
-                raise kernel_error(backend, launch, config, error) from error
+                raise kernel_error(backend, launch.kernel, config, error) from error
             _logger.info("%s cannot run with %s: %s", launch.kernel.name, config, summarize(error))
             return None
         call = partial(runner, *copies)
@@ -92,7 +92,7 @@ class Autotuning:
         except MEMORY_ERRORS:
             raise
         except Exception as error:
-            raise kernel_error(backend, launch, config, error) from error
+            raise kernel_error(backend, launch.kernel, config, error) from error
         _logger.info("%s takes %.1f us with %s", launch.kernel.name, 1e6 * seconds, config)
         return seconds
 

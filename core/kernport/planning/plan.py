@@ -9,7 +9,7 @@ import torch
 from kernport.backends.discovery import REFERENCE
 from kernport.backends.runtime import Runtime
 from kernport.errors import KernelError, summarize
-from kernport.records import Config, Grid, Launch, Problem, Runner
+from kernport.records import Config, Grid, Kernel, Launch, Problem, Runner
 from kernport.tuning.autotuner import Tuning
 
 
@@ -60,12 +60,11 @@ MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 
 def kernel_error(
     backend: str,
-    launch: Launch,
+    kernel: Kernel,
     config: Config | None,
     error: Exception,
     kind: type[KernelError] = KernelError,
 ) -> KernelError:
-    kernel = launch.kernel
     settings = f" with {config}" if config else ""
     source = f" (from {config.source})" if config and config.source else ""
     cause = str(error) if isinstance(error, KernelError) else summarize(error)

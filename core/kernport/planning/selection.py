@@ -137,7 +137,7 @@ class _Search:
             except (KernelError, TableError):
                 raise
             except Exception as error:
-                raise kernel_error(plugin.name, launch, None, error) from error
+                raise kernel_error(plugin.name, launch.kernel, None, error) from error
         # A kernel that accepts a call and cannot launch it is faulty, and the reference would hide that.
         if self._rejection:
             raise self._rejection
@@ -165,9 +165,9 @@ class _Search:
             except Exception as error:
                 # A winner that is only a neighbour was timed on another call of the bucket.
                 if config in configs and not self._ownership.does_not_fit(error):
-                    raise kernel_error(backend, launch, config, error) from error
+                    raise kernel_error(backend, launch.kernel, config, error) from error
                 self._refuse(backend, launch, f"{config} does not fit: {error}", config)
-                self._rejection = kernel_error(backend, launch, config, error, LaunchLimitError)
+                self._rejection = kernel_error(backend, launch.kernel, config, error, LaunchLimitError)
             else:
                 return self._settled(
                     backend=backend,

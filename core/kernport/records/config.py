@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
+from kernport.symbolic.numbers import is_tracing, pinned
+
 # Far past any real size, and still safe in a pruner's floating-point arithmetic.
 _MOST = 2**40
 _KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
@@ -30,6 +32,9 @@ class Config:
     def __post_init__(self) -> None:
         object.__setattr__(self, "meta", dict(self.meta))
         object.__setattr__(self, "options", dict(self.options))
+        if is_tracing():  # a plan template has one config
+            for values in self.meta, self.options, vars(self):
+                values.update({name: pinned(value) for name, value in values.items()})  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
         return hash((frozenset(self.meta.items()), self.num_warps, self.num_stages))

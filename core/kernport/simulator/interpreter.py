@@ -23,7 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from kernport.backends import caches
 from kernport.errors import KernelError
-from kernport.launch.binding import Binding, parameters_of
+from kernport.launch.binding import Binding, is_constexpr, parameters_of
 from kernport.records import Runner, TensorInfo
 from kernport.simulator.patches import restored
 from kernport.simulator.plain_operators import use_plain_operators
@@ -55,7 +55,7 @@ def interpret(function: Any, grid: Sequence[int], values: Sequence[Any]) -> None
     described = [getattr(value, "base", value) for value in values]
     with _interpreting([value for value in described if isinstance(value, torch.Tensor)]):
         arguments = [
-            value if "constexpr" in str(parameter.annotation) else _to_triton(value)
+            value if is_constexpr(parameter) else _to_triton(value)
             for parameter, value in zip(parameters_of(function.fn), values, strict=True)
         ]
         rewritten = _rewritten(function.fn)

@@ -1,5 +1,12 @@
 """Integer helpers for heuristics. Triton has some of these, but heuristics must run without it."""
 
+import math
+
+from kernport.symbolic.numbers import guarded
+
+gcd = guarded(math.gcd)
+"""For a vector width. `math.gcd` would tie a plan template to the very sizes that it was traced with."""
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)

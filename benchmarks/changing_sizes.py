@@ -1,0 +1,135 @@
+"""The host's cost of a call whose count of tokens, or whose learning rate, differs at every step.
+
+    python benchmarks/changing_sizes.py [--steps 1000] [--json]
+
+It needs an accelerator. Each call is timed alone on an idle device, in microseconds.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+
+import kernport
+from kernport import ops
+
+TOKENS = range(1024, 8193)
+HIDDEN, HEADS, HEAD_DIM, INTERMEDIATE, CLASSES = 2048, 16, 128, 8192, 32000
+
+Call = Callable[[], Any]
+
+
+def token_calls(device: torch.device) -> dict[str, Callable[[int], Call]]:
+    """By op: from a count of tokens to the call. The tensors are views, so that steps allocate nothing."""
+    memory = torch.randn(4, TOKENS[-1] * CLASSES, dtype=torch.bfloat16, device=device)
+    labels = torch.randint(CLASSES, (TOKENS[-1],), device=device)
+
+    def make(pool: int, *shape: int) -> torch.Tensor:
+        return memory[pool, : torch.Size(shape).numel()].view(shape).requires_grad_()
+
+    def heads(pool: int, n: int) -> torch.Tensor:
+        return make(pool, 1, n, HEADS, HEAD_DIM).detach().transpose(1, 2).requires_grad_()
+
+    def table(pool: int, n: int) -> torch.Tensor:
+        return make(pool, 1, n, HEAD_DIM).detach()
+
+    scale, head, matrix = make(3, HIDDEN), make(3, CLASSES, HIDDEN), make(3, HIDDEN, HIDDEN)
+    return {
+        "rms_norm": lambda n: partial(ops.rms_norm, make(0, n, HIDDEN), (HIDDEN,), scale),
+        "layer_norm": lambda n: partial(ops.layer_norm, make(0, n, HIDDEN), (HIDDEN,), scale),
+        "swiglu": lambda n: partial(ops.swiglu, make(0, n, INTERMEDIATE), make(1, n, INTERMEDIATE)),
+        "rope": lambda n: partial(ops.rope, heads(0, n), heads(1, n), table(2, n), table(3, n)),
+        "log_softmax": lambda n: partial(ops.log_softmax, make(0, n, CLASSES), -1),
+        "cross_entropy": lambda n: partial(ops.cross_entropy, make(0, n, CLASSES), labels[:n]),
+        "linear_cross_entropy": lambda n: partial(
+            ops.linear_cross_entropy, make(0, n, HIDDEN), head, labels[:n]
+        ),
+        "index_select": lambda n: partial(ops.index_select, head.detach(), 0, labels[:n]),
+        "sum": lambda n: partial(ops.sum, make(0, n, HIDDEN).detach(), -1),
+        "mm": lambda n: partial(ops.mm, make(0, n, HIDDEN).detach(), matrix.detach()),
+        "scaled_dot_product_attention": lambda n: partial(
+            ops.scaled_dot_product_attention, heads(0, n), heads(1, n), heads(2, n), is_causal=True
+        ),
+    }
+
+
+def scalar_calls(device: torch.device) -> dict[str, Callable[[float], Call]]:
+    """By op and option: from a learning rate, or another such number, to the call."""
+    weight, rows, columns = torch.randn(3, HIDDEN, HIDDEN, dtype=torch.bfloat16, device=device)
+    index = torch.randperm(HIDDEN, device=device)
+    return {
+        "addmm, alpha": lambda rate: partial(ops.addmm, weight, rows, columns, alpha=-rate),
+        "index_add, alpha": lambda rate: partial(ops.index_add, weight, 0, index, rows, alpha=-rate),
+        "cross_entropy, label_smoothing": lambda rate: partial(
+            ops.cross_entropy, rows, index, label_smoothing=rate
+        ),
+    }
+
+
+def timed(call: Call) -> tuple[float, Any]:
+    torch.accelerator.synchronize()
+    start = time.perf_counter()
+    result = call()
+    return 1e6 * (time.perf_counter() - start), result
+
+
+def step(call: Call) -> list[float]:
+    """The forward's time and, if it has one, the backward's."""
+    forward, results = timed(call)
+    outputs = [y for y in (results if isinstance(results, tuple) else [results]) if y.requires_grad]
+    if not outputs:
+        return [forward]
+    assert isinstance(call, partial)
+    inputs = [x for x in call.args if getattr(x, "requires_grad", False)]
+    upstream = [torch.empty_like(y) for y in outputs]
+    return [forward, timed(partial(torch.autograd.grad, outputs, inputs, upstream))[0]]
+
+
+def measure(name: str, make: Callable[[Any], Call], values: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """Only the first step is left out, so the mean has every plan and trace that the others needed."""
+    step(make(values[0]))
+    compiled: list[object] = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["key"])
+    changing = [step(make(value)) for value in values[1:]]
+    repeated = [step(make(values[0])) for _ in values]
+    for stage, title in enumerate(("forward", "backward")[: len(changing[0])]):
+        times = [each[stage] for each in changing]
+        yield {
+            "call": f"{name}, {title}",
+            "repeated": statistics.median(each[stage] for each in repeated),
+            "changing": statistics.median(times),
+            "changing, mean": statistics.mean(times),
+            "compiles": len(compiled),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        raise SystemExit("This benchmark needs an accelerator.")
+    counts = random.Random(0).sample(TOKENS, arguments.steps)
+    rates = [3e-4 * (1 - done / arguments.steps) for done in range(arguments.steps)]
+    work = [(*item, counts) for item in token_calls(device).items()]
+    # The backward runs on this thread, so that waking autograd's own adds no noise.
+    with kernport.strict(), torch.autograd.set_multithreading_enabled(False):
+        for name, make, values in [*work, *((*item, rates) for item in scalar_calls(device).items())]:
+            for row in measure(name, make, values):
+                cells = [f"{key} {value:.0f}" for key, value in row.items() if key != "call"]
+                print(
+                    json.dumps(row) if arguments.json else f"{row['call']:42}" + "; ".join(cells), flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()

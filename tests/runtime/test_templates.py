@@ -1,0 +1,218 @@
+"""A new size or scalar is planned without selection, and gets the very plan that selection would give."""
+
+import random
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from types import FunctionType
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kernport
+from changing_sizes import TOKENS, scalar_calls, token_calls
+from fakes import KNOWS_A_CHIP, VENDOR, hook, kernels
+from kernport import Runtime, Schedule, ops
+from kernport.backends import caches
+from kernport.backends.scope import current_scope
+from kernport.dispatch import execution
+from kernport.dispatch.warm_path import kernel_call
+from kernport.launch.binding import list_bindings
+from kernport.planning import templates
+from kernport.planning.selection import select
+from kernport.symbolic.rebuilding import parts_of
+from kernport.testing import compare_with_pytorch
+from kernport.testing.calls import Call, example_call
+from kernport.testing.compilation import plan_builds
+from kernport.testing.targets import Target
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+DEVICES = ["h100", "mi300x", "mlu590", "ascend910b"]
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_calls():
+    caches.clear()
+
+
+@pytest.fixture
+def selections(monkeypatch):
+    """Grows whenever selection runs, also for a trace."""
+    made = []
+    monkeypatch.setattr(
+        execution, "select", lambda *args, **kwargs: made.append(args) or select(*args, **kwargs)
+    )
+    return made
+
+
+def stages_of(op, *args):
+    """The forward and any backward of a call on meta tensors, each with its tensors and options."""
+    spec = kernport.get_op(op).spec if isinstance(op, str) else op
+    tensors, options = spec.arguments(**spec.by_name(args))
+    yield spec, spec.forward, tensors, options
+    problem = spec.forward.describe(*tensors, *options)
+    needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
+    if spec.backward and any(needs) and not isinstance(problem, str):
+        outputs = tuple(layout and layout.empty(META) for layout in problem.outputs)
+        saved, options = spec.backward.save(tensors, options, outputs, needs)
+        yield spec, spec.backward, (*outputs[: spec.results], *saved), options
+
+
+def settle(spec, stage, tensors, options):
+    plan = select(spec, stage, current_scope(), CPU, tensors, options)
+    return plan, (plan, plan.launch and kernel_call(plan, CPU, None))
+
+
+def is_served(spec, stage, tensors, options):
+    """Whether a template holds for the call. If so, what it builds must be what selection builds."""
+    kind = stage, *(tensor is not None and (tensor.dim(), tensor.dtype) for tensor in tensors)
+    numbers = options, *(None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors)
+    found, (plan, selected) = templates.instantiate(kind, numbers), settle(spec, stage, tensors, options)
+    if found is None:
+        templates.learn(kind, numbers, tensors, partial(settle, spec, stage), plan, selected)
+    else:
+        assert_alike(found, selected, set())
+    return found is not None
+
+
+def assert_alike(ours, theirs, seen):
+    """Down to each number in each closure."""
+    if ours is theirs or (id(ours), id(theirs)) in seen:
+        return
+    seen.add((id(ours), id(theirs)))
+    assert type(ours) is type(theirs)
+    if isinstance(ours, Runtime | Schedule | kernport.Kernel | itemgetter):  # made anew for each plan
+        assert getattr(ours, "name", None) == getattr(theirs, "name", None)
+    elif (parts := parts_of(ours)) is None:
+        assert ours == theirs
+    else:
+        assert not isinstance(ours, FunctionType) or ours.__code__ == theirs.__code__
+        assert not isinstance(ours, dict) or list(ours) == list(theirs)
+        for part, other in zip(parts, parts_of(theirs), strict=True):
+            assert_alike(part, other, seen)
+
+
+@pytest.mark.parametrize(
+    "device", [DEVICES[0], *(pytest.param(d, marks=pytest.mark.slow) for d in DEVICES[1:])]
+)
+@pytest.mark.parametrize("op", kernport.ops.__all__)
+def test_template_builds_what_selection_would_as_each_dim_changes(op, device):
+    spec, draw, served = kernport.get_op(op).spec, random.Random(0), []
+    for benchmark in spec.benchmarks[:2]:
+        for dim, size in enumerate(benchmark.shape):
+            # Neighbours, which mostly share a template, and then sizes that must fail its guards.
+            sizes = [
+                *(size + 32 * step for step in range(1, 7)),
+                size + 1,
+                1,
+                16 * size,
+                draw.randint(1, size),
+            ]
+            for changed in sizes:
+                shape = (*benchmark.shape[:dim], changed, *benchmark.shape[dim + 1 :])
+                with kernport.simulate(device), kernport.strict():
+                    stages = []
+                    with suppress(RuntimeError, ValueError):  # a shape that the op does not take
+                        stages = list(
+                            stages_of(spec, *example_call(spec, replace(benchmark, shape=shape)).args)
+                        )
+                    served += [is_served(*stage) for stage in stages]
+    assert any(served)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", token_calls(META))
+def test_count_of_tokens_seldom_needs_selection(op, device):
+    make = token_calls(META)[op]
+    with kernport.simulate(device), kernport.strict():
+        calls = map(make, random.Random(0).sample(range(4097, 8192), 60))
+        served = [[is_served(*stage) for stage in stages_of(op, *call.args, call.keywords)] for call in calls]
+    assert sum(map(all, served[30:])) >= 25
+
+
+@pytest.mark.parametrize("name", scalar_calls(META))
+def test_changing_scalar_needs_selection_only_twice(name):
+    make, op = scalar_calls(META)[name], name.partition(",")[0]
+    with kernport.simulate("h100"), kernport.strict():
+        calls = [make(3e-4 / step) for step in range(1, 9)]
+        served = [all(is_served(*stage) for stage in stages_of(op, *c.args, c.keywords)) for c in calls]
+    assert served == [False, False, *[True] * 6]
+
+
+@pytest.mark.parametrize("op", [op for op in token_calls(META) if op not in ("mm", "sum")])
+def test_count_of_tokens_compiles_nothing(op):
+    """`mm` and `sum` choose their tiles by the size."""
+    make, target = token_calls(META)[op], Target(backend="cuda", simulated="h100")
+    counts = [*random.Random(0).sample(TOKENS, 8), TOKENS[0], 4096, 4112, TOKENS[-1]]
+    calls = [Call(name=op, op=op, args=(*call.args, call.keywords)) for call in map(make, counts)]
+    assert len(plan_builds(target, calls)) == len(plan_builds(target, calls[:1])) > 0
+
+
+def test_results_are_right_at_each_new_size_and_scalar(device, selections):
+    weight = torch.randn(64, device=device)
+    for rows in range(33, 42):
+        x = torch.randn(rows, 64, device=device)
+        assert compare_with_pytorch("rms_norm", (x, (64,), weight, rows * 1e-3)) == []
+    assert len(selections) == 2 * 3  # for each stage: the first call, the second, and its trace
+
+
+def test_size_that_triton_specializes_otherwise_gets_no_earlier_binary():
+    def binaries(rows):
+        x = torch.empty(rows, 8, device=META).t()
+        ((spec, stage, tensors, options),) = stages_of("triu", x)
+        served = is_served(spec, stage, tensors, options)
+        plan, _ = settle(spec, stage, tensors, options)
+        return served, list_bindings(plan.launch, plan.config)[0].scalars["width"] % 16 == 0
+
+    with kernport.simulate("h100"), kernport.strict():
+        found = [binaries(rows) for rows in (4128, 4160, 4192, 4200)]
+    assert found == [(False, True), (False, True), (True, True), (False, False)]
+
+
+def test_bad_call_still_raises_pytorchs_error(device):
+    for rows in 20, 21, 22:
+        ops.cross_entropy(torch.randn(rows, 8, device=device), torch.zeros(rows, device=device).long())
+    with pytest.raises(ValueError, match="batch_size"):
+        ops.cross_entropy(torch.randn(23, 8, device=device), torch.zeros(22, device=device).long())
+    assert ops.cross_entropy(torch.randn(0, 8, device=device), torch.zeros(0, device=device).long()).isnan()
+
+
+@pytest.mark.filterwarnings("error::kernport.PluginWarning")
+@pytest.mark.parametrize(
+    "warps",
+    [
+        "len(json.dumps(launch.sizes)) // 100 + 1",
+        "functools.cache(lambda rows: 1)(launch.sizes['rows'])",
+        "1 if type(launch.sizes['rows']) is int else 2",
+    ],
+)
+def test_hook_that_cannot_be_traced_costs_only_time(install, warps):
+    install("acme", "import functools, json" + VENDOR + hook("num_warps(launch, config)", warps))
+    with kernport.simulate("chip"), kernport.strict(), kernport.testing.observe() as plans:
+        for rows in range(20, 26):
+            x = torch.randn(rows, 8)
+            assert_close(ops.softmax(x, -1), x.softmax(-1))
+    assert [(plan.launch.sizes["rows"], plan.config.num_warps) for plan in plans] == [
+        (n, 1) for n in range(20, 26)
+    ]
+
+
+def test_tracing_backs_off_where_no_template_gets_used(install, selections):
+    install("acme", VENDOR + hook("num_warps(launch, config)", "len(range(launch.sizes['rows'])) // 999 + 1"))
+    with kernport.simulate("chip"), kernport.strict():
+        for rows in range(20, 60):
+            ops.softmax(torch.randn(rows, 8), -1)
+    assert len(selections) == 40 + len([1, 2, 3, 4, 8, 16, 32])
+
+
+def test_call_that_pytorch_keeps_is_decided_without_selection(install, selections):
+    own = "faulty_kernel('Sound', library_is_faster=lambda launch: launch.sizes['rows'] > 5 and 'many rows')"
+    install("acme", KNOWS_A_CHIP + kernels(f"[{own}]"))
+    with kernport.simulate("chip"), kernport.testing.observe() as plans:
+        for rows in 6, 7, 8, 9, 3:
+            x = torch.randn(rows, 20)
+            assert_close(ops.softmax(x, -1), x.softmax(-1))
+    assert [plan.kernel for plan in plans] == [None, None, None, None, "own"]
+    assert len(selections) == 3 + 2
