@@ -10,8 +10,8 @@ from kernport.specs.cross_entropy.spec import cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd
 from kernport.specs.divergences.kullback_leibler import kl_div
 from kernport.specs.gated.spec import geglu, swiglu
-from kernport.specs.linear_losses.class_losses import linear_cross_entropy
-from kernport.specs.linear_losses.divergences import linear_jsd
+from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy
+from kernport.specs.linear_losses.jensen_shannon import linear_jsd
 from kernport.specs.norms.spec import add_rms_norm, layer_norm, rms_norm
 from kernport.specs.rope.spec import rope
 from kernport.specs.softmaxes.spec import log_softmax, softmax

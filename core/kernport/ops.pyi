@@ -27,8 +27,8 @@ from kernport.specs.indexing.shuffle import randperm as randperm
 from kernport.specs.indexing.subscripts import index as index
 from kernport.specs.indexing.subscripts import index_put as index_put
 from kernport.specs.indexing.subscripts import nonzero as nonzero
-from kernport.specs.linear_losses.class_losses import linear_cross_entropy as linear_cross_entropy
-from kernport.specs.linear_losses.divergences import linear_jsd as linear_jsd
+from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
+from kernport.specs.linear_losses.jensen_shannon import linear_jsd as linear_jsd
 from kernport.specs.matmul.matrices import addmm as addmm
 from kernport.specs.matmul.matrices import bmm as bmm
 from kernport.specs.matmul.matrices import mm as mm

@@ -19,7 +19,7 @@ _COMPLETE_KERNELS = kernport.kernel_family(
     partials="kernport_mlu.softmaxes.partials:Partials",
     inner_column_loop="kernport_mlu.softmaxes.column_loop:InnerColumnLoop",
     non_inner_column_loop="kernport_mlu.softmaxes.column_loop:NonInnerColumnLoop",
-) + kernport.kernel_family(["cross_entropy"], column_loop="kernport_mlu.class_losses:ColumnLoop")
+) + kernport.kernel_family(["cross_entropy"], column_loop="kernport_mlu.cross_entropy:ColumnLoop")
 _NORM_KERNELS = kernport.kernel_family(
     ("add_rms_norm", "layer_norm", "rms_norm"), row_loop="kernport_mlu.norms:RowLoop"
 )

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.in_place import through_its_input
-from kernport.kernels.linear_losses.products import weight_gradient
+from kernport.kernels.linear_losses.gemms import weight_gradient
 from kernport.kernels.linear_losses.schedules import Named, PartRunner
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kernport.kernels.blocks import Blockwise
-from kernport.kernels.linear_losses.products import input_gradient, project, weight_gradient
+from kernport.kernels.linear_losses.gemms import input_gradient, project, weight_gradient
 from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
 from kernport.kernels.rows import rows_per_core
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo

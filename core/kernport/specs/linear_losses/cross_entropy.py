@@ -222,13 +222,13 @@ linear_cross_entropy = define(
         constants=("weight",),
         kernels=[
             *kernel_family(
-                _NAME, stages="forward", chunked="kernport.kernels.linear_losses.class_rows:Chunked"
+                _NAME, stages="forward", chunked="kernport.kernels.linear_losses.cross_entropy:Chunked"
             ),
             *kernel_family(
                 _NAME,
                 stages="backward",
                 scaled="kernport.kernels.linear_losses.scaled:Scaled",
-                recomputed="kernport.kernels.linear_losses.class_rows:Recomputed",
+                recomputed="kernport.kernels.linear_losses.cross_entropy:Recomputed",
             ),
         ],
         samples=samples.CROSS_ENTROPY_SAMPLES,

@@ -243,13 +243,13 @@ linear_jsd = define(
             *kernel_family(
                 "linear_jsd",
                 stages="forward",
-                chunked="kernport.kernels.linear_losses.divergence_rows:Chunked",
+                chunked="kernport.kernels.linear_losses.jensen_shannon:Chunked",
             ),
             *kernel_family(
                 "linear_jsd",
                 stages="backward",
                 scaled="kernport.kernels.linear_losses.scaled:Scaled",
-                recomputed="kernport.kernels.linear_losses.divergence_rows:Recomputed",
+                recomputed="kernport.kernels.linear_losses.jensen_shannon:Recomputed",
             ),
         ],
         samples=samples.JSD_SAMPLES,
