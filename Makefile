@@ -47,7 +47,7 @@ test-newest: .venv/newest/.ready
 	.venv/newest/bin/python $(PYTEST) -m quick
 
 .venv/oldest/.ready: SWAP := triton==3.2.0
-.venv/oldest/.ready .venv/newest/.ready: .venv/%/.ready: requirements-%.txt setup.cfg $(PLUGINS:=/setup.cfg)
+.venv/oldest/.ready .venv/newest/.ready: .venv/%/.ready: requirements-%.txt pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $< --editable . $(EDITABLE_PLUGINS) "hypothesis==6.179.*" pytest pytest-xdist
 	$(if $(SWAP),$(@D)/bin/pip install --quiet --no-deps $(SWAP))
@@ -61,7 +61,7 @@ reference: $(READY)
 check-ascend: $(ASCEND)/.ready
 	$(ASCEND)/bin/kernport check --compile --backend ascend $(if $(OP),--op $(OP))
 
-$(ASCEND)/.ready: setup.cfg plugins/ascend/setup.cfg
+$(ASCEND)/.ready: pyproject.toml plugins/ascend/pyproject.toml
 	$(PYTHON) -m venv $(ASCEND)
 	$(ASCEND)/bin/pip install --quiet "$(TORCH)"
 	$(ASCEND)/bin/pip uninstall --quiet --yes triton
@@ -76,7 +76,7 @@ lint: $(READY)
 	$(RUN) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 # A GPU build of torch brings its own Triton, which must stay; only a CPU build needs one installed.
-.venv/.ready: setup.cfg $(PLUGINS:=/setup.cfg)
+.venv/.ready: pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
 	$(RUN) -m pip install --quiet "$(TORCH)"
 	$(RUN) -m pip show --quiet triton 2>/dev/null || $(RUN) -m pip install --quiet "$(TRITON)"

@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import kernport
@@ -17,15 +16,9 @@ from layouts import HAS_GPU
 
 _numbers = itertools.count()
 
-# Several workers share few cores.
-torch.set_num_threads(1)
 # Inductor would spend most of a minute on probing the CPU's vector units, which no test is about.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
-# The same examples in every run. `--hypothesis-profile explore` draws others.
-settings.register_profile("explore", deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("seeded", settings.get_profile("explore"), derandomize=True)
-settings.load_profile("seeded")
 # Hypothesis would also draw the constants of whichever modules this worker happens to have imported.
 providers._get_local_constants = lambda: providers._local_constants
 
@@ -33,17 +26,6 @@ providers._get_local_constants = lambda: providers._local_constants
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNPORT_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -76,11 +58,6 @@ def _gigabytes():
 def plans(device):
     with observe() as plans:
         yield plans
-
-
-@pytest.fixture(params=["softmax", "log_softmax"])
-def op(request):
-    return request.param
 
 
 @pytest.fixture

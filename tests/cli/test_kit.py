@@ -11,7 +11,7 @@ import pytest
 import torch
 from conftest import HAS_GPU
 
-from fakes import KNOWS_A_CHIP, PORTABLE, VENDOR, hook, kernels
+from fakes import KNOWS_A_CHIP, PORTABLE, VENDOR, hook, kernels, only
 from kernport.testing.conformance import cases, run_case
 from kernport.testing.targets import Target
 
@@ -20,10 +20,6 @@ from kernport_cuda import kernport_match_device, kernport_runtime
 """
 PLACES = [KNOWS_A_CHIP, *[ON_THE_GPU] * HAS_GPU]
 SOFTMAX = "check --backend acme --op softmax"
-
-
-def only(fault):
-    return kernels(f"[faulty_kernel({fault!r}, backward={'Gradient' in fault})]")
 
 
 def pruner(answer):

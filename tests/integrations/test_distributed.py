@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from test_linear_losses import with_logits_rounded_otherwise
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -25,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 import kernport
 from kernport.records import as_tuple
 from ranks import started
+from training_calls import with_logits_rounded_otherwise
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 

@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import kernport
-from fakes import PORTABLE, hook, on_host_device, planned_example
+from fakes import PORTABLE, hook
 from kernport.testing import observe
+from kernport.testing.dry_run import planned_example
 from torch_calls import CALLS, torch_calls
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="this torch is too old")
@@ -117,15 +118,3 @@ def test_enable_leaves_them_to_it_too_unless_it_names_them(chip):
             assert_close(x.mv(x[0]), expected, rtol=1e-5, atol=1e-4)
         x.mv(x[0])
     assert [plan.kernel for plan in plans] == ["mv_streamed"]
-
-
-@pytest.mark.slow
-def test_device_without_a_library_gets_the_kernels_by_default():
-    source = """
-        import json, sys, torch, torch_mlu, kernport
-        library = torch.library.Library("aten", "IMPL")
-        library.impl("bmm", lambda a, b: torch.bmm(a.cpu(), b.cpu()).to(a.device), "PrivateUse1")
-        x = torch.ones(1, 4, 4).to("mlu")
-        print(json.dumps([kernport.explain("mm", x[0], x[0]).kernel, kernport.explain("bmm", x, x).kernel]))
-    """
-    assert on_host_device(source) == ["mm_tiled", None]

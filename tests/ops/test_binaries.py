@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import kernport
-from fakes import meta
 from general_calls import GENERAL_OPS
 from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
+from kernport.testing.dry_run import meta
 from kernport.testing.targets import Target
 from training_calls import TRAINING_OPS
 

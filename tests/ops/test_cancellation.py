@@ -5,11 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from test_kit import SOFTMAX, only
 
 import cancellation
 import kernport
-from fakes import KNOWS_A_CHIP
+from fakes import KNOWS_A_CHIP, only
 from kernport import Tolerance
 from kernport.specs.catalog import find_operator
 from kernport.testing import compare_with_pytorch, conformance
@@ -110,7 +109,7 @@ def test_backend_with_wrong_values_is_caught_under_a_bound(
 
     monkeypatch.setattr(conformance, "compare_with_pytorch", partial(compare_with_pytorch, bounds=bounds))
     install("acme", KNOWS_A_CHIP + only(fault), priority=1)
-    code, out, _ = run(f"{SOFTMAX} --dtype {dtype}")
+    code, out, _ = run(f"check --backend acme --op softmax --dtype {dtype}")
     assert (code, bool(re.search(complaint, out)), len(bounded) > 10) == (1, True, True)
 
 

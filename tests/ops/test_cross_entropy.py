@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import kernport
-from fakes import meta
 from kernport.backends.scope import scoped
 from kernport.explanation import explain_on
 from kernport.launch.binding import list_bindings, load_nothing
 from kernport.ops import cross_entropy, linear_cross_entropy
 from kernport.testing import compare_with_pytorch
+from kernport.testing.dry_run import meta
 
 
 def fused(logits, target, **keywords):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from test_upsampling import BICUBIC, NEAREST, OPS, pytorchs, with_gradient
 
 import kernport
 from kernport.testing.comparison import compare_with_pytorch
+from upsampling_calls import BICUBIC, NEAREST, OPS, pytorchs, with_gradient
 
 pytestmark = pytest.mark.gpu
 

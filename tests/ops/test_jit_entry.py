@@ -12,13 +12,14 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import kernport
-from fakes import chip, meta
+from fakes import chip
 from kernport import Runtime, TensorInfo
 from kernport.launch.binding import Binding, list_bindings
 from kernport.launch.launcher import load_on_device
 from kernport.simulator.patches import restored
 from kernport.testing.calls import Call
 from kernport.testing.compilation import plan_builds, spec_calls
+from kernport.testing.dry_run import meta
 from kernport.testing.offline import OfflineSource
 from kernport.testing.targets import Target
 

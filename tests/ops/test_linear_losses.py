@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import kernport
-from fakes import meta
 from kernport.explanation import explain_on
 from kernport.kernels.linear_losses import scaled, schedules
 from kernport.launch.binding import load_nothing
 from kernport.ops import jsd, linear_cross_entropy, linear_jsd
-from training_calls import TEACHER, example, leaves_of
+from kernport.testing.dry_run import meta
+from training_calls import TEACHER, example, leaves_of, with_logits_rounded_otherwise
 
 BF16 = torch.bfloat16
 either = pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_jsd"])
@@ -188,19 +188,6 @@ def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, lo
     monkeypatch.setattr(torch, "mm", lambda a, b, out: sizes.update(a.shape, b.shape) or mm(a, b, out=out))
     linear_cross_entropy(**named | {"linear_bias": None}, low_memory=low_memory).backward()
     assert {size for size in sizes if size % 8} == {21 % 8}
-
-
-def with_logits_rounded_otherwise(monkeypatch, loss, leaves):
-    """The gradients as they are, and where the backward gets every logit one step higher."""
-    plain, project = torch.autograd.grad(loss, leaves, retain_graph=True), schedules.project
-
-    def project_a_step_higher(x, weight, bias, out):
-        project(x, weight, bias, out)
-        out.nextafter_(out + 1)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(schedules, "project", project_a_step_higher)
-        return plain, torch.autograd.grad(loss, leaves)
 
 
 LOSSES = {

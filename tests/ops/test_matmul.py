@@ -8,12 +8,12 @@ from conftest import HAS_GPU
 from torch.testing import assert_close
 
 import kernport
-from fakes import meta
 from kernport import ops
 from kernport.explanation import explain_on
 from kernport.launch.binding import list_bindings, load_nothing
 from kernport.specs.precision import allows_tf32
 from kernport.testing import observe
+from kernport.testing.dry_run import meta
 
 BF16, F32 = torch.bfloat16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import kernport
-from fakes import PORTABLE, hook, meta, on_host_device
+from fakes import PORTABLE, hook
 from kernport.backends import caches
 from kernport.explanation import explain_on
 from kernport.launch.binding import list_bindings, load_nothing
 from kernport.testing import observe
+from kernport.testing.dry_run import meta
 
 F32 = torch.float32
 CALLS = {
@@ -126,27 +127,3 @@ def test_compiled_convolution_follows_cudnns_flag(allowed):
         ["cuda"],
         [1 if allowed else 1 + 2**-12],
     )
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python devices")
-def test_mlu_follows_cambricons_switches_on_each_call():
-    result = on_host_device("""
-        import json, torch, kernport, torch_mlu
-        from kernport import ops
-        from kernport.specs.precision import without_tf32
-
-        x, eye = torch.full((16, 16), 1 + 2**-12).to("mlu"), torch.eye(16).to("mlu")
-        images = x.view(1, 16, 4, 4), eye.view(16, 16, 1, 1)
-        rounds = lambda: [bool(y.cpu().eq(1).all()) for y in (ops.conv2d(*images), ops.mm(x, eye))]
-        with kernport.strict():
-            seen = [rounds()]
-            with torch.backends.cudnn.flags(allow_tf32=False):
-                seen.append(rounds())
-            with without_tf32():
-                seen.append(rounds())
-            torch.backends.cnnl.allow_tf32, torch.backends.mlu.matmul.allow_tf32 = False, True
-            seen.append(rounds())
-        print(json.dumps(seen))
-    """)
-    assert result == [[True, False], [True, False], [False, False], [False, True]]

@@ -5,12 +5,12 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from fakes import planned_example
 from general_calls import GENERAL_OPS
 from kernport.backends.scope import current_token
 from kernport.records import Sample, as_tuple
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
+from kernport.testing.dry_run import planned_example
 from training_calls import (
     TEACHER,
     TRAINING_OPS,

@@ -1,34 +1,19 @@
 """upsample_nearest2d and upsample_bicubic2d_aa: PyTorch's pixels, layouts and special values."""
 
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import kernport
 from kernport.testing.comparison import compare_with_pytorch
+from upsampling_calls import BICUBIC, NEAREST, OPS, pytorchs, with_gradient
 
-NEAREST, BICUBIC = OPS = "upsample_nearest2d", "upsample_bicubic2d_aa"
 MODES = {NEAREST: {"mode": "nearest"}, BICUBIC: {"mode": "bicubic", "antialias": True}}
 
 
 @pytest.fixture(params=OPS)
 def op(request):
     return request.param
-
-
-def pytorchs(op):
-    return inspect.unwrap(kernport.get_op(op).spec.reference)
-
-
-def with_gradient(function, x, *args, upstream=None, **kwargs):
-    """Whole numbers by default, whose sums are exact in any order."""
-    x = x.detach().requires_grad_()
-    y = function(x, *args, **kwargs)
-    if upstream is None:
-        upstream = torch.empty_like(y).copy_(torch.arange(y.numel()).view(y.shape) % 23)
-    return y, *torch.autograd.grad(y, x, upstream)
 
 
 def stages_on_kernels(plans):

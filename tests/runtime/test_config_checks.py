@@ -8,11 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from fakes import KNOWS_A_CHIP, VENDOR, hook, kernels, planned, planned_example
+from fakes import KNOWS_A_CHIP, VENDOR, hook, kernels
 from kernport import TableError
 from kernport.ops import softmax
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.calls import example_call, sample_call
+from kernport.testing.dry_run import planned, planned_example
 from kernport.testing.targets import find_targets
 from kernport.tuning import load_table
 from kernport.tuning.buckets import bucket_of

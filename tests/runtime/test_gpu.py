@@ -16,28 +16,10 @@ from kernport.launch import launcher
 from kernport.ops import log_softmax, softmax
 from kernport.testing import compare_with_pytorch
 from kernport_cuda.devices import KNOWN_DEVICES, read_profile
+from softmax_calls import EVERY_SCHEDULE, step
 
 pytestmark = pytest.mark.gpu
 BF16, F32 = torch.bfloat16, torch.float32
-
-EVERY_SCHEDULE = [
-    ("short", (5000, 197), -1, BF16),
-    ("multi_row", (5000, 128), -1, BF16),
-    ("multi_row", (12, 1024, 512), 1, BF16),
-    ("multi_row", (3, 1000, 1000), 1, BF16),
-    ("resident", (300, 4099), -1, BF16),
-    ("resident", (300, 20000), -1, F32),
-    ("resident", (200, 50257), -1, torch.float16),
-    ("resident", (140, 90001), -1, BF16),
-    ("cooperative", (140, 160001), -1, F32),
-    ("split", (3, 262144), -1, BF16),
-    ("looped", (10, 3000, 500), 1, BF16),
-]
-
-
-def step(function, x, dim, upstream):
-    y = function(x, dim)
-    return y, torch.autograd.grad(y, x, upstream)[0]
 
 
 @pytest.mark.parametrize(("schedule", "shape", "dim", "dtype"), EVERY_SCHEDULE)

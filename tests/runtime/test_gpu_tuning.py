@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from test_gpu import EVERY_SCHEDULE, step
 from torch.testing import assert_close
 
 import kernport
@@ -13,6 +12,7 @@ from kernport.backends import caches
 from kernport.ops import log_softmax
 from kernport.testing import compare_with_pytorch, observe
 from kernport.tuning.autotuner import Tuning
+from softmax_calls import EVERY_SCHEDULE, step
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 import kernport
-from fakes import hook, meta
+from fakes import hook
 from kernport.explanation import explain_on
 from kernport.launch.binding import load_nothing
+from kernport.testing.dry_run import meta
 from kernport.tuning import load_table
 from kernport.tuning.autotuner import Contest
 from kernport.tuning.table_entries import parse_entry

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import kernport
-from fakes import VENDOR, planned
+from fakes import VENDOR
 from kernport import Config, TableError
+from kernport.testing.dry_run import planned
 from kernport.tuning import load_layers, load_table
 from kernport.tuning.tables import save_table
 

@@ -5,6 +5,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import kernport
 from general_calls import GENERAL_OPS
+from kernport.kernels.linear_losses import schedules
 from kernport.records import as_tuple
 from kernport.specs.sampling import labels
 from kernport.testing.comparison import find_leaves
@@ -87,3 +88,16 @@ def foreign_checkpoint(call):
 
     with saved_tensors_hooks(lambda x: next(count), unpack):
         return call()
+
+
+def with_logits_rounded_otherwise(monkeypatch, loss, leaves):
+    """The gradients as they are, and where the backward gets every logit one step higher."""
+    plain, project = torch.autograd.grad(loss, leaves, retain_graph=True), schedules.project
+
+    def project_a_step_higher(x, weight, bias, out):
+        project(x, weight, bias, out)
+        out.nextafter_(out + 1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(schedules, "project", project_a_step_higher)
+        return plain, torch.autograd.grad(loss, leaves)

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
 import torch
-from host_memory import register
 from triton.runtime.errors import OutOfResources
+
+from kernport.testing.host_device import register
 
 ISA = int(os.environ.get("HOST_MLU_ISA", 592))
 OPTIONS = {"num_warps", "num_stages", "bottleneck", "enable_soft_i64", "enable_fp_fusion"}

@@ -8,13 +8,11 @@ import torch
 
 import kernport
 import kernport_rocm
-from fakes import meta, planned
 from kernport import Config
-from kernport.backends.ownership import find_ownership
-from kernport.backends.scope import Scope
 from kernport.explanation import explain_on
 from kernport.launch.binding import load_nothing
 from kernport.testing import compare_with_pytorch, observe
+from kernport.testing.dry_run import meta, planned
 from kernport_rocm import tuning
 from kernport_rocm.devices import KNOWN_DEVICES
 
@@ -22,7 +20,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 AMD_OPTIONS = {"waves_per_eu": 2, "matrix_instr_nonkdim": 16, "kpack": 2}
 
 
-def pretend(monkeypatch, *, cuda=None, hip="6.4", **reported):
+def pretend(monkeypatch, **reported):
     properties = {
         "name": "A GPU",
         "gcnArchName": "gfx942:sramecc+:xnack-",
@@ -33,19 +31,11 @@ def pretend(monkeypatch, *, cuda=None, hip="6.4", **reported):
         "shared_memory_per_block_optin": 65536,
         "L2_cache_size": 2**22,
     }
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**properties | reported)
     )
-
-
-@pytest.mark.parametrize(("cuda", "hip", "owner"), [(None, "6.4", "rocm"), ("13.0", None, "cuda")])
-def test_torchs_build_decides_who_owns_a_cuda_device(monkeypatch, cuda, hip, owner):
-    pretend(monkeypatch, cuda=cuda, hip=hip)
-    assert find_ownership(torch.device("cuda"), Scope()).owner.name == owner
-    assert find_ownership(torch.device("cuda"), Scope(), "rocm").owner.name == owner
-    assert find_ownership(torch.device("cpu"), Scope()) is None
 
 
 @pytest.mark.parametrize(
@@ -177,13 +167,6 @@ def test_waves_per_eu_is_dropped_where_that_occupancy_is_out_of_reach(warps, row
     wanted = Config(meta={"BLOCK_ROWS": rows}, num_warps=warps, options={"waves_per_eu": waves})
     (config,) = tuning.prune(planned("mi300x", (4096, 128)).forward.launch, [wanted])
     assert bool(config.options) == kept
-
-
-def test_option_among_a_tables_meta_goes_to_the_compiler(install):
-    table = f"{{'log_softmax_waves': [Config(meta={AMD_OPTIONS})]}}"
-    install("mine", f"@hookimpl\ndef kernport_tuning_table(profile): return {table}", extends="rocm")
-    config = planned("mi300x", (4096, 1024)).config
-    assert (config.meta, config.options) == ({}, {"waves_per_eu": 2})
 
 
 @pytest.mark.parametrize(

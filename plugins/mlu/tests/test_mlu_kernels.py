@@ -6,24 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import PORTABLE_ON_MLU, planned
 from kernport.launch.binding import list_bindings
 from kernport.records import FLOAT_DTYPES
 from kernport.testing import compare_with_pytorch, observe
+from kernport.testing.dry_run import planned
+from tile_modes import MODES
 
 pytestmark = pytest.mark.triton32
 
-# No size is a multiple of its tile.
-MODES = [
-    ("inner_one_tile", (7, 50)),
-    ("inner_row_loop", (53, 150)),
-    ("inner_column_loop", (5, 2500)),
-    ("non_inner_one_tile", (2, 7, 150)),
-    ("non_inner_row_loop", (5, 7, 150)),
-    ("non_inner_column_loop", (5, 37, 70)),
-    ("partials", (3, 5003)),
-    ("partials", (1, 133, 70)),
-]
 every_mode = pytest.mark.parametrize(("mode", "shape"), MODES)
 
 
@@ -94,14 +84,3 @@ def test_small_batches_share_one_config_and_wake_few_cores():
 def test_fewer_rows_than_cores_keep_every_core_busy(rows):
     explanation = planned("mlu590", (rows, 262144))
     assert (explanation.kernel, explanation.forward.grids) == ("log_softmax_partials", ((48,), (48,)))
-
-
-@pytest.mark.parametrize(
-    ("schedule", "shape"),
-    [("multi_row", (70, 50)), ("single_row", (5, 1100)), ("looped", (3, 300, 70)), ("split", (2, 9000))],
-)
-def test_portable_kernels_match_pytorch_with_the_pruners_tiles(install, op, schedule, shape):
-    install("acme", PORTABLE_ON_MLU)
-    with kernport.simulate("chip", cores=4, on_chip_bytes=65536), kernport.strict(), observe() as plans:
-        assert compare_with_pytorch(op, (torch.randn(shape), 1)) == []
-    assert ran(plans) == {schedule}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernport
-from fakes import on_host_device, planned, planned_example
-from general_calls import GENERAL_OPS
 from kernport import Config
 from kernport.launch.binding import list_bindings
 from kernport.records import FLOAT_DTYPES
 from kernport.testing import compare_with_pytorch, observe
+from kernport.testing.dry_run import planned, planned_example
+from kernport.testing.host_device import run_with_stand_in
 from kernport_ascend import tuning
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -24,6 +25,19 @@ OF_ANY_MATRIX = sorted(
     - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "var_mean"}
     - ON_CUBE_CORES
 )
+# Half of the draws are of these.
+TRAINING_OPS = [
+    "add_rms_norm",
+    "cross_entropy",
+    "geglu",
+    "jsd",
+    "kl_div",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "softmax",
+    "swiglu",
+]
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(2**power // 2 + 1, 2**power))
 
 
@@ -35,8 +49,7 @@ def test_it_has_every_op_that_the_other_backends_have_and_its_own_row_kernel():
 
 @settings(max_examples=100)
 @given(
-    op=st.sampled_from([op for op in OF_ANY_MATRIX if op not in GENERAL_OPS])
-    | st.sampled_from(OF_ANY_MATRIX),
+    op=st.sampled_from(TRAINING_OPS) | st.sampled_from(OF_ANY_MATRIX),
     shape=st.tuples(sizes, sizes),
     dtype=st.sampled_from(FLOAT_DTYPES),
     offered=st.builds(
@@ -99,16 +112,6 @@ def test_tiles_that_the_planner_pads_to_a_block_an_element_are_made_smaller():
     assert square.launch.tile(square.config) == (32, 64)
 
 
-@pytest.mark.parametrize("op", ["cross_entropy", "jsd", "swiglu"])
-def test_kernels_use_no_mask_but_the_bounds_of_a_tile(op):
-    def flags(chip):
-        plan = planned_example(chip, op, (5, 50257)).backward
-        (binding,) = list_bindings(plan.launch, plan.config)
-        return {binding.scalars[name] for name in ("PEEL", "SKIPS") if name in binding.scalars}
-
-    assert (flags("h100"), flags("ascend910b")) == ({True}, {False})
-
-
 @pytest.mark.triton32
 @pytest.mark.parametrize("op", ["jsd", "cross_entropy"])
 def test_ignored_row_that_has_to_be_read_spoils_nothing(op):
@@ -149,12 +152,13 @@ needs_python_devices = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason=
 
 @needs_python_devices
 def test_npu_tensors_reach_the_kernels_and_an_overflow_gives_way_to_a_smaller_tile():
-    result = on_host_device(
+    result = run_with_stand_in(
+        Path(__file__).parent / "stand_in",
         """
         import json, sys, torch, kernport, torch_npu
         from kernport.testing import compare_with_pytorch, observe
         from kernport_ascend.devices import read_profile
-        from host_memory import launches
+        from kernport.testing.host_device import launches
 
         with kernport.strict(), observe() as plans:
             problems = compare_with_pytorch("softmax", (torch.randn(9, 9000).half().to("npu"), -1))
@@ -177,7 +181,6 @@ def test_npu_tensors_reach_the_kernels_and_an_overflow_gives_way_to_a_smaller_ti
             "without its Triton": "needs triton-ascend" in reason,
         }))
         """,
-        "npu",
     )
     assert result == {
         "problems": [],

@@ -1,22 +1,24 @@
 """NPU tensors in FRACTAL_NZ and other internal formats, whose memory the stand-in scrambles."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
 
-from fakes import on_host_device
+from kernport.testing.host_device import run_with_stand_in
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python devices"),
 ]
 
+STAND_IN = Path(__file__).parent / "stand_in"
 PRELUDE = """
 import json, torch, kernport, torch_npu
 from torch.testing import assert_close
 from kernport import ops
-from host_memory import launches
+from kernport.testing.host_device import launches
 
 def npu(tensor, acl_format=None):
     moved = tensor.detach().to("npu")
@@ -31,7 +33,7 @@ def launched(call):
 
 
 def on_npu(source):
-    return on_host_device(PRELUDE + textwrap.dedent(source), "npu")
+    return run_with_stand_in(STAND_IN, PRELUDE + textwrap.dedent(source))
 
 
 def test_op_gives_pytorchs_result_in_either_order_and_strided_tensors_keep_their_kernel():

@@ -4,9 +4,11 @@ That shows nothing of their own hardware, but it does show them as real parallel
 interpreter cannot reach.
 """
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
-from test_mlu_kernels import MODES
 from torch.testing import assert_close
 
 import kernport
@@ -16,6 +18,7 @@ from kernport.testing.targets import Target
 
 pytestmark = pytest.mark.gpu
 
+MODES = runpy.run_path(Path(__file__).parents[2] / "plugins/mlu/tests/tile_modes.py")["MODES"]
 BORROWER = """
 from dataclasses import replace
 from kernport_cuda.devices import read_profile

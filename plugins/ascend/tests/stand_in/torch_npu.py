@@ -4,7 +4,8 @@ import sys
 from types import ModuleType, SimpleNamespace
 
 import triton
-from host_memory import register, scramble
+
+from kernport.testing.host_device import register, scramble
 
 PROPERTIES = {"name": "Ascend910B3", "vector_core_num": 4, "L2_cache_size": 2**20}
 FAULT = None

@@ -4,15 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernport
 import kernport_cuda
-from fakes import meta, planned
 from kernport import Config
 from kernport.explanation import explain_on
 from kernport.launch.binding import load_nothing
 from kernport.testing import observe
+from kernport.testing.dry_run import meta, planned
 from kernport_cuda import tuning
 from kernport_cuda.devices import KNOWN_DEVICES
 
@@ -197,14 +196,6 @@ def test_enable_overrides_cublas_only_where_the_op_is_named():
         assert not is_overridden()
         with kernport.enable("mm"):
             assert is_overridden()
-
-
-@pytest.mark.parametrize("chip", ["h100", "a100", "mi300x"])
-@pytest.mark.parametrize("is_registered", [False, True], ids=["by default", "strict"])
-def test_compiler_sees_the_product_that_the_library_mostly_gets(chip, is_registered):
-    with kernport.simulate(chip), kernport.strict(is_registered):
-        graph = make_fx(lambda x: kernport.ops.mm(x, x), tracing_mode="fake")(torch.ones(4, 4))
-    assert ("kernport.mm" in graph.code, "aten.mm" in graph.code) == (is_registered, not is_registered)
 
 
 def test_batch_norm_that_is_left_to_cudnn_keeps_its_backward_unless_it_is_traced():

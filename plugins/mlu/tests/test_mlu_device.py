@@ -1,24 +1,26 @@
 """Real `device="mlu"` dispatch, in subprocesses, on the host-backed stand-in for Cambricon's stack."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
 
-from fakes import on_host_device
+from kernport.testing.host_device import run_with_stand_in
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python devices")
 
+STAND_IN = Path(__file__).parent / "stand_in"
 PRELUDE = """
 import json, torch, kernport, torch_mlu
 from kernport.testing import compare_with_pytorch, observe
-from host_memory import aten_calls, launches
+from kernport.testing.host_device import aten_calls, launches
 from torch_mlu import BangUtils
 """
 
 
 def on_mlu(source, **environment):
-    return on_host_device(PRELUDE + textwrap.dedent(source), **environment)
+    return run_with_stand_in(STAND_IN, PRELUDE + textwrap.dedent(source), **environment)
 
 
 def test_mlu_tensors_reach_the_plugins_kernels_with_autograd():
@@ -103,13 +105,15 @@ def test_kit_runs_on_the_device_with_its_fences():
 
 
 def test_command_imports_torch_mlu_to_find_the_device_but_listing_does_not():
-    (mlu,) = (backend for backend in on_host_device(LIST_BACKENDS) if backend["name"] == "mlu")
+    (mlu,) = (backend for backend in run_with_stand_in(STAND_IN, LIST_BACKENDS) if backend["name"] == "mlu")
     assert (mlu["status"], mlu["devices"]) == ("active", ["mlu:0"])
 
 
 def test_torch_mlu_that_fails_to_import_breaks_only_its_backend(tmp_path):
     (tmp_path / "torch_mlu.py").write_text("raise OSError('libcnrt.so is missing')")
-    broken = [backend for backend in on_host_device(LIST_BACKENDS, tmp_path) if backend["status"] == "broken"]
+    broken = [
+        backend for backend in run_with_stand_in(tmp_path, LIST_BACKENDS) if backend["status"] == "broken"
+    ]
     assert [(backend["name"], "libcnrt.so" in backend["reason"]) for backend in broken] == [("mlu", True)]
 
 
@@ -144,7 +148,7 @@ def test_enable_overrides_aten_on_the_vendors_own_dispatch_key():
 def test_no_launch_gets_a_binary_that_assumes_what_is_not_so():
     """The stand-in's JIT raises for such a launch."""
     result = on_mlu("""
-        from users_kernel import ramp
+        from users_kernel import double
 
         def denied(call):
             launches.clear()
@@ -161,10 +165,44 @@ def test_no_launch_gets_a_binary_that_assumes_what_is_not_so():
         with kernport.strict():
             ops = [denied(lambda: glu(*pair)) for pair in ((x, y), (x, x), (x, z), (x, y))]
             calls = (4, x, y), (4, x, x), (4, z, y), (3, x, y), (4, x, y)
-            own = [denied(lambda: ramp[(grid,)](*pair, BLOCK=16)) for grid, *pair in calls]
+            own = [denied(lambda: double[(grid,)](*pair, BLOCK=16)) for grid, *pair in calls]
         print(json.dumps([ops, own]))
     """)
     assert result == [
         [[], ["restrict_ptr"], ["is_linear"], []],
         [[], ["restrict_ptr"], ["is_linear"], ["force_use_shared_memory"], []],
     ]
+
+
+@pytest.mark.slow
+def test_mlu_follows_cambricons_switches_on_each_call():
+    result = on_mlu("""
+        from kernport import ops
+        from kernport.specs.precision import without_tf32
+
+        x, eye = torch.full((16, 16), 1 + 2**-12).to("mlu"), torch.eye(16).to("mlu")
+        images = x.view(1, 16, 4, 4), eye.view(16, 16, 1, 1)
+        rounds = lambda: [bool(y.cpu().eq(1).all()) for y in (ops.conv2d(*images), ops.mm(x, eye))]
+        with kernport.strict():
+            seen = [rounds()]
+            with torch.backends.cudnn.flags(allow_tf32=False):
+                seen.append(rounds())
+            with without_tf32():
+                seen.append(rounds())
+            torch.backends.cnnl.allow_tf32, torch.backends.mlu.matmul.allow_tf32 = False, True
+            seen.append(rounds())
+        print(json.dumps(seen))
+    """)
+    assert result == [[True, False], [True, False], [False, False], [False, True]]
+
+
+@pytest.mark.slow
+def test_device_without_a_library_gets_the_kernels_by_default():
+    source = """
+        import json, sys, torch, torch_mlu, kernport
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("bmm", lambda a, b: torch.bmm(a.cpu(), b.cpu()).to(a.device), "PrivateUse1")
+        x = torch.ones(1, 4, 4).to("mlu")
+        print(json.dumps([kernport.explain("mm", x[0], x[0]).kernel, kernport.explain("bmm", x, x).kernel]))
+    """
+    assert run_with_stand_in(STAND_IN, source) == ["mm_tiled", None]
