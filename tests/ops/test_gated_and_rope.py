@@ -23,14 +23,14 @@ def test_halves_of_a_projection_are_read_in_place_and_one_tensor_may_be_both(pla
     assert {plan.problem.copied for plan in plans} == {()}
 
 
-def test_rope_turns_each_pair_by_its_samples_angle(device):
+def test_rope_rotates_each_pair_by_the_angle_of_its_position(device):
     q, k = torch.randn(2, 4, 3, 10, device=device), torch.randn(2, 1, 3, 10, device=device)
     positions = torch.tensor([[0, 1, 2], [70, 5, 900]], device=device)
     angles = positions[..., None] * 100.0 ** -torch.linspace(0, 0.8, 5, device=device)
     doubled = torch.cat([angles, angles], -1)
     for rotated, x in zip(rope(q, k, doubled.cos(), doubled.sin()), (q, k), strict=True):
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
-        assert_close(rotated, torch.cat([turned.real, turned.imag], -1))
+        expected = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+        assert_close(rotated, torch.cat([expected.real, expected.imag], -1))
 
 
 def test_rope_keeps_a_projections_layout_both_ways(device):

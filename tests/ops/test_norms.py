@@ -68,9 +68,9 @@ def test_input_and_residual_get_gradients_that_do_not_share_memory(device):
 
 def test_sum_is_rounded_before_it_is_normalized(device):
     x, residual, weight = torch.randn(3, 5, 96, dtype=BF16, device=device)
-    normed, total = add_rms_norm(x, residual, weight[0], 1e-6)
+    normed, added = add_rms_norm(x, residual, weight[0], 1e-6)
     assert_close(
-        (normed, total), (rms_norm(x + residual, [96], weight[0], 1e-6), x + residual), rtol=0, atol=0
+        (normed, added), (rms_norm(x + residual, [96], weight[0], 1e-6), x + residual), rtol=0, atol=0
     )
 
 
@@ -113,7 +113,7 @@ def test_heads_of_a_fused_projection_are_read_in_place(device):
         ("mlu590", 40000, F32, "looped", None),
     ],
 )
-def test_each_backward_sums_over_several_turns_and_groups(chip, width, dtype, schedule, rereads):
+def test_each_backward_accumulates_over_several_tiles_and_groups(chip, width, dtype, schedule, rereads):
     x, (weight, bias) = torch.randn(2, 4, width, dtype=dtype)[:, 1:], torch.randn(2, width, dtype=dtype)
     with kernport.simulate(chip, cores=2), kernport.strict(), observe() as plans:
         assert compare_with_pytorch("layer_norm", (x, [width], weight, bias)) == []

@@ -92,10 +92,10 @@ def test_any_strides_match_pytorch_on_cuda(device, op, call):
         ((2, 36864), torch.bfloat16, False),
         ((2, 36901), torch.float32, False),
         ((2, 36901), torch.bfloat16, True),  # every other row starts halfway through a slot
-        ((2, 36866), torch.bfloat16, True),  # the last part is two elements
+        ((2, 36866), torch.bfloat16, True),  # the last split is two elements
     ],
 )
-def test_split_keeps_its_statistics_in_the_output_where_they_fit(
+def test_split_keeps_its_partials_in_the_output_where_they_fit(
     plans, device, monkeypatch, shape, dtype, needs_scratch
 ):
     allocated, allocator = [], Binder.allocator

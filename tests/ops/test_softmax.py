@@ -1,4 +1,4 @@
-"""What the ops promise, with the inputs that broke other kernel libraries."""
+"""softmax and log_softmax, on the inputs that broke other kernel libraries."""
 
 import math
 import pickle
@@ -87,7 +87,7 @@ def test_offsets_beyond_32_bits_reach_the_right_elements(device, op, shape, stri
     assert_close(ours(x, dim), theirs(x.contiguous().float(), dim).bfloat16())
 
 
-def test_half_input_gives_float32_in_one_launch(plans, device, op):
+def test_bfloat16_input_gives_float32_in_one_launch(plans, device, op):
     x = torch.randn(4, 3000, dtype=torch.bfloat16, device=device)
     ours, theirs = both(op)
     assert_close(ours(x, -1, dtype=torch.float32), theirs(x.float(), -1))

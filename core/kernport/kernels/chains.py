@@ -1,4 +1,4 @@
-"""A runner that is several launches, on the stage's tensors and on scratch."""
+"""A runner made of several launches, which share the stage's tensors and a scratch workspace."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -14,9 +14,15 @@ __all__ = ["Chain"]
 
 
 class Chain:
-    """Builds a schedule's runner from launches that name their tensors.
+    """Builds a schedule's runner from a sequence of launches that refer to their tensors by name.
 
-    In `prepare`, `add` the launches in their order, and return `runner()`.
+    Make one from the arguments of `Schedule.prepare`, `add` the launches in order, and return `runner()`:
+
+        chain = Chain(launch, config, bind)
+        partials = chain.scratch(TensorInfo.dense([n_tiles], torch.float32))
+        chain.add(sum_tiles, n_tiles, ["x", partials], width=width)
+        chain.add(sum_partials, 1, [partials, "y"], n_partials=n_tiles)
+        return chain.runner()
     """
 
     def __init__(self, launch: Launch, config: Config, bind: Bind) -> None:
@@ -27,17 +33,20 @@ class Chain:
         self._launches: list[tuple[Runner, Callable[[Any], Any]]] = []
 
     def has(self, name: str) -> bool:
-        """Whether the call has this tensor, and it is not None."""
+        """Whether `name` is a scratch tensor, or a tensor of the stage that is not None in this call."""
         return self._infos.get(name) is not None
 
     def info(self, name: str) -> TensorInfo:
-        """The layout of a tensor that the chain `has`."""
+        """The layout of the tensor `name`, for which `has` must be true."""
         info = self._infos[name]
         assert info
         return info
 
     def scratch(self, layout: TensorInfo) -> str:
-        """The name of a tensor that each call allocates, and does not fill."""
+        """Declares a workspace tensor with this layout, and returns its name for `add`.
+
+        Each call allocates it anew, uninitialized.
+        """
         name = f"scratch {len(self._allocators)}"
         self._infos[name] = layout
         self._allocators.append(self._bind.allocator(layout))
@@ -47,17 +56,24 @@ class Chain:
         self, function: Any, n_tiles: int, tensors: Sequence[str | tuple[str, TensorInfo] | None],
         /, **arguments: Any,
     ) -> None:  # fmt: skip
-        """Binds a Triton function, with a program for each tile as far as the device's grid allows.
+        """Appends a launch of the Triton `function` over `n_tiles` tiles, on the grid of `rows.limited_grid`.
 
-        A name that the call lacks gives None, and one may come with another layout, such as a descriptor.
-        Besides its `arguments` and the config's keys, the function may take `n_tiles`, `PERSISTENT`, `INDEX`
-        and `ANY_MASKS`. A `PROGRAMS_PER_CORE` among the arguments overrules the config's for this grid.
+        `tensors` names the function's leading parameters, two or more. None, or a name that the call lacks,
+        passes None. A pair of a name and a layout passes that tensor with another layout, such as a TMA
+        `Descriptor`.
+
+        The other parameters come by name from `arguments` and the config's keys, and may include `n_tiles`,
+        `PERSISTENT`, `INDEX` and `ANY_MASKS` (the profile's `any_masks`). A `PROGRAMS_PER_CORE` among the
+        `arguments` overrides the config's for this grid.
         """
         per_core = arguments.get("PROGRAMS_PER_CORE")
         config = self.config.with_meta(PROGRAMS_PER_CORE=per_core) if per_core else self.config
         grid, loop_args = limited_grid(self.launch, config, n_tiles)
         pairs = [item if isinstance(item, tuple) else (item, self._infos.get(item)) for item in tensors]
-        infos, positions = [info for _, info in pairs], {name: at for at, name in enumerate(self._infos)}
+        infos, positions = (
+            [info for _, info in pairs],
+            {name: position for position, name in enumerate(self._infos)},
+        )
         is_large = any(info.needs_int64 for info in infos if info)
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks
@@ -65,12 +81,12 @@ class Chain:
         self._launches.append((run, itemgetter(*(positions.get(name, 0) for name, _ in pairs))))
 
     def runner(self) -> Runner:
-        """It takes the stage's tensors, allocates the scratch, and launches."""
+        """The `Runner`: it takes the stage's tensors, allocates the scratch, and launches in order."""
         allocators, launches = self._allocators, self._launches
 
         def run(*given: Any) -> None:
             tensors = None, *given, *[allocate() for allocate in allocators]
-            for launch, pick in launches:
-                launch(*pick(tensors))
+            for launch, select in launches:
+                launch(*select(tensors))
 
         return run

@@ -1,4 +1,4 @@
-"""Keeps infinite values infinite, where a formula would subtract them from themselves."""
+"""Avoids inf - inf = NaN in formulas that subtract a shift or a correction."""
 
 import triton
 import triton.language as tl
@@ -6,5 +6,5 @@ import triton.language as tl
 
 @triton.jit
 def finite_part(x: tl.tensor) -> tl.tensor:
-    """For a shift or a correction."""
+    """`x`, with 0 in place of infinities and NaN."""
     return tl.where(tl.abs(x) < float("inf"), x, 0.0)

@@ -1,4 +1,7 @@
-"""Outputs that are written over an input. A compiler may take two pointers to lead to different memory."""
+"""In-place outputs, which overwrite an input.
+
+A compiler may assume that two pointer arguments do not alias, so such a kernel must get only one of them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +14,12 @@ __all__ = ["through_its_input"]
 
 
 def through_its_input(launch: Launch, bind: Bind, output: str) -> Bind:
-    """For a function whose last tensor is that output. Where it is `reused`, the function gets None for it,
-    and must write through the input's pointer."""
+    """Wraps `bind` for a Triton function whose last tensor is the stage's output named `output`.
+
+    If this call writes that output in place (it is in `launch.reused`), the function gets None for it, and
+    must store through the input's pointer. Otherwise `bind` is returned as it is. Either way the runner takes
+    all the tensors.
+    """
     return _WithoutLast(bind) if output in launch.reused else bind
 
 

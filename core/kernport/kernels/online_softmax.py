@@ -1,6 +1,6 @@
-"""A running maximum and sum of exponentials, kept for each run of neighbouring columns.
+"""Online softmax with one accumulator (running max and sum of exp) per run of adjacent columns.
 
-A run of one vector lies in one thread. So the loop has no barrier, and rescales once a vector.
+A run of one vector lies within one thread. So the loop needs no barrier, and rescales once per vector.
 """
 
 import triton
@@ -10,27 +10,26 @@ from kernport.kernels.rows import row_tensors, rows_interleave
 from kernport.kernels.softmaxes.formulas import exp_for_sum
 from kernport.records import Config, Launch
 
-__all__ = ["run_sums"]
-
 
 @triton.jit
-def online_softmax_step(x: tl.tensor, peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The peaks and totals, each [rows, runs], after one more block."""
-    runs = tl.reshape(x, [x.shape[0], peaks.shape[1], x.shape[1] // peaks.shape[1]])
-    raised = tl.maximum(peaks, tl.max(runs, 2))
-    return raised, totals * exp_for_sum(peaks - raised) + tl.sum(exp_for_sum(runs - raised[:, :, None]), 2)
+def online_softmax_step(x: tl.tensor, maxes: tl.tensor, sum_exps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The accumulators, each [rows, runs], updated with the block `x`."""
+    runs = tl.reshape(x, [x.shape[0], maxes.shape[1], x.shape[1] // maxes.shape[1]])
+    new_maxes = tl.maximum(maxes, tl.max(runs, 2))
+    rescaled = sum_exps * exp_for_sum(maxes - new_maxes)
+    return new_maxes, rescaled + tl.sum(exp_for_sum(runs - new_maxes[:, :, None]), 2)
 
 
 @triton.jit
 def run_sums(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """The sum of each `RUN` neighbouring columns: [rows, runs]."""
+    """The sum of each `RUN` adjacent columns, as [rows, runs]."""
     return tl.sum(tl.reshape(values, [values.shape[0], values.shape[1] // RUN, RUN]), 2)
 
 
 def choose_run(launch: Launch, config: Config, vector: int) -> int:
-    """The `RUN` argument: one vector, or the whole block where no barrier is at stake.
+    """The `RUN` argument: one vector, or the whole block where that adds no barrier to the loop.
 
-    That is so in a scratchpad, with one block, or with a row a thread.
+    It adds none on a scratchpad, with a single block, or with one row per thread.
     """
     block_n: int = config.meta["BLOCK_N"]
     if not launch.memory_model.has_threads or launch.sizes["width"] <= block_n:

@@ -1,4 +1,8 @@
-"""The host side of kernels that see their tensors as [groups, rows, width]."""
+"""Host-side helpers for a `Schedule` whose op sees its tensors as [groups, rows, width].
+
+The op works along `width`. `groups` and `rows` are two batch axes, and each tensor has its own three strides.
+`launch.sizes` has the three sizes. `all_tensors`, `index_type` and `limited_grid` serve any other op too.
+"""
 
 import math
 from typing import Any
@@ -15,22 +19,30 @@ __all__ = [
 
 
 def row_tensors(launch: Launch) -> list[TensorInfo]:
-    """The tensors that are seen as rows, which leaves out absent ones and flat ones, such as a weight."""
+    """The layouts of the call's [groups, rows, width] tensors, inputs first.
+
+    Absent tensors and flat ones, such as a norm's weight, are left out.
+    """
     return [info for info in launch.tensors.values() if info and len(info.shape) == 3]
 
 
 def all_tensors(launch: Launch) -> list[TensorInfo | None]:
-    """Inputs and then outputs, with None for an absent one: what `bind` takes."""
+    """The layouts of the inputs and then the outputs, with None for an absent one: what `bind` takes."""
     return list(launch.tensors.values())
 
 
 def index_type(launch: Launch) -> tl.dtype:
-    """The `INDEX` argument: the type in which a kernel computes its offsets."""
+    """The `INDEX` argument: `tl.int64` if the call's offsets may overflow 32 bits, else `tl.int32`."""
     return tl.int64 if launch.needs_int64 else tl.int32
 
 
 def row_arguments(launch: Launch) -> dict[str, Any]:
-    """`n_rows`, `width`, `INDEX` (the type for offsets), and each tensor's three strides."""
+    """The keyword arguments for `bind` that describe the rows.
+
+    They are `n_rows` (per group), `width`, `INDEX`, and for each tensor `<name>_group_stride`,
+    `<name>_row_stride` and `<name>_col_stride`, in elements. An absent or flat tensor has strides of 0. A
+    kernel declares only those that it needs.
+    """
     sizes = launch.sizes
     arguments = {
         "n_rows": sizes["rows"],
@@ -45,12 +57,15 @@ def row_arguments(launch: Launch) -> dict[str, Any]:
 
 
 def rows_interleave(launch: Launch) -> bool:
-    """Whether neighbours in memory belong to different rows, as along a middle dim."""
+    """Whether in some tensor adjacent elements belong to different rows, as along a middle dim.
+
+    A tile must then span several rows for its accesses to coalesce.
+    """
     return any(0 < info.strides[1] < info.strides[2] for info in row_tensors(launch))
 
 
 def row_vector(launch: Launch) -> int:
-    """How many interleaved rows are always adjacent and aligned, so that one access can move them."""
+    """The vector width across interleaved rows: how many are always adjacent and aligned, up to 8."""
     strides = [info.strides for info in row_tensors(launch)]
     if any(row != 1 for _, row, _ in strides):
         return 1
@@ -58,51 +73,59 @@ def row_vector(launch: Launch) -> int:
 
 
 def rows_for_bytes(launch: Launch, run_bytes: int) -> int:
-    """How many interleaved rows a tile needs, for its contiguous runs to be this long."""
+    """How many interleaved rows a tile needs for contiguous runs of `run_bytes`."""
     return min(launch.elements_in(run_bytes), next_power_of_two(launch.sizes["rows"]))
 
 
 def elements_that_fit(launch: Launch, smallest: Config, most: int) -> int:
-    """How often the `smallest` tile, of one element, fits on chip: a power of two up to `most`."""
+    """The largest tile that fits on chip, as a power of two up to `most`. `smallest` has one element."""
     return clamp_to_power_of_two(launch.profile.budget_bytes // launch.on_chip_bytes(smallest), 1, most)
 
 
 def count_rows(launch: Launch) -> int:
-    """Those of all groups."""
+    """The number of rows in all groups together."""
     return launch.sizes["groups"] * launch.sizes["rows"]
 
 
 def rows_per_core(launch: Launch) -> int:
-    """The most rows that a tile can have, if every core is to get one."""
+    """The most rows that a tile can have without leaving a core idle.
+
+    It is the extent to give `BLOCK_ROWS` in `Schedule.tile_axes`.
+    """
     return min(launch.sizes["rows"], ceil_div(count_rows(launch), launch.profile.cores))
 
 
 def moved_bytes(launch: Launch) -> int:
-    """The bytes an element that a kernel loads and stores."""
+    """The memory traffic per element: the sum of the item sizes of all `row_tensors`."""
     return sum(info.dtype.itemsize for info in row_tensors(launch))
 
 
 def rows_in_tile(launch: Launch, wanted: int) -> int:
-    """A tile ends with its group. A lone group's length is ignored, so a new batch size compiles nothing."""
+    """`wanted`, capped by the length of a group, which no tile crosses.
+
+    With a single group the length is ignored, so that a new batch size compiles nothing.
+    """
     return wanted if launch.sizes["groups"] == 1 else min(wanted, next_power_of_two(launch.sizes["rows"]))
 
 
 def count_tiles(launch: Launch, block_rows: int) -> int:
-    """How many tiles of `block_rows` cover the rows. No tile spans two groups."""
+    """The number of tiles of `block_rows` rows that cover all groups. No tile spans two groups."""
     return launch.sizes["groups"] * ceil_div(launch.sizes["rows"], block_rows)
 
 
 def tile_grid(
     launch: Launch, config: Config, block_rows: int, n_blocks: int = 1
 ) -> tuple[Grid, dict[str, Any]]:
-    """`limited_grid`, for tiles of rows that each come in so many blocks of columns."""
+    """`limited_grid` for tiles of `block_rows` rows, each split into `n_blocks` blocks of columns."""
     return limited_grid(launch, config, count_tiles(launch, block_rows) * n_blocks)
 
 
 def limited_grid(launch: Launch, config: Config, n_tiles: int) -> tuple[Grid, dict[str, Any]]:
-    """One program a tile, and the arguments of `count_turns`.
+    """A 1-D grid for `n_tiles` tiles, and the keyword arguments `n_tiles` and `PERSISTENT` for `bind`.
 
-    Programs take several tiles in turn where the grid is limited, or the config has `PROGRAMS_PER_CORE`.
+    The grid has one program per tile, unless the device's grid limit or the config's `PROGRAMS_PER_CORE` caps
+    it. So the kernel must cover its tiles in a grid-stride loop, as `tiles.count_turns` shows. `PERSISTENT`
+    is false where that loop can compile away.
     """
     profile = launch.profile
     per_core = config.meta.get("PROGRAMS_PER_CORE", 0)

@@ -1,4 +1,12 @@
-"""Addressing for kernels that see their tensors as [groups, rows, width]."""
+"""Triton functions for the grid-stride loop, and for addressing a tile of [groups, rows, width].
+
+`rows.tile_grid` and `rows.row_arguments` supply their arguments:
+
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
+        cols = block_columns(0, BLOCK_N, INDEX)
+        mask = (rows < n_rows) & (cols < width)
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +16,11 @@ __all__ = ["block_columns", "count_turns", "known_multiple", "locate_rows", "pic
 
 @triton.jit
 def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
-    """How many tiles this program takes. Without `PERSISTENT`, the loop over them compiles away."""
+    """The trip count of this program's grid-stride loop over `n_tiles` tiles.
+
+    Without `PERSISTENT` it is the constant 1, so the loop compiles away. `rows.limited_grid` gives both
+    arguments.
+    """
     if PERSISTENT:
         return (n_tiles - 1 - tl.program_id(0)) // tl.num_programs(0) + 1
     else:
@@ -17,13 +29,14 @@ def count_turns(n_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pick_tile(
-    trip: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
+    turn: tl.tensor, n_tiles: tl.tensor, LAST_FIRST: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
-    """The program's tile in this turn.
+    """This program's tile in iteration `turn` of its grid-stride loop, as an integer of type `INDEX`.
 
-    A backward goes `LAST_FIRST`: the end of what was just written is still in the cache.
+    `LAST_FIRST` reverses the order of the tiles. A backward sets it, because the end of what was just written
+    is still in the cache.
     """
-    tile = tl.cast(trip, INDEX) * tl.num_programs(0) + tl.program_id(0)
+    tile = tl.cast(turn, INDEX) * tl.num_programs(0) + tl.program_id(0)
     if LAST_FIRST:
         tile = n_tiles - 1 - tile
     return tile
@@ -31,7 +44,10 @@ def pick_tile(
 
 @triton.jit
 def locate_rows(tile: tl.tensor, n_rows: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's group, and its rows as a column."""
+    """The group of tile number `tile`, and its row indices within that group, as [BLOCK_ROWS, 1].
+
+    `n_rows` is the number of rows per group. A group's last tile may overhang, so mask with `rows < n_rows`.
+    """
     tiles_per_group = (n_rows - 1) // BLOCK_ROWS + 1
     rows = tile % tiles_per_group * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     return tile // tiles_per_group, rows
@@ -39,13 +55,20 @@ def locate_rows(tile: tl.tensor, n_rows: tl.tensor, BLOCK_ROWS: tl.constexpr) ->
 
 @triton.jit
 def block_columns(block: tl.tensor, BLOCK_N: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    """The block's columns, as a row."""
+    """The column indices of block number `block`, as [1, BLOCK_N] of type `INDEX`.
+
+    The last block may overhang, so mask with `cols < width`.
+    """
     return tl.cast(block, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
 
 
 @triton.jit
 def known_multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """Tells the compiler that `FACTOR` divides `value`. By itself it notices only multiples of 16."""
+    """`value`, which must be a multiple of `FACTOR`, in a form from which the compiler can prove that.
+
+    It serves as `tl.multiple_of` for a stride or size, so that accesses vectorize: by itself, Triton
+    specializes an argument only on divisibility by 16. Any other `value` is rounded to a multiple.
+    """
     return value // FACTOR * FACTOR
 
 

@@ -1,6 +1,7 @@
-"""Sees an op along one dim as rows: every tensor becomes [groups, rows, width], with strides of its own.
+"""Views an op along one dim as rows: every tensor becomes [groups, rows, width], with its own strides.
 
-Two batch axes address a middle dim, a transposed matrix and a slice like `logits[:, :-1]` in place.
+Two batch axes are enough to address a middle dim, a transposed matrix or a slice like `logits[:, :-1]`
+without a copy.
 """
 
 import math
@@ -31,18 +32,19 @@ def wrap_dim(dim: int, ndim: int) -> int:
 
 
 def row_problem(inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.dtype], dim: int) -> Problem:
-    """For tensors that all have one shape. The outputs are contiguous."""
-    read = [TensorInfo.of(tensor) for tensor in inputs.values()]
-    shape = read[0].shape
+    """The problem of an op along `dim`, on tensors of one shape. The outputs are contiguous."""
+    input_infos = [TensorInfo.of(tensor) for tensor in inputs.values()]
+    shape = input_infos[0].shape
     dim = wrap_dim(dim, len(shape))
-    if any(info.shape != shape for info in read):
-        raise RuntimeError(f"{' and '.join(inputs)} must have one shape, not {[info.shape for info in read]}")
-    written = [TensorInfo.dense(shape, dtype) for dtype in outputs.values()]
+    if any(info.shape != shape for info in input_infos):
+        shapes = [info.shape for info in input_infos]
+        raise RuntimeError(f"{' and '.join(inputs)} must have one shape, not {shapes}")
+    output_infos = [TensorInfo.dense(shape, dtype) for dtype in outputs.values()]
 
-    copied = [] if _addressable(read + written, dim) else _not_contiguous(inputs)
+    copied = [] if _addressable(input_infos + output_infos, dim) else _not_contiguous(inputs)
     infos = {name: _as_launched(tensor, name in copied) for name, tensor in inputs.items()}
-    sizes, views = _as_rows(infos | dict(zip(outputs, written, strict=True)), dim, in_order=False)
-    return Problem(sizes=sizes, tensors=views, outputs=tuple(written), copied=tuple(copied))
+    sizes, views = _as_rows(infos | dict(zip(outputs, output_infos, strict=True)), dim, in_order=False)
+    return Problem(sizes=sizes, tensors=views, outputs=tuple(output_infos), copied=tuple(copied))
 
 
 def ordered_problem(
@@ -54,21 +56,23 @@ def ordered_problem(
     last_dims: int = 1,
     **fields: Any,
 ) -> Problem:
-    """Rows in their logical order, so that a flat tensor can hold a value for each.
+    """A problem whose rows keep their logical order, so that a flat tensor can hold one value per row.
 
-    The tensors named in `by_rows` have one shape. A row runs along `dim`, with any stride, or else is the
-    `last_dims`, contiguous. All other tensors are contiguous and flat. `fields` go to the `Problem`.
+    The tensors named in `by_rows` have one shape. A row runs along `dim` with any stride, or else is the
+    contiguous `last_dims`. All other tensors are contiguous and flat. `fields` go to the `Problem`.
     """
     present = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     strided = {name: tensor for name, tensor in present.items() if name in by_rows}
     copied = _not_contiguous({name: tensor for name, tensor in present.items() if name not in by_rows})
     if dim is None:
-        copied += [name for name, tensor in strided.items() if not _ends_contiguous(tensor, last_dims)]
+        copied += [name for name, tensor in strided.items() if not _last_dims_contiguous(tensor, last_dims)]
 
     def layouts() -> dict[str, TensorInfo]:
         infos = {name: _as_launched(tensor, name in copied) for name, tensor in strided.items()}
         infos |= {name: info for name, info in outputs.items() if info and name in by_rows}
-        return infos if dim is not None else {name: _merged(info, last_dims) for name, info in infos.items()}
+        if dim is None:
+            return {name: _flatten_last_dims(info, last_dims) for name, info in infos.items()}
+        return infos
 
     axis = len(next(iter(layouts().values())).shape) - 1 if dim is None else dim
     if not _addressable(list(layouts().values()), axis):
@@ -91,10 +95,10 @@ def elementwise_problem(
     by_rows: Sequence[str],
     **fields: Any,
 ) -> Problem:
-    """Rows as long as the strides allow: one for contiguous tensors, many for halves of a projection."""
+    """Rows as long as the strides allow: one for contiguous tensors, many for chunks of a projection."""
     tensors = [tensor for name in by_rows if (tensor := inputs.get(name)) is not None]
     depths = range(1, tensors[0].dim() + 1)
-    last_dims = max((n for n in depths if all(_ends_contiguous(t, n) for t in tensors)), default=1)
+    last_dims = max((n for n in depths if all(_last_dims_contiguous(t, n) for t in tensors)), default=1)
     return ordered_problem(inputs, outputs, by_rows, last_dims=last_dims, **fields)
 
 
@@ -110,13 +114,13 @@ def _as_launched(tensor: torch.Tensor, is_copied: bool) -> TensorInfo:
     return TensorInfo.dense(tensor.shape, tensor.dtype) if is_copied else TensorInfo.of(tensor)
 
 
-def _ends_contiguous(tensor: torch.Tensor, last_dims: int) -> bool:
+def _last_dims_contiguous(tensor: torch.Tensor, last_dims: int) -> bool:
     shape, strides = tensor.shape[-last_dims:], tensor.stride()[-last_dims:]
     steps = zip(shape, strides, TensorInfo.dense(shape, tensor.dtype).strides, strict=True)
     return tensor.is_contiguous() or all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
-def _merged(info: TensorInfo, last_dims: int) -> TensorInfo:
+def _flatten_last_dims(info: TensorInfo, last_dims: int) -> TensorInfo:
     shape = (*info.shape[:-last_dims], math.prod(info.shape[-last_dims:]))
     return replace(info, shape=shape, strides=(*info.strides[:-last_dims], 1))
 
@@ -130,11 +134,11 @@ def _as_rows(
 ) -> tuple[dict[str, int], dict[str, TensorInfo]]:
     """The sizes, and each tensor's view."""
     batch, shape = _batch_axes(list(infos.values()), dim), next(iter(infos.values())).shape
-    # A tile spans neighbouring rows, so they lie along the axis with the shorter steps in the first input.
+    # A tile spans adjacent rows, so `rows` is the axis with the smaller stride in the first input.
     if not in_order and len(batch) == 2 and 0 < batch[0].strides[0] < batch[1].strides[0]:
         batch.reverse()
-    unit = _Axis(1, (0,) * len(infos))
-    groups, rows = [unit, unit, *batch][-2:]
+    singleton = _Axis(1, (0,) * len(infos))
+    groups, rows = [singleton, singleton, *batch][-2:]
     width = shape[dim] if shape else 1
     views = {
         name: replace(
@@ -148,7 +152,7 @@ def _as_rows(
 
 
 def _batch_axes(infos: list[TensorInfo], dim: int) -> list[_Axis]:
-    """The dims other than `dim`, with neighbours merged wherever every tensor allows it."""
+    """The dims other than `dim`, with adjacent ones coalesced wherever every tensor's strides allow it."""
     axes: list[_Axis] = []
     for index, size in enumerate(infos[0].shape):
         if index == dim or size == 1:

@@ -1,7 +1,8 @@
-"""softmax and log_softmax over contiguous rows. Each vector core takes one unbroken share of the rows.
+"""softmax and log_softmax over contiguous rows. Each vector core takes one contiguous range of the rows.
 
-It works through that share in sub-tiles. A row's last block stays in the unified buffer between the two
-passes, so a row of one block is read once. Whole blocks need no column mask, and so no padding.
+It loops over that range in sub-tiles, with a two-pass online softmax. A row's last block stays in the unified
+buffer (UB) between the passes, so a row of one block is read once. Full blocks need no column mask, and so no
+padding.
 """
 
 from collections.abc import Mapping
@@ -36,11 +37,11 @@ _VARY_WITH_SIZE = ["n_tiles", "n_rows", "last_block"]
 
 
 @triton.jit
-def _share(n_tiles: tl.tensor, INDEX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This core's first tile and its end. The shares differ by at most one tile."""
-    core, each, spare = tl.program_id(0), n_tiles // tl.num_programs(0), n_tiles % tl.num_programs(0)
-    first = tl.cast(core, INDEX) * each + tl.minimum(core, spare)
-    return first, first + each + tl.where(core < spare, 1, 0)
+def _tile_range(n_tiles: tl.tensor, INDEX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This core's range of tiles. The ranges differ in length by at most one."""
+    core, per_core, remainder = tl.program_id(0), n_tiles // tl.num_programs(0), n_tiles % tl.num_programs(0)
+    start = tl.cast(core, INDEX) * per_core + tl.minimum(core, remainder)
+    return start, start + per_core + tl.where(core < remainder, 1, 0)
 
 
 @triton.jit(do_not_specialize=_VARY_WITH_SIZE)
@@ -48,29 +49,29 @@ def core_share_forward(
     x_ptr: tl.tensor, y_ptr: tl.tensor,
     n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor, last_block: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, y_group_stride: tl.tensor, y_row_stride: tl.tensor,
-    LOG: tl.constexpr, WIDE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    LOG: tl.constexpr, MULTI_BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, end = _share(n_tiles, INDEX)
-    tail = block_columns(last_block, BLOCK_N, INDEX)
-    for tile in range(first, end):
+    start, end = _tile_range(n_tiles, INDEX)
+    tail_cols = block_columns(last_block, BLOCK_N, INDEX)
+    for tile in range(start, end):
         group, rows = locate_rows(tile, n_rows, BLOCK_ROWS)
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
         y_rows = y_ptr + group * y_group_stride + rows * y_row_stride
-        peak, total = tl.full([BLOCK_ROWS, 1], LOWEST, tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
-        if WIDE:
+        row_max, sum_exp = tl.full([BLOCK_ROWS, 1], LOWEST, tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
+        if MULTI_BLOCK:
             for block in range(last_block):
                 x = tl.load(x_rows + block_columns(block, BLOCK_N, INDEX), rows < n_rows)
-                peak, total = online_softmax_row_step(as_logits(x, y_ptr), peak, total, 1)
-        in_tail = (rows < n_rows) & (tail < width)
-        kept = as_logits(tl.load(x_rows + tail, in_tail, PADDING), y_ptr)
-        peak, total = online_softmax_row_step(kept, peak, total, 1)
-        tl.store(y_rows + tail, normalize(kept, peak, total, LOG), in_tail)
-        if WIDE:
+                row_max, sum_exp = online_softmax_row_step(as_logits(x, y_ptr), row_max, sum_exp, 1)
+        tail_mask = (rows < n_rows) & (tail_cols < width)
+        tail_x = as_logits(tl.load(x_rows + tail_cols, tail_mask, PADDING), y_ptr)
+        row_max, sum_exp = online_softmax_row_step(tail_x, row_max, sum_exp, 1)
+        tl.store(y_rows + tail_cols, normalize(tail_x, row_max, sum_exp, LOG), tail_mask)
+        if MULTI_BLOCK:
             for block in range(last_block):
                 cols = block_columns(block, BLOCK_N, INDEX)
-                again = as_logits(tl.load(x_rows + cols, rows < n_rows), y_ptr)
-                tl.store(y_rows + cols, normalize(again, peak, total, LOG), rows < n_rows)
+                reloaded = as_logits(tl.load(x_rows + cols, rows < n_rows), y_ptr)
+                tl.store(y_rows + cols, normalize(reloaded, row_max, sum_exp, LOG), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=_VARY_WITH_SIZE)
@@ -79,31 +80,34 @@ def core_share_backward(
     n_tiles: tl.tensor, n_rows: tl.tensor, width: tl.tensor, last_block: tl.tensor,
     dy_group_stride: tl.tensor, dy_row_stride: tl.tensor, y_group_stride: tl.tensor, y_row_stride: tl.tensor,
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor,
-    LOG: tl.constexpr, WIDE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    LOG: tl.constexpr, MULTI_BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, end = _share(n_tiles, INDEX)
-    tail = block_columns(last_block, BLOCK_N, INDEX)
-    for tile in range(first, end):
+    start, end = _tile_range(n_tiles, INDEX)
+    tail_cols = block_columns(last_block, BLOCK_N, INDEX)
+    for tile in range(start, end):
         group, rows = locate_rows(tile, n_rows, BLOCK_ROWS)
         dy_rows = dy_ptr + group * dy_group_stride + rows * dy_row_stride
         y_rows = y_ptr + group * y_group_stride + rows * y_row_stride
         dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
-        in_use, row_sum = rows < n_rows, tl.zeros([BLOCK_ROWS, 1], tl.float32)
-        if WIDE:
+        row_mask, row_sum = rows < n_rows, tl.zeros([BLOCK_ROWS, 1], tl.float32)
+        if MULTI_BLOCK:
             for block in range(last_block):
                 cols = block_columns(block, BLOCK_N, INDEX)
-                terms = gradient_terms(tl.load(dy_rows + cols, in_use), tl.load(y_rows + cols, in_use), LOG)
+                terms = gradient_terms(
+                    tl.load(dy_rows + cols, row_mask), tl.load(y_rows + cols, row_mask), LOG
+                )
                 row_sum += tl.sum(terms, 1, keep_dims=True)
-        in_tail = in_use & (tail < width)
-        kept_dy, kept_y = tl.load(dy_rows + tail, in_tail, 0.0), tl.load(y_rows + tail, in_tail, 0.0)
-        row_sum += tl.sum(gradient_terms(kept_dy, kept_y, LOG), 1, keep_dims=True)
-        tl.store(dx_rows + tail, input_gradient(kept_dy, kept_y, row_sum, LOG), in_tail)
-        if WIDE:
+        tail_mask = row_mask & (tail_cols < width)
+        tail_dy = tl.load(dy_rows + tail_cols, tail_mask, 0.0)
+        tail_y = tl.load(y_rows + tail_cols, tail_mask, 0.0)
+        row_sum += tl.sum(gradient_terms(tail_dy, tail_y, LOG), 1, keep_dims=True)
+        tl.store(dx_rows + tail_cols, input_gradient(tail_dy, tail_y, row_sum, LOG), tail_mask)
+        if MULTI_BLOCK:
             for block in range(last_block):
                 cols = block_columns(block, BLOCK_N, INDEX)
-                dy, y = tl.load(dy_rows + cols, in_use), tl.load(y_rows + cols, in_use)
-                tl.store(dx_rows + cols, input_gradient(dy, y, row_sum, LOG), in_use)
+                dy, y = tl.load(dy_rows + cols, row_mask), tl.load(y_rows + cols, row_mask)
+                tl.store(dx_rows + cols, input_gradient(dy, y, row_sum, LOG), row_mask)
 
 
 class CoreShare(Schedule):
@@ -147,6 +151,6 @@ class CoreShare(Schedule):
             **row_arguments(launch),
             **loop_args,
             last_block=last_block,
-            WIDE=last_block > 0,
+            MULTI_BLOCK=last_block > 0,
             LOG=is_log(launch),
         )

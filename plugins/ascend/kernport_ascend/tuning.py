@@ -1,4 +1,4 @@
-"""The table, and one pruner that fits every kernel to the unified buffer."""
+"""The table, and one pruner that fits every kernel to the unified buffer (UB)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ ONE_CORE = 1
 """As `num_warps`: a vector core has no warps."""
 
 ALIGNMENT_BYTES = 32
-_FLOATS_A_BLOCK = ALIGNMENT_BYTES // 4
-# The planner also keeps masks, indices and the scratch of reductions, which no footprint counts.
-_WITH_MASKS = 1.5
-# A row's maximum or its mask each take a whole block. A row with stored statistics has twice as many such.
-_BYTES_A_ROW = 16 * ALIGNMENT_BYTES
+_FLOATS_PER_BLOCK = ALIGNMENT_BYTES // 4
+# The compiler's memory planner also keeps masks, indices and reduction scratch, which no footprint counts.
+_PLANNER_OVERHEAD = 1.5
+# Each per-row value, such as a max or a mask, takes a whole block. Stored statistics double their number.
+_BYTES_PER_ROW = 16 * ALIGNMENT_BYTES
 _L0C_BYTES = 128 * 1024
 
 
@@ -27,7 +27,7 @@ def table(soc: str) -> Mapping[str, Sequence[Config]]:
 
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
-    return fill_scratchpad(launch, configs, _made_legal, alignment_bytes=ALIGNMENT_BYTES, fits=fits)
+    return fill_scratchpad(launch, configs, _legalize, alignment_bytes=ALIGNMENT_BYTES, fits=fits)
 
 
 def fits(launch: Launch, config: Config) -> bool:
@@ -37,37 +37,40 @@ def fits(launch: Launch, config: Config) -> bool:
 
 
 def _fits_cube(launch: Launch, config: Config) -> bool:
-    """A cube core reads its operands into L1 in either order, and sums in L0C. What else the kernel
-    computes is shared between the unified buffers of its two vector cores."""
+    """A cube core reads its operands into L1, transposed or not, and accumulates in L0C.
+
+    The rest of the kernel, such as the epilogue, is split between the unified buffers of its two vector
+    cores.
+    """
     footprint = launch.footprint(config)
     return (
         4 * launch.tile_elements(config) <= _L0C_BYTES
-        and _WITH_MASKS * (footprint.held + footprint.temporary) <= launch.profile.budget_bytes
+        and _PLANNER_OVERHEAD * (footprint.held + footprint.temporary) <= launch.profile.budget_bytes
         and launch.fits_on_chip(config)
     )
 
 
 def buffer_bytes(launch: Launch, config: Config) -> int:
-    """The kernel's own account, with what Ascend's planner adds to it."""
+    """The kernel's UB usage: its own footprint, and what Ascend's memory planner adds to it."""
     footprint, (*outer, last) = launch.footprint(config), launch.tile(config)
-    computed = _WITH_MASKS * (footprint.held + footprint.temporary)
+    computed = _PLANNER_OVERHEAD * (footprint.held + footprint.temporary)
     moved = (config.num_stages or 1) * footprint.loaded
     has_statistics = "stats" in launch.tensors
     # Each run of a tile is padded to whole blocks, and along a stride each element is a run. In a square
     # tile, the planner takes the statistics' stride for the tile's.
     run = 1 if _is_strided(launch) or (has_statistics and last in outer) else last
-    computed *= max(1, _FLOATS_A_BLOCK / run)
+    computed *= max(1, _FLOATS_PER_BLOCK / run)
     moved *= max(1, launch.elements_in(ALIGNMENT_BYTES) // run)
-    return int(computed) + moved + _BYTES_A_ROW * (1 + has_statistics) * math.prod(outer)
+    return int(computed) + moved + _BYTES_PER_ROW * (1 + has_statistics) * math.prod(outer)
 
 
 def _is_strided(launch: Launch) -> bool:
     strides = [info.strides for info in launch.tensors.values() if info and info.strides]
-    # A product's tile turns to follow a transposed matrix.
-    return any(of_one[-1] > 1 and not ("depth" in launch.sizes and 1 in of_one) for of_one in strides)
+    # A GEMM's tile is transposed along with its operand, so that stays contiguous.
+    return any(stride[-1] > 1 and not ("depth" in launch.sizes and 1 in stride) for stride in strides)
 
 
-def _made_legal(launch: Launch, config: Config) -> Config:
-    """One program a vector core, which loops over its tiles. Two stages stand for double buffering."""
+def _legalize(launch: Launch, config: Config) -> Config:
+    """One persistent program per vector core. Two stages stand for double buffering."""
     stages = min(config.num_stages or 2, 2) if launch.footprint(config).loaded else 1
     return replace(config.with_meta(PROGRAMS_PER_CORE=1), num_warps=ONE_CORE, num_stages=stages, options={})

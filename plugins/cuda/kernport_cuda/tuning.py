@@ -23,12 +23,12 @@ def table(arch: str) -> Mapping[str, Sequence[Config]]:
 
 
 def choose_warps(launch: Launch, config: Config) -> int:
-    """As few warps as keep memory busy: each further one adds shuffles and barriers to a reduction."""
+    """As few warps as saturate the bandwidth: each further one adds shuffles and barriers to a reduction."""
     if _reduces_across_strides(launch):
         # A thread has a whole vector of rows to reduce, so it should hold much of each: 64 registers' worth.
         threads = launch.footprint(config).held // 256
-    elif _is_fold(launch, config):
-        # It keeps a state for each element, and unrolls its loop: one vector a thread is enough.
+    elif _is_unrolled_reduction(launch, config):
+        # It has an accumulator per element and an unrolled loop, so one vector per thread is enough.
         threads = launch.footprint(config).loaded // config.meta["UNROLL"] // 16
     elif launch.kernel.op == "mv":  # each thread should have several vectors of the matrix in flight
         threads = 32 if launch.tile_elements(config) * launch.dtypes[0].itemsize <= 4096 else 128
@@ -37,7 +37,7 @@ def choose_warps(launch: Launch, config: Config) -> int:
     else:
         elements = launch.tile_elements(config)
         threads = elements // (16 if elements <= 8192 else 32)
-        if launch.kernel.name.endswith("_take"):  # each load waits for its index, which more threads hide
+        if launch.kernel.name.endswith("_take"):  # more threads hide the latency of dependent loads
             threads = max(threads, 128)
     return _legal_warps(launch, config, threads // launch.profile.warp_size)
 
@@ -45,7 +45,7 @@ def choose_warps(launch: Launch, config: Config) -> int:
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit registers and shared memory. If none does, shrink them until they do."""
     fitting = [
-        _with_loads_ahead(launch, _uncrowded(launch, config))
+        _with_loads_in_flight(launch, _with_capped_occupancy(launch, config))
         for config in keep_or_shrink(launch, configs, _fits)
     ]
     fitting = [*(pipelined for config in fitting if (pipelined := _pipelined(launch, config))), *fitting]
@@ -59,20 +59,24 @@ def _reduces_across_strides(launch: Launch) -> bool:
     )
 
 
-def _is_fold(launch: Launch, config: Config) -> bool:
+def _is_unrolled_reduction(launch: Launch, config: Config) -> bool:
     return "UNROLL" in config.meta and not launch.kernel.backward
 
 
-def _with_loads_ahead(launch: Launch, config: Config) -> Config:
-    """Left to itself, ptxas saves registers by issuing a fold's loads one after the other."""
-    # Single elements, or the sixteen states of a vector of bytes, would spill.
-    if not _is_fold(launch, config) or config.meta["UNROLL"] < 4 or launch.scalars["itemsize"] == 1:
+def _with_loads_in_flight(launch: Launch, config: Config) -> Config:
+    """Without `maxnreg`, ptxas saves registers by serializing the loads of an unrolled reduction."""
+    # Scalar loads, or the sixteen accumulators of a vector of bytes, would spill.
+    if (
+        not _is_unrolled_reduction(launch, config)
+        or config.meta["UNROLL"] < 4
+        or launch.scalars["itemsize"] == 1
+    ):
         return config
     return replace(config, options={"maxnreg": FOLD_REGISTERS, **config.options})
 
 
-def _uncrowded(launch: Launch, config: Config) -> Config:
-    """Programs that prefetch share an SM only until memory is kept busy. More would add to the tail."""
+def _with_capped_occupancy(launch: Launch, config: Config) -> Config:
+    """Pipelined programs share an SM only up to `BYTES_IN_FLIGHT`. More would add to the tail effect."""
     if (config.num_stages or 1) < 3 or config.meta.get("PROGRAMS_PER_CORE", 0) < 2:
         return config
     enough = max(1, BYTES_IN_FLIGHT // max(1, launch.pipeline_bytes(config)))
@@ -80,11 +84,11 @@ def _uncrowded(launch: Launch, config: Config) -> Config:
 
 
 def _pipelined(launch: Launch, config: Config) -> Config | None:
-    """A tile that fills an SM has no neighbour to hide its reductions, so it prefetches the next tiles."""
+    """A tile that fills an SM has no other program to hide its reductions, so it is software-pipelined."""
     profile = launch.profile
     can_loop = config.meta.get("PROGRAMS_PER_CORE") == 0 and config.num_stages is None
     fills_sm = launch.footprint(config).held >= profile.register_bytes // 2
-    # Asynchronous copies lose to plain loads where the tile's runs straddle sectors.
+    # Asynchronous copies are slower than plain loads where the tile's rows straddle 32-byte sectors.
     infos = [info for info in launch.tensors.values() if info and info.strides]
     aligned = all(info.aligned and info.strides[-1] % 32 == 0 for info in infos)
     if not (profile.arch == "sm_90" and can_loop and fills_sm and aligned):

@@ -1,7 +1,7 @@
-"""Tiles of rows, dealt out evenly to one program a core.
+"""Tiles of rows, balanced evenly over one persistent program per core.
 
-A tile's second axis always runs along memory, so that it moves as whole runs. `AXIS` is the one that a row
-lies along: 1 for the inner dim, and 0 for a non-inner one, where neighbours in memory are different rows.
+A tile's second axis is always the contiguous one, so that it moves in contiguous runs. `AXIS` is the axis
+along which a row lies: 1 for the inner dim, and 0 for a non-inner one, whose rows are interleaved in memory.
 """
 
 from typing import Any
@@ -23,23 +23,23 @@ def locate_tile(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The tile's group, its rows, and their mask. Only `tile_rows` of its `BLOCK_ROWS` are in use."""
     index = tl.cast(tile, INDEX)
-    first = index % tiles_per_group * tile_rows
-    rows = tl.expand_dims(first + tl.arange(0, BLOCK_ROWS), AXIS)
-    return index // tiles_per_group, rows, rows < tl.minimum(first + tile_rows, n_rows)
+    start = index % tiles_per_group * tile_rows
+    rows = tl.expand_dims(start + tl.arange(0, BLOCK_ROWS), AXIS)
+    return index // tiles_per_group, rows, rows < tl.minimum(start + tile_rows, n_rows)
 
 
 @triton.jit
 def columns_from(
-    first: tl.tensor, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr
+    start: tl.tensor, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
-    return tl.expand_dims(tl.cast(first, INDEX) + tl.arange(0, BLOCK_N), 1 - AXIS)
+    return tl.expand_dims(tl.cast(start, INDEX) + tl.arange(0, BLOCK_N), 1 - AXIS)
 
 
 class PerCore(Schedule):
-    """What the schedules on these tiles share. Their configs have `BLOCK_ROWS` and `BLOCK_N`."""
+    """The base of the schedules on these tiles. Their configs have `BLOCK_ROWS` and `BLOCK_N`."""
 
     inner: bool | None = None
-    """The only kind of dim that it takes, or None for both."""
+    """Whether it accepts only the inner dim, or only a non-inner one. None accepts both."""
 
     def cannot(self, launch: Launch) -> str | None:
         if self.inner == rows_interleave(launch):
@@ -55,34 +55,34 @@ class PerCore(Schedule):
 
 
 def aligned_tile(launch: Launch) -> tuple[int, int]:
-    """The rows and columns of one aligned run."""
+    """The rows and columns of the smallest tile: one aligned run along memory."""
     return (aligned_extent(launch), 1) if rows_interleave(launch) else (1, aligned_extent(launch))
 
 
 def min_elements_per_core(launch: Launch) -> int:
-    """The fewest elements that are worth a core's while: 4096, with an MLU590's NRAM."""
+    """The least work that is worth another core: 4096 elements, with an MLU590's NRAM."""
     return max(1, launch.profile.on_chip_bytes // 128)
 
 
 def count_programs(launch: Launch, config: Config) -> int:
-    """One for each core, or for each cluster, as far as there is work for them."""
+    """One program per core, or per cluster, as far as there is work for them."""
     profile = launch.profile
-    shares = ceil_div(count_rows(launch) * launch.sizes["width"], min_elements_per_core(launch))
-    wanted = max(shares, count_tiles(launch, config.meta["BLOCK_ROWS"]))
+    worthwhile = ceil_div(count_rows(launch) * launch.sizes["width"], min_elements_per_core(launch))
+    wanted = max(worthwhile, count_tiles(launch, config.meta["BLOCK_ROWS"]))
     return min(wanted, max(1, profile.cores // (config.num_warps or 1)), profile.max_flat_grid)
 
 
 def balanced_grid(launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
     """The grid, and the arguments for `locate_tile` and the strides.
 
-    Tiles of a power of two of rows rarely divide evenly among 48 cores. So each is filled only as far as
-    gives every core the same number of them.
+    Tiles with a power of two of rows rarely divide evenly among 48 cores. So each tile is only partly filled,
+    with `tile_rows` rows, such that every core gets the same number of tiles.
     """
     groups, rows = launch.sizes["groups"], launch.sizes["rows"]
     programs, block_rows = count_programs(launch, config), config.meta["BLOCK_ROWS"]
-    loop_args = ceil_div(count_tiles(launch, block_rows), programs)
+    tiles_per_program = ceil_div(count_tiles(launch, block_rows), programs)
     step = min(aligned_tile(launch)[0], block_rows)
-    tile_rows = step * ceil_div(rows, step * (loop_args * programs // groups))
+    tile_rows = step * ceil_div(rows, step * (tiles_per_program * programs // groups))
     tiles_per_group = ceil_div(rows, tile_rows)
     n_tiles = groups * tiles_per_group
     arguments = {"n_tiles": n_tiles, "tiles_per_group": tiles_per_group, "tile_rows": tile_rows}

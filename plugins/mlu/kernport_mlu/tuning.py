@@ -27,16 +27,16 @@ def aligned_extent(launch: Launch) -> int:
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Each config grown to fill NRAM; then, in case the compiler rejects those, smaller ones."""
-    return fill_scratchpad(launch, configs, _made_legal, alignment_bytes=ALIGNMENT_BYTES)
+    return fill_scratchpad(launch, configs, _legalize, alignment_bytes=ALIGNMENT_BYTES)
 
 
-def _made_legal(launch: Launch, config: Config) -> Config:
-    """Warps as the compiler would round them, and known options."""
+def _legalize(launch: Launch, config: Config) -> Config:
+    """`num_warps` as the compiler would round it, and only the options that it knows."""
     # A sort gives 64-bit positions even for 32-bit indices.
-    has_wide_values = any(dtype.itemsize == 8 for dtype in launch.dtypes) or "slices" in launch.scalars
-    wide = {"enable_soft_i64": True} if launch.needs_int64 or has_wide_values else {}
+    has_64_bit_values = any(dtype.itemsize == 8 for dtype in launch.dtypes) or "slices" in launch.scalars
+    int64_options = {"enable_soft_i64": True} if launch.needs_int64 or has_64_bit_values else {}
     known = launch.profile.launch_options
-    options = {key: value for key, value in {**config.options, **wide}.items() if key in known}
+    options = {key: value for key, value in {**config.options, **int64_options}.items() if key in known}
     has_loop = launch.footprint(config).loaded > 0
     return replace(
         config,

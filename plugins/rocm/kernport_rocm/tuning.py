@@ -9,12 +9,13 @@ from kernport import Config, DeviceProfile, Launch, ceil_div
 from kernport.tuning import keep_or_shrink, legal_warps, load_layers
 from kernport_rocm.devices import SIMDS_PER_CU
 
-# Of the VGPRs, for what is held across a reduction, and with its temporaries. Beyond these, LLVM spills.
+# The fraction of the VGPRs for what is live across a reduction, without and with its temporaries.
+# Beyond these, LLVM spills.
 _HELD_SHARE = 0.5
 _TILE_SHARE = 0.75
 _MAX_VGPRS_PER_LANE = 256
 _ELEMENTS_PER_LANE = 16
-_MATRIX_OPTIONS = ("matrix_instr_nonkdim", "kpack")
+_MFMA_OPTIONS = ("matrix_instr_nonkdim", "kpack")
 
 _legal_warps = partial(legal_warps, held_registers=int(_HELD_SHARE * _MAX_VGPRS_PER_LANE))
 
@@ -25,18 +26,18 @@ def table(arch: str) -> Mapping[str, Sequence[Config]]:
 
 
 def choose_warps(launch: Launch, config: Config) -> int:
-    """Two 16-byte loads a lane, within a workgroup: 16 waves of 64 lanes, or 32 of 32."""
+    """Two 16-byte loads per lane, within a workgroup: 16 waves of 64 lanes, or 32 of 32."""
     wanted = launch.tile_elements(config) // (_ELEMENTS_PER_LANE * launch.profile.warp_size)
     return _legal_warps(launch, config, wanted)
 
 
 def prune(launch: Launch, configs: Sequence[Config]) -> list[Config]:
     """Keep the configs that fit VGPRs and LDS, or else shrink them, with only the options that apply."""
-    # AMD advises two stages around a matrix product, and none elsewhere.
+    # AMD advises two pipeline stages for a GEMM, and none elsewhere.
     stages = 2 if launch.kernel.uses_dot else 1
     staged = [replace(config, num_stages=config.num_stages or stages) for config in configs]
     fitting = keep_or_shrink(launch, staged, fits)
-    return list(dict.fromkeys(_made_legal(launch, config) for config in fitting))
+    return list(dict.fromkeys(_legalize(launch, config) for config in fitting))
 
 
 def fits(launch: Launch, config: Config) -> bool:
@@ -49,7 +50,7 @@ def fits(launch: Launch, config: Config) -> bool:
     )
 
 
-def _made_legal(launch: Launch, config: Config) -> Config:
+def _legalize(launch: Launch, config: Config) -> Config:
     if config.num_warps is not None:
         config = replace(config, num_warps=_legal_warps(launch, config, config.num_warps))
     options = {key: value for key, value in config.options.items() if _applies(launch, config, key)}
@@ -59,12 +60,12 @@ def _made_legal(launch: Launch, config: Config) -> Config:
 def _applies(launch: Launch, config: Config, option: str) -> bool:
     if option not in launch.profile.launch_options:
         return False
-    if option in _MATRIX_OPTIONS:
+    if option in _MFMA_OPTIONS:
         return launch.kernel.uses_dot
-    return option != "waves_per_eu" or _can_occupy(launch, config, config.options[option])
+    return option != "waves_per_eu" or _allows_occupancy(launch, config, config.options[option])
 
 
-def _can_occupy(launch: Launch, config: Config, waves_per_simd: int) -> bool:
+def _allows_occupancy(launch: Launch, config: Config, waves_per_simd: int) -> bool:
     """`waves_per_eu` fixes the occupancy: it must admit one workgroup, and leave the tile its VGPRs."""
     warps = config.num_warps or choose_warps(launch, config)
     if not ceil_div(warps, SIMDS_PER_CU) <= waves_per_simd <= _max_waves_per_simd(launch.profile):

@@ -1,4 +1,8 @@
-"""swiglu and geglu, in one pass each way."""
+"""Fused swiglu and geglu, as one elementwise pass in each direction.
+
+The forward reads two tensors and writes one. The backward recomputes the activation, so it reads three and
+writes two.
+"""
 
 import triton
 import triton.language as tl
@@ -62,16 +66,16 @@ def gated_backward(
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             mask &= rows < n_rows
-            at = dense_starts(index, width, VECTOR, PEEL) + cols
+            offsets = dense_starts(index, width, VECTOR, PEEL) + cols
             dy, gate = load_wide(dy_rows + cols, mask), load_wide(gate_rows + cols, mask)
             share, slope = share_and_slope(gate, ACTIVATION)
             up = load_wide(up_rows + cols, mask)  # the compiler drops it if only `dup` is wanted
             if dgate_ptr is not None:
-                tl.store(dgate_ptr + at, dy * up * (share + gate * slope), mask)
+                tl.store(dgate_ptr + offsets, dy * up * (share + gate * slope), mask)
             if y_ptr is not None:
-                tl.store(y_ptr + at, gate * share * up, mask)
+                tl.store(y_ptr + offsets, gate * share * up, mask)
             if dup_ptr is not None:
-                tl.store(dup_ptr + at, dy * gate * share, mask)
+                tl.store(dup_ptr + offsets, dy * gate * share, mask)
 
 
 class Gated(Blockwise):

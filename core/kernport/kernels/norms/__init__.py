@@ -1,1 +1,1 @@
-"""layer_norm, rms_norm and add_rms_norm: one module a schedule, each serving all three in both directions."""
+"""layer_norm, rms_norm and add_rms_norm. Each schedule serves all three, forward and backward."""

@@ -1,4 +1,4 @@
-"""The host side that every schedule of the norms shares."""
+"""The host side that all schedules of the norms share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,24 +10,22 @@ from kernport.kernels.partial_sums import bind_reduce_columns
 from kernport.kernels.rows import all_tensors, row_arguments
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
-__all__ = ["bind_parameter_sums", "count_parameters", "count_sums", "norm_arguments"]
-
-_SUMS = ("dweight", "dbias")
+_PARAMETER_GRADS = ("dweight", "dbias")
 
 
 def norm_arguments(launch: Launch) -> dict[str, Any]:
-    """`row_arguments`, the call's scalars, `SUMS_WEIGHT`, `SUMS_BIAS`, `RECENTERS` and `VECTOR`."""
-    weight, bias = (launch.tensors.get(name) is not None for name in _SUMS)
-    # A constant row shows any rounding of its mean. A half type leaves float32 the bits to sum one exactly.
-    most_exact = torch.finfo(launch.tensor("x").dtype).eps / torch.finfo(torch.float32).eps
-    recenters = launch.scalars["CENTERS"] and launch.sizes["width"] > most_exact
-    flags = {"SUMS_WEIGHT": weight, "SUMS_BIAS": bias, "RECENTERS": recenters}
+    """`row_arguments`, the call's scalars, `NEEDS_DWEIGHT`, `NEEDS_DBIAS`, `CORRECT_MEAN` and `VECTOR`."""
+    weight, bias = (launch.tensors.get(name) is not None for name in _PARAMETER_GRADS)
+    # A constant row shows any rounding of its mean. fp32 sums a short row of fp16 or bf16 exactly.
+    max_exact_width = torch.finfo(launch.tensor("x").dtype).eps / torch.finfo(torch.float32).eps
+    corrects_mean = launch.scalars["CENTERS"] and launch.sizes["width"] > max_exact_width
+    flags = {"NEEDS_DWEIGHT": weight, "NEEDS_DBIAS": bias, "CORRECT_MEAN": corrects_mean}
     return {**row_arguments(launch), **launch.scalars, **flags, "VECTOR": common_vector(launch)}
 
 
-def count_sums(launch: Launch) -> int:
+def count_parameter_grads(launch: Launch) -> int:
     """How many of the parameters need a gradient."""
-    return sum(launch.tensors.get(name) is not None for name in _SUMS)
+    return sum(launch.tensors.get(name) is not None for name in _PARAMETER_GRADS)
 
 
 def count_parameters(launch: Launch) -> int:
@@ -35,32 +33,34 @@ def count_parameters(launch: Launch) -> int:
     return sum(launch.tensors.get(name) is not None for name in ("weight", "bias"))
 
 
-def bind_parameter_sums(
+def bind_parameter_grads(
     launch: Launch,
     config: Config,
     bind: Bind,
-    n_parts: int,
+    n_partials: int,
     bind_backward: Callable[[list[TensorInfo | None]], Runner],
 ) -> Runner:
-    """A backward's runner, from that of a kernel which leaves `n_parts` parts of the parameters' gradients.
+    """A backward's runner: a kernel that writes partials of `dweight` and `dbias`, and then their reduction.
 
-    That kernel's tensors are the stage's inputs, `dx`, and the parts or None.
+    `bind_backward` binds that kernel. Its tensors are the stage's inputs, `dx`, and the `n_partials` partials
+    or None.
     """
     *others, dweight, dbias = all_tensors(launch)
-    sums = [info for info in (dweight, dbias) if info]
-    if not sums:
+    grads = [info for info in (dweight, dbias) if info]
+    if not grads:
         backward = bind_backward([*others, None])
-        return lambda *tensors: backward(*tensors[:-1])
-    layout = TensorInfo.dense([n_parts, len(sums), launch.sizes["width"]], torch.float32)
-    backward, finish = (
-        bind_backward([*others, layout]),
-        bind_reduce_columns(launch, config, bind, layout, sums),
-    )
-    allocate, in_order = bind.allocator(layout), dweight is not None
+        return lambda dy, dsum, x, weight, stats, dx, *_: backward(dy, dsum, x, weight, stats, dx, None)
+    layout = TensorInfo.dense([n_partials, len(grads), launch.sizes["width"]], torch.float32)
+    backward = bind_backward([*others, layout])
+    reduce = bind_reduce_columns(launch, config, bind, layout, grads)
+    allocate = bind.allocator(layout)
 
-    def run(*tensors: Any) -> None:
-        parts = allocate()
-        backward(*tensors[:-2], parts)
-        finish(parts, *(tensors[-2:] if in_order else (tensors[-1], None)))
+    def run(dy: Any, dsum: Any, x: Any, weight: Any, stats: Any, dx: Any, dweight: Any, dbias: Any) -> None:
+        partials = allocate()
+        backward(dy, dsum, x, weight, stats, dx, partials)
+        if dweight is None:
+            reduce(partials, dbias, None)
+        else:
+            reduce(partials, dweight, dbias)
 
     return run

@@ -1,4 +1,8 @@
-"""rope, for q and k in one launch. A tile is some tokens of some heads, and one block of each half."""
+"""RoPE (rotate-half) for q and k in one launch: each element is read once and written once.
+
+A tile is [tokens, heads, one block of each half of the head dim], so its heads share one load of cos and sin.
+The backward is the same kernel with the `TRANSPOSED` rotation.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,12 +22,12 @@ _MAX_HEADS = 8
 
 
 @triton.jit
-def _starts(
-    sample: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
+def _offsets(
+    batch: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     return (
-        sample * known_multiple(batch_stride, VECTOR)
+        batch * known_multiple(batch_stride, VECTOR)
         + heads * known_multiple(head_stride, VECTOR)
         + tokens * known_multiple(token_stride, VECTOR)
     )
@@ -31,17 +35,17 @@ def _starts(
 
 @triton.jit
 def _rotate(
-    source: tl.tensor, result: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    x_ptrs: tl.tensor, out_ptrs: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     table_mask: tl.tensor, half: tl.tensor, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The pointers are to the first halves."""
-    first, second = load_wide(source, mask), load_wide(source + half, mask)
-    cos_first, cos_second = load_wide(cos, table_mask), load_wide(cos + half, table_mask)
-    sin_first, sin_second = load_wide(sin, table_mask), load_wide(sin + half, table_mask)
+    """The pointers are to the first half of each head."""
+    x1, x2 = load_wide(x_ptrs, mask), load_wide(x_ptrs + half, mask)
+    cos1, cos2 = load_wide(cos, table_mask), load_wide(cos + half, table_mask)
+    sin1, sin2 = load_wide(sin, table_mask), load_wide(sin + half, table_mask)
     if TRANSPOSED:
-        sin_first, sin_second = -sin_second, -sin_first
-    tl.store(result, first * cos_first - second * sin_first, mask)
-    tl.store(result + half, second * cos_second + first * sin_second, mask)
+        sin1, sin2 = -sin2, -sin1
+    tl.store(out_ptrs, x1 * cos1 - x2 * sin1, mask)
+    tl.store(out_ptrs + half, x2 * cos2 + x1 * sin2, mask)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "token_blocks", "n_tokens"])
@@ -57,7 +61,7 @@ def rotary(
     k_out_batch_stride: tl.tensor, k_out_head_stride: tl.tensor, k_out_token_stride: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, TRANSPOSED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPREADS_TABLES: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    BROADCAST_TABLES: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMN_BLOCKS: tl.constexpr = (HALF + BLOCK_N - 1) // BLOCK_N
     Q_BLOCKS: tl.constexpr = (Q_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -65,31 +69,31 @@ def rotary(
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, TRANSPOSED, INDEX)
         cols = tile % COLUMN_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)[None, None, :]
-        head_block, stretch = tile // COLUMN_BLOCKS % HEAD_BLOCKS, tile // (COLUMN_BLOCKS * HEAD_BLOCKS)
-        sample = stretch // token_blocks
-        tokens = stretch % token_blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
+        head_block, token_tile = tile // COLUMN_BLOCKS % HEAD_BLOCKS, tile // (COLUMN_BLOCKS * HEAD_BLOCKS)
+        batch = token_tile // token_blocks
+        tokens = token_tile % token_blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
         heads = head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
-        in_use = (tokens < n_tokens) & (cols < HALF)
-        cos = cos_ptr + _starts(sample, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR) + cols
-        sin = sin_ptr + _starts(sample, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR) + cols
-        if SPREADS_TABLES:  # a thread then loads its own entries, rather than get them through shared memory
+        table_mask = (tokens < n_tokens) & (cols < HALF)
+        cos = cos_ptr + _offsets(batch, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR) + cols
+        sin = sin_ptr + _offsets(batch, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR) + cols
+        if BROADCAST_TABLES:  # each thread loads its own entries, so none go through shared memory
             cos, sin = cos + 0 * heads, sin + 0 * heads
         if head_block < Q_BLOCKS:
-            at = _starts(sample, heads, tokens, q_batch_stride, q_head_stride, q_token_stride, VECTOR)
-            to = _starts(
-                sample, heads, tokens, q_out_batch_stride, q_out_head_stride, q_out_token_stride, VECTOR
+            src = _offsets(batch, heads, tokens, q_batch_stride, q_head_stride, q_token_stride, VECTOR)
+            dst = _offsets(
+                batch, heads, tokens, q_out_batch_stride, q_out_head_stride, q_out_token_stride, VECTOR
             )
-            mask = in_use & (heads < Q_HEADS)
-            _rotate(q_ptr + at + cols, q_out_ptr + to + cols, mask, cos, sin, in_use, HALF, TRANSPOSED)
+            mask = table_mask & (heads < Q_HEADS)
+            _rotate(q_ptr + src + cols, q_out_ptr + dst + cols, mask, cos, sin, table_mask, HALF, TRANSPOSED)
         else:
-            # Not from the heads above: some compilers cannot bound an axis by a difference of tiles.
+            # Not derived from `heads`: some compilers cannot bound an axis by a difference of tiles.
             heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
-            at = _starts(sample, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
-            to = _starts(
-                sample, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR
+            src = _offsets(batch, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
+            dst = _offsets(
+                batch, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR
             )
-            mask = in_use & (heads < K_HEADS)
-            _rotate(k_ptr + at + cols, k_out_ptr + to + cols, mask, cos, sin, in_use, HALF, TRANSPOSED)
+            mask = table_mask & (heads < K_HEADS)
+            _rotate(k_ptr + src + cols, k_out_ptr + dst + cols, mask, cos, sin, table_mask, HALF, TRANSPOSED)
 
 
 class Rotary(Schedule):
@@ -146,7 +150,7 @@ class Rotary(Schedule):
             K_HEADS=sizes["k_heads"],
             HALF=sizes["half"],
             TRANSPOSED=launch.kernel.backward,
-            SPREADS_TABLES=launch.memory_model.has_threads,
+            BROADCAST_TABLES=launch.memory_model.has_threads,
             VECTOR=math.gcd(8, *strides.values()),
             INDEX=index_type(launch),
         )

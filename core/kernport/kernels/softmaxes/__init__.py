@@ -1,1 +1,1 @@
-"""softmax and log_softmax: one module a schedule, each serving both ops in both directions."""
+"""softmax and log_softmax. Each schedule serves both ops, forward and backward."""

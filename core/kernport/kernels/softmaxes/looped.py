@@ -1,16 +1,19 @@
-"""A program walks its rows twice: once for a running maximum and sum, once to write."""
+"""Two-pass online softmax: one pass over the rows for the max and sum of exp, and one to write.
+
+Each element is read twice, the second time from the cache if it is still there, and written once.
+"""
 
 import triton
 import triton.language as tl
 
 from kernport.kernels.rows import row_arguments, row_tensors, tile_grid
 from kernport.kernels.softmaxes.formulas import is_log
-from kernport.kernels.softmaxes.sweeps import (
-    Swept,
-    sweep_gradient,
-    sweep_gradient_sum,
-    sweep_output,
-    sweep_statistics,
+from kernport.kernels.softmaxes.two_pass import (
+    TwoPass,
+    online_statistics,
+    sum_gradient_terms,
+    write_gradient,
+    write_output,
 )
 from kernport.kernels.tiles import count_turns, locate_rows, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
@@ -30,12 +33,12 @@ def looped_forward(
         group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
         x_rows = x_ptr + (group * x_group_stride + rows * x_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
-        peak, total = sweep_statistics(
+        row_max, sum_exp = online_statistics(
             x_rows, x_col_stride, y_ptr, rows < n_rows, width, 0, n_blocks,
             BLOCK_ROWS, BLOCK_N, INDEX, CACHE_HINTS,
         )  # fmt: skip
-        sweep_output(
-            x_rows, x_col_stride, y_rows, y_col_stride, peak, total, rows < n_rows, width, 0, n_blocks,
+        write_output(
+            x_rows, x_col_stride, y_rows, y_col_stride, row_max, sum_exp, rows < n_rows, width, 0, n_blocks,
             LOG, BLOCK_N, INDEX, CACHE_HINTS,
         )  # fmt: skip
 
@@ -55,18 +58,18 @@ def looped_backward(
         dy_rows = dy_ptr + (group * dy_group_stride + rows * dy_row_stride)
         y_rows = y_ptr + (group * y_group_stride + rows * y_row_stride)
         dx_rows = dx_ptr + (group * dx_group_stride + rows * dx_row_stride)
-        row_sum = sweep_gradient_sum(
+        row_sum = sum_gradient_terms(
             dy_rows, dy_col_stride, y_rows, y_col_stride, rows < n_rows, width, 0, n_blocks,
             LOG, BLOCK_ROWS, BLOCK_N, INDEX, CACHE_HINTS,
         )  # fmt: skip
-        sweep_gradient(
+        write_gradient(
             dy_rows, dy_col_stride, y_rows, y_col_stride, dx_rows, dx_col_stride, row_sum,
             rows < n_rows, width, 0, n_blocks, LOG, BLOCK_N, INDEX, CACHE_HINTS,
         )  # fmt: skip
 
 
-class Looped(Swept):
-    """Takes any call, so it comes last."""
+class Looped(TwoPass):
+    """The fallback: it accepts any call, so it comes last."""
 
     tile_elements = 16384
     run_bytes = 128

@@ -1,4 +1,4 @@
-"""Whole rows in one tile: every element is read once and written once."""
+"""Single-pass fused softmax, with whole rows in one tile: each element is read once and written once."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,11 +17,11 @@ from kernport.kernels.rows import (
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
+    exp_terms,
     gradient_terms,
     input_gradient,
     is_log,
     normalize,
-    total_terms,
     whole_tile_footprint,
 )
 from kernport.kernels.tiles import (
@@ -51,13 +51,13 @@ def tiled_forward(
     cols = block_columns(0, BLOCK_N, INDEX)
     for trip in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
         group, rows = locate_rows(pick_tile(trip, n_tiles, False, INDEX), n_rows, BLOCK_ROWS)
-        x_at = tile_offsets(group, rows, cols, x_group_stride, x_row_stride, x_col_stride, ROW_VECTOR)
-        y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
+        x_offsets = tile_offsets(group, rows, cols, x_group_stride, x_row_stride, x_col_stride, ROW_VECTOR)
+        y_offsets = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
         mask = (rows < known_multiple(n_rows, ROW_VECTOR)) & (cols < width)
-        x = as_logits(tl.load(x_ptr + x_at, mask, PADDING), y_ptr)
-        peak = tl.max(x, 1, keep_dims=True)
-        total = tl.sum(total_terms(x, peak, LOG), 1, keep_dims=True)
-        tl.store(y_ptr + y_at, normalize(x, peak, total, LOG), mask)
+        x = as_logits(tl.load(x_ptr + x_offsets, mask, PADDING), y_ptr)
+        row_max = tl.max(x, 1, keep_dims=True)
+        sum_exp = tl.sum(exp_terms(x, row_max, LOG), 1, keep_dims=True)
+        tl.store(y_ptr + y_offsets, normalize(x, row_max, sum_exp, LOG), mask)
 
 
 @triton.jit(do_not_specialize=["n_tiles"])
@@ -73,13 +73,17 @@ def tiled_backward(
     cols = block_columns(0, BLOCK_N, INDEX)
     for trip in tl.range(0, count_turns(n_tiles, PERSISTENT), num_stages=STAGES):
         group, rows = locate_rows(pick_tile(trip, n_tiles, True, INDEX), n_rows, BLOCK_ROWS)
-        dy_at = tile_offsets(group, rows, cols, dy_group_stride, dy_row_stride, dy_col_stride, ROW_VECTOR)
-        y_at = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
-        dx_at = tile_offsets(group, rows, cols, dx_group_stride, dx_row_stride, dx_col_stride, ROW_VECTOR)
+        dy_offsets = tile_offsets(
+            group, rows, cols, dy_group_stride, dy_row_stride, dy_col_stride, ROW_VECTOR
+        )
+        y_offsets = tile_offsets(group, rows, cols, y_group_stride, y_row_stride, y_col_stride, ROW_VECTOR)
+        dx_offsets = tile_offsets(
+            group, rows, cols, dx_group_stride, dx_row_stride, dx_col_stride, ROW_VECTOR
+        )
         mask = (rows < known_multiple(n_rows, ROW_VECTOR)) & (cols < width)
-        dy, y = tl.load(dy_ptr + dy_at, mask, 0.0), tl.load(y_ptr + y_at, mask, 0.0)
+        dy, y = tl.load(dy_ptr + dy_offsets, mask, 0.0), tl.load(y_ptr + y_offsets, mask, 0.0)
         row_sum = tl.sum(gradient_terms(dy, y, LOG), 1, keep_dims=True)
-        tl.store(dx_ptr + dx_at, input_gradient(dy, y, row_sum, LOG), mask)
+        tl.store(dx_ptr + dx_offsets, input_gradient(dy, y, row_sum, LOG), mask)
 
 
 class _Tiled(Schedule):
@@ -113,7 +117,7 @@ class _Tiled(Schedule):
 
 
 class MultiRow(_Tiled):
-    """Many short rows a program, or neighbouring rows of a middle dim."""
+    """Several rows per program: short ones, or interleaved ones, as along a middle dim."""
 
     config_keys = powers_of_two("BLOCK_ROWS")
 
@@ -123,10 +127,10 @@ class MultiRow(_Tiled):
         return super().cannot(launch)
 
     def configs(self, launch: Launch) -> Sequence[Config]:
-        # Blind to the count of last-dim rows, so that a new batch size compiles nothing.
+        # Independent of the number of last-dim rows, so that a new batch size compiles nothing.
         block_rows = max(1, _TILE_ELEMENTS // next_power_of_two(launch.sizes["width"]))
         if rows_interleave(launch):
-            # Shorter runs waste memory bandwidth: where these do not fit, the looped kernel is better.
+            # Runs under 64 bytes coalesce badly. If so many rows do not fit, the looped kernel is faster.
             block_rows = max(
                 min(block_rows, next_power_of_two(launch.sizes["rows"])), rows_for_bytes(launch, 64)
             )
@@ -143,7 +147,7 @@ class MultiRow(_Tiled):
 
 
 class SingleRow(_Tiled):
-    """One row a program."""
+    """One row per program."""
 
     def cannot(self, launch: Launch) -> str | None:
         if rows_interleave(launch):

@@ -1,6 +1,6 @@
-"""swiglu and geglu: an activation of `gate`, times `up`. The forward hands its backward both inputs.
+"""swiglu and geglu: an activation of `gate`, times `up`. The forward saves both inputs for the backward.
 
-A backward may also be asked for the result `y` again, so that the layer after it need not keep that.
+With `needs_y` the backward also recomputes the result, so that the next layer need not save it.
 """
 
 import math
@@ -138,7 +138,8 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return tensors, (*options, *needs[:2], False)
+    needs_gate, needs_up, *_ = needs
+    return tensors, (*options, needs_gate, needs_up, False)
 
 
 def _spec(name: str, reference: Callable[P, Tensor], arguments: Callable[..., Any]) -> OpSpec[P, Tensor]:

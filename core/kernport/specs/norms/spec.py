@@ -1,7 +1,8 @@
-"""layer_norm, rms_norm and add_rms_norm: one stage with optional parts, so that one kernel can serve all.
+"""layer_norm, rms_norm and add_rms_norm: one stage with optional tensors, so that one kernel serves all.
 
-The forward hands its backward what it normalized (the sum, if there is a residual), the weight, and `stats`:
-float32, [rows, 2] of mean and 1 / deviation for layer_norm, and [rows, 1] of 1 / RMS for the others.
+The forward saves for the backward what it normalized (the sum, if there is a residual), the weight, and
+`stats`. That is fp32: [rows, 2] of mean and rstd for layer_norm, and [rows, 1] of rstd (1 / RMS) for the
+others. The stage's `keeps` asks for `stats`, and `centers` subtracts the mean.
 """
 
 import math
@@ -66,7 +67,7 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`. A half-precision input may have float32 parameters."""
-    if not _has_wider_parameters(input, weight, bias):
+    if not _has_float32_parameters(input, weight, bias):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     output = F.layer_norm(input.float(), normalized_shape, _float(weight), _float(bias), eps)
     return output.to(_autocast_dtype(input) or input.dtype)
@@ -111,16 +112,16 @@ def _add_rms_norm(
     """`rms_norm` of `input + residual` over the weight's dims, or the last one; and that sum."""
     check_floating("add_rms_norm", input=input, residual=residual)
     check_same_shape("add_rms_norm", input=input, residual=residual)
-    total = input + residual
+    added = input + residual
     shape = input.shape[-1:] if weight is None else weight.shape
-    return _rms_norm(total, shape, weight, eps, weight_offset=weight_offset), total
+    return _rms_norm(added, shape, weight, eps, weight_offset=weight_offset), added
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
-def _has_wider_parameters(input: Tensor, *parameters: Tensor | None) -> bool:
+def _has_float32_parameters(input: Tensor, *parameters: Tensor | None) -> bool:
     if not is_floating(input) or input.dtype.itemsize > 2:
         return False
     dtypes = [getattr(parameter, "dtype", None) for parameter in parameters if parameter is not None]
@@ -189,27 +190,27 @@ def _add_rms_norm_arguments(
 
 
 def _from_aten(names: Sequence[str], *args: Any) -> dict[str, Any]:
-    """That drops layer_norm's last argument, `cudnn_enable`."""
+    """Drops layer_norm's last argument, `cudnn_enable`."""
     return dict(zip(("input", "normalized_shape", *names), args, strict=False))
 
 
 def _standardized(x: Tensor, n_dims: int, eps: float, centers: bool) -> tuple[Tensor, list[Tensor]]:
-    """The rows with unit variance, flattened, and their statistics as columns."""
+    """x_hat with the normalized dims flattened, and the columns of `stats`."""
     rows = widened(x).flatten(-n_dims)
     means = [rows.mean(-1, keepdim=True)] if centers else []
     rows = rows - means[0] if centers else rows
-    factor = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
-    return rows * factor, [*means, factor]
+    rstd = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
+    return rows * rstd, [*means, rstd]
 
 
 def _forward(
     centers: bool, input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     shape: Sequence[int], eps: float, offset: float, dtype: torch.dtype | None, keeps: bool,
 ) -> Tensors:  # fmt: skip
-    total = stats = None
+    added = stats = None
     if residual is not None:
         check_same_shape("add_rms_norm", input=input, residual=residual)
-        input = total = (input + residual).contiguous()
+        input = added = (input + residual).contiguous()
     if not centers:
         output = _rms_norm(input, shape, weight, eps, weight_offset=offset, dtype=dtype)
     elif dtype:
@@ -217,9 +218,9 @@ def _forward(
     else:
         output = _layer_norm(input, shape, weight, bias, eps)
     if keeps:
-        stats = torch.cat(_standardized(input.detach(), len(shape), eps, centers)[1], -1)
-        stats = stats.float().view(-1, 1 + centers)
-    return output.contiguous(), total, stats
+        _, columns = _standardized(input.detach(), len(shape), eps, centers)
+        stats = torch.cat(columns, -1).float().view(-1, 1 + centers)
+    return output.contiguous(), added, stats
 
 
 def _backward(
@@ -227,16 +228,16 @@ def _backward(
     stats: Tensor | None, shape: Sequence[int], eps: float, offset: float,
     needs_input: bool, needs_weight: bool, bias_dtype: torch.dtype | None,
 ) -> Tensors:  # fmt: skip
-    unit, (*_, factor) = _standardized(x, len(shape), eps, centers)
-    dy = upstream.to(unit.dtype).flatten(-len(shape))
+    x_hat, (*_, rstd) = _standardized(x, len(shape), eps, centers)
+    dy = upstream.to(x_hat.dtype).flatten(-len(shape))
     dx = dw = db = None
     if needs_input:
-        scaled = dy if weight is None else dy * (weight.to(dy.dtype).flatten() + offset)
-        dx = scaled - unit * (scaled * unit).mean(-1, keepdim=True)
-        dx = (factor * (dx - scaled.mean(-1, keepdim=True) if centers else dx)).reshape(x.shape)
+        wdy = dy if weight is None else dy * (weight.to(dy.dtype).flatten() + offset)
+        dx = wdy - x_hat * (wdy * x_hat).mean(-1, keepdim=True)
+        dx = (rstd * (dx - wdy.mean(-1, keepdim=True) if centers else dx)).reshape(x.shape)
         dx = as_gradient_of(x, dx if sum_upstream is None else dx + sum_upstream)
     if needs_weight and weight is not None:
-        dw = as_gradient_of(weight, as_matrix(dy * unit).sum(0).view(shape))
+        dw = as_gradient_of(weight, as_matrix(dy * x_hat).sum(0).view(shape))
     if bias_dtype:
         db = as_matrix(dy).sum(0).view(shape).to(bias_dtype)
     return dx, dw, db
@@ -299,17 +300,20 @@ def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     input, _, weight, bias = tensors
-    _, total, stats = outputs
+    _, added, stats = outputs
+    shape, eps, offset, _, _ = options
+    needs_input, needs_residual, needs_weight, needs_bias, *_ = needs
     # With no sum among the results, a None takes the place of its upstream gradient.
-    saved = (None, input, weight, stats) if total is None else (total, weight, stats)
-    return saved, (*options[:3], needs[0] or needs[1], needs[2], bias.dtype if needs[3] else None)
+    saved = (None, input, weight, stats) if added is None else (added, weight, stats)
+    bias_dtype = bias.dtype if needs_bias else None
+    return saved, (shape, eps, offset, needs_input or needs_residual, needs_weight, bias_dtype)
 
 
 def _spec(
     name: str, reference: Callable[P, R], arguments: Callable[..., Staged], **fields: Any
 ) -> OpSpec[P, R]:
-    centers, adds = name == "layer_norm", name == "add_rms_norm"
-    passes = (4, 4) if adds else (2, 3)
+    centers, has_residual = name == "layer_norm", name == "add_rms_norm"
+    forward_passes, backward_passes = (4, 4) if has_residual else (2, 3)
     return OpSpec(
         name=name,
         reference=reference,
@@ -329,13 +333,13 @@ def _spec(
             save=_save,
             spread=lambda dx, dweight, dbias: (dx, dx, dweight, dbias),
         ),
-        results=1 + adds,
+        results=1 + has_residual,
         kernels=kernel_family(
             name, tiled="kernport.kernels.norms.tiled:Tiled", looped="kernport.kernels.norms.looped:Looped"
         ),
         samples=samples.SAMPLES[name],
         error_samples=samples.ERROR_SAMPLES[name],
-        traffic=lambda input, *others: (passes[0] * input.nbytes, passes[1] * input.nbytes),
+        traffic=lambda input, *others: (forward_passes * input.nbytes, backward_passes * input.nbytes),
         **fields,
     )
 

@@ -1,4 +1,4 @@
-"""rope. The forward hands its backward `cos` and `sin`; the backward is the transposed rotation."""
+"""rope. The forward saves `cos` and `sin` for the backward, which is the transposed rotation."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,8 +44,8 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return (x * cos.unsqueeze(-3) + torch.cat([-second, first], -1) * sin.unsqueeze(-3)).to(x.dtype)
+    x1, x2 = x.chunk(2, -1)
+    return (x * cos.unsqueeze(-3) + torch.cat([-x2, x1], -1) * sin.unsqueeze(-3)).to(x.dtype)
 
 
 def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -56,13 +56,13 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
             "rope expects q and k as [batch, heads, tokens, head size], differing only in heads, "
             f"but got {list(q.shape)} and {list(k.shape)}"
         )
-    batch, _, tokens, size = q.shape
-    if size % 2:
-        raise RuntimeError(f"rope expects an even head size, but got {size}")
+    batch, _, tokens, head_dim = q.shape
+    if head_dim % 2:
+        raise RuntimeError(f"rope expects an even head size, but got {head_dim}")
     fits_batch = cos.dim() == 2 or (cos.dim() == 3 and (cos.shape[0] == 1 or cos.shape[0] == batch))
     if not fits_batch or cos.shape[-2:] != q.shape[2:]:
         raise RuntimeError(
-            f"rope expects cos and sin as [{batch} or 1, {tokens}, {size}], or without the batch, "
+            f"rope expects cos and sin as [{batch} or 1, {tokens}, {head_dim}], or without the batch, "
             f"but got {list(cos.shape)}"
         )
 
@@ -72,11 +72,11 @@ def _arguments(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensors,
         return NOT_FLOATING
     if wants_gradient(cos, sin):
         return "cos or sin requires a gradient"
-    return (q, k, cos, sin), (_lies_by_token(q), _lies_by_token(k))
+    return (q, k, cos, sin), (_is_token_major(q), _is_token_major(k))
 
 
-def _lies_by_token(x: Tensor) -> bool:
-    """Whether it is a projection's output with heads and tokens transposed.
+def _is_token_major(x: Tensor) -> bool:
+    """Whether it is a transposed view of [batch, tokens, heads, head size], as a projection's output is.
 
     Its result and its gradient then get that layout too, so that no view of them needs a copy.
     """
@@ -89,27 +89,27 @@ def _stage(
     if transposed:
         sin = -sin.roll(sin.shape[-1] // 2, -1)
     q, k = _rope(q, k, cos, sin)
-    return _laid_out(q, q_by_token), _laid_out(k, k_by_token)
+    return _with_layout(q, q_by_token), _with_layout(k, k_by_token)
 
 
-def _laid_out(x: Tensor, by_token: bool) -> Tensor:
+def _with_layout(x: Tensor, by_token: bool) -> Tensor:
     # A copy, not a view of one: autograd forbids changing a custom function's views in place.
     return x.transpose(1, 2).contiguous().transpose(1, 2).clone() if by_token else x.contiguous()
 
 
 def _describe(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool) -> Problem:
     _check(q, k, cos, sin)
-    batch, q_heads, tokens, size = q.shape
+    batch, q_heads, tokens, head_dim = q.shape
     inputs = {"q": q, "k": k, "cos": cos, "sin": sin}
     copied = tuple(name for name, tensor in inputs.items() if tensor.stride(-1) != 1)
     infos = {
         name: TensorInfo.dense(tensor.shape, tensor.dtype) if name in copied else TensorInfo.of(tensor)
         for name, tensor in inputs.items()
     }
-    for name in "cos", "sin":  # as one head of each sample
+    for name in "cos", "sin":  # viewed as [batch, 1 head, tokens, head size]
         *outer, token_stride, _ = infos[name].strides
         strides = (outer[0] if outer and cos.shape[0] > 1 else 0, 0, token_stride, 1)
-        infos[name] = replace(infos[name], shape=(batch, 1, tokens, size), strides=strides)
+        infos[name] = replace(infos[name], shape=(batch, 1, tokens, head_dim), strides=strides)
     outputs = {
         f"{name}_out": TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
         for name, x, by_token in (("q", q, q_by_token), ("k", k, k_by_token))
@@ -120,7 +120,7 @@ def _describe(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, 
             "q_heads": q_heads,
             "k_heads": k.shape[1],
             "tokens": tokens,
-            "half": size // 2,
+            "half": head_dim // 2,
         },
         tensors=infos | outputs,
         outputs=tuple(outputs.values()),
@@ -131,16 +131,17 @@ def _describe(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return tensors[2:], options
+    _, _, cos, sin = tensors
+    return (cos, sin), options
 
 
 def _example(q: Tensor, dim: int) -> Tensors:
     """The tensor is q as [batch, tokens, heads, head size]; k has a quarter of its heads."""
     if q.dim() != 4:
         raise ValueError("rope's example needs the shape [batch, tokens, heads, head size]")
-    batch, tokens, heads, size = q.shape
-    k = another_like(q, batch, tokens, max(1, heads // 4), size)
-    angles = another_like(q.detach(), 1, tokens, size)
+    batch, tokens, heads, head_dim = q.shape
+    k = another_like(q, batch, tokens, max(1, heads // 4), head_dim)
+    angles = another_like(q.detach(), 1, tokens, head_dim)
     return q.transpose(1, 2), k.transpose(1, 2), angles.cos(), angles.sin()
 
 

@@ -14,7 +14,7 @@ def _special_values(make: MakeTensor, width: int) -> torch.Tensor:
     rows[2, width // 2] = math.inf
     rows[3, -1] = math.nan
     rows[4] = torch.finfo(rows.dtype).min
-    rows[5] += 1000  # overflows unless the maximum is taken off
+    rows[5] += 1000  # overflows unless the row max is subtracted
     rows[6] -= 1000  # a padding of 0 would be the maximum
     return rows
 
@@ -26,7 +26,7 @@ def _rising(make: MakeTensor, rows: int, width: int) -> torch.Tensor:
 
 
 def _plateaus(make: MakeTensor) -> torch.Tensor:
-    """One peak a row, then equal terms, whose roundings add up in a half-precision sum and never cancel."""
+    """One maximum per row, then equal terms, whose rounding errors in a 16-bit sum never cancel."""
     rows = 0 * make(4, 4000) - make().new_tensor([[0.3], [3], [7], [9]])
     rows[:, 0] = 0
     return rows
@@ -55,7 +55,7 @@ SAMPLES = (
     Sample(name="column slice", arguments=lambda make: (make(3, 3001)[:, :3000], -1), upstream="strided"),
     Sample(name="very wide row", arguments=lambda make: (_rising(make, 1, 70000), -1)),
     Sample(name="very wide rows", arguments=lambda make: (make(3, 65552), -1)),
-    # Their total is beyond float16's range, and adding one more is beneath bfloat16's precision.
+    # Their sum of exp is beyond float16's range, and adding one more is lost in bfloat16.
     Sample(name="equal logits", arguments=lambda make: (0 * make(1, 65537), -1)),
     Sample(name="first dim", arguments=lambda make: (make(19, 70), 0)),
     Sample(name="middle dim", arguments=lambda make: (make(3, 130, 40), 1), upstream="transposed"),

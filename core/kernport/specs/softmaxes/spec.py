@@ -1,4 +1,4 @@
-"""softmax and log_softmax. The forward hands its backward the output and nothing else."""
+"""softmax and log_softmax. The forward saves only its output for the backward."""
 
 import operator
 import warnings
@@ -59,7 +59,7 @@ def _arguments(
 
 
 def _canonical(input: torch.Tensor, dim: Any, dtype: Any) -> tuple[int, torch.dtype | None]:
-    """Takes what else PyTorch takes, such as a NumPy integer, and raises what it raises for the rest."""
+    """Accepts whatever else PyTorch does, such as a NumPy integer, and raises its error for the rest."""
     if dim is None:
         if not torch.compiler.is_compiling():
             warnings.warn("Implicit dimension choice is deprecated. Pass dim=X.", UserWarning, stacklevel=4)
@@ -89,7 +89,8 @@ def _describe_backward(upstream: torch.Tensor, output: torch.Tensor, dim: int, d
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs_grad: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return outputs, (options[0], tensors[0].dtype)
+    (input,), (dim, _) = tensors, options
+    return outputs, (dim, input.dtype)
 
 
 def _traffic(

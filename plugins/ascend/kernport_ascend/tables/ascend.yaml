@@ -1,4 +1,4 @@
-# For every NPU. A file named after a chip, such as Ascend910B4.yaml, goes before this one.
+# For every NPU. A file named after a chip, such as Ascend910B4.yaml, takes precedence over this one.
 # Tiles are left to the pruner, which grows them to fill the unified buffer.
 
 # Double buffering overlaps the copies with the arithmetic. Without it, a longer row is read only once.

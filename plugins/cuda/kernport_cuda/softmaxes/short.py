@@ -1,7 +1,8 @@
-"""Many short rows a program, at widths that suit no single tile, as in attention over 77 or 197 keys.
+"""Many short rows per program, at widths that fill no aligned tile, as in attention over 77 or 197 keys.
 
-Triton spreads a tile's contiguous axis over all the warps, so a short unaligned row would be reduced through
-shared memory, half of it padding. Here a row is a few narrow tiles, each within part of one warp.
+Triton spreads a tile's contiguous axis over all warps, so a short unaligned row would be reduced through
+shared memory, and half of it would be padding. Here a row is a few narrow tiles, each within part of one
+warp, so shuffles reduce it. Each element is read once and written once.
 """
 
 import math
@@ -25,11 +26,11 @@ from kernport.kernels.rows import count_rows, count_tiles, row_arguments, row_te
 from kernport.kernels.softmaxes.formulas import (
     PADDING,
     as_logits,
+    exp_terms,
     gradient_terms,
     input_gradient,
     is_log,
     normalize,
-    total_terms,
     whole_tile_footprint,
 )
 from kernport.kernels.tiles import known_multiple, locate_rows
@@ -41,7 +42,7 @@ _MIN_ROWS_PER_CORE = 8
 
 
 @triton.jit
-def _first_tile(
+def _first_tile_offsets(
     group: tl.tensor, rows: tl.tensor, group_stride: tl.tensor, row_stride: tl.tensor,
     BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -50,7 +51,7 @@ def _first_tile(
 
 
 @triton.jit
-def _mask(
+def _tile_mask(
     row_mask: tl.tensor, width: tl.tensor, TILE: tl.constexpr, TILES: tl.constexpr,
     BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -68,23 +69,23 @@ def short_forward(
     VECTOR: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     group, rows = locate_rows(tl.program_id(0).to(INDEX), n_rows, BLOCK_ROWS)
-    x_ptr += _first_tile(group, rows, x_group_stride, x_row_stride, BLOCK_N, VECTOR)
-    y_ptr += _first_tile(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
+    x_ptr += _first_tile_offsets(group, rows, x_group_stride, x_row_stride, BLOCK_N, VECTOR)
+    y_ptr += _first_tile_offsets(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
     held = ()  # type: tuple[tl.tensor, ...]
     for tile in tl.static_range(TILES):
-        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        mask = _tile_mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
         held = held + (as_logits(tl.load(x_ptr + tile * BLOCK_N, mask, PADDING), y_ptr),)
-    highest = held[0]
+    tile_max = held[0]
     for tile in tl.static_range(1, TILES):
-        highest = tl.maximum(highest, held[tile])
-    peak = tl.max(highest, 1, keep_dims=True)
-    totals = total_terms(held[0], peak, LOG)
+        tile_max = tl.maximum(tile_max, held[tile])
+    row_max = tl.max(tile_max, 1, keep_dims=True)
+    sum_exps = exp_terms(held[0], row_max, LOG)
     for tile in tl.static_range(1, TILES):
-        totals += total_terms(held[tile], peak, LOG)
-    total = tl.sum(totals, 1, keep_dims=True)
+        sum_exps += exp_terms(held[tile], row_max, LOG)
+    sum_exp = tl.sum(sum_exps, 1, keep_dims=True)
     for tile in tl.static_range(TILES):
-        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
-        tl.store(y_ptr + tile * BLOCK_N, normalize(held[tile], peak, total, LOG), mask)
+        mask = _tile_mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        tl.store(y_ptr + tile * BLOCK_N, normalize(held[tile], row_max, sum_exp, LOG), mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -95,22 +96,22 @@ def short_backward(
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, TILES: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    last_first = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are still in L2
-    group, rows = locate_rows(last_first.to(INDEX), n_rows, BLOCK_ROWS)
-    dy_ptr += _first_tile(group, rows, dy_group_stride, dy_row_stride, BLOCK_N, VECTOR)
-    y_ptr += _first_tile(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
-    dx_ptr += _first_tile(group, rows, dx_group_stride, dx_row_stride, BLOCK_N, VECTOR)
+    reversed_id = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are still in L2
+    group, rows = locate_rows(reversed_id.to(INDEX), n_rows, BLOCK_ROWS)
+    dy_ptr += _first_tile_offsets(group, rows, dy_group_stride, dy_row_stride, BLOCK_N, VECTOR)
+    y_ptr += _first_tile_offsets(group, rows, y_group_stride, y_row_stride, BLOCK_N, VECTOR)
+    dx_ptr += _first_tile_offsets(group, rows, dx_group_stride, dx_row_stride, BLOCK_N, VECTOR)
     held_dy = ()  # type: tuple[tl.tensor, ...]
     held_y = ()  # type: tuple[tl.tensor, ...]
     sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
     for tile in tl.static_range(TILES):
-        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        mask = _tile_mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
         held_dy = held_dy + (tl.load(dy_ptr + tile * BLOCK_N, mask, 0.0),)
         held_y = held_y + (tl.load(y_ptr + tile * BLOCK_N, mask, 0.0),)
         sums += gradient_terms(held_dy[tile], held_y[tile], LOG)
     row_sum = tl.sum(sums, 1, keep_dims=True)
     for tile in tl.static_range(TILES):
-        mask = _mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
+        mask = _tile_mask(rows < n_rows, width, tile, TILES, BLOCK_N, VECTOR)
         tl.store(dx_ptr + tile * BLOCK_N, input_gradient(held_dy[tile], held_y[tile], row_sum, LOG), mask)
 
 
@@ -123,14 +124,14 @@ class Short(Schedule):
             return "the rows are long, or fill one aligned tile"
         if any(info.strides[2] != 1 for info in row_tensors(launch)):
             return "the rows are not contiguous"
-        # It compiles for each few widths, which a small call, such as a decoding step, would never earn back.
+        # Every few widths need a new compile, which a small call, such as a decoding step, never repays.
         if count_rows(launch) < _MIN_ROWS_PER_CORE * profile.cores:
             return "the call is too small to gain"
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
         width, vector, warp_size = launch.sizes["width"], _vector(launch), launch.profile.warp_size
-        # Four to eight elements a thread, or two to four vectors: more would scatter a warp's accesses.
+        # Four to eight elements per thread, or two to four vectors: more would coalesce badly.
         lanes = clamp_to_power_of_two(width // max(4, 2 * vector), 1, warp_size)
         rows_per_thread = max(1, 4 // width)
         meta = {"BLOCK_ROWS": _WARPS * warp_size // lanes * rows_per_thread, "BLOCK_N": lanes * vector}
@@ -160,7 +161,7 @@ class Short(Schedule):
 
 
 def _vector(launch: Launch) -> int:
-    """The elements that one access can move, in every row of every tensor."""
+    """The vector width, in elements, that every row of every tensor allows."""
     infos = row_tensors(launch)
     if not all(info.aligned for info in infos):
         return 1

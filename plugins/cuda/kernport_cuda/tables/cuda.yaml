@@ -1,6 +1,6 @@
-# For every NVIDIA GPU. A file named after an architecture, such as sm_90.yaml, goes before this one.
+# For every NVIDIA GPU. A file named after an architecture, such as sm_90.yaml, takes precedence over this one.
 
-# All of an SM for one program: the rows that wait for their second pass then fit in L2 together.
+# One program per SM, so that all the rows that wait for their second pass fit in L2.
 log_softmax_looped: &looped
   - META: {CACHE_HINTS: true}
     num_warps: 32
@@ -16,7 +16,7 @@ log_softmax_backward_split: *split
 softmax_split: *split
 softmax_backward_split: *split
 
-# Few programs hold the sums, too few to hide memory's latency, so each prefetches its next two tiles.
+# The persistent programs are too few to hide memory latency, so each prefetches its next two tiles.
 # With more registers, they would not all be resident at once.
 layer_norm_backward_tiled: &prefetching
   - META: {}
@@ -25,15 +25,15 @@ layer_norm_backward_tiled: &prefetching
 rms_norm_backward_tiled: *prefetching
 add_rms_norm_backward_tiled: *prefetching
 
-# A plain scaled copy is fastest with at most two vectors a thread.
+# A plain scaled copy is fastest with at most two vectors per thread.
 kl_div_backward_blocks:
   - META: {}
     num_warps: 4
 
-# The gradient's pass then finds much of each row in L2.
+# Fused with the statistics' pass, the gradient's pass finds much of each row in L2.
 linear_cross_entropy_chunked:
   - META: {FUSED_ROWS: true}
 
-# The matrix is read once.
+# The matrix is read once, so it need not stay in the cache.
 mv_streamed:
   - META: {CACHE_HINTS: true}

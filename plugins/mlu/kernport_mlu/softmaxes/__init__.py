@@ -1,1 +1,1 @@
-"""softmax and log_softmax, one program a core, with tiles that fill its NRAM."""
+"""softmax and log_softmax as persistent kernels: one program per core, with tiles that fill its NRAM."""

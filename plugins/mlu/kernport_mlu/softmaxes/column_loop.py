@@ -1,4 +1,4 @@
-"""A core walks along its rows twice: once for a running maximum and sum, once to write."""
+"""Two-pass online softmax: a core reads its rows once for the max and sum of exp, and again to write."""
 
 import triton
 import triton.language as tl
@@ -9,8 +9,8 @@ from kernport.kernels.softmaxes.formulas import is_log
 from kernport_mlu.row_tiles import VARY_WITH_ROWS, balanced_grid, locate_tile
 from kernport_mlu.softmaxes.passes import (
     TwoPass,
-    running_gradient_sum,
-    running_statistics,
+    online_statistics,
+    sum_gradient_terms,
     write_gradient,
     write_output,
 )
@@ -26,12 +26,14 @@ def column_loop_forward(
     AXIS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
         y_rows = y_ptr + group * y_group_stride + rows * y_row_stride
-        peak, total = running_statistics(x_rows, x_col_stride, y_ptr, in_use, 0, width, BLOCK_N, AXIS, INDEX)
+        row_max, sum_exp = online_statistics(
+            x_rows, x_col_stride, y_ptr, row_mask, 0, width, BLOCK_N, AXIS, INDEX
+        )
         write_output(
-            x_rows, x_col_stride, y_rows, y_col_stride, peak, total, in_use, 0, width,
+            x_rows, x_col_stride, y_rows, y_col_stride, row_max, sum_exp, row_mask, 0, width,
             LOG, BLOCK_N, AXIS, INDEX,
         )  # fmt: skip
 
@@ -47,21 +49,21 @@ def column_loop_backward(
     AXIS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         dy_rows = dy_ptr + group * dy_group_stride + rows * dy_row_stride
         y_rows = y_ptr + group * y_group_stride + rows * y_row_stride
         dx_rows = dx_ptr + group * dx_group_stride + rows * dx_row_stride
-        row_sum = running_gradient_sum(
-            dy_rows, dy_col_stride, y_rows, y_col_stride, in_use, 0, width, LOG, BLOCK_N, AXIS, INDEX
+        row_sum = sum_gradient_terms(
+            dy_rows, dy_col_stride, y_rows, y_col_stride, row_mask, 0, width, LOG, BLOCK_N, AXIS, INDEX
         )
         write_gradient(
-            dy_rows, dy_col_stride, y_rows, y_col_stride, dx_rows, dx_col_stride, row_sum, in_use, 0, width,
+            dy_rows, dy_col_stride, y_rows, y_col_stride, dx_rows, dx_col_stride, row_sum, row_mask, 0, width,
             LOG, BLOCK_N, AXIS, INDEX,
         )  # fmt: skip
 
 
 class _ColumnLoop(TwoPass):
-    """Takes rows of any width, so it comes last."""
+    """The fallback: it accepts rows of any width, so it comes last."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         grid, arguments = balanced_grid(launch, config)

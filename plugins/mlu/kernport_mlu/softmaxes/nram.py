@@ -1,12 +1,12 @@
-"""The NRAM that these kernels' tiles take."""
+"""The NRAM footprint of these kernels' tiles."""
 
 from kernport import Config, Footprint, Launch
 
 
 def tile_footprint(launch: Launch, config: Config, *, loops: bool) -> Footprint:
-    """The vector unit computes from one float32 tile into another, and the operands stay meanwhile.
+    """The vector unit computes from one fp32 tile into another, while the operands stay live.
 
-    A pipeline keeps a tile being loaded and one being stored beside the one in work.
+    A pipelined loop also keeps one tile being loaded and one being stored.
     """
     elements, inputs = launch.tile_elements(config), len(launch.dtypes) - 1
     statistics = 6 * 4 * config.meta["BLOCK_ROWS"]

@@ -1,4 +1,7 @@
-"""Rows that fit in NRAM, so each element is read once: a core's share in one tile, or in a loop over rows."""
+"""Single-pass softmax for rows that fit in NRAM: each element is read once and written once.
+
+A core takes all its rows as one tile, or loops over tiles of rows.
+"""
 
 from collections.abc import Mapping
 
@@ -36,17 +39,17 @@ def whole_rows_forward(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    AXIS: tl.constexpr, LOOPS: tl.constexpr, INDEX: tl.constexpr,
+    AXIS: tl.constexpr, PERSISTENT: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    for trip in range(count_turns(n_tiles, LOOPS)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         cols = columns_from(0, BLOCK_N, AXIS, INDEX)
-        mask = in_use & (cols < width)
+        mask = row_mask & (cols < width)
         x = tl.load(x_ptr + group * x_group_stride + rows * x_row_stride + cols * x_col_stride, mask, PADDING)
         x = as_logits(x, y_ptr)
-        peak = tl.max(x, AXIS, keep_dims=True)
-        y = normalize(x, peak, tl.sum(tl.exp(x - peak), AXIS, keep_dims=True), LOG)
+        row_max = tl.max(x, AXIS, keep_dims=True)
+        y = normalize(x, row_max, tl.sum(tl.exp(x - row_max), AXIS, keep_dims=True), LOG)
         tl.store(y_ptr + group * y_group_stride + rows * y_row_stride + cols * y_col_stride, y, mask)
 
 
@@ -58,13 +61,13 @@ def whole_rows_backward(
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
     LOG: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    AXIS: tl.constexpr, LOOPS: tl.constexpr, INDEX: tl.constexpr,
+    AXIS: tl.constexpr, PERSISTENT: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    for trip in range(count_turns(n_tiles, LOOPS)):
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         cols = columns_from(0, BLOCK_N, AXIS, INDEX)
-        mask = in_use & (cols < width)
+        mask = row_mask & (cols < width)
         dy = tl.load(
             dy_ptr + group * dy_group_stride + rows * dy_row_stride + cols * dy_col_stride, mask, 0.0
         )
@@ -104,7 +107,7 @@ class _RowLoop(PerCore):
             **arguments,
             LOG=is_log(launch),
             BLOCK_N=_block_n(launch),
-            LOOPS=self.loops or arguments["n_tiles"] > grid[0],
+            PERSISTENT=self.loops or arguments["n_tiles"] > grid[0],
         )
 
 
@@ -118,10 +121,10 @@ class _OneTile(_RowLoop):
 
     def configs(self, launch: Launch) -> list[Config]:
         cores_per_group = max(1, launch.profile.cores // launch.sizes["groups"])
-        share = ceil_div(launch.sizes["rows"], cores_per_group)
+        rows_each = ceil_div(launch.sizes["rows"], cores_per_group)
         # With this floor, small batches also share one binary.
-        least = max(min_elements_per_core(launch) // _block_n(launch), aligned_tile(launch)[0])
-        return [Config(meta={"BLOCK_ROWS": next_power_of_two(max(share, least))})]
+        min_rows = max(min_elements_per_core(launch) // _block_n(launch), aligned_tile(launch)[0])
+        return [Config(meta={"BLOCK_ROWS": next_power_of_two(max(rows_each, min_rows))})]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_ROWS": self.configs(launch)[0].meta["BLOCK_ROWS"]}

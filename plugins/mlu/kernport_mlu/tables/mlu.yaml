@@ -1,7 +1,7 @@
-# For every MLU. A file named after an architecture, such as isa_592.yaml, goes before this one.
+# For every MLU. A file named after an architecture, such as isa_592.yaml, takes precedence over this one.
 # Tiles are left to the pruner, which grows them to fill NRAM.
 
-# Three stages overlap a tile's load, arithmetic and store. The exponentials keep the vector unit the busiest.
+# Three pipeline stages overlap a tile's load, compute and store. The exponentials make these compute-bound.
 log_softmax_inner_row_loop: &pipelined
   - gen: true
     param_map: {META: {}, num_stages: stages, bottleneck: [simd]}
@@ -39,7 +39,7 @@ log_softmax_backward_non_inner_one_tile: *one_tile
 softmax_non_inner_one_tile: *one_tile
 softmax_backward_non_inner_one_tile: *one_tile
 
-# With no exponential, the copies take longer than the arithmetic.
+# With no exponential, these are memory-bound.
 layer_norm_row_loop: &copying
   - gen: true
     param_map: {META: {}, num_stages: stages, bottleneck: [io]}
@@ -50,7 +50,7 @@ rms_norm_backward_row_loop: *copying
 add_rms_norm_row_loop: *copying
 add_rms_norm_backward_row_loop: *copying
 
-# The portable kernels, on one program a core.
+# The portable kernels, as one persistent program per core.
 layer_norm_looped: &copying_per_core
   - gen: true
     param_map: {META: {PROGRAMS_PER_CORE: 1}, num_stages: stages, bottleneck: [io]}
@@ -81,7 +81,7 @@ linear_cross_entropy_backward_recomputed: *computing_per_core
 linear_jsd_chunked: *computing_per_core
 linear_jsd_backward_recomputed: *computing_per_core
 
-# The next operands arrive while the matrix unit works.
+# GEMMs prefetch the next operands while the matrix unit works.
 mm_tiled: &multiplying
   - gen: true
     param_map: {META: {PROGRAMS_PER_CORE: 1}, num_stages: stages}

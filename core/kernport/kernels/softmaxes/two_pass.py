@@ -1,8 +1,8 @@
-"""The two passes over a run of column blocks, for rows too wide for one tile.
+"""The two passes of an online softmax over column blocks `start` to `end`, for rows wider than a tile.
 
-The first pass accumulates per lane, so its loop has no barrier. The second goes backwards, to start with
-what is still in the cache; with `CACHE_HINTS`, the first asks the cache to keep its lines until then.
-The pointers are columns: the start of each of the tile's rows.
+The first pass accumulates per lane, so its loop has no barrier. The second runs in reverse, to begin with
+what is still in the cache. With `CACHE_HINTS`, the first loads with evict-last and the second with
+evict-first. The `*_rows` pointers are [BLOCK_ROWS, 1], and point to each row's first element.
 """
 
 from collections.abc import Mapping
@@ -29,83 +29,87 @@ from kernport.tuning.sizes import next_power_of_two
 
 
 @triton.jit
-def sweep_statistics(
+def online_statistics(
     x_rows: tl.tensor, x_col_stride: tl.tensor, y_ptr: tl.tensor, row_mask: tl.tensor, width: tl.tensor,
-    first: tl.tensor, end: tl.tensor,
+    start: tl.tensor, end: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    KEEP: tl.constexpr = "evict_last" if CACHE_HINTS else ""
-    peaks = tl.full([BLOCK_ROWS, BLOCK_N], LOWEST, tl.float32)
-    totals = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
-    for block in range(first, end):
+    EVICT_LAST: tl.constexpr = "evict_last" if CACHE_HINTS else ""
+    maxes = tl.full([BLOCK_ROWS, BLOCK_N], LOWEST, tl.float32)
+    sum_exps = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for block in range(start, end):
         cols = block_columns(block, BLOCK_N, INDEX)
-        x = tl.load(x_rows + cols * x_col_stride, row_mask & (cols < width), PADDING, eviction_policy=KEEP)
+        x = tl.load(
+            x_rows + cols * x_col_stride, row_mask & (cols < width), PADDING, eviction_policy=EVICT_LAST
+        )
         x = as_logits(x, y_ptr)
-        # One exponential serves both cases: it scales either the old total or the new term.
-        ratio = exp_for_sum(-tl.abs(x - peaks))
-        totals = tl.where(x > peaks, totals * ratio + 1.0, totals + ratio)
-        peaks = tl.maximum(peaks, x)
-    peak, total = merge_statistics(peaks, totals, 1)
-    return peak, total
+        # One exponential serves both cases: it rescales the old sum, or is the new term.
+        alpha = exp_for_sum(-tl.abs(x - maxes))
+        sum_exps = tl.where(x > maxes, sum_exps * alpha + 1.0, sum_exps + alpha)
+        maxes = tl.maximum(maxes, x)
+    row_max, sum_exp = merge_statistics(maxes, sum_exps, 1)
+    return row_max, sum_exp
 
 
 @triton.jit
-def sweep_output(
+def write_output(
     x_rows: tl.tensor, x_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
-    peak: tl.tensor, total: tl.tensor, row_mask: tl.tensor, width: tl.tensor,
-    first: tl.tensor, end: tl.tensor,
+    row_max: tl.tensor, sum_exp: tl.tensor, row_mask: tl.tensor, width: tl.tensor,
+    start: tl.tensor, end: tl.tensor,
     LOG: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
-    STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
-    for step in range(end - first):
-        cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
+    EVICT_FIRST: tl.constexpr = "evict_first" if CACHE_HINTS else ""
+    STORE_HINT: tl.constexpr = ".cs" if CACHE_HINTS else ""
+    for i in range(end - start):
+        cols = block_columns(end - 1 - i, BLOCK_N, INDEX)
         mask = row_mask & (cols < width)
-        x = as_logits(tl.load(x_rows + cols * x_col_stride, mask, eviction_policy=DROP), y_rows)
-        tl.store(y_rows + cols * y_col_stride, normalize(x, peak, total, LOG), mask, cache_modifier=STREAM)
+        x = as_logits(tl.load(x_rows + cols * x_col_stride, mask, eviction_policy=EVICT_FIRST), y_rows)
+        tl.store(
+            y_rows + cols * y_col_stride, normalize(x, row_max, sum_exp, LOG), mask, cache_modifier=STORE_HINT
+        )
 
 
 @triton.jit
-def sweep_gradient_sum(
+def sum_gradient_terms(
     dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
-    row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor, LOG: tl.constexpr,
+    row_mask: tl.tensor, width: tl.tensor, start: tl.tensor, end: tl.tensor, LOG: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    KEEP: tl.constexpr = "evict_last" if CACHE_HINTS else ""
-    sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
-    for block in range(first, end):
+    EVICT_LAST: tl.constexpr = "evict_last" if CACHE_HINTS else ""
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    for block in range(start, end):
         cols = block_columns(block, BLOCK_N, INDEX)
         mask = row_mask & (cols < width)
-        dy = tl.load(dy_rows + cols * dy_col_stride, mask, 0.0, eviction_policy=KEEP)
-        y = tl.load(y_rows + cols * y_col_stride, mask, 0.0, eviction_policy=KEEP)  # dead code if LOG
-        sums += gradient_terms(dy, y, LOG)
-    return tl.sum(sums, 1, keep_dims=True)
+        dy = tl.load(dy_rows + cols * dy_col_stride, mask, 0.0, eviction_policy=EVICT_LAST)
+        y = tl.load(y_rows + cols * y_col_stride, mask, 0.0, eviction_policy=EVICT_LAST)  # dead code if LOG
+        acc += gradient_terms(dy, y, LOG)
+    return tl.sum(acc, 1, keep_dims=True)
 
 
 @triton.jit
-def sweep_gradient(
+def write_gradient(
     dy_rows: tl.tensor, dy_col_stride: tl.tensor, y_rows: tl.tensor, y_col_stride: tl.tensor,
     dx_rows: tl.tensor, dx_col_stride: tl.tensor, row_sum: tl.tensor,
-    row_mask: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor,
+    row_mask: tl.tensor, width: tl.tensor, start: tl.tensor, end: tl.tensor,
     LOG: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, CACHE_HINTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    DROP: tl.constexpr = "evict_first" if CACHE_HINTS else ""
-    STREAM: tl.constexpr = ".cs" if CACHE_HINTS else ""
-    for step in range(end - first):
-        cols = block_columns(end - 1 - step, BLOCK_N, INDEX)
+    EVICT_FIRST: tl.constexpr = "evict_first" if CACHE_HINTS else ""
+    STORE_HINT: tl.constexpr = ".cs" if CACHE_HINTS else ""
+    for i in range(end - start):
+        cols = block_columns(end - 1 - i, BLOCK_N, INDEX)
         mask = row_mask & (cols < width)
-        dy = tl.load(dy_rows + cols * dy_col_stride, mask, eviction_policy=DROP)
-        y = tl.load(y_rows + cols * y_col_stride, mask, eviction_policy=DROP)
+        dy = tl.load(dy_rows + cols * dy_col_stride, mask, eviction_policy=EVICT_FIRST)
+        y = tl.load(y_rows + cols * y_col_stride, mask, eviction_policy=EVICT_FIRST)
         dx = input_gradient(dy, y, row_sum, LOG)
-        tl.store(dx_rows + cols * dx_col_stride, dx, mask, cache_modifier=STREAM)
+        tl.store(dx_rows + cols * dx_col_stride, dx, mask, cache_modifier=STORE_HINT)
 
 
-class Swept(Schedule):
-    """The tiles of the schedules that are built from these passes."""
+class TwoPass(Schedule):
+    """The configs and footprint of the schedules that are built from these passes."""
 
     tile_elements: int
     run_bytes: int
-    """The contiguous run that a tile of interleaved rows should have."""
+    """The contiguous bytes that a tile of interleaved rows should span, for coalescing."""
 
     config_keys = powers_of_two("BLOCK_ROWS", "BLOCK_N")
 
