@@ -56,7 +56,7 @@ def pick_logits(
 def load_targets(
     target_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor, n_classes: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The targets, whether each counts, and its count: 1, 0, or `INVALID_LABEL`. No other may reach memory."""
+    """The targets, whether each counts, and its count: 1, 0 or `INVALID_LABEL`. No other may reach memory."""
     target = tl.load(target_ptr + index, in_use, 0)
     meant = in_use & (target != ignore_index)
     counted = meant & (target >= 0) & (target < n_classes)
