@@ -1,4 +1,4 @@
-"""The matrix products on a GPU: real sizes, TF32, threads, graphs and what is left to cuBLAS."""
+"""Matmuls on a GPU: real sizes, TF32, threads, graphs and what is left to cuBLAS."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,11 +24,11 @@ def relative_error(actual, a, b):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth", "dtype"),
+    ("m", "n", "k", "dtype"),
     [(2000, 1800, 520, BF16), (1001, 1531, 773, F16), (48, 72, 40000, BF16), (700, 900, 300, F32)],
 )
-def test_linear_layer_and_its_gradients_are_as_accurate_as_pytorchs(plans, rows, columns, depth, dtype):
-    bias, x, weight = (randn(*shape, dtype=dtype) for shape in ([columns], [rows, depth], [columns, depth]))
+def test_linear_layer_and_its_gradients_are_as_accurate_as_pytorchs(plans, m, n, k, dtype):
+    bias, x, weight = (randn(*shape, dtype=dtype) for shape in ([n], [m, k], [n, k]))
     assert compare_with_pytorch("addmm", (bias, x, weight.t())) == []
     assert all(plan.kernel for plan in plans)
 
@@ -42,7 +42,7 @@ def test_tf32_is_used_only_on_request_and_is_then_as_accurate_as_pytorchs(plans,
         ours = relative_error(ops.mm(a, b), a, b)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert 1e-4 < ours < 3.5e-4  # operands that were cut off, not rounded, would give 8e-4
+    assert 1e-4 < ours < 3.5e-4  # truncated operands would give 8e-4
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -28,8 +28,8 @@ def launches(plan):
     return [binding.function.fn.__name__ for binding in list_bindings(plan.launch, plan.config)]
 
 
-def whole_numbers(*shape, device="cpu", dtype=BF16):
-    """Their products add up exactly, in any order."""
+def small_integers(*shape, device="cpu", dtype=BF16):
+    """Their products sum exactly, in any order."""
     return torch.randint(-3, 4, shape, device=device).to(dtype)
 
 
@@ -46,7 +46,7 @@ def test_zero_beta_hides_a_nan_in_the_bias_and_zero_alpha_needs_no_kernel(device
     assert ops.addmm(x, x, x, beta=3, alpha=0).tolist() == [[3, 3], [3, 3]]
 
 
-def test_half_product_adds_up_in_float32(device):
+def test_half_precision_matmul_accumulates_in_float32(device):
     a = torch.full((1, 3000), 100.0, dtype=torch.float16, device=device)
     b = torch.cat([torch.ones(1500, 1), -torch.ones(1500, 1)]).to(a)
     assert ops.mm(a, b).item() == ops.mv(a, b[:, 0]).item() == 0
@@ -96,8 +96,8 @@ def test_second_derivatives_are_right(op, shapes):
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-def test_hoppers_product_is_exact_in_every_layout_with_ragged_edges(layout):
-    a, b = whole_numbers(3, 136, 72), whole_numbers(3, 72, 200)
+def test_hoppers_tma_gemm_is_exact_in_every_layout_with_ragged_edges(layout):
+    a, b = small_integers(3, 136, 72), small_integers(3, 72, 200)
     a, b = (x.mT.contiguous().mT if letter == "t" else x for x, letter in zip((a, b), layout, strict=True))
     with kernport.simulate("h100", cores=2), kernport.strict(), observe() as plans:
         actual = ops.bmm(a, b, F32)
@@ -106,18 +106,18 @@ def test_hoppers_product_is_exact_in_every_layout_with_ragged_edges(layout):
 
 
 def test_unaligned_operands_are_packed_once_and_padding_stays_out_of_the_result():
-    a, b = whole_numbers(2, 257, 35), whole_numbers(35, 259).expand(2, -1, -1)
+    a, b = small_integers(2, 257, 35), small_integers(35, 259).expand(2, -1, -1)
     a[1, 256, 34] = inf
     with kernport.simulate("h100", cores=2), kernport.strict(), observe() as plans:
         actual = ops.bmm(a, b, F32)
-    assert sorted(launches(plans[0])) == ["multiply_tiles", "pack", "pack"]
+    assert sorted(launches(plans[0])) == ["matmul_kernel", "pack", "pack"]
     assert_close(actual, a.float() @ b.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("chip", ["h100", "mi300x", "mlu590", "ascend910b"])
-def test_few_results_split_their_depth_and_many_do_not(chip):
+def test_small_output_uses_split_k_and_a_large_one_does_not(chip):
     few, many = (planned(chip, "mm", meta((n, 65536), BF16), meta((65536, n), BF16)) for n in (64, 4096))
-    assert launches(few) == ["multiply_tiles", "add_parts"]
+    assert launches(few) == ["matmul_kernel", "reduce_split_k"]
     assert few.launch.cores / 2 < few.grids[0][0] <= few.launch.cores
     assert many.config.meta["PARTS"] == 1
 
@@ -131,7 +131,7 @@ def test_new_lengths_share_a_handful_of_binaries():
 
 
 @pytest.mark.parametrize(("chip", "programs"), [("mlu590", 48), ("ascend910b", 24)])
-def test_scratchpad_chip_fills_its_memory_with_one_program_a_matrix_core(chip, programs):
+def test_scratchpad_chip_fills_its_memory_with_one_program_per_matrix_core(chip, programs):
     plan = planned(chip, "mm", meta((8192, 8192), BF16), meta((8192, 8192), BF16))
     budget = plan.launch.profile.budget_bytes
     assert budget / 2 < plan.launch.on_chip_bytes(plan.config) <= budget
@@ -140,7 +140,7 @@ def test_scratchpad_chip_fills_its_memory_with_one_program_a_matrix_core(chip, p
 
 
 def test_smaller_scratchpad_gets_a_smaller_tile_that_a_dot_still_takes():
-    a, b = whole_numbers(40, 50), whole_numbers(50, 70)
+    a, b = small_integers(40, 50), small_integers(50, 70)
     with kernport.simulate("mlu590", cores=1, on_chip_bytes=6000), kernport.strict(), observe() as plans:
         assert torch.equal(ops.mm(a, b, F32), a.float() @ b.float())
     assert plans[0].launch.tile(plans[0].config) == (16, 16)
@@ -157,7 +157,7 @@ def test_smaller_scratchpad_gets_a_smaller_tile_that_a_dot_still_takes():
 def test_rocm_orders_tiles_by_chiplet_with_the_mfma_options_that_the_gpu_has(chip, chiplets, options):
     plan = planned(chip, "mm", meta((4096, 4096), BF16), meta((4096, 4096), BF16))
     (binding,) = list_bindings(plan.launch, plan.config)
-    assert (plan.kernel, binding.scalars["DOMAINS"], plan.config.options) == (
+    assert (plan.kernel, binding.scalars["CHIPLETS"], plan.config.options) == (
         "mm_chiplets",
         chiplets,
         options,
@@ -166,7 +166,7 @@ def test_rocm_orders_tiles_by_chiplet_with_the_mfma_options_that_the_gpu_has(chi
 
 @pytest.mark.parametrize("batches", [3, 8, 21])
 def test_chiplet_order_reaches_every_tile_once(batches):
-    a, b = whole_numbers(batches, 4, 8), whole_numbers(batches, 8, 4)
+    a, b = small_integers(batches, 4, 8), small_integers(batches, 8, 4)
     with kernport.simulate("mi300x"), kernport.strict():
         assert torch.equal(ops.bmm(a, b), a @ b)
 
@@ -188,7 +188,7 @@ def test_float32_precision_setting_is_read_on_each_call(setting, allowed):
     ("chip", "dtype"), [("h100", E5M2), ("mi300x", torch.float8_e4m3fnuz), ("mi355x", E4M3)]
 )
 def test_scaled_mm_takes_each_devices_own_fp8(chip, dtype):
-    a, b = whole_numbers(5, 40, dtype=dtype), whole_numbers(40, 7, dtype=dtype)
+    a, b = small_integers(5, 40, dtype=dtype), small_integers(40, 7, dtype=dtype)
     rows, columns = 2.0 ** torch.arange(5)[:, None], 0.5 ** torch.arange(7)[None, :]
     with kernport.simulate(chip), kernport.strict():
         actual = ops.scaled_mm(a, b, rows, columns, out_dtype=F32)
@@ -213,7 +213,7 @@ def test_fp8_result_saturates_and_keeps_a_nan(plans, device):
 
 @pytest.mark.skipif(HAS_GPU, reason="it compares with PyTorch's CPU kernel")
 def test_enable_sends_scaled_mm_to_the_kernel(plans):
-    a, b, scale = whole_numbers(4, 32, dtype=E4M3), whole_numbers(16, 32, dtype=E4M3).t(), torch.tensor(0.5)
+    a, b, scale = small_integers(4, 32, dtype=E4M3), small_integers(16, 32, dtype=E4M3).t(), torch.tensor(0.5)
     expected = torch._scaled_mm(a, b, scale, scale, out_dtype=BF16)
     with kernport.enable("scaled_mm"):
         assert torch.equal(torch._scaled_mm(a, b, scale, scale, out_dtype=BF16), expected)

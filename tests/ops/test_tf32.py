@@ -17,11 +17,11 @@ CALLS = {
     "mm": (meta((64, 64), F32),) * 2,
     "scaled_dot_product_attention": (meta((2, 2, 64, 32), F32),) * 3,
 }
-PRODUCTS = {"mm", "scaled_dot_product_attention"}
+MATMULS = {"mm", "scaled_dot_product_attention"}
 
 
 def rounding(chip, device="cpu"):
-    """The ops whose launches on that chip round."""
+    """The ops whose launches on that chip round to TF32."""
     with kernport.simulate(chip), kernport.strict():
         plans = [explain_on(torch.device(device), op, *args, load=load_nothing) for op, args in CALLS.items()]
     return {
@@ -57,7 +57,7 @@ def test_cudnns_flag_speaks_for_nvidia_alone(install, chip, by_default, without_
         assert rounding(chip) == without_cudnns_flag
 
 
-def test_convolution_without_cudnn_follows_the_setting_for_products(request):
+def test_convolution_without_cudnn_follows_the_setting_for_matmuls(request):
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
         assert rounding("h100") == set()
         request.getfixturevalue("_high_precision")
@@ -74,11 +74,9 @@ def test_nvidias_override_forbids_it_whatever_torch_says(monkeypatch, request):
 
 @pytest.mark.usefixtures("_high_precision")
 @pytest.mark.parametrize(
-    ("is_old", "variable", "expected"), [(False, "", PRODUCTS), (True, "", set()), (True, "1", PRODUCTS)]
+    ("is_old", "variable", "expected"), [(False, "", MATMULS), (True, "", set()), (True, "1", MATMULS)]
 )
-def test_mi300x_rounds_products_as_hipblaslt_would_and_no_convolution(
-    monkeypatch, is_old, variable, expected
-):
+def test_mi300x_rounds_matmuls_as_hipblaslt_would_and_no_convolution(monkeypatch, is_old, variable, expected):
     monkeypatch.setattr("kernport_rocm.runtime._TF32_IS_OPT_IN", is_old)
     monkeypatch.setenv("HIPBLASLT_ALLOW_TF32", variable)
     assert rounding("mi300x") == expected

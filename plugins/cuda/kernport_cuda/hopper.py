@@ -1,17 +1,17 @@
-"""The kernels that only sm_90 gets. They are sized for its matrix units, and most need its copy engine."""
+"""The kernels that only sm_90 gets. They are sized for its tensor cores, and most need TMA."""
 
 import torch
 
 from kernport import kernel_family
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_PERSISTENT = "kernport_cuda.products:Persistent"
+_PERSISTENT = "kernport_cuda.matmul:Persistent"
 
 
 def old_triton() -> str | None:
-    """Why a kernel with tensor descriptors cannot run here."""
-    import triton  # listing the kernels must not
+    """Why a TMA kernel cannot run on the installed Triton, or None."""
+    import triton  # here, because listing the kernels must not import it
 
     is_old = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)
     return "it needs Triton 3.6" if is_old else None
@@ -27,18 +27,18 @@ KERNELS = [
     ),
     *kernel_family(("addmm", "bmm", "mm"), stages="forward", uses_dot=True, persistent=_PERSISTENT),
     *kernel_family("scaled_mm", stages="forward", dtypes=_FLOAT8, uses_dot=True, persistent=_PERSISTENT),
-    *kernel_family("conv2d", dtypes=_HALVES, uses_dot=True, boxes="kernport_cuda.convolution:Boxes"),
+    *kernel_family("conv2d", dtypes=_HALF_DTYPES, uses_dot=True, boxes="kernport_cuda.convolution:Boxes"),
     *kernel_family(
         _ATTENTION,
         stages="forward",
-        dtypes=_HALVES,
+        dtypes=_HALF_DTYPES,
         uses_dot=True,
         described="kernport_cuda.attention:DescribedTiled",
     ),
     *kernel_family(
         _ATTENTION,
         stages="backward",
-        dtypes=_HALVES,
+        dtypes=_HALF_DTYPES,
         uses_dot=True,
         described="kernport_cuda.attention:DescribedGradients",
     ),

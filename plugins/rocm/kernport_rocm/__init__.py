@@ -11,7 +11,7 @@ from kernport_rocm import devices, tuning
 from kernport_rocm.runtime import RocmRuntime
 
 _OWN_KERNELS = kernport.kernel_family(("log_softmax", "softmax"), waves="kernport_rocm.softmaxes:Waves")
-_PRODUCTS = ("addmm", "bmm", "mm", "scaled_mm")
+_MATMULS = ("addmm", "bmm", "mm", "scaled_mm")
 
 
 @kernport.hookimpl
@@ -36,25 +36,23 @@ def kernport_runtime(profile: DeviceProfile) -> Runtime:
 
 @kernport.hookimpl
 def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
-    kernels = map(_with_own_product, kernport.portable_kernels())
+    kernels = map(_with_own_matmul, kernport.portable_kernels())
     return [*_OWN_KERNELS, *(map(_for_radeon, kernels) if profile.warp_size == 32 else kernels)]
 
 
 def _for_radeon(kernel: Kernel) -> Kernel:
-    """It declines most heads in training."""
+    """Replaces attention with the WMMA variant, which declines most head dims in training."""
     if kernel.op != "scaled_dot_product_attention":
         return kernel
     code = f"kernport_rocm.attention:{kernel.code.partition(':')[2]}"
     return replace(kernel, name=f"{kernel.name}_wmma", code=code, portable=False)
 
 
-def _with_own_product(kernel: Kernel) -> Kernel:
-    """`chiplets` takes every call that the portable product does."""
-    if kernel.op not in _PRODUCTS:
+def _with_own_matmul(kernel: Kernel) -> Kernel:
+    """`chiplets` takes every call that the portable GEMM does, so it replaces it."""
+    if kernel.op not in _MATMULS:
         return kernel
-    return replace(
-        kernel, name=f"{kernel.op}_chiplets", code="kernport_rocm.products:Chiplets", portable=False
-    )
+    return replace(kernel, name=f"{kernel.op}_chiplets", code="kernport_rocm.matmul:Chiplets", portable=False)
 
 
 @kernport.hookimpl

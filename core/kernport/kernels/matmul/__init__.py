@@ -1,1 +1,1 @@
-"""Matrix products. Every call is seen as `a` [batches, rows, depth] times `b` [batches, depth, columns]."""
+"""Matmul kernels. Every call is a batched GEMM: `a` [batches, M, K] times `b` [batches, K, N]."""

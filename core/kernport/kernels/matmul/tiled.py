@@ -1,4 +1,8 @@
-"""The tiled product: each program sums one tile of the result over the depth, or over a part of it."""
+"""The tiled GEMM: each program accumulates one output tile over K, or over one split of K.
+
+A tile loads (BLOCK_M + BLOCK_N) * K elements for BLOCK_M * BLOCK_N * K multiply-adds, so large tiles cut the
+traffic, and the swizzle serves most of the rest from L2.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,16 +13,16 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.dots import dot, rounds_to_tf32
-from kernport.kernels.matmul.finishing import bind_with_terms, finish_sums, layouts, product_arguments
+from kernport.kernels.matmul.epilogue import bind_with_epilogue, epilogue, layouts, matmul_arguments
 from kernport.kernels.matmul.operands import (
     after_packing,
-    has_wide_loads,
-    hinted,
     is_transposed,
-    vector_of,
+    is_vectorizable,
+    vector_width,
+    with_alignment_hints,
     with_packed_operands,
 )
-from kernport.kernels.matmul.parts import bind_in_parts, cut_depth
+from kernport.kernels.matmul.split_k import bind_split_k, split_k_steps
 from kernport.kernels.matmul.tiling import Tiling, choose_tiling
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
@@ -26,128 +30,136 @@ from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, 
 from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-__all__ = ["Tiled", "accumulate", "choose_precision", "place_tile"]
-
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 
 
 @triton.jit
-def place_tile(
-    tile: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
+def swizzle_tile(
+    tile: tl.tensor, M: tl.tensor, N: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Which matrix the tile is in, and its first row and column.
+    """The tile's matrix, first row and first column, in grouped order.
 
-    Tiles go down a band of `GROUP_M` before they move right, so those that run together share both operands.
+    Tiles go down `GROUP_M` rows before they move right, so concurrent programs share both operands in L2.
     """
-    down, across = tl.cdiv(n_rows, BLOCK_M), tl.cdiv(n_cols, BLOCK_N)
-    matrix = tile // (down * across)
-    in_matrix = tile - matrix * down * across
-    band_top = in_matrix // (GROUP_M * across) * GROUP_M
-    in_band, height = in_matrix - band_top * across, tl.minimum(down - band_top, GROUP_M)
-    return matrix, (band_top + in_band % height) * BLOCK_M, in_band // height * BLOCK_N
+    grid_m, grid_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    matrix = tile // (grid_m * grid_n)
+    pid = tile - matrix * grid_m * grid_n
+    first_pid_m = pid // (GROUP_M * grid_n) * GROUP_M
+    pid_in_group, group_size_m = pid - first_pid_m * grid_n, tl.minimum(grid_m - first_pid_m, GROUP_M)
+    return (
+        matrix,
+        (first_pid_m + pid_in_group % group_size_m) * BLOCK_M,
+        pid_in_group // group_size_m * BLOCK_N,
+    )
 
 
 @triton.jit
-def deal_to_chiplets(program: tl.tensor, n_tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
-    """Programs go to the chiplets in turn. This gives each chiplet an unbroken run of tiles, so that
-    neighbours find their shared operands in its cache."""
+def remap_for_chiplets(program: tl.tensor, n_tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
+    """Programs go to the chiplets (XCDs) round-robin. This gives each chiplet a contiguous range of tiles, so
+    that neighbours find their shared operands in its L2.
+    """
     chiplet = program % CHIPLETS
-    run_start = chiplet * (n_tiles // CHIPLETS) + tl.minimum(chiplet, n_tiles % CHIPLETS)
-    return run_start + program // CHIPLETS
+    range_start = chiplet * (n_tiles // CHIPLETS) + tl.minimum(chiplet, n_tiles % CHIPLETS)
+    return range_start + program // CHIPLETS
 
 
 @triton.jit
-def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`sums + a @ b` in float32, with the `PRECISION` from `choose_precision`."""
+def accumulate(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in fp32, with the `PRECISION` from `choose_precision`."""
     if PRECISION == "widened":
-        return dot(a.to(tl.float16), b.to(tl.float16), sums, False)
+        return dot(a.to(tl.float16), b.to(tl.float16), acc, False)
     elif PRECISION == "promoted":
-        return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
-    elif PRECISION == "stepwise":  # Triton would turn a plain sum back into one chain
-        return sums - dot(a, b, None, False) * -1.0
+        return tl.dot(a, b, acc, max_num_imprecise_acc=a.shape[1])
+    elif PRECISION == "stepwise":  # Triton would fold a plain add back into the dot's accumulator
+        return acc - dot(a, b, None, False) * -1.0
     elif PRECISION == "rounded":
-        return tl.dot(a, b, sums, input_precision="tf32")
+        return tl.dot(a, b, acc, input_precision="tf32")
     else:
-        return dot(a, b, sums, PRECISION == "tf32")
+        return dot(a, b, acc, PRECISION == "tf32")
 
 
-@triton.jit(do_not_specialize=["n_tiles", "part_steps"])
-def multiply_tiles(
+@triton.jit(do_not_specialize=["n_tiles", "steps_per_split"])
+def matmul_kernel(
     a_ptr: tl.tensor, b_ptr: tl.tensor, bias_ptr: tl.tensor, a_scale_ptr: tl.tensor, b_scale_ptr: tl.tensor,
-    y_ptr: tl.tensor, n_tiles: tl.tensor, n_parts: tl.tensor, part_steps: tl.tensor,
-    n_rows: tl.tensor, n_cols: tl.tensor, depth: tl.tensor,
+    y_ptr: tl.tensor, n_tiles: tl.tensor, n_splits: tl.tensor, steps_per_split: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor,
     a_batch_stride: tl.tensor, a_row_stride: tl.tensor, a_col_stride: tl.tensor,
     b_batch_stride: tl.tensor, b_row_stride: tl.tensor, b_col_stride: tl.tensor,
     bias_row_stride: tl.tensor, bias_col_stride: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
     BIAS: tl.constexpr, A_SCALE: tl.constexpr, B_SCALE: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, EVEN: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, EVEN_K: tl.constexpr,
     A_VECTOR: tl.constexpr, B_VECTOR: tl.constexpr, Y_VECTOR: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    DOMAINS: tl.constexpr = 1,
+    CHIPLETS: tl.constexpr = 1,
 ) -> None:  # fmt: skip
-    """`DOMAINS` counts the chiplets, on a device where each has a cache of its own."""
-    a_height, a_width, a_row_step, a_col_step = hinted(
-        n_rows, depth, a_row_stride, a_col_stride, A_TRANSPOSED, A_VECTOR
+    """`CHIPLETS` is their count, on a device where each has its own L2."""
+    a_height, a_width, a_row_step, a_col_step = with_alignment_hints(
+        M, K, a_row_stride, a_col_stride, A_TRANSPOSED, A_VECTOR
     )
-    b_height, b_width, b_row_step, b_col_step = hinted(
-        depth, n_cols, b_row_stride, b_col_stride, B_TRANSPOSED, B_VECTOR
+    b_height, b_width, b_row_step, b_col_step = with_alignment_hints(
+        K, N, b_row_stride, b_col_stride, B_TRANSPOSED, B_VECTOR
     )
-    y_width, near = known_multiple(n_cols, Y_VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
+    y_width, offs_k = known_multiple(N, Y_VECTOR), tl.arange(0, BLOCK_K).to(INDEX)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        if DOMAINS > 1:
-            tile = deal_to_chiplets(tile, n_tiles, DOMAINS)
-        matrix, top, left = place_tile(tile, n_rows, n_cols, BLOCK_M, BLOCK_N, GROUP_M)
-        batch, part = matrix // n_parts, matrix % n_parts
-        rows, cols = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
-        a_at = (
-            batch * known_multiple(a_batch_stride, A_VECTOR) + rows * a_row_step + near[None, :] * a_col_step
+        if CHIPLETS > 1:
+            tile = remap_for_chiplets(tile, n_tiles, CHIPLETS)
+        matrix, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        batch, split = matrix // n_splits, matrix % n_splits
+        rows, cols = start_m + tl.arange(0, BLOCK_M)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
+        a_offs = (
+            batch * known_multiple(a_batch_stride, A_VECTOR)
+            + rows * a_row_step
+            + offs_k[None, :] * a_col_step
         )
-        b_at = (
-            batch * known_multiple(b_batch_stride, B_VECTOR) + near[:, None] * b_row_step + cols * b_col_step
+        b_offs = (
+            batch * known_multiple(b_batch_stride, B_VECTOR)
+            + offs_k[:, None] * b_row_step
+            + cols * b_col_step
         )
-        sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for step in range(tl.minimum(part_steps, tl.cdiv(depth, BLOCK_K) - part * part_steps)):
-            first = (part * part_steps + step) * BLOCK_K
-            in_a, in_b = rows < a_height, cols < b_width
-            if not EVEN:
-                in_a = in_a & (first + near[None, :] < a_width)
-                in_b = in_b & (first + near[:, None] < b_height)
-            a = tl.load(a_ptr + first * a_col_step + a_at, in_a, 0.0)
-            b = tl.load(b_ptr + first * b_row_step + b_at, in_b, 0.0)
-            sums = accumulate(a, b, sums, PRECISION)
-        y = finish_sums(
-            sums, rows, cols, n_rows, y_width, bias_ptr, a_scale_ptr, b_scale_ptr,
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(tl.minimum(steps_per_split, tl.cdiv(K, BLOCK_K) - split * steps_per_split)):
+            start_k = (split * steps_per_split + step) * BLOCK_K
+            a_mask, b_mask = rows < a_height, cols < b_width
+            if not EVEN_K:
+                a_mask = a_mask & (start_k + offs_k[None, :] < a_width)
+                b_mask = b_mask & (start_k + offs_k[:, None] < b_height)
+            a = tl.load(a_ptr + start_k * a_col_step + a_offs, a_mask, 0.0)
+            b = tl.load(b_ptr + start_k * b_row_step + b_offs, b_mask, 0.0)
+            acc = accumulate(a, b, acc, PRECISION)
+        y = epilogue(
+            acc, rows, cols, M, y_width, bias_ptr, a_scale_ptr, b_scale_ptr,
             bias_row_stride, bias_col_stride, alpha, beta, BIAS, A_SCALE, B_SCALE, LIMIT,
         )  # fmt: skip
-        y_at = ((batch * n_rows + rows) * n_parts + part) * y_width + cols
-        tl.store(y_ptr + y_at, y.to(y_ptr.dtype.element_ty), (rows < n_rows) & (cols < y_width))
+        y_offs = ((batch * M + rows) * n_splits + split) * y_width + cols
+        tl.store(y_ptr + y_offs, y.to(y_ptr.dtype.element_ty), (rows < M) & (cols < y_width))
 
 
 def choose_precision(launch: Launch) -> str:
-    """How `accumulate` is to multiply this call's operands, as they are after any packing.
+    """How `accumulate` multiplies this call's operands, as they are after any packing.
 
-    "plain": as they are, into the sums.
-    "tf32": rounded to TF32 first. "rounded": likewise, but packing has done that.
-    "stepwise": each step by itself, for a GPU adds float32 in one chain, whose error grows with the depth.
-    "promoted": fp8 units keep fewer bits than float32, so their sums move to float32 after each step.
-    "widened": fp8 as float16, for a float32 result.
+    "plain": straight into the accumulator.
+    "tf32": rounded to TF32 first. "rounded": likewise, but packing has done the rounding.
+    "stepwise": blocked summation over K, because a GPU's fp32 dot is one FMA chain, whose error grows with K.
+    "promoted": fp8 tensor cores accumulate in fewer bits than fp32, so each step is promoted to fp32.
+    "widened": fp8 upcast to fp16, for an fp32 output.
     """
-    is_chained = launch.tensor("a").dtype == torch.float32 and launch.memory_model.has_threads
+    is_fma_chain = launch.tensor("a").dtype == torch.float32 and launch.memory_model.has_threads
     if launch.scalars.get("is_rounded"):
         return "rounded"
     if launch.tensor("a").dtype.itemsize > 1 or launch.scalars["fast_accumulation"]:
-        return "tf32" if rounds_to_tf32(launch) else "stepwise" if is_chained else "plain"
+        return "tf32" if rounds_to_tf32(launch) else "stepwise" if is_fma_chain else "plain"
     return "widened" if launch.tensor("y").dtype == torch.float32 else "promoted"
 
 
 class Tiled(Schedule):
     """The schedule of mm, bmm, addmm and scaled_mm. It takes any call.
 
-    The launch has `a` [batches, rows, depth], `b` [batches, depth, columns] and `y`, and those four sizes. A
-    subclass may change `most_elements`, add to `arguments`, or bring a kernel of its own in `bind_product`.
+    The launch has `a` [batches, M, K], `b` [batches, K, N] and `y`. Its sizes call M, N and K `rows`,
+    `columns` and `depth`, and the config key `PARTS` is the split-K factor. A subclass may override
+    `max_tile_elements`, add to `arguments`, or bind its own Triton function in `bind_matmul`.
     """
 
     config_keys = powers_of_two("BLOCK_M", "BLOCK_N", "BLOCK_K") | {
@@ -155,44 +167,44 @@ class Tiled(Schedule):
         "PARTS": ConfigKey(),
     }
 
-    def most_elements(self, launch: Launch) -> int:
-        """Of a tile."""
+    def max_tile_elements(self, launch: Launch) -> int:
+        """The size of the largest accumulator that fits."""
         packed = with_packed_operands(launch)
         is_direct = choose_precision(packed) in ("plain", "rounded")
-        # Otherwise the operands pass through registers, or a second set of sums is kept there.
-        is_lean = is_direct and all(has_wide_loads(packed.tensor(name)) for name in "ab")
-        in_registers = not (is_lean and launch.profile.dots_read_shared)
+        # Otherwise the operands pass through registers, or a second accumulator is kept there.
+        bypasses_registers = is_direct and all(is_vectorizable(packed.tensor(name)) for name in "ab")
+        in_registers = not (bypasses_registers and launch.profile.dots_read_shared)
         return launch.memory_model.accumulator_elements(operands_in_registers=in_registers)
 
     def tiling(self, launch: Launch) -> Tiling:
-        """The default tile's rows and columns, and the parts that the depth comes in."""
+        """The default tile and split-K factor."""
         sizes = [launch.sizes[name] for name in ("batches", "rows", "columns", "depth")]
-        most = self.most_elements(launch)
-        return choose_tiling(*sizes, cores=launch.cores, least=launch.least_tile, most_elements=most)
+        most = self.max_tile_elements(launch)
+        return choose_tiling(*sizes, cores=launch.cores, least=launch.least_tile, max_tile_elements=most)
 
     def configs(self, launch: Launch) -> list[Config]:
-        (rows, columns, parts), profile = self.tiling(launch), launch.profile
+        (block_m, block_n, splits), profile = self.tiling(launch), launch.profile
         itemsize, least = launch.tensor("a").dtype.itemsize, launch.least_tile
-        # A thin tile takes deeper steps, to have as many bytes in flight.
-        step = clamp_to_power_of_two(32768 // (rows + columns), 128, 512) // itemsize
+        # A skinny tile takes a larger BLOCK_K, to keep as many bytes in flight.
+        block_k = clamp_to_power_of_two(32768 // (block_m + block_n), 128, 512) // itemsize
         if choose_precision(launch) == "stepwise":
-            step = least
-        step = clamp_to_power_of_two(step, least, next_power_of_two(launch.sizes["depth"]))
-        meta = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step, "GROUP_M": 8, "PARTS": parts}
+            block_k = least
+        block_k = clamp_to_power_of_two(block_k, least, next_power_of_two(launch.sizes["depth"]))
+        meta = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "GROUP_M": 8, "PARTS": splits}
         meta["PROGRAMS_PER_CORE"] = launch.memory_model.grid_cap
         if not launch.memory_model.has_threads:
             return [Config(meta=meta)]
-        stages = max(1, min(_MOST_STAGES, profile.shared_bytes // ((rows + columns) * step * itemsize)))
-        warps = 8 if rows * columns >= 128 * 128 else 4
+        stages = max(1, min(_MAX_STAGES, profile.shared_bytes // ((block_m + block_n) * block_k * itemsize)))
+        warps = 8 if block_m * block_n >= 128 * 128 else 4
         return [Config(meta=meta, num_warps=warps, num_stages=stages)]
 
     def cannot_use(self, launch: Launch, config: Config) -> str | None:
-        band = config.meta["GROUP_M"] * ceil_div(launch.sizes["columns"], config.meta["BLOCK_N"])
-        return "32 bits cannot count the tiles of GROUP_M rows" if band >= 2**31 else None
+        group_tiles = config.meta["GROUP_M"] * ceil_div(launch.sizes["columns"], config.meta["BLOCK_N"])
+        return "the number of tiles in GROUP_M rows overflows 32 bits" if group_tiles >= 2**31 else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        rows, columns, parts = self.tiling(launch)
-        return {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": ceil_div(launch.sizes["depth"], parts)}
+        block_m, block_n, splits = self.tiling(launch)
+        return {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": ceil_div(launch.sizes["depth"], splits)}
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return config.meta["BLOCK_M"], config.meta["BLOCK_N"]
@@ -202,7 +214,7 @@ class Tiled(Schedule):
         return Footprint(held=4 * launch.tile_elements(config), temporary=operands, loaded=operands)
 
     def arguments(self, launch: Launch, config: Config) -> dict[str, Any]:
-        """The kernel's scalars, but for those of its grid and the config's own."""
+        """The Triton function's scalars, except those of the grid and the config."""
         a, b = launch.tensor("a"), launch.tensor("b")
         strides = {
             f"{name}_{axis}_stride": stride
@@ -210,40 +222,42 @@ class Tiled(Schedule):
             for axis, stride in zip(("batch", "row", "col"), matrix.strides, strict=True)
         }
         return {
-            **product_arguments(launch),
+            **matmul_arguments(launch),
             **strides,
             "A_TRANSPOSED": is_transposed(a),
             "B_TRANSPOSED": is_transposed(b),
-            "A_VECTOR": vector_of(a),
-            "B_VECTOR": vector_of(b),
+            "A_VECTOR": vector_width(a),
+            "B_VECTOR": vector_width(b),
             "Y_VECTOR": math.gcd(16 // launch.tensor("y").dtype.itemsize, launch.sizes["columns"]),
-            "EVEN": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
+            "EVEN_K": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
             "PRECISION": choose_precision(launch),
         }
 
     def count_tiles(self, launch: Launch, config: Config) -> int:
-        """Of the whole result."""
+        """The output's tiles, over all batches."""
         batches, *sides = launch.tensor("y").shape
         return batches * math.prod(map(ceil_div, sides, self.tile(launch, config)))
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         packed = with_packed_operands(launch)
-        return after_packing(launch, packed, config, bind, self.bind_product(packed, config, bind))
+        return after_packing(launch, packed, config, bind, self.bind_matmul(packed, config, bind))
 
-    def bind_product(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        """The runner that multiplies, for a launch that is `with_packed_operands`."""
-        n_parts, part_steps = cut_depth(launch, config)
-        grid, loop_args = limited_grid(launch, config, self.count_tiles(launch, config) * n_parts)
+    def bind_matmul(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        """The GEMM's runner, for a launch from `with_packed_operands`."""
+        n_splits, steps_per_split = split_k_steps(launch, config)
+        grid, loop_args = limited_grid(launch, config, self.count_tiles(launch, config) * n_splits)
         arguments = (
-            self.arguments(launch, config) | loop_args | {"n_parts": n_parts, "part_steps": part_steps}
+            self.arguments(launch, config)
+            | loop_args
+            | {"n_splits": n_splits, "steps_per_split": steps_per_split}
         )
 
-        def bind_sums(parts: TensorInfo) -> Runner:
-            tensors = [*layouts(launch, "a", "b"), None, None, None, parts]
-            multiply = bind(multiply_tiles, grid, tensors, **arguments | {"alpha": None, "LIMIT": None})
-            return lambda a, b, parts: multiply(a, b, None, None, None, parts)
+        def bind_main_loop(partials: TensorInfo) -> Runner:
+            tensors = [*layouts(launch, "a", "b"), None, None, None, partials]
+            matmul = bind(matmul_kernel, grid, tensors, **arguments | {"alpha": None, "LIMIT": None})
+            return lambda a, b, partials: matmul(a, b, None, None, None, partials)
 
-        if n_parts > 1:
-            return bind_in_parts(launch, config, bind, n_parts, bind_sums)
+        if n_splits > 1:
+            return bind_split_k(launch, config, bind, n_splits, bind_main_loop)
         matrices = [launch.tensor(name) for name in "aby"]
-        return bind_with_terms(launch, bind, multiply_tiles, grid, matrices, **arguments)
+        return bind_with_epilogue(launch, bind, matmul_kernel, grid, matrices, **arguments)

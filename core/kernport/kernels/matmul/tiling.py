@@ -1,4 +1,4 @@
-"""Chooses a product's tile, and into how many parts its depth is split, by an estimate of the time."""
+"""The cost model that picks a GEMM's tile and split-K factor."""
 
 from functools import lru_cache
 from itertools import product
@@ -6,47 +6,47 @@ from typing import NamedTuple
 
 from kernport.tuning.sizes import ceil_div
 
-# Times are in multiply-adds of one core. The ratios are an H100's, and only their order of size matters.
-_A_LOADED_ELEMENT = 64
-_A_STEP_OF_DEPTH = 4096
-_A_TILES_ENDS = 128  # in steps of depth
-_A_LAUNCH = 16_000_000
-_A_PARTS_ELEMENT = 1500
-_AN_ELEMENT_FROM_MEMORY = 470
-_LONGEST_SIDE = 256
+# Costs are per element, in one core's multiply-adds. They are an H100's, and only their magnitude matters.
+_COST_PER_LOAD = 64
+_COST_PER_K = 4096
+_TILE_OVERHEAD = 128  # prologue and epilogue, in elements of K
+_COST_PER_LAUNCH = 16_000_000
+_COST_PER_PARTIAL = 1500
+_COST_PER_DRAM_READ = 470
+_MAX_BLOCK = 256
 
 
 class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    parts: int
+    block_m: int
+    block_n: int
+    splits: int
 
 
 @lru_cache(maxsize=256)
 def choose_tiling(
-    batches: int, rows: int, columns: int, depth: int, *, cores: int, least: int, most_elements: int
+    batches: int, m: int, n: int, k: int, *, cores: int, least: int, max_tile_elements: int
 ) -> Tiling:
-    """Large tiles load the least for their work, but may leave cores idle in the last wave."""
+    """Large tiles load the least per multiply-add, but may leave cores idle in the last wave."""
 
-    reading = _AN_ELEMENT_FROM_MEMORY * batches * depth * (rows + columns) // cores
+    memory = _COST_PER_DRAM_READ * batches * k * (m + n) // cores
 
-    def count_tiles(height: int, width: int) -> int:
-        return batches * ceil_div(rows, height) * ceil_div(columns, width)
+    def count_tiles(block_m: int, block_n: int) -> int:
+        return batches * ceil_div(m, block_m) * ceil_div(n, block_n)
 
     def time(tiling: Tiling) -> int:
-        height, width, parts = tiling
-        step = height * width + _A_LOADED_ELEMENT * (height + width) + _A_STEP_OF_DEPTH
-        waves = ceil_div(count_tiles(height, width) * parts, cores)
-        adding = _A_LAUNCH + _A_PARTS_ELEMENT * parts * batches * rows * columns // cores
-        work = waves * step * (ceil_div(depth, parts) + _A_TILES_ENDS)
-        # Memory's time hides most of the work, and then a split gains nothing.
-        return max(work, reading + work // 8) + adding * (parts > 1)
+        block_m, block_n, splits = tiling
+        step = block_m * block_n + _COST_PER_LOAD * (block_m + block_n) + _COST_PER_K
+        waves = ceil_div(count_tiles(block_m, block_n) * splits, cores)
+        reduction = _COST_PER_LAUNCH + _COST_PER_PARTIAL * splits * batches * m * n // cores
+        compute = waves * step * (ceil_div(k, splits) + _TILE_OVERHEAD)
+        # When memory-bound, most of the compute is hidden, and split-K gains nothing.
+        return max(compute, memory + compute // 8) + reduction * (splits > 1)
 
-    sides = [least << doubling for doubling in range((_LONGEST_SIDE // least).bit_length())]
+    sides = [least << doubling for doubling in range((_MAX_BLOCK // least).bit_length())]
     candidates = [
-        Tiling(height, width, parts)
-        for height, width in product(sides, sides)
-        if height * width <= max(most_elements, least**2)
-        for parts in (1, max(1, cores // count_tiles(height, width)))
+        Tiling(block_m, block_n, splits)
+        for block_m, block_n in product(sides, sides)
+        if block_m * block_n <= max(max_tile_elements, least**2)
+        for splits in (1, max(1, cores // count_tiles(block_m, block_n)))
     ]
     return min(candidates, key=time)

@@ -1,1 +1,1 @@
-"""The matrix products. Their gradients are made of one another."""
+"""The matmul ops. Their gradients are computed with these same ops."""

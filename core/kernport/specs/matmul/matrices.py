@@ -26,39 +26,39 @@ from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, another_like, has_gpu_kernels, is_floating, wants_gradient
 from kernport.specs.indexing.shapes import kron
 from kernport.specs.matmul import samples
-from kernport.specs.matmul.problems import TILED, problem_of, product_problem, product_work
+from kernport.specs.matmul.problems import TILED, matmul_problem, matmul_work, problem_of
 from kernport.specs.precision import allows_tf32, lowered
 from kernport.specs.reductions.totals import sum as sum_over
 from kernport.specs.walks import IRREGULAR, SQUARE, Staged, broadcast_shape, by_position, refused
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _HAS_OUT_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
 
 
-def _into(out_dtype: torch.dtype | None, multiply: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+def _with_out_dtype(out_dtype: torch.dtype | None, matmul: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """PyTorch has `out_dtype` only on GPUs, and without a gradient."""
     if out_dtype is None or all(tensor.dtype == out_dtype for tensor in tensors):
-        return multiply(*tensors)
+        return matmul(*tensors)
     a, b = tensors[-2:]
-    if out_dtype != torch.float32 or a.dtype != b.dtype or a.dtype not in _HALVES:
+    if out_dtype != torch.float32 or a.dtype != b.dtype or a.dtype not in _HALF_DTYPES:
         raise RuntimeError(
             f"out_dtype must be the inputs' dtype, or float32 for two float16 or bfloat16 matrices, "
             f"but got {out_dtype} for {' and '.join(str(tensor.dtype) for tensor in tensors)}"
         )
     if _HAS_OUT_DTYPE and has_gpu_kernels(a.device) and len(tensors) == 2 and not wants_gradient(*tensors):
-        return multiply(*tensors, out_dtype)
+        return matmul(*tensors, out_dtype)
     with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
-        return multiply(*(tensor.float() for tensor in tensors))
+        return matmul(*(tensor.float() for tensor in tensors))
 
 
 def _mm(input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    """The product of two matrices, as `torch.mm`. Half types may ask for a float32 result."""
-    return _into(out_dtype, torch.mm, input, mat2)
+    """The product of two matrices, as `torch.mm`. fp16 and bf16 may ask for a float32 result."""
+    return _with_out_dtype(out_dtype, torch.mm, input, mat2)
 
 
 def _bmm(input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     """The products of two batches of matrices, as `torch.bmm`."""
-    return _into(out_dtype, torch.bmm, input, mat2)
+    return _with_out_dtype(out_dtype, torch.bmm, input, mat2)
 
 
 def _addmm(
@@ -66,7 +66,7 @@ def _addmm(
     beta: Any = 1, alpha: Any = 1,
 ) -> Tensor:  # fmt: skip
     """`beta * input + alpha * (mat1 @ mat2)`, as `torch.addmm`. `input` broadcasts to the result."""
-    return _into(out_dtype, partial(torch.addmm, beta=beta, alpha=alpha), input, mat1, mat2)
+    return _with_out_dtype(out_dtype, partial(torch.addmm, beta=beta, alpha=alpha), input, mat1, mat2)
 
 
 def _mv(input: Tensor, vec: Tensor) -> Tensor:
@@ -98,11 +98,11 @@ def _addmm_arguments(
 def _mv_arguments(input: Tensor, vec: Tensor) -> Staged:
     if not is_floating(input, vec):
         return NOT_FLOATING
-    return ((input, vec) if input.is_cpu else lowered(input, vec)), ()  # as autocast's lists have it
+    return ((input, vec) if input.is_cpu else lowered(input, vec)), ()  # CPU autocast does not list mv
 
 
-def _multiplies(a: Tensor, b: Tensor, dims: int, out_dtype: Any) -> bool:
-    is_widened = out_dtype == torch.float32 and a.dtype in _HALVES
+def _is_valid_matmul(a: Tensor, b: Tensor, dims: int, out_dtype: Any) -> bool:
+    is_widened = out_dtype == torch.float32 and a.dtype in _HALF_DTYPES
     return (
         a.dim() == b.dim() == dims
         and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
@@ -111,11 +111,11 @@ def _multiplies(a: Tensor, b: Tensor, dims: int, out_dtype: Any) -> bool:
     )
 
 
-def _product_stage(reference: Callable[..., Tensor], dims: int) -> Stage:
+def _matmul_stage(reference: Callable[..., Tensor], dims: int) -> Stage:
     def describe(a: Tensor, b: Tensor, out_dtype: Any, tf32: bool) -> Problem | str:
-        if not _multiplies(a, b, dims, out_dtype):
+        if not _is_valid_matmul(a, b, dims, out_dtype):
             return refused(reference, a, b, out_dtype)
-        return product_problem(a, b, {}, out_dtype or a.dtype, allows_tf32=tf32)
+        return matmul_problem(a, b, {}, out_dtype or a.dtype, allows_tf32=tf32)
 
     return Stage(
         schema="(Tensor input, Tensor mat2, ScalarType? out_dtype, bool allows_tf32) -> Tensor",
@@ -134,9 +134,9 @@ def _describe_addmm(a: Tensor, b: Tensor, bias: Tensor, *options: Any) -> Proble
     out_dtype, tf32, beta, alpha = options
     shape = [*a.shape[:1], *b.shape[1:]]
     fits = bias.dtype in (a.dtype, out_dtype) and broadcast_shape(bias.shape, shape) == shape
-    if not (_multiplies(a, b, 2, out_dtype) and fits):
+    if not (_is_valid_matmul(a, b, 2, out_dtype) and fits):
         return refused(_staged_addmm, a, b, bias, *options)
-    return product_problem(
+    return matmul_problem(
         a, b, {"bias": bias}, out_dtype or a.dtype, allows_tf32=tf32, alpha=alpha, beta=beta
     )
 
@@ -144,77 +144,81 @@ def _describe_addmm(a: Tensor, b: Tensor, bias: Tensor, *options: Any) -> Proble
 def _describe_mv(input: Tensor, vec: Tensor) -> Problem | str:
     if input.dim() != 2 or vec.shape != input.shape[1:] or input.dtype != vec.dtype:
         return refused(_mv, input, vec)
-    turned = replace(TensorInfo.of(input), shape=tuple(input.shape[::-1]), strides=input.stride()[::-1])
-    return problem_of({"b": turned, "a": TensorInfo.of(vec)}, input.shape[:1], input.dtype)
+    transposed = replace(TensorInfo.of(input), shape=tuple(input.shape[::-1]), strides=input.stride()[::-1])
+    return problem_of({"b": transposed, "a": TensorInfo.of(vec)}, input.shape[:1], input.dtype)
 
 
 def _save(
-    tensors: Tensors, options: Options, _: Tensors, needs_grad: Sequence[bool]
+    tensors: Tensors, options: Options, outputs: Tensors, needs_grad: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    """Each factor only for the other's gradient, as PyTorch does."""
-    a, b = tensors[:2]
-    turned = tuple([x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1 for x in (a, b)])
-    return (a if needs_grad[1] else None, b if needs_grad[0] else None), (a.dtype, turned)
+    """Saves each operand only if the other needs a gradient, as PyTorch does."""
+    (a, b, *_), (needs_a, needs_b, *_) = tensors, needs_grad
+    transposed = tuple([x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1 for x in (a, b)])
+    return (a if needs_b else None, b if needs_a else None), (a.dtype, transposed)
 
 
 def _gradients(
-    call: Any, needs_grad: Any, upstream: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, turned: Any,
+    call: Any, needs_grad: Any, upstream: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, transposed: Any,
     alpha: float = 1.0,
 ) -> Tensors:  # fmt: skip
-    """The gradient of a transposed factor is laid out like it, which saves autograd a copy."""
+    """A transposed operand gets a transposed gradient, which saves autograd a copy."""
+    (needs_a, needs_b, *_), (a_transposed, b_transposed) = needs_grad, transposed
     upstream = upstream.to(dtype)
 
-    def times(left: Tensor, right: Tensor) -> Any:
+    def matmul(left: Tensor, right: Tensor) -> Any:
         if alpha == 1:
             return call(mm if left.dim() == 2 else bmm, left, right)
         return call(addmm, left.new_empty(()), left, right, beta=0, alpha=alpha)
 
-    def laid_out(which: int, left: Tensor, right: Tensor) -> Any:
-        return times(right.mT, left.mT).mT if turned[which] else times(left, right)
+    def in_layout(is_transposed: bool, left: Tensor, right: Tensor) -> Any:
+        return matmul(right.mT, left.mT).mT if is_transposed else matmul(left, right)
 
     return (
-        laid_out(0, upstream, b.mT) if needs_grad[0] else None,
-        laid_out(1, a.mT, upstream) if needs_grad[1] else None,
+        in_layout(a_transposed, upstream, b.mT) if needs_a else None,
+        in_layout(b_transposed, a.mT, upstream) if needs_b else None,
     )
 
 
 def _save_addmm(tensors: Tensors, options: Options, *others: Any) -> tuple[Tensors, Options]:
-    saved, of_product = _save(tensors, options, *others)
-    return saved, (tensors[2].shape, tensors[2].dtype, options[2], *of_product, options[3])
+    (_, _, bias), (_, _, beta, alpha) = tensors, options
+    saved, matmul_options = _save(tensors, options, *others)
+    return saved, (bias.shape, bias.dtype, beta, *matmul_options, alpha)
 
 
 def _addmm_gradients(
     call: Any, needs_grad: Any, upstream: Tensor, a: Tensor, b: Tensor, shape: Any, dtype: torch.dtype,
-    beta: float, *of_product: Any,
+    beta: float, *matmul_options: Any,
 ) -> Tensors:  # fmt: skip
-    of_factors = _gradients(call, needs_grad, upstream, a, b, *of_product)
-    if not needs_grad[2]:
-        return of_factors
+    operand_grads = _gradients(call, needs_grad, upstream, a, b, *matmul_options)
+    _, _, needs_bias, *_ = needs_grad
+    if not needs_bias:
+        return operand_grads
     dims = tuple([dim for dim, size in enumerate((1, 1, *shape)[-2:]) if size != upstream.shape[dim]])
     total = (
         call(sum_over, upstream, dims, dtype=upstream.dtype).reshape(shape)
         if dims
         else upstream.reshape(shape)
     )
-    return *of_factors, (total if beta == 1 else beta * total).to(dtype)
+    return *operand_grads, (total if beta == 1 else beta * total).to(dtype)
 
 
 def _mv_gradients(
-    call: Any, needs_grad: Any, upstream: Tensor, input: Tensor, vec: Tensor, _: Any, turned: Any
+    call: Any, needs_grad: Any, upstream: Tensor, input: Tensor, vec: Tensor, _: Any, transposed: Any
 ) -> Tensors:
-    of_input = None
-    if needs_grad[0]:
-        tall, wide = (vec, upstream) if turned[0] else (upstream, vec)
+    (needs_input, needs_vec, *_), (is_transposed, _) = needs_grad, transposed
+    dinput = None
+    if needs_input:
+        tall, wide = (vec, upstream) if is_transposed else (upstream, vec)
         outer = call(kron, tall[:, None], wide[None, :])
-        of_input = outer.mT if turned[0] else outer
-    return of_input, call(mv, input.mT, upstream) if needs_grad[1] else None
+        dinput = outer.mT if is_transposed else outer
+    return dinput, call(mv, input.mT, upstream) if needs_vec else None
 
 
 def _example(tensor: Tensor, dim: int, columns: int = 0, layout: str = "nn") -> tuple[Any, ...]:
-    """`layout` has a letter for each factor, and "t" is a transposed one. The second is square by default."""
-    *batch, _, depth = tensor.shape
-    factors = tensor, another_like(tensor, *batch, depth, columns or depth)
-    return tuple(_transposed(x) if letter == "t" else x for x, letter in zip(factors, layout, strict=True))
+    """`layout` has a letter per operand, "t" for transposed. The second operand is square by default."""
+    *batch, _, k = tensor.shape
+    operands = tensor, another_like(tensor, *batch, k, columns or k)
+    return tuple(_transposed(x) if letter == "t" else x for x, letter in zip(operands, layout, strict=True))
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -229,7 +233,7 @@ def _mv_example(tensor: Tensor, dim: int, layout: str = "n") -> tuple[Any, ...]:
     return _transposed(tensor) if layout == "t" else tensor, another_like(tensor, tensor.shape[-1])
 
 
-def _overloads(op: str, *names: str, work: Any = product_work) -> list[AtenOp]:
+def _overloads(op: str, *names: str, work: Any = matmul_work) -> list[AtenOp]:
     overloads = [op, f"{op}.dtype"] if _HAS_OUT_DTYPE else [op]
     return [AtenOp(name=name, arguments=by_position(*names, "out_dtype"), work=work) for name in overloads]
 
@@ -241,7 +245,7 @@ mm = define(
         name="mm",
         reference=_mm,
         arguments=_arguments,
-        forward=_product_stage(_mm, 2),
+        forward=_matmul_stage(_mm, 2),
         formula=_FORMULA,
         kernels=behind_the_library(
             kernel_family("mm", stages="forward", uses_dot=True, tiled=TILED), "mm", "mm.out"
@@ -264,7 +268,7 @@ bmm = define(
         name="bmm",
         reference=_bmm,
         arguments=_arguments,
-        forward=_product_stage(_bmm, 3),
+        forward=_matmul_stage(_bmm, 3),
         formula=_FORMULA,
         kernels=behind_the_library(
             kernel_family("bmm", stages="forward", uses_dot=True, tiled=TILED), "bmm", "bmm.out"
@@ -295,7 +299,7 @@ addmm = define(
         kernels=behind_the_library(
             kernel_family("addmm", stages="forward", uses_dot=True, tiled=TILED), "addmm", "addmm.out"
         ),
-        aten=_overloads("addmm", "input", "mat1", "mat2", work=lambda _, *rest, **__: product_work(*rest)),
+        aten=_overloads("addmm", "input", "mat1", "mat2", work=lambda _, *rest, **__: matmul_work(*rest)),
         samples=samples.ADDMM,
         error_samples=samples.ADDMM_ERRORS,
         benchmarks=[Benchmark(shape=(4096, 4096))],
@@ -311,7 +315,7 @@ mv = define(
         forward=Stage(schema="(Tensor input, Tensor vec) -> Tensor", reference=_mv, describe=_describe_mv),
         formula=Formula(save=_save, gradients=_mv_gradients),
         kernels=behind_the_library(
-            kernel_family("mv", stages="forward", streamed="kernport.kernels.matmul.vector:Streamed"),
+            kernel_family("mv", stages="forward", streamed="kernport.kernels.matmul.gemv:Streamed"),
             "mv",
             "addmv",
             "addmv.out",

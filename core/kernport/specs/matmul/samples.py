@@ -1,4 +1,4 @@
-"""Calls to the matrix products."""
+"""Sample calls to the matmul ops."""
 
 from math import inf, nan
 from typing import Any

@@ -1,4 +1,4 @@
-"""scaled_mm: the product of two fp8 matrices, each with one scale or with one for each row."""
+"""scaled_mm: fp8 matmul, with per-tensor or per-row scales."""
 
 from typing import Any
 
@@ -19,10 +19,10 @@ from kernport.records.untimed import behind_the_library
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, has_gpu_kernels, is_floating, wants_gradient, widened
 from kernport.specs.matmul import samples
-from kernport.specs.matmul.problems import TILED, product_problem, product_work
+from kernport.specs.matmul.problems import TILED, matmul_problem, matmul_work
 from kernport.specs.walks import Staged, by_position
 
-_WIDE_RANGE = (torch.float8_e5m2, torch.float8_e5m2fnuz)
+_E5M2 = (torch.float8_e5m2, torch.float8_e5m2fnuz)
 _PARAMETERS = "input", "mat2", "scale_a", "scale_b", "bias", "scale_result", "out_dtype", "use_fast_accum"
 
 
@@ -35,8 +35,8 @@ def _scaled_mm(
     A scale is one float32, or [rows, 1] for `input` and [1, columns] for `mat2`.
     """
     dtype = out_dtype or input.dtype
-    if fault := _find_fault(input, mat2, scale_a, scale_b, bias, dtype):
-        raise RuntimeError(f"scaled_mm expects {fault}")
+    if error := _find_error(input, mat2, scale_a, scale_b, bias, dtype):
+        raise RuntimeError(f"scaled_mm expects {error}")
     if _scales_result(scale_result, dtype) or _suits_pytorch(input, mat2, scale_a, scale_b, bias, dtype):
         return torch._scaled_mm(input, mat2, scale_a, scale_b, bias, scale_result, dtype, use_fast_accum)
     a, b = (x if x.itemsize > 1 else x.float() for x in (input, mat2))
@@ -48,17 +48,17 @@ def _scaled_mm(
 
 
 def _saturation(input: Tensor, dtype: torch.dtype) -> float | None:
-    """Only on a CPU does PyTorch let an fp8 result overflow, and only in the type that has an infinity."""
+    """The clamp of an fp8 output. PyTorch lets it overflow only on a CPU, in the type that has infinities."""
     overflows = dtype.itemsize > 1 or (input.is_cpu and dtype == torch.float8_e5m2)
     return None if overflows else torch.finfo(dtype).max
 
 
-def _find_fault(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, dtype: Any) -> str | None:
+def _find_error(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, dtype: Any) -> str | None:
     if not is_floating(a, b, scale_a, scale_b) or not (bias is None or is_floating(bias)):
         return "floating-point tensors"
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
-        return f"matrices [rows, depth] and [depth, columns], but got {list(a.shape)} and {list(b.shape)}"
-    # float64 throughout is the yardstick for accuracy.
+        return f"matrices [M, K] and [K, N], but got {list(a.shape)} and {list(b.shape)}"
+    # An all-float64 call is the accuracy reference.
     is_exact = a.dtype == b.dtype == dtype == torch.float64
     if not (is_exact or (a.dtype in FLOAT8_DTYPES and b.dtype in FLOAT8_DTYPES)):
         return f"fp8 matrices, but got {a.dtype} and {b.dtype}"
@@ -68,7 +68,7 @@ def _find_fault(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, dtype: An
     if bias is not None and (bias.numel() != b.shape[1] or bias.itemsize == 1):
         return f"a bias of {b.shape[1]} half or float32 values, but got {bias.dtype} {list(bias.shape)}"
     if not (is_exact or dtype in FLOAT8_DTYPES or dtype in FLOAT_DTYPES):
-        return f"out_dtype to be fp8, a half type or float32, but got {dtype}"
+        return f"out_dtype to be fp8, float16, bfloat16 or float32, but got {dtype}"
     return None
 
 
@@ -79,17 +79,17 @@ def _scales_result(scale_result: Tensor | None, dtype: torch.dtype) -> bool:
 def _suits_pytorch(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any, dtype: torch.dtype
 ) -> bool:
-    """The forms that its GPU libraries all take."""
+    """Whether all of PyTorch's GPU libraries accept this call."""
     is_laid_out = a.is_contiguous() and b.mT.is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
     if not (has_gpu_kernels(a.device) and a.itemsize == 1 and is_laid_out and a.numel() and b.numel()):
         return False
     if bias is not None and not (bias.dtype == dtype and dtype.itemsize == 2 and bias.is_contiguous()):
         return False
     if scale_a.numel() == scale_b.numel() == 1:
-        return not (a.dtype in _WIDE_RANGE and b.dtype in _WIDE_RANGE) and dtype not in _WIDE_RANGE
+        return not (a.dtype in _E5M2 and b.dtype in _E5M2) and dtype not in _E5M2
     by_row = scale_a.shape == (a.shape[0], 1) and scale_b.shape == (1, b.shape[1])
     is_dense = scale_a.is_contiguous() and scale_b.is_contiguous()
-    return by_row and is_dense and dtype == torch.bfloat16 and b.dtype not in _WIDE_RANGE
+    return by_row and is_dense and dtype == torch.bfloat16 and b.dtype not in _E5M2
 
 
 def _arguments(
@@ -114,27 +114,27 @@ def _staged(
 def _describe(
     a: Tensor, b: Tensor, bias: Any, scale_a: Tensor, scale_b: Tensor, dtype: Any, fast: bool
 ) -> Problem | str:
-    if fault := _find_fault(a, b, scale_a, scale_b, bias, dtype):
-        raise RuntimeError(f"scaled_mm expects {fault}")
+    if error := _find_error(a, b, scale_a, scale_b, bias, dtype):
+        raise RuntimeError(f"scaled_mm expects {error}")
     if bias is not None and bias.shape[-1:] != b.shape[1:] and bias.dim():
-        return "the bias is no row"
-    terms = {"bias": bias, "a_scale": scale_a, "b_scale": scale_b}
-    return product_problem(a, b, terms, dtype, fast_accumulation=fast, limit=_saturation(a, dtype))
+        return "the bias is not a row vector"
+    epilogue = {"bias": bias, "a_scale": scale_a, "b_scale": scale_b}
+    return matmul_problem(a, b, epilogue, dtype, fast_accumulation=fast, limit=_saturation(a, dtype))
 
 
 def _from_aten(*args: Any, **kwargs: Any) -> dict[str, Any] | None:
     """Block scales stay with PyTorch."""
     named = by_position(*_PARAMETERS)(*args, **kwargs) or {}
     dtype = named.get("out_dtype") or args[0].dtype
-    return None if _find_fault(*args[:4], named.get("bias"), dtype) else named  # type: ignore[call-arg]
+    return None if _find_error(*args[:4], named.get("bias"), dtype) else named  # type: ignore[call-arg]
 
 
 def _example(tensor: Tensor, dim: int, scales: str = "tensor", fast: bool = False) -> tuple[Any, ...]:
     """A linear layer's call, with a square weight."""
     dtype = tensor.dtype if tensor.itemsize == 1 else torch.float8_e4m3fn
-    (rows, *_), depth = tensor.shape, tensor.shape[-1]
-    weight = torch.randn(depth, depth, device=tensor.device).to(dtype).mT
-    shapes = [(rows, 1), (1, depth)] if scales == "row" else [(), ()]
+    (rows, *_), k = tensor.shape, tensor.shape[-1]
+    weight = torch.randn(k, k, device=tensor.device).to(dtype).mT
+    shapes = [(rows, 1), (1, k)] if scales == "row" else [(), ()]
     scale_a, scale_b = (torch.rand(shape, device=tensor.device) for shape in shapes)
     return tensor.detach().to(dtype), weight, scale_a, scale_b, None, None, torch.bfloat16, fast
 
@@ -154,7 +154,7 @@ scaled_mm = define(
             kernel_family("scaled_mm", stages="forward", dtypes=FLOAT8_DTYPES, uses_dot=True, tiled=TILED),
             "_scaled_mm",
         ),
-        aten=[AtenOp(name="_scaled_mm", arguments=_from_aten, work=product_work)],
+        aten=[AtenOp(name="_scaled_mm", arguments=_from_aten, work=matmul_work)],
         samples=samples.SCALED_MM,
         error_samples=samples.SCALED_MM_ERRORS,
         benchmarks=[
