@@ -71,20 +71,20 @@ def test_broadcast_bias_and_its_gradient_match_pytorch(device, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
-def test_surveyed_mask_with_a_hole_matches_pytorch(plans, device, dtype):
+def test_bounds_of_a_mask_with_a_hole_match_pytorch(plans, device, dtype):
     seen = torch.ones(256, 330, dtype=torch.bool, device=device).tril(140).triu(-70)
     seen[200:, 200] = False
     mask = seen if dtype == torch.bool else torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -math.inf)
     tensors = *inputs(device, (1, 1, 256, 16), (1, 1, 330, 16), torch.float16), mask
     assert compare_with_pytorch(OP, tensors, frozen=["attn_mask"]) == []
     for plan in plans:
-        assert list_bindings(plan.launch, plan.config)[0].function.fn.__name__ == "survey_mask"
+        assert list_bindings(plan.launch, plan.config)[0].function.fn.__name__ == "find_mask_bounds"
 
 
 @pytest.mark.parametrize(("dtype", "keys"), [(torch.bfloat16, 6), (torch.float32, 200)], ids=str)
 @pytest.mark.parametrize("seed", range(8))
 def test_gradients_stay_accurate_where_one_key_dominates(device, dtype, keys, seed):
-    """A score in the hundreds cancels against its row's peak, and leaves its rounding in the weight."""
+    """A score in the hundreds cancels against its row's max, and leaves its rounding in the probability."""
     torch.manual_seed(seed)
     query, key, value = (10 * x for x in inputs(device, (4, 3, 8), (4, keys, 8), dtype))
     bounds = cancellation.attention if dtype == torch.float32 else None
@@ -166,7 +166,7 @@ def test_gradient_of_a_broadcast_half_precision_mask_is_rounded_once(device, sha
     assert_close(gradients[0].double(), gradients[1], rtol=2**-8, atol=1e-5)
 
 
-def test_many_queries_share_out_the_gradients_of_few_keys(device):
+def test_gradients_of_few_keys_are_split_over_many_queries(device):
     assert (
         compare_with_pytorch(OP, (*inputs(device, (1, 4, 160, 16), (1, 1, 5, 16)), {"enable_gqa": True}))
         == []
@@ -229,7 +229,7 @@ def test_radeon_leaves_training_with_wide_heads_to_pytorch_in_both_directions():
 
 
 @pytest.mark.parametrize(("dtype", "is_contiguous"), [(torch.float16, False), (torch.float32, True)], ids=str)
-def test_result_of_a_projection_with_shared_keys_lies_as_pytorchs_on_a_gpu(device, dtype, is_contiguous):
+def test_result_of_a_gqa_projection_has_pytorchs_layout_on_a_gpu(device, dtype, is_contiguous):
     tensors = [x.transpose(1, 2) for x in inputs(device, (1, 5, 4, 16), (1, 5, 2, 16), dtype)]
     output = attention(*tensors, enable_gqa=True)
     assert (output if is_contiguous else output.transpose(1, 2)).is_contiguous()
@@ -270,7 +270,7 @@ def test_autocast_lowers_the_inputs(device):
 @pytest.mark.parametrize(
     ("queries", "keys", "kernel"), [(1, 4096, "split"), (128, 2048, "split"), (512, 512, "described")]
 )
-def test_keys_are_split_only_where_the_queries_are_few_beside_them(queries, keys, kernel):
+def test_split_kv_is_used_only_for_few_queries_and_many_keys(queries, keys, kernel):
     query, key = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
     with kernport.simulate("h100"), kernport.strict():
         explanation = kernport.explain("scaled_dot_product_attention", query, key, key)

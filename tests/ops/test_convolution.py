@@ -14,14 +14,14 @@ from kernport.launch.binding import list_bindings, load_nothing
 from kernport.testing import compare_with_pytorch, observe
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-PLANAR, LAST = torch.contiguous_format, torch.channels_last
+NCHW, NHWC = torch.contiguous_format, torch.channels_last
 
 
 def pairs(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
-def meta(*shape, dtype=torch.bfloat16, layout=PLANAR):
+def meta(*shape, dtype=torch.bfloat16, layout=NCHW):
     return torch.empty(shape, dtype=dtype, device="meta", memory_format=layout, requires_grad=True)
 
 
@@ -36,7 +36,7 @@ def launches(plan):
 
 @settings(max_examples=25)
 @given(
-    pairs(1, 7), pairs(1, 3), pairs(1, 4), pairs(0, 3), pairs(1, 3), st.sampled_from([PLANAR, LAST]),
+    pairs(1, 7), pairs(1, 3), pairs(1, 4), pairs(0, 3), pairs(1, 3), st.sampled_from([NCHW, NHWC]),
     st.sampled_from([(1, 3, 2), (2, 5, 3), (3, 1, 1), (2, 1, 3), (2, 1, 9), (1, 8, 1)]),
 )  # fmt: skip
 def test_any_geometry_matches_pytorch(device, size, taps, stride, padding, dilation, layout, widths):
@@ -63,7 +63,7 @@ def test_window_matches_pytorch(device, shape, filters, options):
 
 
 @pytest.mark.parametrize(("shape", "taps"), [((32, 128, 1, 2), (1, 2)), ((1, 64, 8, 32), (2, 1))])
-def test_boxes_through_the_batch_and_within_planes_match_pytorch(shape, taps):
+def test_tma_boxes_across_the_batch_and_within_an_image_match_pytorch(shape, taps):
     x, weight = torch.randn(shape).half(), torch.randn(64, shape[1], *taps).half() / 8
     with kernport.simulate("h100"), kernport.strict(), observe() as plans:
         assert compare_with_pytorch("conv2d", (x, weight, {"padding": "same"})) == []
@@ -71,8 +71,8 @@ def test_boxes_through_the_batch_and_within_planes_match_pytorch(shape, taps):
 
 
 @pytest.mark.parametrize("groups", [1, 4])
-@pytest.mark.parametrize(("x_layout", "weight_layout"), [(PLANAR, PLANAR), (LAST, PLANAR), (PLANAR, LAST)])
-def test_results_lie_as_pytorchs(device, x_layout, weight_layout, groups):
+@pytest.mark.parametrize(("x_layout", "weight_layout"), [(NCHW, NCHW), (NHWC, NCHW), (NCHW, NHWC)])
+def test_results_have_pytorchs_layout(device, x_layout, weight_layout, groups):
     x = torch.randn(2, 4, 4, 5, device=device).to(memory_format=x_layout).requires_grad_()
     weight = torch.randn(4, 4 // groups, 2, 2, device=device).to(memory_format=weight_layout)
     outputs = [function(x, weight, groups=groups) for function in (ops.conv2d, F.conv2d)]
@@ -114,7 +114,7 @@ def test_infinite_pixel_stays_infinite_in_the_result_and_the_weights_gradient(de
         assert (corner.isposinf().sum().item(), (~values.isfinite()).sum().item()) == (4, 4)
 
 
-def test_half_precision_sums_in_float32(device):
+def test_half_precision_accumulates_in_float32(device):
     x = torch.ones(1, 1024, 1, 1, dtype=torch.bfloat16, device=device)
     assert ops.conv2d(x, x).item() == 1024
 
@@ -179,15 +179,15 @@ def test_enable_leaves_other_convolutions_to_pytorch(plans, device):
 
 @pytest.mark.parametrize(
     ("taps", "layout", "expected"),
-    [(3, LAST, ["convolve"]), (1, PLANAR, ["convolve"]), (3, PLANAR, ["pack", "pack", "convolve"])],
+    [(3, NHWC, ["igemm_fprop"]), (1, NCHW, ["igemm_fprop"]), (3, NCHW, ["pack", "pack", "igemm_fprop"])],
 )
-def test_only_planes_that_taps_shift_are_packed(taps, layout, expected):
+def test_only_nchw_images_that_taps_shift_are_packed(taps, layout, expected):
     x, weight = meta(8, 96, 28, 28, layout=layout), meta(96, 96, taps, taps, layout=layout)
     with kernport.strict():
         assert launches(planned(x, weight, padding=taps // 2).forward) == expected
 
 
-@pytest.mark.parametrize("layout", [PLANAR, LAST])
+@pytest.mark.parametrize("layout", [NCHW, NHWC])
 def test_call_left_to_pytorch_is_one_convolution_each_way_and_no_further_copy(layout):
     x, weight = (torch.randn(size, 4, 3, 3).to(memory_format=layout).requires_grad_() for size in (2, 5))
 

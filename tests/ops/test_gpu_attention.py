@@ -89,7 +89,7 @@ def test_a_captured_decoding_step_reads_its_mask_anew():
 
 @pytest.mark.parametrize(("k_width", "v_width"), [(24, 5), (37, 21), (128, 7)])
 def test_odd_values_narrower_than_the_keys_match_pytorch(k_width, v_width):
-    """Their loads are not pipelined, so the two tiles take turns in one piece of shared memory."""
+    """Their loads are not pipelined, so the K and V tiles reuse one buffer in shared memory."""
     tensors = [torch.randn(4, 200, width, device="cuda", dtype=BF16) for width in (k_width, k_width, v_width)]
     exact = F.scaled_dot_product_attention(*(x.double() for x in tensors), is_causal=True)
     assert errors([attention(*tensors, is_causal=True)], [exact])[0] < 2**-8

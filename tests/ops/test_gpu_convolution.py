@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from kernport import ops
 
 pytestmark = pytest.mark.gpu
-BF16, LAST = torch.bfloat16, torch.channels_last
+BF16, NHWC = torch.bfloat16, torch.channels_last
 
 
 def small_integers(*shape, device, dtype=BF16):
@@ -29,10 +29,10 @@ def in_float64(tensors, upstream, **options):
 @pytest.mark.parametrize(
     ("shape", "filters", "layout", "options", "kernel"),
     [
-        ((64, 256, 14, 14), (256, 256, 3, 3), LAST, {"padding": 1}, "boxes"),
+        ((64, 256, 14, 14), (256, 256, 3, 3), NHWC, {"padding": 1}, "boxes"),
         ((9, 128, 55, 56), (192, 128, 3, 3), torch.contiguous_format, {"padding": 1}, "boxes"),
-        ((13, 80, 45, 38), (144, 40, 3, 5), LAST, {"stride": 2, "padding": (1, 3), "groups": 2}, "implicit"),
-        ((11, 72, 37, 41), (72, 1, 3, 3), LAST, {"padding": 2, "dilation": 2, "groups": 72}, "depthwise"),
+        ((13, 80, 45, 38), (144, 40, 3, 5), NHWC, {"stride": 2, "padding": (1, 3), "groups": 2}, "implicit"),
+        ((11, 72, 37, 41), (72, 1, 3, 3), NHWC, {"padding": 2, "dilation": 2, "groups": 72}, "depthwise"),
     ],
 )
 def test_large_convolution_is_exact_every_time(plans, device, shape, filters, layout, options, kernel):
@@ -57,7 +57,7 @@ def test_float32_follows_cudnns_tf32_setting(device, allowed, least, most):
 
 
 def test_graph_replays_on_new_values(device):
-    x = small_integers(64, 256, 14, 14, device=device).to(memory_format=LAST)
+    x = small_integers(64, 256, 14, 14, device=device).to(memory_format=NHWC)
     weight = small_integers(256, 256, 3, 3, device=device)
     ops.conv2d(x, weight, padding=1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,6 +1,6 @@
-"""Attention on Hopper: the core's kernels, whose steps the copy engine reads through tensor descriptors.
+"""Attention on Hopper: the core's kernels, with their blocks loaded by TMA.
 
-That frees the registers and instructions of every address and bound, which pays for larger tiles.
+That frees the registers and instructions of addressing and bounds checks, which pays for larger tiles.
 """
 
 from dataclasses import replace
@@ -8,20 +8,20 @@ from dataclasses import replace
 import torch
 
 from kernport import Descriptor, Launch, TensorInfo
-from kernport.kernels.attention.launches import mask_fills_tile, widest_head
-from kernport.kernels.attention.schedules import Attention, Gradients, Split, Tiled
+from kernport.kernels.attention.launches import mask_fills_tile, max_head_dim
+from kernport.kernels.attention.schedules import Attention, Split, Tile, Tiled, TiledBackward
 from kernport_cuda.hopper import old_triton
 
 
 def _view(info: TensorInfo) -> TensorInfo:
-    """A descriptor wants a stride even for a dim of one."""
+    """A TMA descriptor needs a valid stride even for a dim of length 1."""
     strides = [
         stride if size > 1 else info.strides[2] for size, stride in zip(info.shape, info.strides, strict=True)
     ]
     return replace(info, strides=(*strides[:-1], 1))
 
 
-class _Described(Attention):
+class _Tma(Attention):
     def cannot(self, launch: Launch) -> str | None:
         read = [info for name in ("q", "k", "v", "dy") if (info := launch.tensors.get(name))]
         if not all(Descriptor.can_describe(_view(info)) for info in read):
@@ -32,32 +32,34 @@ class _Described(Attention):
         return Descriptor.over(_view(info), 1, 1, rows, width)
 
 
-class DescribedTiled(_Described, Tiled):
-    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
-        """Two programs an SM, where they fit: one's softmax then hides under the other's products."""
-        width, mask = widest_head(launch), launch.tensors["mask"]
-        if width > 128:
-            return 128, 64, 8, 2
-        if self.tile_axes(launch)["BLOCK_M"] < 64:  # memory is the limit, and small programs fill one wave
-            return 64, 64, 4, 2
-        if width <= 64:
-            return (64, 64, 4, 3) if mask else (64, 128, 4, 2)
+class TmaTiled(_Tma, Tiled):
+    def preferred_tile(self, launch: Launch) -> Tile:
+        """Two programs per SM where they fit, so that one's softmax overlaps the other's dots."""
+        head_dim, mask = max_head_dim(launch), launch.tensors["mask"]
+        if head_dim > 128:
+            return Tile(128, 64, 8, 2)
+        if self.tile_axes(launch)["BLOCK_M"] < 64:  # memory-bound, and small programs fit in one wave
+            return Tile(64, 64, 4, 2)
+        if head_dim <= 64:
+            return Tile(64, 64, 4, 3) if mask else Tile(64, 128, 4, 2)
         if not mask:
-            return 64, 64, 4, 3
-        # Small tiles skip more of what a mask hides, and a bias must be read whatever it holds.
-        return (64, 64, 4, 2) if mask.dtype == torch.bool and mask_fills_tile(launch) else (128, 64, 8, 3)
+            return Tile(64, 64, 4, 3)
+        # Small tiles skip more of a bool mask, whereas a bias must be read whatever it holds.
+        skips_blocks = mask.dtype == torch.bool and mask_fills_tile(launch)
+        return Tile(64, 64, 4, 2) if skips_blocks else Tile(128, 64, 8, 3)
 
     def cannot(self, launch: Launch) -> str | None:
         if Split().cannot(launch) is None:
-            return "its few tiles are better split, and then memory is the limit"
+            return "its few tiles are better served by split-KV, which is memory-bound"
         return super().cannot(launch)
 
 
-class DescribedGradients(_Described, Gradients):
-    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
-        width = widest_head(launch)
-        if width > 128:
-            return 128, 32, 8, 2
-        if width <= 64:
-            return 64, 64, 4, 3
-        return 64, 32 if mask_fills_tile(launch) else 64, 4, 2  # the sums leave no room for more of a mask
+class TmaTiledBackward(_Tma, TiledBackward):
+    def preferred_tile(self, launch: Launch) -> Tile:
+        head_dim = max_head_dim(launch)
+        if head_dim > 128:
+            return Tile(128, 32, 8, 2)
+        if head_dim <= 64:
+            return Tile(64, 64, 4, 3)
+        # The accumulators leave no registers for a larger mask tile.
+        return Tile(64, 32 if mask_fills_tile(launch) else 64, 4, 2)

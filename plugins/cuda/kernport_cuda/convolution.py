@@ -1,11 +1,12 @@
-"""conv2d on Hopper, where the copy engine fetches a box of pixels for each tap.
+"""Implicit GEMM conv2d on Hopper, where TMA loads a box of pixels for each tap.
 
-It fills what lies outside the image with zeros, so the padding costs neither an address nor a mask.
-A product's first operand is never reshaped: Triton would pass it through registers.
+TMA zero-fills what lies outside the image, so the padding costs no addressing and no masks. A dot's first
+operand is never reshaped, because Triton would then pass it through registers.
 """
 
 import itertools
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,113 +17,131 @@ from kernport.kernels.convolution.addressing import carry, unravel
 from kernport.kernels.convolution.geometry import Geometry
 from kernport.kernels.convolution.implicit import Implicit
 from kernport.kernels.convolution.packing import Operand
-from kernport.kernels.convolution.parts import split_sum
+from kernport.kernels.convolution.split_k import plan_split_k
 from kernport_cuda.hopper import old_triton
 
 _CHANNELS = 64
 _SIDE = 128
-_LONGEST_BOX = 256
-_MOST_STAGES = 5
+_MAX_BOX = 256
+_MAX_STAGES = 5
 _VECTOR = 8
-_LEAST_RUN = 32
-# Boxes that overhang the image by more lose what the copy engine gains.
-_MOST_COVER = 1.15
-_VARYING = ["row_taps", "row_origin", "row_reach", "col_taps", "col_origin", "col_reach"]
+_MIN_BOX_COLS = 32
+# Boxes that cover more than this multiple of the pixels waste what TMA gains.
+_MAX_OVERHANG = 1.15
+_VARYING = ["row_taps", "row_origin", "row_dilation", "col_taps", "col_origin", "col_dilation"]
 
-Box = tuple[int, ...]
-"""Images, rows and columns."""
+
+class Box(NamedTuple):
+    """The pixels that one TMA copy moves."""
+
+    images: int
+    rows: int
+    cols: int
 
 
 @triton.jit(
-    do_not_specialize=[*_VARYING, "n_tiles", "row_count", "col_count", "channels", "filters", "bias_stride"]
+    do_not_specialize=[
+        *_VARYING,
+        "n_tiles",
+        "row_out_size",
+        "col_out_size",
+        "channels",
+        "filters",
+        "bias_stride",
+    ]
 )
-def convolve_boxes(
+def tma_fprop(
     x: tl.tensor, weight: tl.tensor, bias_ptr: tl.tensor, y: tl.tensor,
     n_tiles: tl.tensor, channels: tl.tensor, filters: tl.tensor, bias_stride: tl.tensor,
-    row_count: tl.tensor, row_taps: tl.tensor, row_origin: tl.tensor, row_reach: tl.tensor,
-    col_count: tl.tensor, col_taps: tl.tensor, col_origin: tl.tensor, col_reach: tl.tensor,
+    row_out_size: tl.tensor, row_taps: tl.tensor, row_origin: tl.tensor, row_dilation: tl.tensor,
+    col_out_size: tl.tensor, col_taps: tl.tensor, col_origin: tl.tensor, col_dilation: tl.tensor,
     IMAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, FILTERS: tl.constexpr,
-    CHANNELS: tl.constexpr, Y_PLANAR: tl.constexpr, STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr, Y_NCHW: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One flat loop, so that a tile's first loads overlap the last one's store."""
+    """Fprop and dgrad, as one flattened persistent loop, so a tile's first loads overlap the last's store."""
     PIXELS: tl.constexpr = IMAGES * ROWS * COLS
-    across, n_blocks = tl.cdiv(filters, FILTERS), channels // CHANNELS
+    filter_blocks, n_blocks = tl.cdiv(filters, FILTERS), channels // CHANNELS
     for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=True, num_stages=STAGES):
-        image, top, left = unravel(tile // across, tl.cdiv(row_count, ROWS), tl.cdiv(col_count, COLS))
-        image, top, left, first = image * IMAGES, top * ROWS, left * COLS, tile % across * FILTERS
-        sums = tl.zeros([FILTERS, PIXELS], tl.float32)
+        image, top, left = unravel(
+            tile // filter_blocks, tl.cdiv(row_out_size, ROWS), tl.cdiv(col_out_size, COLS)
+        )
+        image, top, left, first = image * IMAGES, top * ROWS, left * COLS, tile % filter_blocks * FILTERS
+        acc = tl.zeros([FILTERS, PIXELS], tl.float32)
         row_tap, col_tap, block = 0, 0, 0
         for step in range(row_taps * col_taps * n_blocks):
-            row, col = top + row_origin + row_tap * row_reach, left + col_origin + col_tap * col_reach
+            row, col = top + row_origin + row_tap * row_dilation, left + col_origin + col_tap * col_dilation
             box = x.load([image, row, col, block * CHANNELS]).reshape(PIXELS, CHANNELS)
-            sums = tl.dot(weight.load([first, step * CHANNELS]), box.T, sums)
+            acc = tl.dot(weight.load([first, step * CHANNELS]), box.T, acc)
             row_tap, col_tap, block = carry(row_tap, col_tap, block + 1, col_taps, n_blocks)
         if bias_ptr is not None:
-            kept = first + tl.arange(0, FILTERS)[:, None]
-            sums += tl.load(bias_ptr + kept.to(tl.int64) * bias_stride, kept < filters).to(tl.float32)
-        if Y_PLANAR:
-            y.store([image, first, top, left], sums.to(y.dtype).reshape(1, FILTERS, ROWS, COLS))
+            offs_f = first + tl.arange(0, FILTERS)[:, None]
+            acc += tl.load(bias_ptr + offs_f.to(tl.int64) * bias_stride, offs_f < filters).to(tl.float32)
+        if Y_NCHW:
+            y.store([image, first, top, left], acc.to(y.dtype).reshape(1, FILTERS, ROWS, COLS))
         else:
-            y.store([image, top, left, first], sums.to(y.dtype).T.reshape(IMAGES, ROWS, COLS, FILTERS))
+            y.store([image, top, left, first], acc.to(y.dtype).T.reshape(IMAGES, ROWS, COLS, FILTERS))
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "n_steps", "n_middle", "n_lines", "filters", "steps_a_part"])
-def correlate_lines(
-    dy: tl.tensor, x: tl.tensor, parts_ptr: tl.tensor, n_steps: tl.tensor, n_middle: tl.tensor,
-    n_lines: tl.tensor, channels: tl.tensor, filters: tl.tensor, steps_a_part: tl.tensor,
-    row_taps: tl.tensor, row_origin: tl.tensor, row_reach: tl.tensor,
-    col_taps: tl.tensor, col_origin: tl.tensor, col_reach: tl.tensor,
+@triton.jit(do_not_specialize=[*_VARYING, "n_steps", "n_middle", "n_lines", "filters", "steps_per_split"])
+def tma_wgrad(
+    dy: tl.tensor, x: tl.tensor, partials_ptr: tl.tensor, n_steps: tl.tensor, n_middle: tl.tensor,
+    n_lines: tl.tensor, channels: tl.tensor, filters: tl.tensor, steps_per_split: tl.tensor,
+    row_taps: tl.tensor, row_origin: tl.tensor, row_dilation: tl.tensor,
+    col_taps: tl.tensor, col_origin: tl.tensor, col_dilation: tl.tensor,
     ALONG_IMAGES: tl.constexpr, LINE: tl.constexpr, FILTERS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tap's gradient, from lines of pixels: along a row, or through the images at one place."""
-    n_taps, across = row_taps * col_taps, tl.cdiv(channels, CHANNELS)
-    part, filter_block, tap = unravel(tl.program_id(0) // across, tl.cdiv(filters, FILTERS), n_taps)
-    block, first = tl.program_id(0) % across, part * steps_a_part
-    down, right = row_origin + tap // col_taps * row_reach, col_origin + tap % col_taps * col_reach
+    """One tap's wgrad, from lines of pixels: along a row, or across the images at one position."""
+    n_taps, channel_blocks = row_taps * col_taps, tl.cdiv(channels, CHANNELS)
+    split, filter_block, tap = unravel(tl.program_id(0) // channel_blocks, tl.cdiv(filters, FILTERS), n_taps)
+    block, first = tl.program_id(0) % channel_blocks, split * steps_per_split
+    row_shift, col_shift = (
+        row_origin + tap // col_taps * row_dilation,
+        col_origin + tap % col_taps * col_dilation,
+    )
     outer, middle, line = unravel(first, n_middle, n_lines)
-    sums = tl.zeros([FILTERS, CHANNELS], tl.float32)
-    for _ in range(tl.minimum(steps_a_part, n_steps - first)):
+    acc = tl.zeros([FILTERS, CHANNELS], tl.float32)
+    for _ in range(tl.minimum(steps_per_split, n_steps - first)):
         upstream = dy.load([outer, middle, line * LINE, filter_block * FILTERS]).reshape(LINE, FILTERS)
         if ALONG_IMAGES:
-            shifted = x.load([outer + down, middle + right, line * LINE, block * CHANNELS])
+            shifted = x.load([outer + row_shift, middle + col_shift, line * LINE, block * CHANNELS])
         else:
-            shifted = x.load([outer, middle + down, line * LINE + right, block * CHANNELS])
-        sums = tl.dot(upstream.T, shifted.reshape(LINE, CHANNELS), sums)
+            shifted = x.load([outer, middle + row_shift, line * LINE + col_shift, block * CHANNELS])
+        acc = tl.dot(upstream.T, shifted.reshape(LINE, CHANNELS), acc)
         outer, middle, line = carry(outer, middle, line + 1, n_middle, n_lines)
-    kept = (filter_block * FILTERS + tl.arange(0, FILTERS))[:, None]
-    read = (block * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    at = ((part.to(tl.int64) * filters + kept) * n_taps + tap) * channels + read
-    tl.store(parts_ptr + at, sums, (kept < filters) & (read < channels))
+    offs_f = (filter_block * FILTERS + tl.arange(0, FILTERS))[:, None]
+    offs_c = (block * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    offs = ((split.to(tl.int64) * filters + offs_f) * n_taps + tap) * channels + offs_c
+    tl.store(partials_ptr + offs, acc, (offs_f < filters) & (offs_c < channels))
 
 
 def _count_boxes(geometry: Geometry, box: Box) -> int:
-    return math.prod(map(ceil_div, (geometry.images, geometry.rows.count, geometry.cols.count), box))
+    return math.prod(map(ceil_div, (geometry.images, geometry.rows.out_size, geometry.cols.out_size), box))
 
 
 def _fits_well(geometry: Geometry, box: Box) -> bool:
-    return _count_boxes(geometry, box) * math.prod(box) <= _MOST_COVER * geometry.pixels
+    return _count_boxes(geometry, box) * math.prod(box) <= _MAX_OVERHANG * geometry.pixels
 
 
 def _tile(config: Config, geometry: Geometry) -> tuple[int, int]:
-    """Filters and pixels. Fewer of the one leave room for more of the other."""
+    """A tile's filters and pixels. Fewer filters leave room for more pixels."""
     filters = clamp_to_power_of_two(geometry.filters, _CHANNELS, config.meta["BLOCK_M"])
-    return filters, min(_LONGEST_BOX, config.meta["BLOCK_M"] * config.meta["BLOCK_N"] // filters)
+    return filters, min(_MAX_BOX, config.meta["BLOCK_M"] * config.meta["BLOCK_N"] // filters)
 
 
 def _boxes(geometry: Geometry, pixels: int) -> list[Box]:
-    """Those that cover the result in the fewest steps first; of those, the widest."""
+    """All boxes of this many pixels, ordered by how few of them cover the output, and then widest first."""
     sides = [pixels >> power for power in range(pixels.bit_length())]
-    boxes: list[Box] = [
-        (pixels // (rows * cols), rows, cols) for cols, rows in itertools.product(sides, sides)
-    ]
-    return sorted((box for box in boxes if box[0]), key=lambda box: _count_boxes(geometry, box))
+    boxes = [Box(pixels // (rows * cols), rows, cols) for cols, rows in itertools.product(sides, sides)]
+    return sorted((box for box in boxes if box.images), key=lambda box: _count_boxes(geometry, box))
 
 
-def _planar_box(geometry: Geometry, pixels: int) -> Box | None:
-    """One that a store can write to planes, in long aligned runs."""
-    boxes = [box for box in _boxes(geometry, pixels) if box[0] == 1 and box[2] >= _LEAST_RUN]
+def _nchw_box(geometry: Geometry, pixels: int) -> Box | None:
+    """A box that TMA can store to NCHW in long aligned rows, if there is one."""
+    boxes = [box for box in _boxes(geometry, pixels) if box.images == 1 and box.cols >= _MIN_BOX_COLS]
     return (
-        boxes[0] if geometry.cols.count % _VECTOR == 0 and boxes and _fits_well(geometry, boxes[0]) else None
+        boxes[0]
+        if geometry.cols.out_size % _VECTOR == 0 and boxes and _fits_well(geometry, boxes[0])
+        else None
     )
 
 
@@ -130,49 +149,55 @@ def _images(
     chain: Chain, geometry: Geometry, operand: Operand, *, is_source: bool, along_images: bool = False
 ) -> TensorInfo:
     """[images, rows, columns, channels]; or the same memory as [rows, columns, images, channels]."""
-    rows, cols = (axis.size if is_source else axis.count for axis in (geometry.rows, geometry.cols))
+    rows, cols = (axis.in_size if is_source else axis.out_size for axis in (geometry.rows, geometry.cols))
     dtype = chain.info(operand.name).dtype
     if along_images:
         return TensorInfo.dense([rows, cols, geometry.images, operand.channels], dtype, (2, 0, 1, 3))
     return TensorInfo.dense([geometry.images, rows, cols, operand.channels], dtype)
 
 
-class Boxes(Implicit):
+class TmaImplicit(Implicit):
     def cannot(self, launch: Launch) -> str | None:
         geometry = Geometry.of(launch)
         if geometry.groups > 1 or max(launch.scalars["stride"]) > 1:
             return "it has groups or a stride"
         if geometry.channels % _CHANNELS or geometry.filters % _CHANNELS:
-            return f"its channels or filters are no multiple of {_CHANNELS}"
+            return f"its channels or filters are not a multiple of {_CHANNELS}"
         if geometry.is_pointwise and launch.scalars["planar"]:
-            return "its planes need no packing"
+            return "a 1x1 convolution reads NCHW without packing"
         return old_triton()
 
     def configs(self, launch: Launch) -> list[Config]:
         meta = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _CHANNELS, "PARTS_PER_CORE": 2}
         return [Config(meta=meta, num_warps=4, num_stages=3)]
 
-    def reads_planes(self, plane: int) -> bool:
+    def reads_nchw(self, hw: int) -> bool:
         return False
 
-    def writes_planes(self, chain: Chain, geometry: Geometry) -> bool:
-        return _planar_box(geometry, _tile(chain.config, geometry)[1]) is not None
+    def writes_nchw(self, chain: Chain, geometry: Geometry) -> bool:
+        _, pixels = _tile(chain.config, geometry)
+        return _nchw_box(geometry, pixels) is not None
 
-    def add_product(self, chain: Chain, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
+    def add_fprop(self, chain: Chain, geometry: Geometry, x: Operand, weight: Operand, y: Operand) -> None:
         bias, (filters, pixels) = chain.launch.tensors.get("bias"), _tile(chain.config, geometry)
-        box = (y.planar and _planar_box(geometry, pixels)) or _boxes(geometry, pixels)[0]
-        result = chain.info(y.name) if y.planar else _images(chain, geometry, y, is_source=False)
+        box = (y.nchw and _nchw_box(geometry, pixels)) or _boxes(geometry, pixels)[0]
+        result = chain.info(y.name) if y.nchw else _images(chain, geometry, y, is_source=False)
         weights = TensorInfo.dense([geometry.filters, geometry.taps * x.channels], result.dtype)
         # The pipeline gets all the shared memory that the store's tile leaves.
-        room = chain.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
+        pipeline_elements = chain.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
         chain.add(
-            convolve_boxes,
+            tma_fprop,
             _count_boxes(geometry, box) * ceil_div(geometry.filters, filters),
             [
                 (x.name, Descriptor.over(_images(chain, geometry, x, is_source=True), *box, _CHANNELS)),
                 (weight.name, Descriptor.over(weights, filters, _CHANNELS)),
                 "bias",
-                (y.name, Descriptor.over(result, *((1, filters, *box[1:]) if y.planar else (*box, filters)))),
+                (
+                    y.name,
+                    Descriptor.over(
+                        result, *((1, filters, box.rows, box.cols) if y.nchw else (*box, filters))
+                    ),
+                ),
             ],
             PROGRAMS_PER_CORE=1,
             **geometry.arguments(),
@@ -182,45 +207,45 @@ class Boxes(Implicit):
             bias_stride=bias.strides[0] if bias else 0,
             FILTERS=filters,
             CHANNELS=_CHANNELS,
-            Y_PLANAR=y.planar,
-            STAGES=min(_MOST_STAGES, room // ((filters + pixels) * _CHANNELS)),
+            Y_NCHW=y.nchw,
+            STAGES=min(_MAX_STAGES, pipeline_elements // ((filters + pixels) * _CHANNELS)),
         )
 
-    def add_correlation(self, chain: Chain, geometry: Geometry, x: Operand, dy: Operand) -> str:
+    def add_wgrad(self, chain: Chain, geometry: Geometry, x: Operand, dy: Operand) -> str:
         meta = chain.config.meta
-        lines = [box for n in (meta["BLOCK_K"], meta["BLOCK_K"] // 2) for box in ((n, 1, 1), (1, 1, n))]
+        lines = [box for n in (meta["BLOCK_K"], meta["BLOCK_K"] // 2) for box in (Box(n, 1, 1), Box(1, 1, n))]
         box = next((box for box in lines if max(box) >= 16 and _fits_well(geometry, box)), None)
-        # A tile spans no taps, so few channels would leave it small.
+        # A tile covers one tap, so few channels would leave it small.
         if box is None or x.channels < meta["BLOCK_N"]:
-            return super().add_correlation(chain, geometry, x, dy)
-        filters, channels, line = _tile(chain.config, geometry)[0], meta["BLOCK_N"], max(box)
-        upstream = _images(chain, geometry, dy, is_source=False, along_images=box[0] > 1)
-        source = _images(chain, geometry, x, is_source=True, along_images=box[0] > 1)
+            return super().add_wgrad(chain, geometry, x, dy)
+        (filters, _), channels, line = _tile(chain.config, geometry), meta["BLOCK_N"], max(box)
+        upstream = _images(chain, geometry, dy, is_source=False, along_images=box.images > 1)
+        source = _images(chain, geometry, x, is_source=True, along_images=box.images > 1)
         tiles = ceil_div(geometry.filters, filters) * geometry.taps * ceil_div(x.channels, channels)
         shape, n_steps = (geometry.filters, geometry.taps, x.channels), _count_boxes(geometry, box)
         programs = chain.launch.cores * meta["PARTS_PER_CORE"]
-        parts, n_parts, steps_a_part = split_sum(
+        partials, n_splits, steps_per_split = plan_split_k(
             chain, shape, n_steps=n_steps, n_tiles=tiles, programs=programs
         )
         chain.add(
-            correlate_lines,
-            n_parts * tiles,
+            tma_wgrad,
+            n_splits * tiles,
             [
                 (dy.name, Descriptor.over(upstream, 1, 1, line, filters)),
                 (x.name, Descriptor.over(source, 1, 1, line, channels)),
-                parts,
+                partials,
             ],
-            PROGRAMS_PER_CORE=n_parts * tiles,  # it has no loop over tiles
+            PROGRAMS_PER_CORE=n_splits * tiles,  # it has no loop over tiles
             **geometry.arguments(),
             n_steps=n_steps,
             n_middle=upstream.shape[1],
             n_lines=ceil_div(upstream.shape[2], line),
             channels=x.channels,
             filters=geometry.filters,
-            steps_a_part=steps_a_part,
-            ALONG_IMAGES=box[0] > 1,
+            steps_per_split=steps_per_split,
+            ALONG_IMAGES=box.images > 1,
             LINE=line,
             FILTERS=filters,
             CHANNELS=channels,
         )
-        return parts
+        return partials

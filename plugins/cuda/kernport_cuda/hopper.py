@@ -27,19 +27,21 @@ KERNELS = [
     ),
     *kernel_family(("addmm", "bmm", "mm"), stages="forward", uses_dot=True, persistent=_PERSISTENT),
     *kernel_family("scaled_mm", stages="forward", dtypes=_FLOAT8, uses_dot=True, persistent=_PERSISTENT),
-    *kernel_family("conv2d", dtypes=_HALF_DTYPES, uses_dot=True, boxes="kernport_cuda.convolution:Boxes"),
+    *kernel_family(
+        "conv2d", dtypes=_HALF_DTYPES, uses_dot=True, boxes="kernport_cuda.convolution:TmaImplicit"
+    ),
     *kernel_family(
         _ATTENTION,
         stages="forward",
         dtypes=_HALF_DTYPES,
         uses_dot=True,
-        described="kernport_cuda.attention:DescribedTiled",
+        described="kernport_cuda.attention:TmaTiled",
     ),
     *kernel_family(
         _ATTENTION,
         stages="backward",
         dtypes=_HALF_DTYPES,
         uses_dot=True,
-        described="kernport_cuda.attention:DescribedGradients",
+        described="kernport_cuda.attention:TmaTiledBackward",
     ),
 ]

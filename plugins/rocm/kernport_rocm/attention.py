@@ -1,33 +1,32 @@
-"""Attention on Radeons, whose WMMA wants each operand in both halves of a wave, and so in twice the VGPRs."""
+"""Attention on Radeons. WMMA duplicates each operand in both halves of a wave, which doubles its VGPRs."""
 
 from kernport import Launch
-from kernport.kernels.attention.launches import widest_head
-from kernport.kernels.attention.schedules import Attention
-from kernport.kernels.attention.schedules import Gradients as PortableGradients
+from kernport.kernels.attention.launches import max_head_dim
+from kernport.kernels.attention.schedules import Attention, Tile
 from kernport.kernels.attention.schedules import Split as PortableSplit
 from kernport.kernels.attention.schedules import Tiled as PortableTiled
+from kernport.kernels.attention.schedules import TiledBackward as PortableBackward
 
-_WIDEST_IN_TRAINING = 64
+_MAX_TRAINING_HEAD_DIM = 64
 
 
-class _ShortSteps(Attention):
+class _Wmma(Attention):
     def cannot(self, launch: Launch) -> str | None:
-        if launch.tensors["stats"] and widest_head(launch) > _WIDEST_IN_TRAINING:
-            return f"the gradients of heads over {_WIDEST_IN_TRAINING} do not fit a Radeon's VGPRs"
+        if launch.tensors["stats"] and max_head_dim(launch) > _MAX_TRAINING_HEAD_DIM:
+            return f"the gradients of head dims over {_MAX_TRAINING_HEAD_DIM} do not fit a Radeon's VGPRs"
         return super().cannot(launch)
 
-    def preferred_tile(self, launch: Launch) -> tuple[int, int, int, int]:
-        held, _, warps, _ = super().preferred_tile(launch)
-        return held, launch.least_tile, warps, 1
+    def preferred_tile(self, launch: Launch) -> Tile:
+        return super().preferred_tile(launch)._replace(block_n=launch.least_tile, num_stages=1)
 
 
-class Split(_ShortSteps, PortableSplit):
+class Split(_Wmma, PortableSplit):
     pass
 
 
-class Tiled(_ShortSteps, PortableTiled):
+class Tiled(_Wmma, PortableTiled):
     pass
 
 
-class Gradients(_ShortSteps, PortableGradients):
+class TiledBackward(_Wmma, PortableBackward):
     pass

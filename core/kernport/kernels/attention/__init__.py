@@ -1,1 +1,1 @@
-"""Attention in tiles, so that no matrix of scores ever reaches memory."""
+"""FlashAttention: tiled, so that the matrix of scores never reaches memory."""

@@ -1,4 +1,4 @@
-"""Where a program's tiles lie. Every tensor is [batch, heads, rows, width], and its rows are contiguous."""
+"""Addressing. Every tensor is [batch, heads, rows, head dim], and its last dim is contiguous."""
 
 import triton
 import triton.language as tl
@@ -8,16 +8,16 @@ from kernport.kernels.tiles import known_multiple
 
 @triton.jit
 def locate_tile(
-    tile: tl.tensor, n_units: tl.tensor, n_blocks: tl.tensor, section: tl.tensor
+    tile: tl.tensor, n_batch_heads: tl.tensor, n_blocks: tl.tensor, section: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's head, counted through the batch, and its block.
+    """The tile's flat index over batch and heads, and its block of rows, in an L2-swizzled order.
 
-    A `section` of heads fits the cache together. Within one, every head's first block goes before any second,
-    so that causal attention can start its long tiles first and end on short ones.
+    A `section` of heads fits in L2 together. Within one, every head's first block goes before any second, so
+    that causal attention can schedule its longest tiles first and end on short ones.
     """
-    first = tile // (section * n_blocks) * section
-    within, n_here = tile - first * n_blocks, tl.minimum(section, n_units - first)
-    return first + within % n_here, within // n_here
+    first_head = tile // (section * n_blocks) * section
+    within, section_size = tile - first_head * n_blocks, tl.minimum(section, n_batch_heads - first_head)
+    return first_head + within % section_size, within // section_size
 
 
 @triton.jit
@@ -33,34 +33,34 @@ def row_starts(
 
 
 @triton.jit
-def load_rows(starts: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_rows(starts: tl.tensor, in_bounds: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """The rows at these pointers, padded with zeros."""
-    cols, wanted = tl.arange(0, BLOCK)[None, :], inside[:, None]
+    cols, mask = tl.arange(0, BLOCK)[None, :], in_bounds[:, None]
     if WIDTH < BLOCK:
-        wanted &= cols < WIDTH
-    return tl.load(starts[:, None] + cols, wanted, 0.0)
+        mask &= cols < WIDTH
+    return tl.load(starts[:, None] + cols, mask, 0.0)
 
 
 @triton.jit
-def store_rows(starts: tl.tensor, inside: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
-    cols, wanted = tl.arange(0, values.shape[1])[None, :], inside[:, None]
+def store_rows(starts: tl.tensor, in_bounds: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    cols, mask = tl.arange(0, values.shape[1])[None, :], in_bounds[:, None]
     if values.shape[1] > WIDTH:
-        wanted &= cols < WIDTH
-    tl.store(starts[:, None] + cols, values, wanted)
+        mask &= cols < WIDTH
+    tl.store(starts[:, None] + cols, values, mask)
 
 
 @triton.jit
 def read_rows(
-    source: tl.tensor, batch: tl.tensor, head: tl.tensor, first: tl.tensor, n_rows: tl.tensor,
+    source: tl.tensor, batch: tl.tensor, head: tl.tensor, start_row: tl.tensor, n_rows: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One step's rows, padded with zeros. The source is a pointer, or a tensor descriptor of such tiles."""
+    """One block of rows, padded with zeros. The source is a pointer, or a TMA descriptor of such blocks."""
     if isinstance(source, tl.tensor):
         rows = tl.arange(0, ROWS)
-        source += row_starts(batch, head, first, batch_stride, head_stride, row_stride, VECTOR)
+        source += row_starts(batch, head, start_row, batch_stride, head_stride, row_stride, VECTOR)
         starts = source + rows.to(batch.dtype) * known_multiple(row_stride, VECTOR)
-        return load_rows(starts, rows < n_rows - first, WIDTH, BLOCK)
+        return load_rows(starts, rows < n_rows - start_row, WIDTH, BLOCK)
     else:
-        offsets = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(first, tl.int32), 0]
+        offsets = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(start_row, tl.int32), 0]
         return source.load(offsets).reshape(ROWS, BLOCK)

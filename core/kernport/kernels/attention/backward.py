@@ -1,8 +1,8 @@
-"""Two launches, each of which computes the weights again, so that every gradient has one writer.
+"""The FlashAttention backward. Two launches each recompute the probabilities, so no gradient needs atomics.
 
-The first holds queries and steps through the keys. The second holds keys, and steps through the queries of
-every head that shares them. The first leaves it notes on each query, padded to whole steps: the weighted
-mean of its weights' gradients, and its statistics.
+The dQ launch holds queries and loops over the keys. The dK/dV launch holds keys, and loops over the queries
+of every head in their GQA group. It reads `row_stats`, which the dQ launch writes, padded to whole steps:
+each query's delta, which is rowsum(dy * y), and the two terms of its LSE.
 """
 
 import triton
@@ -10,54 +10,55 @@ import triton.language as tl
 
 from kernport.kernels.attention.addressing import load_rows, locate_tile, read_rows, row_starts, store_rows
 from kernport.kernels.attention.forward import VARYING
+from kernport.kernels.attention.loop_bounds import bounds_in_steps, count_steps, step_start
+from kernport.kernels.attention.mask_bounds import load_mask_bounds
 from kernport.kernels.attention.scores import (
-    hide_unseen,
+    load_lse,
     load_mask,
-    load_statistics,
+    mask_edge,
     mask_start,
+    to_probs,
     to_scores,
-    to_weights,
 )
-from kernport.kernels.attention.steps import count_steps, find_step, in_steps
-from kernport.kernels.attention.survey import surveyed_bounds
 from kernport.kernels.dots import dot
 from kernport.kernels.finite import finite_part
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 
-N_NOTES = tl.constexpr(3)
+N_ROW_STATS = tl.constexpr(3)
 
 
 @triton.jit
-def _read_note(
-    source: tl.tensor, unit: tl.tensor, note: tl.tensor, first: tl.tensor, n_noted: tl.tensor,
+def _read_row_stat(
+    source: tl.tensor, batch_head: tl.tensor, stat: tl.tensor, first: tl.tensor, n_padded: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The notes are [heads of the whole batch, `N_NOTES`, steps, `BLOCK_N`]."""
+    """`row_stats` is [batch * heads, `N_ROW_STATS`, steps, `BLOCK_N`]: delta, `lse_hi` and `lse_lo`."""
     step = first // BLOCK_N
     return read_rows(
-        source, unit, note, step, step + 1, N_NOTES * n_noted, n_noted, BLOCK_N, 1, BLOCK_N, BLOCK_N, 16
-    )
+        source, batch_head, stat, step, step + 1, N_ROW_STATS * n_padded, n_padded, BLOCK_N, 1, BLOCK_N,
+        BLOCK_N, 16,
+    )  # fmt: skip
 
 
 @triton.jit
-def _add_products(
-    sums: tl.tensor, dscores: tl.tensor, rows: tl.tensor, TF32: tl.constexpr, REFINES: tl.constexpr
+def _dot_ds(
+    acc: tl.tensor, ds: tl.tensor, rows: tl.tensor, TF32: tl.constexpr, REFINES: tl.constexpr
 ) -> tl.tensor:
-    """The roundings of few terms do not average out, so with `REFINES` they get a product of their own."""
-    rounded = dscores.to(rows.dtype)
-    sums = dot(rounded, rows, sums, TF32)
+    """`acc + ds @ rows`. Few roundings of `ds` do not average out, so `REFINES` adds the residual's dot."""
+    rounded = ds.to(rows.dtype)
+    acc = dot(rounded, rows, acc, TF32)
     if REFINES and rows.dtype != tl.float32:
-        sums = dot(finite_part(dscores - rounded.to(tl.float32)).to(rows.dtype), rows, sums, TF32)
-    return sums
+        acc = dot(finite_part(ds - rounded.to(tl.float32)).to(rows.dtype), rows, acc, TF32)
+    return acc
 
 
 @triton.jit(do_not_specialize=VARYING)
-def query_gradients(
+def attention_backward_dq(
     dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
     bounds_ptr: tl.tensor, y_ptr: tl.tensor, stats_ptr: tl.tensor,
-    notes_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    n_noted: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    row_stats_ptr: tl.tensor, dq_ptr: tl.tensor, dmask_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_batch_heads: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
+    n_padded: tl.tensor, section: tl.tensor, group: tl.tensor, scale: tl.tensor, exp2_scale: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -68,96 +69,100 @@ def query_gradients(
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
     CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
-    K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    HEAD_DIM_K: tl.constexpr, HEAD_DIM_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    REFINES: tl.constexpr, GUARDS: tl.constexpr,
+    REFINES: tl.constexpr, SKIP_EMPTY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The means come from the rounded result. Where one key has nearly all the weight, that rounding is as
-    large as the scores' gradients. Those add up to 0, so a pass that `REFINES` finds the error as their sum.
+    """dQ, the mask's gradient and `row_stats`.
+
+    Delta comes from the rounded output. Where one key dominates, that rounding error is as large as `ds`. A
+    row of `ds` sums to 0, so with `REFINES` an extra pass measures the error as that sum, and corrects delta.
     """
-    n_blocks = tl.cdiv(n_noted, BLOCK_M)
+    n_blocks = tl.cdiv(n_padded, BLOCK_M)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
-        unit, block = locate_tile(pick_tile(trip, n_tiles, False, INDEX), n_units, n_blocks, section)
-        batch, head, first = unit // n_heads, unit % n_heads, (n_blocks - 1 - block) * BLOCK_M
-        queries = first + tl.arange(0, BLOCK_M)
-        inside = queries < n_queries
+        batch_head, block = locate_tile(
+            pick_tile(trip, n_tiles, False, INDEX), n_batch_heads, n_blocks, section
+        )
+        batch, head, start_m = batch_head // n_heads, batch_head % n_heads, (n_blocks - 1 - block) * BLOCK_M
+        queries = start_m + tl.arange(0, BLOCK_M)
+        in_bounds = queries < n_queries
         q = read_rows(
-            q_source, batch, head, first, n_queries,
-            q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
+            q_source, batch, head, start_m, n_queries,
+            q_batch_stride, q_head_stride, q_row_stride, BLOCK_M, HEAD_DIM_K, BLOCK_K, VECTOR,
         )  # fmt: skip
         dy = read_rows(
-            dy_source, batch, head, first, n_queries,
-            dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
+            dy_source, batch, head, start_m, n_queries,
+            dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_M, HEAD_DIM_V, BLOCK_V, VECTOR,
         )  # fmt: skip
-        y_at = row_starts(batch, head, queries, y_batch_stride, y_head_stride, y_row_stride, VECTOR)
-        y = load_rows(y_ptr + y_at, inside, V_WIDTH, BLOCK_V)
-        levels, logs = load_statistics(stats_ptr, unit, queries, n_queries, FOLDED)
-        means = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
-        notes = notes_ptr + unit * N_NOTES * n_noted + queries
-        tl.store(notes + n_noted, levels, queries < n_noted)
+        y_offs = row_starts(batch, head, queries, y_batch_stride, y_head_stride, y_row_stride, VECTOR)
+        y = load_rows(y_ptr + y_offs, in_bounds, HEAD_DIM_V, BLOCK_V)
+        lse_hi, lse_lo = load_lse(stats_ptr, batch_head, queries, n_queries, FOLDED)
+        delta = tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
+        row_stats = row_stats_ptr + batch_head * N_ROW_STATS * n_padded + queries
+        tl.store(row_stats + n_padded, lse_hi, queries < n_padded)
         if not FOLDED:
-            tl.store(notes + 2 * n_noted, logs, queries < n_noted)
+            tl.store(row_stats + 2 * n_padded, lse_lo, queries < n_padded)
 
-        mask_at = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
+        mask_offs = mask_start(batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride)
         mask_rows = queries[:, None] * known_multiple(mask_row_stride, MASK_VECTOR)
         dq = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
-        start, stop = tl.zeros_like(first), n_keys.to(INDEX)
-        low, high = start, stop
+        start, stop = tl.zeros_like(start_m), n_keys.to(INDEX)
+        full_start, full_stop = start, stop
         if CAUSAL:
-            high, stop = tl.minimum(stop, first + 1), tl.minimum(stop, first + BLOCK_M)
+            full_stop, stop = tl.minimum(stop, start_m + 1), tl.minimum(stop, start_m + BLOCK_M)
         if bounds_ptr is not None:
-            start, low, high, stop = surveyed_bounds(
+            start, full_start, full_stop, stop = load_mask_bounds(
                 bounds_ptr, batch, queries, n_queries, n_inner, mask_outer_stride, mask_inner_stride
             )
-        start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
-        # Loops 0 and 1 refine the means, and 2 and 3 make the gradients. The odd ones take the edges.
-        shortfall = tl.zeros([BLOCK_M], tl.float32)
+        start, full_start, full_stop, stop = bounds_in_steps(start, full_start, full_stop, stop, BLOCK_N)
+        # Loops 0 and 1 refine delta, and 2 and 3 compute the gradients. The odd ones take the masked steps.
+        delta_error = tl.zeros([BLOCK_M], tl.float32)
         for LOOP in tl.static_range(0 if REFINES else 2, 2 if dq_ptr is None and dmask_ptr is None else 4):
-            n_steps = count_steps(start, low, high, stop, LOOP % 2)
-            if n_steps > 0 if GUARDS else True:
+            n_steps = count_steps(start, full_start, full_stop, stop, LOOP % 2)
+            if n_steps > 0 if SKIP_EMPTY else True:
                 for index in range(n_steps):
-                    step = find_step(index, start, low, high, LOOP % 2, BLOCK_N)
-                    keys = step + tl.arange(0, BLOCK_N)[None, :]
+                    start_n = step_start(index, start, full_start, full_stop, LOOP % 2, BLOCK_N)
+                    keys = start_n + tl.arange(0, BLOCK_N)[None, :]
                     k = read_rows(
-                        k_source, batch, head // group, step, n_keys,
-                        k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                        k_source, batch, head // group, start_n, n_keys,
+                        k_batch_stride, k_head_stride, k_row_stride, BLOCK_N, HEAD_DIM_K, BLOCK_K, VECTOR,
                     )  # fmt: skip
                     v = read_rows(
-                        v_source, batch, head // group, step, n_keys,
-                        v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
+                        v_source, batch, head // group, start_n, n_keys,
+                        v_batch_stride, v_head_stride, v_row_stride, BLOCK_N, HEAD_DIM_V, BLOCK_V, VECTOR,
                     )  # fmt: skip
                     mask = load_mask(
-                        mask_ptr, mask_at, mask_rows, inside[:, None], keys, n_keys, mask_key_stride,
+                        mask_ptr, mask_offs, mask_rows, in_bounds[:, None], keys, n_keys, mask_key_stride,
                         BY_QUERY, BY_KEY, MASK_VECTOR,
                     ) if mask_ptr is not None and (LOOP % 2 or bounds_ptr is None) else None  # fmt: skip
                     scores = to_scores(dot(q, tl.trans(k), None, TF32), mask, scale, FOLDED)
                     if LOOP % 2:
-                        scores = hide_unseen(scores, queries[:, None], keys, n_keys, CAUSAL)
-                    weights = to_weights(scores, levels[:, None], logs[:, None], factor, FOLDED)
-                    dscores = weights * (dot(dy, tl.trans(v), None, TF32) - means[:, None])
+                        scores = mask_edge(scores, queries[:, None], keys, n_keys, CAUSAL)
+                    p = to_probs(scores, lse_hi[:, None], lse_lo[:, None], exp2_scale, FOLDED)
+                    ds = p * (dot(dy, tl.trans(v), None, TF32) - delta[:, None])
                     if LOOP < 2:
-                        shortfall += tl.sum(dscores, 1)
+                        delta_error += tl.sum(ds, 1)
                     if LOOP >= 2 and dmask_ptr is not None:
                         width = known_multiple(n_keys, MASK_VECTOR)
-                        dmask_at = (unit * n_queries + queries[:, None]) * width + keys
-                        tl.store(dmask_ptr + dmask_at, dscores, inside[:, None] & (keys < width))
+                        dmask_offs = (batch_head * n_queries + queries[:, None]) * width + keys
+                        tl.store(dmask_ptr + dmask_offs, ds, in_bounds[:, None] & (keys < width))
                     if LOOP >= 2 and dq_ptr is not None:
-                        dq = _add_products(dq, dscores, k, TF32, REFINES)
+                        dq = _dot_ds(dq, ds, k, TF32, REFINES)
             if LOOP == 1:
-                means += tl.where(inside, finite_part(shortfall), 0.0)
-        tl.store(notes, means, queries < n_noted)
+                delta += tl.where(in_bounds, finite_part(delta_error), 0.0)
+        tl.store(row_stats, delta, queries < n_padded)
         if dq_ptr is not None:
-            dq_at = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)
-            store_rows(dq_ptr + dq_at, inside, dq * scale, K_WIDTH)
+            dq_offs = row_starts(batch, head, queries, dq_batch_stride, dq_head_stride, dq_row_stride, VECTOR)
+            store_rows(dq_ptr + dq_offs, in_bounds, dq * scale, HEAD_DIM_K)
 
 
 @triton.jit(do_not_specialize=VARYING)
-def key_gradients(
+def attention_backward_dkdv(
     dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
-    bounds_ptr: tl.tensor, notes_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_units: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    n_noted: tl.tensor, section: tl.tensor, n_shares: tl.tensor, scale: tl.tensor, factor: tl.tensor,
+    bounds_ptr: tl.tensor, row_stats_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_batch_heads: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
+    n_padded: tl.tensor, section: tl.tensor, n_splits: tl.tensor, scale: tl.tensor, exp2_scale: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -168,91 +173,100 @@ def key_gradients(
     mask_head_stride: tl.tensor, mask_row_stride: tl.tensor, mask_key_stride: tl.tensor,
     CAUSAL: tl.constexpr, FOLDED: tl.constexpr, TF32: tl.constexpr, GROUP: tl.constexpr,
     BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr, MASK_VECTOR: tl.constexpr,
-    K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    HEAD_DIM_K: tl.constexpr, HEAD_DIM_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-    REFINES: tl.constexpr, GUARDS: tl.constexpr, IS_RAGGED: tl.constexpr,
+    REFINES: tl.constexpr, SKIP_EMPTY: tl.constexpr, MASK_TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Its tiles are [keys, queries], so that the weights enter the products as they are.
+    """dK and dV. The tiles are [keys, queries], so that `p` and `ds` enter the dots untransposed.
 
-    A key past the end is not stored. A query past the end has no weights, unless its zeros meet an infinite
-    key, so it is hidden. That step counts as an edge. Without edges, every step hides, if any `IS_RAGGED`.
-    Where several programs share a tile's steps, each writes a batch of gradients of its own.
+    A key past the end is not stored. A query past the end has probability 0 unless its zeros meet an infinite
+    key, so it is masked: in the masked loop, or with `MASK_TAIL` at every step where there is no such loop.
+    Where several programs split a tile's steps, each writes its own batch of partial gradients.
     """
-    n_blocks, n_shared = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
+    n_blocks, n_kv_heads = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        unit, block = locate_tile(tile // n_shares, n_units, n_blocks, section)
-        batch, shared, first, share = unit // n_shared, unit % n_shared, block * BLOCK_M, tile % n_shares
-        keys = first + tl.arange(0, BLOCK_M)
-        inside = keys < n_keys
+        batch_head, block = locate_tile(tile // n_splits, n_batch_heads, n_blocks, section)
+        batch, kv_head, start_m, split = (
+            batch_head // n_kv_heads,
+            batch_head % n_kv_heads,
+            block * BLOCK_M,
+            tile % n_splits,
+        )
+        keys = start_m + tl.arange(0, BLOCK_M)
+        in_bounds = keys < n_keys
         k = read_rows(
-            k_source, batch, shared, first, n_keys,
-            k_batch_stride, k_head_stride, k_row_stride, BLOCK_M, K_WIDTH, BLOCK_K, VECTOR,
+            k_source, batch, kv_head, start_m, n_keys,
+            k_batch_stride, k_head_stride, k_row_stride, BLOCK_M, HEAD_DIM_K, BLOCK_K, VECTOR,
         )  # fmt: skip
         v = read_rows(
-            v_source, batch, shared, first, n_keys,
-            v_batch_stride, v_head_stride, v_row_stride, BLOCK_M, V_WIDTH, BLOCK_V, VECTOR,
+            v_source, batch, kv_head, start_m, n_keys,
+            v_batch_stride, v_head_stride, v_row_stride, BLOCK_M, HEAD_DIM_V, BLOCK_V, VECTOR,
         )  # fmt: skip
 
         dk, dv = tl.zeros([BLOCK_M, BLOCK_K], tl.float32), tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
-        start, stop = tl.zeros_like(first), n_noted.to(INDEX)
-        low, high = start, stop
+        start, stop = tl.zeros_like(start_m), n_padded.to(INDEX)
+        full_start, full_stop = start, stop
         if CAUSAL:
-            start, low = first, first + BLOCK_M - 1
+            start, full_start = start_m, start_m + BLOCK_M - 1
         if bounds_ptr is not None:
-            start, low, high, stop = surveyed_bounds(
+            start, full_start, full_stop, stop = load_mask_bounds(
                 bounds_ptr, batch, keys, n_keys, n_inner, mask_outer_stride, mask_inner_stride
             )
         if CAUSAL or bounds_ptr is not None:
-            high = tl.minimum(high, n_queries)
-        start, low, high, stop = in_steps(start, low, high, stop, BLOCK_N)
-        for EDGE in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
-            n_steps = GROUP * count_steps(start, low, high, stop, EDGE)
-            if n_steps > share if GUARDS else True:
-                for index in range(share, n_steps, n_shares):
-                    step = find_step(index // GROUP, start, low, high, EDGE, BLOCK_N)
-                    head, q_unit = shared * GROUP + index % GROUP, unit * GROUP + index % GROUP
-                    queries = step + tl.arange(0, BLOCK_N)[None, :]
+            full_stop = tl.minimum(full_stop, n_queries)
+        start, full_start, full_stop, stop = bounds_in_steps(start, full_start, full_stop, stop, BLOCK_N)
+        for MASKED in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
+            n_steps = GROUP * count_steps(start, full_start, full_stop, stop, MASKED)
+            if n_steps > split if SKIP_EMPTY else True:
+                for index in range(split, n_steps, n_splits):
+                    start_n = step_start(index // GROUP, start, full_start, full_stop, MASKED, BLOCK_N)
+                    head, q_batch_head = kv_head * GROUP + index % GROUP, batch_head * GROUP + index % GROUP
+                    queries = start_n + tl.arange(0, BLOCK_N)[None, :]
                     q = read_rows(
-                        q_source, batch, head, step, n_queries,
-                        q_batch_stride, q_head_stride, q_row_stride, BLOCK_N, K_WIDTH, BLOCK_K, VECTOR,
+                        q_source, batch, head, start_n, n_queries,
+                        q_batch_stride, q_head_stride, q_row_stride, BLOCK_N, HEAD_DIM_K, BLOCK_K, VECTOR,
                     )  # fmt: skip
                     dy = read_rows(
-                        dy_source, batch, head, step, n_queries,
-                        dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_N, V_WIDTH, BLOCK_V, VECTOR,
+                        dy_source, batch, head, start_n, n_queries,
+                        dy_batch_stride, dy_head_stride, dy_row_stride, BLOCK_N, HEAD_DIM_V, BLOCK_V, VECTOR,
                     )  # fmt: skip
-                    mask_at = mask_start(
+                    mask_offs = mask_start(
                         batch, head, n_inner, mask_outer_stride, mask_inner_stride, mask_head_stride
                     )
                     mask = load_mask(
-                        mask_ptr, mask_at,
+                        mask_ptr, mask_offs,
                         queries * known_multiple(mask_row_stride, MASK_VECTOR), queries < n_queries,
                         keys[:, None], n_keys, mask_key_stride, BY_QUERY, BY_KEY, MASK_VECTOR,
-                    ) if mask_ptr is not None and (EDGE or bounds_ptr is None) else None  # fmt: skip
-                    levels = _read_note(notes_source, q_unit, 1, step, n_noted, BLOCK_N)
-                    logs = levels if FOLDED else _read_note(notes_source, q_unit, 2, step, n_noted, BLOCK_N)
+                    ) if mask_ptr is not None and (MASKED or bounds_ptr is None) else None  # fmt: skip
+                    lse_hi = _read_row_stat(row_stats_source, q_batch_head, 1, start_n, n_padded, BLOCK_N)
+                    lse_lo = (
+                        lse_hi
+                        if FOLDED
+                        else _read_row_stat(row_stats_source, q_batch_head, 2, start_n, n_padded, BLOCK_N)
+                    )
                     scores = to_scores(dot(k, tl.trans(q), None, TF32), mask, scale, FOLDED)
-                    if EDGE and CAUSAL:
+                    if MASKED and CAUSAL:
                         last = tl.where(queries < n_queries, queries, -1)
                         scores = tl.where(keys[:, None] <= last, scores, -float("inf"))
-                    elif EDGE or IS_RAGGED:
+                    elif MASKED or MASK_TAIL:
                         scores = tl.where(queries < n_queries, scores, -float("inf"))
-                    weights = to_weights(scores, levels, logs, factor, FOLDED)
-                    # The products that only add to the sums come last, so that they overlap.
+                    p = to_probs(scores, lse_hi, lse_lo, exp2_scale, FOLDED)
+                    # The dots that only accumulate come last, so that they overlap.
                     if dk_ptr is not None:
-                        means = _read_note(notes_source, q_unit, 0, step, n_noted, BLOCK_N)
-                        dscores = weights * (dot(v, tl.trans(dy), None, TF32) - means)
-                        dscores = dscores if REFINES else dscores.to(q.dtype)
+                        delta = _read_row_stat(row_stats_source, q_batch_head, 0, start_n, n_padded, BLOCK_N)
+                        ds = p * (dot(v, tl.trans(dy), None, TF32) - delta)
+                        ds = ds if REFINES else ds.to(q.dtype)
                     if dv_ptr is not None:
-                        dv = dot(weights.to(dy.dtype), dy, dv, TF32)
+                        dv = dot(p.to(dy.dtype), dy, dv, TF32)
                     if dk_ptr is not None:
-                        dk = _add_products(dk, dscores, q, TF32, REFINES)
+                        dk = _dot_ds(dk, ds, q, TF32, REFINES)
 
-        batch += share * (n_units // n_shared)
+        batch += split * (n_batch_heads // n_kv_heads)
         if dk_ptr is not None:
-            dk_at = row_starts(batch, shared, keys, dk_batch_stride, dk_head_stride, dk_row_stride, VECTOR)
-            store_rows(dk_ptr + dk_at, inside, dk * scale, K_WIDTH)
+            dk_offs = row_starts(batch, kv_head, keys, dk_batch_stride, dk_head_stride, dk_row_stride, VECTOR)
+            store_rows(dk_ptr + dk_offs, in_bounds, dk * scale, HEAD_DIM_K)
         if dv_ptr is not None:
-            dv_at = row_starts(batch, shared, keys, dv_batch_stride, dv_head_stride, dv_row_stride, VECTOR)
-            store_rows(dv_ptr + dv_at, inside, dv, V_WIDTH)
+            dv_offs = row_starts(batch, kv_head, keys, dv_batch_stride, dv_head_stride, dv_row_stride, VECTOR)
+            store_rows(dv_ptr + dv_offs, in_bounds, dv, HEAD_DIM_V)

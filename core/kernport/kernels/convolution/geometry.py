@@ -1,4 +1,4 @@
-"""Which inputs a result reads, in a convolution and in its input's gradient."""
+"""Which inputs each output reads, in fprop and in dgrad."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -6,63 +6,59 @@ from dataclasses import asdict, dataclass, replace
 from kernport.records import Launch
 from kernport.tuning.sizes import ceil_div
 
-__all__ = ["Geometry"]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Stencil:
-    """Along one axis, tap `t` of result `i` reads the source at `origin + i * stride + t * reach`.
+class Axis:
+    """Along one axis, filter tap `t` of output `i` reads the input at `origin + i * stride + t * dilation`.
 
-    The gradient of a strided convolution is *phased* instead. Results that are `stride` apart meet the same
-    taps, one in every `period`, so each such phase is a convolution of its own, with no zeros to multiply.
+    Strided dgrad is *phased* instead. Outputs that are `stride` apart use the same taps, one in every
+    `period`, so each such phase is a dense convolution of its own, with no zeros to multiply.
     """
 
-    size: int
-    """The source's length."""
-    count: int
-    """The result's."""
+    in_size: int
+    out_size: int
     taps: int
     stride: int
     origin: int
-    reach: int
+    dilation: int
     period: int = 1
     inverse: int = 0
-    """Of the dilation, modulo `period`. It gives a phase's first tap."""
+    """The dilation's inverse modulo `period`, which gives a phase's first tap."""
 
-    def transposed(self) -> "Stencil":
-        common = math.gcd(self.stride, self.reach)
-        period, reach = self.stride // common, self.reach // common
-        return Stencil(
-            size=self.count,
-            count=self.size,
+    def transposed(self) -> "Axis":
+        common = math.gcd(self.stride, self.dilation)
+        period, dilation = self.stride // common, self.dilation // common
+        return Axis(
+            in_size=self.out_size,
+            out_size=self.in_size,
             taps=self.taps,
             stride=self.stride,
             origin=-self.origin,
-            reach=-reach,
+            dilation=-dilation,
             period=period,
-            inverse=pow(reach, -1, period),
+            inverse=pow(dilation, -1, period),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """One pass from a source with `channels` a group to a result with `filters` a group."""
+    """One convolution, from `channels` input channels per group to `filters` output channels per group."""
 
     images: int
     groups: int
     channels: int
     filters: int
-    rows: Stencil
-    cols: Stencil
+    rows: Axis
+    cols: Axis
     phases: int = 1
 
     @classmethod
     def of(cls, launch: Launch) -> "Geometry":
-        """The forward's, from a launch of either stage."""
+        """Fprop's geometry, from a launch of either stage."""
         x, weight, scalars = launch.tensor("x"), launch.tensor("weight"), launch.scalars
         rows, cols = (
-            Stencil(size=size, count=count, taps=taps, stride=stride, origin=-padding, reach=dilation)
-            for size, taps, count, stride, padding, dilation in zip(
+            Axis(in_size=size, out_size=out, taps=taps, stride=stride, origin=-padding, dilation=dilation)
+            for size, taps, out, stride, padding, dilation in zip(
                 x.shape[2:],
                 weight.shape[2:],
                 *(scalars[name] for name in ("result_size", "stride", "padding", "dilation")),
@@ -73,7 +69,7 @@ class Geometry:
         return cls(**sizes, rows=rows, cols=cols)
 
     def transposed(self) -> "Geometry":
-        """From the result's gradient to the source's."""
+        """Dgrad's geometry: from the output's gradient to the input's."""
         return Geometry(
             images=self.images,
             groups=self.groups,
@@ -89,35 +85,33 @@ class Geometry:
         return self.rows.taps * self.cols.taps
 
     @property
-    def plane(self) -> int:
-        """The pixels of one image of the result."""
-        return self.rows.count * self.cols.count
+    def hw(self) -> int:
+        """The pixels in one output image."""
+        return self.rows.out_size * self.cols.out_size
 
     @property
     def pixels(self) -> int:
-        """The result's, in its largest phase."""
-        counts = (ceil_div(a.count, a.stride if self.phases > 1 else 1) for a in (self.rows, self.cols))
+        """The output pixels of the whole batch, in the largest phase."""
+        counts = (ceil_div(a.out_size, a.stride if self.phases > 1 else 1) for a in (self.rows, self.cols))
         return self.images * math.prod(counts)
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether each result reads only the source's pixel at its own place."""
+        """Whether it is a 1x1 convolution without stride or padding."""
         return all((axis.taps, axis.stride, axis.origin) == (1, 1, 0) for axis in (self.rows, self.cols))
 
-    def thinned(self) -> "Geometry | None":
-        """For a single tap with a stride: the pointwise pass over only the pixels that it reads."""
+    def subsampled(self) -> "Geometry | None":
+        """For a strided 1x1 convolution: the pointwise one over only the pixels that it reads."""
         if self.is_pointwise or self.taps > 1 or self.rows.origin or self.cols.origin:
             return None
-        rows, cols = (replace(axis, size=axis.count, stride=1) for axis in (self.rows, self.cols))
+        rows, cols = (replace(axis, in_size=axis.out_size, stride=1) for axis in (self.rows, self.cols))
         return replace(self, rows=rows, cols=cols)
 
     def arguments(self) -> dict[str, int]:
-        """A kernel's scalars: `row_<field>` and `col_<field>` for each field of a stencil, among others."""
-        stencils = {"row": asdict(self.rows), "col": asdict(self.cols)}
+        """A kernel's scalars, including `row_<field>` and `col_<field>` for each field of an `Axis`."""
+        axes = {"row": asdict(self.rows), "col": asdict(self.cols)}
         return {
-            **{
-                f"{axis}_{name}": value for axis, fields in stencils.items() for name, value in fields.items()
-            },
+            **{f"{axis}_{name}": value for axis, fields in axes.items() for name, value in fields.items()},
             "n_images": self.images,
             "n_groups": self.groups,
             "PHASED": self.phases > 1,

@@ -58,16 +58,9 @@ def bind_split_k(
     columns = clamp_to_power_of_two(2048 // block_splits, 16, max(16, next_power_of_two(n_cols)))
     grid, loop_args = limited_grid(launch, config, batches * n_rows * ceil_div(n_cols, columns))
     write_partials, allocate = bind_main_loop(layout), bind.allocator(layout)
-    arguments = (
-        matmul_arguments(launch) | loop_args | {"BLOCK_SPLITS": block_splits, "BLOCK_COLUMNS": columns}
-    )
-    reduce = bind(
-        reduce_split_k,
-        grid,
-        [layout, *layouts(launch, *EPILOGUE_INPUTS, "y")],
-        **arguments,
-        n_splits=n_splits,
-    )
+    arguments = matmul_arguments(launch) | loop_args
+    arguments |= {"n_splits": n_splits, "BLOCK_SPLITS": block_splits, "BLOCK_COLUMNS": columns}
+    reduce = bind(reduce_split_k, grid, [layout, *layouts(launch, *EPILOGUE_INPUTS, "y")], **arguments)
     operands, epilogue_tensors = tensor_getter(launch, "a", "b"), tensor_getter(launch, *EPILOGUE_INPUTS, "y")
 
     def run(*tensors: Any) -> None:

@@ -1,7 +1,7 @@
 """The tiled GEMM: each program accumulates one output tile over K, or over one split of K.
 
 A tile loads (BLOCK_M + BLOCK_N) * K elements for BLOCK_M * BLOCK_N * K multiply-adds, so large tiles cut the
-traffic, and the swizzle serves most of the rest from L2.
+traffic. The swizzle lets concurrent programs share those loads in L2.
 """
 
 import math
@@ -246,11 +246,8 @@ class Tiled(Schedule):
         """The GEMM's runner, for a launch from `with_packed_operands`."""
         n_splits, steps_per_split = split_k_steps(launch, config)
         grid, loop_args = limited_grid(launch, config, self.count_tiles(launch, config) * n_splits)
-        arguments = (
-            self.arguments(launch, config)
-            | loop_args
-            | {"n_splits": n_splits, "steps_per_split": steps_per_split}
-        )
+        arguments = self.arguments(launch, config) | loop_args
+        arguments |= {"n_splits": n_splits, "steps_per_split": steps_per_split}
 
         def bind_main_loop(partials: TensorInfo) -> Runner:
             tensors = [*layouts(launch, "a", "b"), None, None, None, partials]

@@ -1,1 +1,1 @@
-"""Attention, whose memory is linear in the lengths."""
+"""Attention, in memory linear in the sequence lengths."""

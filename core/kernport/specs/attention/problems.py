@@ -1,4 +1,7 @@
-"""A call as the kernels see it: tensors of [batch, heads, rows, width], and a mask with two batch axes."""
+"""A call as the kernels see it: tensors of [batch, heads, rows, head dim], and a mask with two batch axes.
+
+Among the sizes, `k_width` and `v_width` are the head dims, and `group` is the size of a GQA group.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +15,7 @@ from kernport.specs.attention.formulas import (
     folds_scale,
     interleaves_heads,
     mask_gradient_dtype,
-    result_interleaves,
+    output_interleaves,
     scale_of,
 )
 from kernport.specs.common import NOTHING_KEPT
@@ -22,9 +25,9 @@ def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
     allows_tf32: bool, keeps: bool, result_dtype: torch.dtype,
 ) -> Problem | str:  # fmt: skip
-    planes = 1 if folds_scale(query, mask, scale) else 2
-    stats = TensorInfo.dense([math.prod(query.shape[:-2]), planes, query.shape[-2]], torch.float32)
-    y = _fresh_like(query, value.shape[-1], result_interleaves(query, key))
+    lse_terms = 1 if folds_scale(query, mask, scale) else 2
+    stats = TensorInfo.dense([math.prod(query.shape[:-2]), lse_terms, query.shape[-2]], torch.float32)
+    y = _empty_like(query, value.shape[-1], output_interleaves(query, key))
     outputs = {"y": y, "stats": stats if keeps else None}
     inputs = {"q": query, "k": key, "v": value, "mask": mask}
     return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
@@ -38,17 +41,18 @@ def describe_backward(
     if stats is None:
         return NOTHING_KEPT
     inputs = {"dy": upstream, "q": query, "k": key, "v": value, "mask": mask, "y": output, "stats": stats}
+    *needs_qkv, needs_mask = needs
     gradients = {
-        name: _fresh_like(tensor, tensor.shape[-1], interleaves_heads(tensor)) if needed else None
-        for name, tensor, needed in zip(("dq", "dk", "dv"), (query, key, value), needs, strict=False)
+        name: _empty_like(tensor, tensor.shape[-1], interleaves_heads(tensor)) if needed else None
+        for name, tensor, needed in zip(("dq", "dk", "dv"), (query, key, value), needs_qkv, strict=True)
     }
     scores, outputs = (*query.shape[:-1], key.shape[-2]), {**gradients, "dmask": None}
-    if needs[3] and mask is not None:
+    if needs_mask and mask is not None:
         outputs["dmask"] = TensorInfo.dense(scores, mask_gradient_dtype(mask, scores))
     return _problem(inputs, outputs, scale, CAUSAL=causal, allows_tf32=allows_tf32)
 
 
-def _fresh_like(tensor: Tensor, width: int, interleaved: bool) -> TensorInfo:
+def _empty_like(tensor: Tensor, width: int, interleaved: bool) -> TensorInfo:
     order = (0, 2, 1, 3) if interleaved else ()
     return TensorInfo.dense((*tensor.shape[:-1], width), tensor.dtype, order)
 
@@ -75,12 +79,12 @@ def _problem(
         else:
             tensors[name] = _as_rows(TensorInfo.dense(info.shape, info.dtype))
             copied.append(name)
-    heads, shared = (tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in (query, key))
+    heads, kv_heads = (tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in (query, key))
     return Problem(
         sizes={
             "batch": math.prod(query.shape[:-3]),
             "heads": heads,
-            "group": heads // shared,
+            "group": heads // kv_heads,
             "queries": query.shape[-2],
             "keys": key.shape[-2],
             "k_width": key.shape[-1],
@@ -118,7 +122,7 @@ def _with_axes(info: TensorInfo, axes: Sequence[tuple[int, int]]) -> TensorInfo:
 
 
 def _as_rows(info: TensorInfo) -> TensorInfo | None:
-    """None where it needs a copy, which costs little beside the products: matrix units want whole rows."""
+    """None where it needs a copy: tensor cores want contiguous rows, and a copy is cheap beside the dots."""
     batch, (heads, (n_rows, row_stride), (width, step)) = _axes(info, info.shape)
     if len(batch) > 1 or (width > 1 and step != 1) or (n_rows > 1 and not row_stride):
         return None

@@ -14,7 +14,7 @@ from kernport.specs.sampling import error, sample, shifted, with_values
 def example(
     query: Tensor, dim: int, causal: bool = False, shared_heads: int = 0, keys: int = 0, window: int = 0
 ) -> tuple[Any, ...]:
-    """With a `window`, a bool mask lets each query see so many keys, up to its own."""
+    """With a `window`, a bool mask makes it sliding-window attention over that many keys."""
     *batch, n_queries, width = query.shape
     shape = *batch[:-1], *([shared_heads] if shared_heads else batch[-1:]), keys or n_queries, width
     mask = query.new_ones(n_queries, shape[-2], dtype=torch.bool).tril().triu(1 - window) if window else None
@@ -35,7 +35,7 @@ def _projected(make: MakeTensor) -> tuple[Any, ...]:
 
 
 def _band(make: MakeTensor) -> Tensor:
-    """One row of it sees nothing."""
+    """A banded mask, with one fully masked row."""
     return with_values(make(70, 272).new_ones(70, 272, dtype=torch.bool).tril(200).triu(135), (3, False))
 
 

@@ -29,9 +29,9 @@ from kernport.specs.precision import allows_tf32, lowered
 from kernport.specs.walks import IRREGULAR, Staged
 
 _NAME = "scaled_dot_product_attention"
-# Matrix units get through about so many products while memory delivers one element.
-_PRODUCTS_AN_ELEMENT = 128
-_MAX_WIDTH = 256
+# Tensor cores do about this many multiply-adds while memory delivers one element.
+_MACS_PER_ELEMENT = 128
+_MAX_HEAD_DIM = 256
 
 
 def _scaled_dot_product_attention(
@@ -53,7 +53,7 @@ def _scaled_dot_product_attention(
 
 
 def _check_lengths(key: Any, value: Any) -> None:
-    """Not all of PyTorch's kernels do."""
+    """Not all of PyTorch's kernels check this."""
     if not is_floating(key, value) or key.is_nested or value.is_nested or min(key.dim(), value.dim()) < 2:
         return
     if key.shape[-2] != value.shape[-2]:
@@ -97,15 +97,15 @@ def _arguments(
     # Refused this early so that a traced call, too, keeps PyTorch's backward and its linear memory.
     if query.dtype not in FLOAT_DTYPES:
         return f"no kernel takes {dtype_name(query.dtype)}"
-    if k[-1] > _MAX_WIDTH or v[-1] > _MAX_WIDTH:
-        return f"a head is wider than {_MAX_WIDTH}"
+    if k[-1] > _MAX_HEAD_DIM or v[-1] > _MAX_HEAD_DIM:
+        return f"a head is wider than {_MAX_HEAD_DIM}"
     is_grouped = enable_gqa and len(q) == len(k) and q[:-3] == k[:-3] and k[-3] > 0 and q[-3] % k[-3] == 0
     dtype = query.dtype
     if k[:-2] != v[:-2] or not (is_grouped or q[:-2] == k[:-2]):
-        if _sums_gradients(query, key, value):  # of copies, which must not each be rounded first
+        if _sums_gradients(query, key, value):  # the copies' gradients must not be rounded before the sum
             query, key, value = query.float(), key.float(), value.float()
             attn_mask = attn_mask.float() if attn_mask is not None and attn_mask.dtype == dtype else attn_mask
-        if not (broadcast := _with_one_batch(query, key, value, enable_gqa)):
+        if not (broadcast := _broadcast_batches(query, key, value, enable_gqa)):
             return IRREGULAR
         query, key, value = broadcast
     keeps = wants_gradient(query, key, value, attn_mask)
@@ -114,9 +114,9 @@ def _arguments(
 
 
 def _sums_gradients(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether autograd would add up a broadcast input's. Over heads that share keys, the kernels do."""
-    only_shares_heads = key.shape[:-2] == value.shape[:-2] == (*query.shape[:-3], 1)
-    return wants_gradient(query, key, value) and not only_shares_heads
+    """Whether autograd would sum a broadcast input's gradient. Over a GQA group, the kernels do that."""
+    is_mqa = key.shape[:-2] == value.shape[:-2] == (*query.shape[:-3], 1)
+    return wants_gradient(query, key, value) and not is_mqa
 
 
 def _is_ordinary_mask(mask: Any, query: Tensor, key: Tensor) -> bool:
@@ -136,8 +136,8 @@ def _is_ordinary_mask(mask: Any, query: Tensor, key: Tensor) -> bool:
     return True
 
 
-def _with_one_batch(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...] | None:
-    """Views, whose gradients autograd sums back. Key and value keep as few heads as they can share."""
+def _broadcast_batches(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...] | None:
+    """Views, whose gradients autograd sums back. Key and value keep as few heads as GQA allows."""
     rank = max(query.dim(), key.dim(), value.dim())
     shapes = [(1,) * (rank - tensor.dim()) + tuple(tensor.shape[:-2]) for tensor in (query, key, value)]
     common = []
@@ -150,33 +150,40 @@ def _with_one_batch(query: Tensor, key: Tensor, value: Tensor, grouped: bool) ->
             return None
     *batch, heads = common
     k_heads, v_heads = shapes[1][-1], shapes[2][-1]
-    shared = max(k_heads, v_heads) if heads else 0
-    if shared and (shared % k_heads or shared % v_heads):
-        shared = math.lcm(k_heads, v_heads)
-    if k_heads != 1 and k_heads != shared:
-        key = key.repeat_interleave(shared // k_heads, -3)
-    if v_heads != 1 and v_heads != shared:
-        value = value.repeat_interleave(shared // v_heads, -3)
-    pairs = (query, heads), (key, shared), (value, shared)
+    kv_heads = max(k_heads, v_heads) if heads else 0
+    if kv_heads and (kv_heads % k_heads or kv_heads % v_heads):
+        kv_heads = math.lcm(k_heads, v_heads)
+    if k_heads != 1 and k_heads != kv_heads:
+        key = key.repeat_interleave(kv_heads // k_heads, -3)
+    if v_heads != 1 and v_heads != kv_heads:
+        value = value.repeat_interleave(kv_heads // v_heads, -3)
+    pairs = (query, heads), (key, kv_heads), (value, kv_heads)
     return tuple([tensor.expand(*batch, count, *tensor.shape[-2:]) for tensor, count in pairs])
 
 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return (*tensors, *outputs), (*options[:3], tuple(needs[:4]))
+    causal, scale, tf32, _, _ = options
+    needs_query, needs_key, needs_value, needs_mask, *_ = needs
+    return (*tensors, *outputs), (causal, scale, tf32, (needs_query, needs_key, needs_value, needs_mask))
+
+
+def _present(output: Tensor, options: Options) -> Tensor:
+    _, _, _, _, result_dtype = options
+    return output.to(result_dtype)
 
 
 def _work(query: Tensor, key: Tensor, *others: Any, **keywords: Any) -> tuple[torch.device, int]:
     if query.is_nested or key.is_nested or key.dim() < 2:
         return query.device, 0
-    return query.device, 2 * key.numel() + query.numel() * key.shape[-2] // _PRODUCTS_AN_ELEMENT
+    return query.device, 2 * key.numel() + query.numel() * key.shape[-2] // _MACS_PER_ELEMENT
 
 
 _CODE = "kernport.kernels.attention.schedules"
 _KERNELS = [
     *kernel_family(_NAME, stages="forward", uses_dot=True, split=f"{_CODE}:Split", tiled=f"{_CODE}:Tiled"),
-    *kernel_family(_NAME, stages="backward", uses_dot=True, tiled=f"{_CODE}:Gradients"),
+    *kernel_family(_NAME, stages="backward", uses_dot=True, tiled=f"{_CODE}:TiledBackward"),
 ]
 
 scaled_dot_product_attention = define(
@@ -199,10 +206,12 @@ scaled_dot_product_attention = define(
             save=_save,
         ),
         results=1,
-        present=lambda output, options: output.to(options[-1]),
+        present=_present,
         falls_back_whole=True,
         kernels=behind_the_library(_KERNELS, "bmm", "bmm.out"),
-        aten=[AtenOp(name=_NAME, arguments=strides.from_aten, work=_work, same_strides=strides.are_pytorchs)],
+        aten=[
+            AtenOp(name=_NAME, arguments=strides.from_aten, work=_work, same_strides=strides.matches_pytorch)
+        ],
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         example=samples.example,

@@ -5,7 +5,7 @@ import torch
 from kernport.specs.sampling import error, sample, shifted
 
 
-def _last(tensor: torch.Tensor) -> torch.Tensor:
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
@@ -13,7 +13,14 @@ SAMPLES = [
     sample("padded, with a bias", lambda make: (make(2, 8, 6, 4), make(20, 8, 3, 3), make(20), 1, 1)),
     sample(
         "channels last, strided and dilated",
-        lambda make: (_last(make(2, 8, 7, 6)), _last(make(8, 8, 3, 2)), None, (2, 1), (2, 0), (1, 2)),
+        lambda make: (
+            _channels_last(make(2, 8, 7, 6)),
+            _channels_last(make(8, 8, 3, 2)),
+            None,
+            (2, 1),
+            (2, 0),
+            (1, 2),
+        ),
         upstream="transposed",
     ),
     sample("many channels", lambda make: (make(1, 128, 1, 33), make(64, 128, 1, 2), make(64), 1, 0)),
@@ -31,7 +38,7 @@ SAMPLES = [
     sample("depthwise", lambda make: (make(2, 5, 6, 7), make(5, 1, 3, 3), make(5), 1, 1, 1, 5)),
     sample(
         "depthwise, channels last, two filters each",
-        lambda make: (_last(make(1, 8, 5, 6)), make(16, 1, 2, 2), None, (1, 2), "valid", 1, 8),
+        lambda make: (_channels_last(make(1, 8, 5, 6)), make(16, 1, 2, 2), None, (1, 2), "valid", 1, 8),
         upstream="strided",
     ),
     sample("no images", lambda make: (make(0, 4, 5, 5), make(2, 4, 3, 3), make(2))),

@@ -1,6 +1,7 @@
-"""conv2d. The forward hands its backward the input and the weight.
+"""conv2d. The forward saves the input and the weight.
 
-The result and the gradients have their channels last if the input or the weight has, as PyTorch's do.
+The output and the gradients are channels-last if the input or the weight is, as in PyTorch. Otherwise they
+are NCHW, which the problem's scalar `planar` says.
 """
 
 import math
@@ -37,11 +38,11 @@ from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, ref
 Pair = Sequence[int]
 
 _SAME = ()
-"""As the padding."""
+"""The `padding` option that stands for "same"."""
 _PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 # About as many multiply-adds as take the time of moving one element.
-_TERMS_AN_ELEMENT = 256
-_LONGEST_SIDE = 2**30
+_MACS_PER_ELEMENT = 256
+_MAX_SIDE = 2**30
 
 
 def _conv2d(
@@ -87,31 +88,31 @@ def _batched(images: Tensor) -> Tensor:
     return images.unsqueeze(0) if images.dim() == 3 else images
 
 
-def _has_channels_last(images: Tensor) -> bool:
+def _is_channels_last(images: Tensor) -> bool:
     # The first test is for speed: it settles most contiguous tensors.
     is_possible = images.stride(-3) <= images.stride(-1)
     return settled(is_possible and suggest_memory_format(_batched(images)) == torch.channels_last)
 
 
-def _is_planar(input: Tensor, weight: Tensor) -> bool:
-    return not (_has_channels_last(input) or _has_channels_last(weight))
+def _is_nchw(input: Tensor, weight: Tensor) -> bool:
+    return not (_is_channels_last(input) or _is_channels_last(weight))
 
 
-def _laid_out(images: Tensor, planar: bool) -> Tensor:
+def _in_layout(images: Tensor, nchw: bool) -> Tensor:
     """A tracer must be told the kernels' layout, which a device's library need not choose."""
     dense = _batched(images).contiguous(
-        memory_format=torch.contiguous_format if planar else torch.channels_last
+        memory_format=torch.contiguous_format if nchw else torch.channels_last
     )
     return dense.squeeze(0) if images.dim() == 3 else dense
 
 
-def _layout(shape: Sequence[int], dtype: torch.dtype, planar: bool) -> TensorInfo:
+def _layout(shape: Sequence[int], dtype: torch.dtype, nchw: bool) -> TensorInfo:
     dims = list(range(len(shape)))
-    return TensorInfo.dense(shape, dtype, dims if planar else [*dims[:-3], *dims[-2:], dims[-3]])
+    return TensorInfo.dense(shape, dtype, dims if nchw else [*dims[:-3], *dims[-2:], dims[-3]])
 
 
-def _margins(weight: Tensor, padding: Pair, dilation: Pair) -> tuple[Pair, Pair]:
-    """The padding on both sides; and what "same" adds at the far side, for a window of even length."""
+def _resolve_padding(weight: Tensor, padding: Pair, dilation: Pair) -> tuple[Pair, Pair]:
+    """The symmetric padding, and the extra that "same" adds at the far side for a window of even length."""
     if padding:
         return padding, (0, 0)
     totals = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
@@ -119,18 +120,18 @@ def _margins(weight: Tensor, padding: Pair, dilation: Pair) -> tuple[Pair, Pair]
 
 
 def _same_strides(named: dict[str, Any]) -> bool:
-    """Only some of PyTorch's backends keep the channels last."""
+    """Only some of PyTorch's backends preserve channels-last."""
     staged = _arguments(**named)
     if isinstance(staged, str) or named["input"].dim() not in (3, 4) or named["weight"].dim() != 4:
         return True  # no kernel takes it
     (input, weight, bias), (stride, padding, dilation, groups, _) = staged
-    if _is_planar(input, weight):
+    if _is_nchw(input, weight):
         return True
-    images, (margins, beyond) = _batched(input), _margins(weight, padding, dilation)
-    if any(beyond):  # PyTorch pads a copy first
+    images, (symmetric, extra) = _batched(input), _resolve_padding(weight, padding, dilation)
+    if any(extra):  # PyTorch pads a copy first
         return False
     backend = torch._C._select_conv_backend(
-        images, weight, bias, stride, margins, dilation, False, (0, 0), groups
+        images, weight, bias, stride, symmetric, dilation, False, (0, 0), groups
     )
     return bool(
         torch._C._conv_determine_backend_memory_format(images, weight, backend) == torch.channels_last
@@ -142,7 +143,7 @@ def _forward(
     stride: Pair, padding: Pair, dilation: Pair, groups: int, tf32: bool,
 ) -> Tensor:  # fmt: skip
     output = F.conv2d(input, weight, bias, stride, padding or "same", dilation, groups)
-    return _laid_out(output, _is_planar(input, weight))
+    return _in_layout(output, _is_nchw(input, weight))
 
 
 def _backward(
@@ -150,22 +151,25 @@ def _backward(
     stride: Pair, padding: Pair, dilation: Pair, groups: int, tf32: bool,
     needs_input: bool, needs_weight: bool, needs_bias: bool,
 ) -> Tensors:  # fmt: skip
-    planar, (padding, (below, beside)) = _is_planar(input, weight), _margins(weight, padding, dilation)
-    x = _batched(F.pad(input, (0, beside, 0, below)) if below or beside else input)
+    nchw, (padding, (extra_rows, extra_cols)) = (
+        _is_nchw(input, weight),
+        _resolve_padding(weight, padding, dilation),
+    )
+    x = _batched(F.pad(input, (0, extra_cols, 0, extra_rows)) if extra_rows or extra_cols else input)
     dx, dweight, dbias = torch.ops.aten.convolution_backward.default(
         _batched(upstream), x, weight, weight.shape[:1], stride, padding, dilation, False, (0, 0), groups,
         (needs_input, needs_weight, needs_bias),
     )  # fmt: skip
-    if needs_input and (below or beside):
+    if needs_input and (extra_rows or extra_cols):
         dx = dx[..., : input.shape[-2], : input.shape[-1]]
     return (
-        _laid_out(dx if input.dim() == 4 else dx.squeeze(0), planar) if needs_input else None,
-        _laid_out(dweight, planar) if needs_weight else None,
+        _in_layout(dx if input.dim() == 4 else dx.squeeze(0), nchw) if needs_input else None,
+        _in_layout(dweight, nchw) if needs_weight else None,
         dbias if needs_bias else None,
     )
 
 
-def _result_size(input: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> list[int]:
+def _output_size(input: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> list[int]:
     if not padding:
         return list(input.shape[-2:])
     axes = zip(input.shape[-2:], weight.shape[2:], stride, padding, dilation, strict=True)
@@ -179,8 +183,8 @@ def _problem(
     x, weight = inputs["x"], inputs["weight"]
     assert x is not None
     assert weight is not None
-    margins = _margins(weight, padding, dilation)[0]
-    if max(*x.shape[-2:], *stride, *dilation) + 2 * max(margins) >= _LONGEST_SIDE:
+    symmetric, _ = _resolve_padding(weight, padding, dilation)
+    if max(*x.shape[-2:], *stride, *dilation) + 2 * max(symmetric) >= _MAX_SIDE:
         return "the kernels count rows and columns in 32 bits"
     infos = {name: None if tensor is None else TensorInfo.of(tensor) for name, tensor in inputs.items()}
     return Problem(
@@ -193,11 +197,11 @@ def _problem(
         tensors={name: info and _with_batch(info) for name, info in (infos | outputs).items()},
         outputs=tuple(outputs.values()),
         scalars={
-            "result_size": _result_size(x, weight, stride, padding, dilation),
+            "result_size": _output_size(x, weight, stride, padding, dilation),
             "stride": stride,
-            "padding": margins,
+            "padding": symmetric,
             "dilation": dilation,
-            "planar": _is_planar(x, weight),
+            "planar": _is_nchw(x, weight),
             "allows_tf32": tf32,
         },
     )
@@ -222,11 +226,11 @@ def _describe(
         and weight.shape[1] * groups == input.shape[-3]
         and weight.dtype == input.dtype
         and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], input.dtype))
-        and min(size := _result_size(input, weight, stride, padding, dilation)) > 0
+        and min(size := _output_size(input, weight, stride, padding, dilation)) > 0
     )
     if not ordinary:
         return refused(_forward, input, weight, bias, stride, padding, dilation, groups, tf32)
-    y = _layout([*input.shape[:-3], weight.shape[0], *size], input.dtype, _is_planar(input, weight))
+    y = _layout([*input.shape[:-3], weight.shape[0], *size], input.dtype, _is_nchw(input, weight))
     inputs = {"x": input, "weight": weight, "bias": bias}
     return _problem(inputs, {"y": y}, stride, padding, dilation, groups, tf32)
 
@@ -236,10 +240,10 @@ def _describe_backward(
     stride: Pair, padding: Pair, dilation: Pair, groups: int, tf32: bool,
     needs_input: bool, needs_weight: bool, needs_bias: bool,
 ) -> Problem | str:  # fmt: skip
-    planar = _is_planar(input, weight)
+    nchw = _is_nchw(input, weight)
     outputs = {
-        "dx": _layout(input.shape, input.dtype, planar) if needs_input else None,
-        "dweight": _layout(weight.shape, weight.dtype, planar) if needs_weight else None,
+        "dx": _layout(input.shape, input.dtype, nchw) if needs_input else None,
+        "dweight": _layout(weight.shape, weight.dtype, nchw) if needs_weight else None,
         "dbias": TensorInfo.dense(weight.shape[:1], weight.dtype) if needs_bias else None,
     }
     inputs: dict[str, Tensor | None] = {"dy": upstream, "x": input, "weight": weight}
@@ -249,12 +253,13 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return tensors[:2], (*options, *needs[:3])
+    (input, weight, _), (needs_input, needs_weight, needs_bias, *_) = tensors, needs
+    return (input, weight), (*options, needs_input, needs_weight, needs_bias)
 
 
 def _work(input: Tensor, weight: Tensor, *others: Any) -> tuple[torch.device, int]:
-    terms = weight.numel() // max(1, input.shape[-3]) if input.dim() >= 3 else 0
-    return input.device, input.numel() * max(1, terms // _TERMS_AN_ELEMENT)
+    macs = weight.numel() // max(1, input.shape[-3]) if input.dim() >= 3 else 0
+    return input.device, input.numel() * max(1, macs // _MACS_PER_ELEMENT)
 
 
 def _example(
@@ -269,7 +274,7 @@ def _example(
         x, filters or x.shape[-3], channels, size, size, scale=max(channels, 1) ** -0.5 / size
     )
     if channels_last:
-        x, weight = (_laid_out(t.detach(), False).requires_grad_(t.requires_grad) for t in (x, weight))
+        x, weight = (_in_layout(t.detach(), False).requires_grad_(t.requires_grad) for t in (x, weight))
     return x, weight, None, stride, size // 2, 1, groups
 
 

@@ -1,4 +1,4 @@
-"""A pass over a mask that finds each row's four bounds, so that tiles skip what it hides."""
+"""Block-mask bounds: one pass over a mask finds each row's loop bounds, so tiles skip fully masked blocks."""
 
 import triton
 import triton.language as tl
@@ -9,24 +9,24 @@ N_BOUNDS = tl.constexpr(4)
 
 
 @triton.jit
-def surveyed_bounds(
+def load_mask_bounds(
     bounds_ptr: tl.tensor, batch: tl.tensor, rows: tl.tensor, n_rows: tl.tensor,
     n_inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """A tile's, from its rows'. The strides are the mask's, which was not surveyed where they are 0."""
+    """A tile's bounds, from its rows'. The strides are the mask's: a broadcast axis has one set of bounds."""
     outer, inner = (
         tl.where(outer_stride == 0, 0, batch // n_inner),
         tl.where(inner_stride == 0, 0, batch % n_inner),
     )
     matrix = outer * tl.where(inner_stride == 0, 1, n_inner) + inner
     bounds = bounds_ptr + matrix * N_BOUNDS * n_rows + tl.minimum(rows, n_rows - 1)
-    start, low = tl.min(tl.load(bounds), 0), tl.max(tl.load(bounds + n_rows), 0)
-    high, stop = tl.min(tl.load(bounds + 2 * n_rows), 0), tl.max(tl.load(bounds + 3 * n_rows), 0)
-    return start.to(batch.dtype), low.to(batch.dtype), high.to(batch.dtype), stop.to(batch.dtype)
+    start, full_start = tl.min(tl.load(bounds), 0), tl.max(tl.load(bounds + n_rows), 0)
+    full_stop, stop = tl.min(tl.load(bounds + 2 * n_rows), 0), tl.max(tl.load(bounds + 3 * n_rows), 0)
+    return start.to(batch.dtype), full_start.to(batch.dtype), full_stop.to(batch.dtype), stop.to(batch.dtype)
 
 
 @triton.jit
-def _extended(
+def _extend_range(
     first: tl.tensor, end: tl.tensor, found: tl.tensor, cols: tl.tensor, n_cols: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     first = tl.minimum(first, tl.min(tl.where(found, cols, n_cols), 1))
@@ -34,13 +34,13 @@ def _extended(
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_inner"])
-def survey_mask(
+def find_mask_bounds(
     mask_ptr: tl.tensor, bounds_ptr: tl.tensor,
     n_tiles: tl.tensor, n_inner: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
     outer_stride: tl.tensor, inner_stride: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row's bounds. Unless the scores that its mask leaves as they are make one run, `high` is 0."""
+    """Each row's four bounds. `full_stop` is 0 unless the row's unmasked scores are contiguous."""
     n_blocks = tl.cdiv(n_rows, ROWS)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
@@ -48,25 +48,29 @@ def survey_mask(
         starts = (
             mask_ptr + matrix // n_inner * outer_stride + matrix % n_inner * inner_stride + rows * row_stride
         )
-        high, stop, count = tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32)
-        start, low = count + n_cols, count + n_cols
+        full_stop, stop, count = (
+            tl.zeros([ROWS], tl.int32),
+            tl.zeros([ROWS], tl.int32),
+            tl.zeros([ROWS], tl.int32),
+        )
+        start, full_start = count + n_cols, count + n_cols
         for first in tl.range(0, n_cols, COLS, num_stages=1):
             cols = first + tl.arange(0, COLS)[None, :]
-            inside = (rows[:, None] < n_rows) & (cols < n_cols)
-            mask = tl.load(starts[:, None] + cols.to(INDEX) * col_stride, inside, 0)
+            in_bounds = (rows[:, None] < n_rows) & (cols < n_cols)
+            mask = tl.load(starts[:, None] + cols.to(INDEX) * col_stride, in_bounds, 0)
             if mask.dtype.is_floating():
-                plain = inside & (mask.to(tl.float32) == 0)
-                start, stop = _extended(
-                    start, stop, inside & (mask.to(tl.float32) != -float("inf")), cols, n_cols
+                unmasked = in_bounds & (mask.to(tl.float32) == 0)
+                start, stop = _extend_range(
+                    start, stop, in_bounds & (mask.to(tl.float32) != -float("inf")), cols, n_cols
                 )
-                low, high = _extended(low, high, plain, cols, n_cols)
+                full_start, full_stop = _extend_range(full_start, full_stop, unmasked, cols, n_cols)
             else:
-                plain = mask != 0
-                low, high = _extended(low, high, plain, cols, n_cols)
-                start, stop = low, high
-            count += tl.sum(plain.to(tl.int32), 1)
+                unmasked = mask != 0
+                full_start, full_stop = _extend_range(full_start, full_stop, unmasked, cols, n_cols)
+                start, stop = full_start, full_stop
+            count += tl.sum(unmasked.to(tl.int32), 1)
         bounds = bounds_ptr + matrix * N_BOUNDS * n_rows + rows
         tl.store(bounds, start, rows < n_rows)
-        tl.store(bounds + n_rows, low, rows < n_rows)
-        tl.store(bounds + 2 * n_rows, tl.where(count == high - low, high, 0), rows < n_rows)
+        tl.store(bounds + n_rows, full_start, rows < n_rows)
+        tl.store(bounds + 2 * n_rows, tl.where(count == full_stop - full_start, full_stop, 0), rows < n_rows)
         tl.store(bounds + 3 * n_rows, stop, rows < n_rows)
