@@ -183,6 +183,7 @@ class TmaImplicit(Implicit):
         box = (y.nchw and _nchw_box(geometry, pixels)) or _boxes(geometry, pixels)[0]
         result = chain.info(y.name) if y.nchw else _images(chain, geometry, y, is_source=False)
         weights = TensorInfo.dense([geometry.filters, geometry.taps * x.channels], result.dtype)
+        y_block = (1, filters, box.rows, box.cols) if y.nchw else (*box, filters)
         # The pipeline gets all the shared memory that the store's tile leaves.
         pipeline_elements = chain.launch.profile.shared_bytes // result.dtype.itemsize - filters * pixels
         chain.add(
@@ -192,12 +193,7 @@ class TmaImplicit(Implicit):
                 (x.name, Descriptor.over(_images(chain, geometry, x, is_source=True), *box, _CHANNELS)),
                 (weight.name, Descriptor.over(weights, filters, _CHANNELS)),
                 "bias",
-                (
-                    y.name,
-                    Descriptor.over(
-                        result, *((1, filters, box.rows, box.cols) if y.nchw else (*box, filters))
-                    ),
-                ),
+                (y.name, Descriptor.over(result, *y_block)),
             ],
             PROGRAMS_PER_CORE=1,
             **geometry.arguments(),

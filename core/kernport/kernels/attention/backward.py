@@ -162,7 +162,7 @@ def attention_backward_dkdv(
     dy_source: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor, mask_ptr: tl.tensor,
     bounds_ptr: tl.tensor, row_stats_source: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor,
     n_tiles: tl.tensor, n_batch_heads: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_keys: tl.tensor,
-    n_padded: tl.tensor, section: tl.tensor, n_splits: tl.tensor, scale: tl.tensor, exp2_scale: tl.tensor,
+    n_padded: tl.tensor, section: tl.tensor, n_q_splits: tl.tensor, scale: tl.tensor, exp2_scale: tl.tensor,
     dy_batch_stride: tl.tensor, dy_head_stride: tl.tensor, dy_row_stride: tl.tensor,
     q_batch_stride: tl.tensor, q_head_stride: tl.tensor, q_row_stride: tl.tensor,
     k_batch_stride: tl.tensor, k_head_stride: tl.tensor, k_row_stride: tl.tensor,
@@ -187,12 +187,12 @@ def attention_backward_dkdv(
     n_blocks, n_kv_heads = tl.cdiv(n_keys, BLOCK_M), n_heads // GROUP
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        batch_head, block = locate_tile(tile // n_splits, n_batch_heads, n_blocks, section)
+        batch_head, block = locate_tile(tile // n_q_splits, n_batch_heads, n_blocks, section)
         batch, kv_head, start_m, split = (
             batch_head // n_kv_heads,
             batch_head % n_kv_heads,
             block * BLOCK_M,
-            tile % n_splits,
+            tile % n_q_splits,
         )
         keys = start_m + tl.arange(0, BLOCK_M)
         in_bounds = keys < n_keys
@@ -220,7 +220,7 @@ def attention_backward_dkdv(
         for MASKED in tl.static_range(2 if CAUSAL or bounds_ptr is not None else 1):
             n_steps = GROUP * count_steps(start, full_start, full_stop, stop, MASKED)
             if n_steps > split if SKIP_EMPTY else True:
-                for index in range(split, n_steps, n_splits):
+                for index in range(split, n_steps, n_q_splits):
                     start_n = step_start(index // GROUP, start, full_start, full_stop, MASKED, BLOCK_N)
                     head, q_batch_head = kv_head * GROUP + index % GROUP, batch_head * GROUP + index % GROUP
                     queries = start_n + tl.arange(0, BLOCK_N)[None, :]

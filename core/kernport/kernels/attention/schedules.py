@@ -261,13 +261,15 @@ class TiledBackward(Attention):
         mask, dk, dv = (launch.tensors[name] for name in ("mask", "dk", "dv"))
         # Few keys for many queries, as in cross-attention or MQA, would leave cores idle.
         wanted = _PROGRAMS_PER_CORE * launch.cores // count_tiles(launch, config, group, sizes["keys"])
-        n_splits = max(1, min(wanted, group * sizes["queries"] // _MIN_ROWS_PER_SPLIT))
-        grid, tiles = attention_grid(launch, config, group, sizes["keys"], group * sizes["queries"], n_splits)
-        scalars = {**scalars, **tiles, "n_splits": n_splits, "GROUP": group}
+        n_q_splits = max(1, min(wanted, group * sizes["queries"] // _MIN_ROWS_PER_SPLIT))
+        grid, tiles = attention_grid(
+            launch, config, group, sizes["keys"], group * sizes["queries"], n_q_splits
+        )
+        scalars = {**scalars, **tiles, "n_q_splits": n_q_splits, "GROUP": group}
         written, allocators, reducers = [dk, dv], {}, {}
         for index, (name, gradient) in enumerate([("dk", dk), ("dv", dv)]):
-            if gradient and n_splits > 1:
-                written[index] = partials = TensorInfo.dense([n_splits, 1, gradient.span], torch.float32)
+            if gradient and n_q_splits > 1:
+                written[index] = partials = TensorInfo.dense([n_q_splits, 1, gradient.span], torch.float32)
                 allocators[index] = bind.allocator(partials)
                 reducers[index] = bind_reduce_columns(launch, config, bind, partials, [gradient])
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
