@@ -35,7 +35,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 @pytest.mark.slow
-def test_two_new_files_add_an_op_to_every_backend_and_to_the_reference(tmp_path):
+def test_a_spec_and_a_kernel_add_an_op_to_every_backend_and_to_the_reference(tmp_path):
     for folder in "core", "docs", "tools":
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "Makefile", tmp_path)
@@ -43,7 +43,10 @@ def test_two_new_files_add_an_op_to_every_backend_and_to_the_reference(tmp_path)
     assert [language for language, _ in blocks] == ["python", "python", "sh"]
     for _, text in blocks[:2]:
         path, source = text.removeprefix("# ").split("\n", 1)
-        (tmp_path / path).write_text(source, "utf-8")
+        module = tmp_path / path
+        module.parent.mkdir()
+        module.with_name("__init__.py").touch()
+        module.write_text(source, "utf-8")
     settings = {"PYTHONPATH": str(tmp_path / "core"), "ENV_PYTHON": sys.executable}
     script = blocks[2][1].replace("kernport ", f"{sys.executable} -m kernport ")
     done = subprocess.run(
