@@ -238,7 +238,7 @@ def test_variance_survives_a_start_unlike_the_rest(plans, device):
     x = 1000 + torch.randn(70, 1, 64, device=device)
     x[0] = 0
     mean, variance = torch.zeros(2, 1, device=device)
-    with kernport.simulate(None if x.is_cuda else "ascend910b"):  # it takes one sample at a step
+    with kernport.simulate(None if x.is_cuda else "ascend910b"):  # it takes one sample per step
         batch_norm(x, mean, variance, training=True, momentum=1.0)
     assert variance.item() == pytest.approx(x.double().var().item(), rel=1e-6)
 

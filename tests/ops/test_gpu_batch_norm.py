@@ -1,4 +1,4 @@
-"""What only a real GPU shows of the channel norms: large tensors, races and graphs."""
+"""What only a real GPU shows of batch, instance and weight norm: large tensors, races and graphs."""
 
 import pytest
 import torch

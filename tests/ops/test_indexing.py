@@ -92,7 +92,7 @@ def test_sums_have_no_atomics_under_deterministic_algorithms(plans, device):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_repeats_add_up_in_float32(device, ordered):
+def test_duplicate_indices_accumulate_in_float32(device, ordered):
     """In bfloat16, the sum would stop at 256."""
     x, ones = (torch.ones(rows, 2, dtype=torch.bfloat16, device=device) for rows in (3, 1023))
     index = torch.ones(1023, dtype=torch.int64, device=device)

@@ -37,7 +37,7 @@ def test_dtype_casts_each_element_first(device):
 
 
 @pytest.mark.parametrize("width", [4, 1027, 40_001])
-def test_first_nan_wins_and_else_the_first_of_equals(device, width):
+def test_first_nan_wins_and_otherwise_the_first_tie(device, width):
     x = torch.zeros(4, width, device=device)
     x[0, 1], x[0, -1], x[0, 2] = nan, nan, inf
     x[1, -1] = x[1, -2] = 5
@@ -56,7 +56,7 @@ def test_max_along_a_dim_names_its_results(device):
     assert (result.values.item(), result.indices.item(), result.indices.requires_grad) == (3, 1, False)
 
 
-def test_no_terms_give_pytorchs_values_and_errors(device):
+def test_empty_reduction_gives_pytorchs_values_and_errors(device):
     x = torch.zeros(2, 0, device=device)
     assert ops.mean(x, 1).isnan().tolist() == [True, True]
     assert ops.prod(x, 1).tolist() == [1, 1]
@@ -64,7 +64,7 @@ def test_no_terms_give_pytorchs_values_and_errors(device):
         ops.amax(x, 1)
 
 
-def test_half_types_add_up_in_float32(device):
+def test_fp16_and_bf16_accumulate_in_float32(device):
     ones = torch.ones(70_000, dtype=torch.float16, device=device)
     assert ops.mean(ones) == 1
     assert ops.vector_norm(200 * ones[:10_000]) == 20_000
@@ -216,7 +216,7 @@ def functions_of(plans):
 @pytest.mark.parametrize(
     ("width", "dtype"), [(256, torch.bfloat16), (263, torch.float32), (1001, torch.float16)]
 )
-def test_rows_folded_by_vectors_keep_ties_nans_and_loose_ends(plans, device, width, dtype):
+def test_vectorized_reduction_keeps_ties_nans_and_unaligned_ends(plans, device, width, dtype):
     x = torch.randn(13, width, device=device).mul(2).round().clamp(-4, 4)
     x[0], x[1, 0], x[2, -1], x[3, -1], x[3, 1], x[4, 0], x[4, -1] = 3, 9, 9, 9, 9, -9, -9
     x[5], x[6, -1], x[7, 2], x[7, 100], x[8, 200], x[8, 3] = -inf, nan, nan, nan, nan, inf
@@ -227,4 +227,4 @@ def test_rows_folded_by_vectors_keep_ties_nans_and_loose_ends(plans, device, wid
             assert compare_with_pytorch(op, (values.to(dtype), -1), frozen=["input"]) == []
         variance, mean = ops.var_mean(torch.full((5, width), 3e38, device=device), 1)
     same(torch.stack([variance, mean]), torch.tensor([[0.0], [3e38]], device=device).expand(2, 5))
-    assert functions_of(plans) == {"fold_vectors"}
+    assert functions_of(plans) == {"reduce_vectors"}

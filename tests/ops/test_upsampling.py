@@ -105,7 +105,7 @@ def test_channels_last_gradient_stays_so(op, device, channels):
     torch.testing.assert_close(gradient, with_gradient(pytorchs(op), x, (4, 4))[1])
 
 
-def test_half_gradient_adds_up_in_float32(device):
+def test_half_precision_gradient_accumulates_in_float32(device):
     x = torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
     kernport.ops.upsample_nearest2d(x, (36, 8)).sum().backward()
     assert x.grad.item() == 288
@@ -138,7 +138,7 @@ def test_gradient_of_the_gradient_is_the_forward(op, device):
     torch.testing.assert_close(torch.autograd.grad(gradient, upstream, x)[0], y)
 
 
-def test_programs_take_turns_where_the_grid_is_small(op):
+def test_grid_stride_loop_covers_a_limited_grid(op):
     x = torch.randn(2, 3, 9, 9)
     with kernport.simulate("ascend910b", cores=2, on_chip_bytes=2**15), kernport.strict():
         assert kernport.explain(op, x, (11, 11)).forward.grids[0] == (2,)

@@ -1,8 +1,9 @@
-"""Strided addressing: a tile of a `Walk`, and where each operand has its elements.
+"""Strided addressing: the tiles of a `Walk`, and each operand's offsets in them.
 
-A kernel takes the sizes `rows0, rows1, cols0, cols1` and, for an operand `x`, the strides `x_r0, x_r1, x_r2,
-x_c0, x_c1, x_c2`, innermost first. What a call does not need is None, and compiles away: an operand that is
-broadcast along a side has no strides there, and one that takes even steps has one.
+A walk has two sides, rows and columns, of up to three axes each. A kernel takes the sizes `rows0, rows1,
+cols0, cols1` and, for an operand `x`, the strides `x_r0, x_r1, x_r2, x_c0, x_c1, x_c2`, innermost first.
+Unused ones are None and compile away: an operand has no strides along a side where it is broadcast, and one
+stride where its axes coalesce.
 """
 
 import math
@@ -31,8 +32,8 @@ from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
-# A tile's loose end is one vector of bytes.
-_END = tl.constexpr(16)
+# The unaligned tail of a row is shorter than one vector: at most 16 elements, of one byte.
+_MAX_TAIL = tl.constexpr(16)
 _MAX_SCRATCHPAD_ROWS = 64
 
 
@@ -41,13 +42,13 @@ def side_offsets(
     index: tl.tensor, size0: tl.tensor, size1: tl.tensor,
     stride0: tl.tensor, stride1: tl.tensor, stride2: tl.tensor, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The offsets of a side's elements."""
+    """Unravels a flat row or column index over its side's axes, and applies the strides."""
     if stride1 is None:
         offsets = index * stride0
     else:
-        run = known_multiple(size0, VECTOR)
-        outer = index // run
-        offsets = index % run * stride0
+        inner_size = known_multiple(size0, VECTOR)
+        outer = index // inner_size
+        offsets = index % inner_size * stride0
         if stride2 is None:
             offsets += known_multiple(outer * stride1, VECTOR)
         else:
@@ -56,12 +57,12 @@ def side_offsets(
 
 
 @triton.jit
-def offsets_of(
+def strided_offsets(
     rows: tl.tensor, cols: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     r0: tl.tensor, r1: tl.tensor, r2: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """An operand's offsets. They have a length of 1 along a side where it is broadcast."""
+    """An operand's offsets in a tile. They have size 1 along a side where it is broadcast."""
     offsets = tl.zeros([1, 1], cols.dtype)
     if r0 is not None:
         offsets = side_offsets(rows, rows0, rows1, r0, r1, r2, 1)
@@ -75,7 +76,7 @@ def load_operand(
     pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor, r0: tl.tensor, c0: tl.tensor,
     EVICT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Loads an operand in the shape that `offsets_of` gives it, with zeros beyond the walk's ends."""
+    """Loads an operand in the shape of its `strided_offsets`, with zeros out of bounds."""
     if r0 is None and c0 is None:
         values = tl.load(pointers)
     elif r0 is None:
@@ -89,8 +90,11 @@ def load_operand(
 
 @triton.jit
 def load_broadcast(pointers: tl.tensor, row_mask: tl.tensor, col_mask: tl.tensor) -> tl.tensor:
-    """As `load_operand`, by the pointers' own shape. Broadcasting them would make a stride of 0, which not
-    every compiler takes. Without `row_mask`, all rows are there."""
+    """As `load_operand`, but the pointers' shape tells which sides are broadcast.
+
+    Broadcasting the pointers would make a stride of 0, which not every compiler accepts. A `row_mask` of None
+    means that all rows are in bounds.
+    """
     if len(pointers.shape) == 0:
         pointers += tl.zeros([1, 1], tl.int32)
     has_columns: tl.constexpr = 1 if pointers.shape[1] == col_mask.shape[1] else None
@@ -123,14 +127,14 @@ def tile_columns(
 
 @triton.jit
 def tail_columns(block: tl.tensor, width: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Those past the last whole vector. They belong to block 0."""
-    cols = known_multiple(width, VECTOR) + tl.arange(0, _END)[None, :].to(block.dtype)
+    """The unaligned tail: the columns past the last whole vector. Block 0 handles them."""
+    cols = known_multiple(width, VECTOR) + tl.arange(0, _MAX_TAIL)[None, :].to(block.dtype)
     return cols, (cols < width) & (block == 0)
 
 
 @triton.jit
 def as_scalar(offsets: tl.tensor) -> tl.tensor:
-    """A loaded tile of one element as a scalar, from which every compiler can make a row's address."""
+    """Turns a one-element tile into a scalar, which every compiler accepts as a row's base offset."""
     if offsets.numel == 1:
         return tl.sum(tl.sum(offsets, 1), 0)
     else:
@@ -139,7 +143,7 @@ def as_scalar(offsets: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """Without changing a value, into a type in which every device computes."""
+    """Upcasts losslessly to a dtype that every device computes in."""
     if x.dtype.is_floating():
         return x.to(tl.float32)
     elif x.dtype == tl.int64:
@@ -148,39 +152,40 @@ def widen(x: tl.tensor) -> tl.tensor:
         return x.to(tl.int32)
 
 
-def has_vectors(launch: Launch) -> bool:
-    """Whether threads move tiles, a few aligned bytes each. A scratchpad's compiler wants plain addresses."""
+def has_vector_loads(launch: Launch) -> bool:
+    """Whether threads issue vectorized loads and stores. A scratchpad's compiler needs plain addresses."""
     return launch.memory_model.has_threads and launch.profile.any_masks
 
 
 def walk_arguments(
-    launch: Launch, walk: Walk, *operands: str, also_added: Sequence[int] = (), peels_tail: bool = False
+    launch: Launch, walk: Walk, *operands: str, extra_offsets: Sequence[int] = (), peels_tail: bool = False
 ) -> dict[str, Any]:
-    """The sizes, these operands' strides, `INDEX`, and a `VECTOR` that divides `also_added` too.
+    """The sizes, these operands' strides, `INDEX`, and a `VECTOR` that also divides `extra_offsets`.
 
-    A kernel that takes `tail_columns` where it is told `HAS_TAIL` keeps its vectors at any width.
+    With `peels_tail`, the kernel handles `tail_columns` under `HAS_TAIL`, and so stays vectorized at any
+    width.
     """
     arguments: dict[str, Any] = {"n_rows": walk.n_rows, "width": walk.width}
-    steps = list(also_added)
+    multiples = list(extra_offsets)
     for name in operands:
         row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
-        arguments |= strides_of(walk, name)
+        arguments |= stride_arguments(walk, name)
         if col_strides:
-            steps += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
+            multiples += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
     for side, axes in ("rows", walk.rows), ("cols", walk.cols):
         arguments |= _numbered(side, [axis.size for axis in axes[:0:-1]], 2)
-    vector = math.gcd(_END.value, *steps) if has_vectors(launch) else 1
-    is_loose = peels_tail and walk.width % vector != 0
+    vector = math.gcd(_MAX_TAIL.value, *multiples) if has_vector_loads(launch) else 1
+    has_tail = peels_tail and walk.width % vector != 0
     is_large = launch.needs_int64 or walk.n_rows * walk.width >= 2**30
     return arguments | {
-        "VECTOR": vector if is_loose else math.gcd(vector, walk.width),
-        "HAS_TAIL": is_loose,
+        "VECTOR": vector if has_tail else math.gcd(vector, walk.width),
+        "HAS_TAIL": has_tail,
         "INDEX": tl.int64 if is_large else tl.int32,
     }
 
 
-def strides_of(walk: Walk, name: str) -> dict[str, int | None]:
-    """For an operand that `offsets_of` gets with a `VECTOR` of 1, and which so does not limit the others'."""
+def stride_arguments(walk: Walk, name: str) -> dict[str, int | None]:
+    """One operand's strides. Call it directly for an unvectorized operand, which must not limit `VECTOR`."""
     row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
     return _numbered(f"{name}_r", row_strides, 3) | _numbered(f"{name}_c", col_strides, 3)
 
@@ -197,17 +202,17 @@ def _numbered(prefix: str, values: Sequence[int], count: int) -> dict[str, int |
     return {f"{prefix}{at}": values[at] if at < len(values) else None for at in range(count)}
 
 
-def shape_tile(launch: Launch, walk: Walk, elements: int, most_columns: int | None = None) -> tuple[int, int]:
-    """Rows and columns for so many elements: as long along memory as wastes few of them."""
-    columns = min(elements, most_columns or elements)
-    if not walk.rows:  # blind to the width, so that a new length compiles nothing
+def tile_shape(launch: Launch, walk: Walk, elements: int, max_columns: int | None = None) -> tuple[int, int]:
+    """The rows and columns of a tile of `elements`: as wide as possible without much padding."""
+    columns = min(elements, max_columns or elements)
+    if not walk.rows:  # independent of the width, so that a new length needs no recompile
         return 1, elements
     if _is_transposing(walk):
         columns = min(columns, elements // min(next_power_of_two(walk.n_rows), math.isqrt(elements)))
     columns = clamp_to_power_of_two(columns, 1, next_power_of_two(walk.width))
     while columns > 128 and -walk.width % columns > walk.width // 4:
         columns //= 2
-    if launch.memory_model.has_threads:  # blind to the count of rows too
+    if launch.memory_model.has_threads:  # independent of the row count too
         return elements // columns, columns
     return min(elements // columns, next_power_of_two(walk.n_rows), _MAX_SCRATCHPAD_ROWS), columns
 
@@ -220,7 +225,7 @@ def _is_transposing(walk: Walk) -> bool:
 def walk_grid(
     launch: Launch, config: Config, walk: Walk, tile: tuple[int, ...]
 ) -> tuple[Grid, dict[str, Any]]:
-    """One program a tile, with the tile's shape and the arguments that number the tiles."""
+    """One program per tile, and the arguments that give the tiles' shape and count."""
     block_rows, block_n = tile
     n_blocks = ceil_div(walk.width, block_n)
     grid, loop_args = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * n_blocks)
@@ -229,37 +234,35 @@ def walk_grid(
 
 def bind_walk(
     launch: Launch, config: Config, bind: Bind, function: Any, walk: Walk,
-    tensors: Sequence[TensorInfo | None], arguments: Mapping[str, Any], most_columns: int | None = None,
+    tensors: Sequence[TensorInfo | None], arguments: Mapping[str, Any], max_columns: int | None = None,
 ) -> Runner:  # fmt: skip
-    """For a function that takes the walk's tiles one by one."""
-    grid, tiles = walk_grid(
-        launch, config, walk, shape_tile(launch, walk, config.meta["BLOCK"], most_columns)
-    )
+    """Binds a Triton function that loops over the walk's tiles."""
+    grid, tiles = walk_grid(launch, config, walk, tile_shape(launch, walk, config.meta["BLOCK"], max_columns))
     return bind(function, grid, tensors, **arguments, **tiles)
 
 
-class Walking(Schedule):
-    """For kernels whose launches each shape their own tile, of `BLOCK` elements."""
+class WalkSchedule(Schedule):
+    """Base for schedules whose launches each shape their own tile of `BLOCK` elements."""
 
     config_keys = powers_of_two("BLOCK")
 
-    def elements(self, launch: Launch) -> int:
+    def default_block(self, launch: Launch) -> int:
         """The default `BLOCK`."""
         return 2048
 
-    def element_bytes(self, launch: Launch) -> int:
-        """On chip for each element of a tile, where every step makes a new tile."""
+    def intermediate_bytes(self, launch: Launch) -> int:
+        """Bytes of intermediates per tile element, on a scratchpad, where each operation makes a tile."""
         return 32
 
     def walk(self, launch: Launch) -> Walk:
-        """That of the main launch."""
+        """The main launch's walk."""
         walk: Walk = launch.scalars["walk"]
         return walk
 
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": 0})
         room = launch.profile.budget_bytes // launch.on_chip_bytes(one)
-        return [one.with_meta(BLOCK=clamp_to_power_of_two(room, 1, self.elements(launch)))]
+        return [one.with_meta(BLOCK=clamp_to_power_of_two(room, 1, self.default_block(launch)))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         largest = max(math.prod(info.shape) for info in launch.tensors.values() if info)
@@ -269,15 +272,15 @@ class Walking(Schedule):
         return "BLOCK"
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return shape_tile(launch, self.walk(launch), config.meta["BLOCK"])
+        return tile_shape(launch, self.walk(launch), config.meta["BLOCK"])
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
-        # By `BLOCK`, for the other launches may fill a tile where the main one cannot.
+        # Sized by `BLOCK`: another launch may fill its tile where the main one does not.
         elements = config.meta["BLOCK"]
         moved = 2 * max(dtype.itemsize for dtype in launch.dtypes)
         return launch.memory_model.footprint(
             held=8 * elements,
             live=4 * elements,
-            intermediates=self.element_bytes(launch) * elements,
+            intermediates=self.intermediate_bytes(launch) * elements,
             loaded=moved * elements,
         )

@@ -1,4 +1,4 @@
-"""What the specs of the reductions and the indexing ops share."""
+"""Argument checks that many specs share, and the problems of ops that run on a `Walk`."""
 
 import math
 import operator
@@ -25,22 +25,22 @@ Layouts = Mapping[str, TensorInfo | None]
 
 
 def as_integer(value: Any) -> int | None:
-    """Such as NumPy's. None for what PyTorch would not take as a dim."""
+    """An int from any integer type, such as NumPy's. None for what PyTorch would not take as a dim."""
     if type(value) is int:
         return value
     return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
 
 
 def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
-    """In the input's dtype and on its device, so that a new value needs no new plan.
+    """A 0-d tensor of the input's dtype and device, so that a new value needs no new plan.
 
-    None where the cast might not be the one that PyTorch makes, or refuses.
+    None where PyTorch might cast the value differently, or reject it.
     """
     if not isinstance(input, Tensor):
         return None
     if isinstance(value, Tensor):
-        is_elsewhere = not value.is_cpu and value.device != input.device
-        if value.dim() or is_elsewhere or (value.is_complex() and not input.is_complex()):
+        is_on_other_device = not value.is_cpu and value.device != input.device
+        if value.dim() or is_on_other_device or (value.is_complex() and not input.is_complex()):
             return None
         is_ready = input.is_cpu and value.dtype == input.dtype
         if is_ready or value.requires_grad or not (value.is_cpu and is_eager((value,))):
@@ -48,7 +48,7 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
                 return None
             return value.to(input.device, input.dtype)
         value = value.item()  # to check its range, and because a graph cannot capture a copy to the device
-    return input.new_full((), value) if _holds(input.dtype, value) else None
+    return input.new_full((), value) if _is_representable(input.dtype, value) else None
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:
@@ -58,24 +58,24 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max
 
 
-def _holds(dtype: torch.dtype, value: Any) -> bool:
+def _is_representable(dtype: torch.dtype, value: Any) -> bool:
     if dtype == torch.bool or dtype.is_complex:
         return isinstance(value, (int, float, complex))
     if not isinstance(value, (int, float)):
         return False
-    least, most = _limits(dtype)
-    return least <= value <= most or (dtype.is_floating_point and not math.isfinite(value))
+    lowest, highest = _limits(dtype)
+    return lowest <= value <= highest or (dtype.is_floating_point and not math.isfinite(value))
 
 
 def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
-    """It waits for the device as PyTorch does, but only for a narrowing cast, and never in a graph."""
+    """Syncs with the device as PyTorch does, but only for a narrowing cast, and never in graph capture."""
     is_widened = value.is_floating_point() <= dtype.is_floating_point and all(
-        _holds(dtype, limit) for limit in _limits(value.dtype)
+        _is_representable(dtype, limit) for limit in _limits(value.dtype)
     )
     if is_widened or value.is_meta or not is_eager((value,)):
         return False
     is_capturing = getattr(torch.get_device_module(value.device), "is_current_stream_capturing", bool)
-    return not is_capturing() and not _holds(dtype, value.item())
+    return not is_capturing() and not _is_representable(dtype, value.item())
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:
@@ -90,29 +90,29 @@ def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:
 
 
 def by_position(*names: str) -> Callable[..., dict[str, Any] | None]:
-    """For an ATen op that has the op's arguments, in this order."""
+    """`AtenOp.arguments` for an ATen op that takes the op's arguments in this order."""
     return lambda *args, **kwargs: dict(zip(names, args, strict=False)) | kwargs
 
 
 def has_plain_strides(tensor: Tensor) -> bool:
-    """Contiguous even along dims of one, by whose strides PyTorch tells a memory format."""
+    """Contiguous even along dims of size 1, from whose strides PyTorch infers a memory format."""
     return tensor.stride() == make_contiguous_strides_for(tensor.shape)
 
 
 def if_plain(*names: str) -> Callable[[dict[str, Any]], bool]:
-    """`same_strides` for an ATen op that lays its result out as these arguments are."""
+    """`same_strides` for an ATen op whose result inherits the layout of these arguments."""
     return lambda named: all(
         has_plain_strides(x) for x in tree_leaves([named[name] for name in names]) if isinstance(x, Tensor)
     )
 
 
 def refused(reference: Callable[..., Any], *arguments: Any) -> str:
-    """For arguments that look wrong: PyTorch raises its own error, or else it gets the call."""
+    """For arguments that look invalid: PyTorch raises its own error, or else the call falls back to it."""
     reference(*arguments)
     return IRREGULAR
 
 
-def walking_problem(
+def walk_problem(
     inputs: Mapping[str, Tensor | None],
     outputs: Layouts,
     find_scalars: Callable[[Layouts], dict[str, Any]],
@@ -120,8 +120,10 @@ def walking_problem(
     flat: Sequence[str] = (),
     **fields: Any,
 ) -> Problem | str:
-    """`find_scalars` gets the layouts, and gives a `walk` among others. Strided inputs are copied only if
-    some walk has too many axes, but those named as `flat` always."""
+    """The problem whose scalars `find_scalars` derives from the layouts. They must include a `walk`.
+
+    Strided inputs are copied only if a walk has too many axes. Those named in `flat` always are.
+    """
     strided = [name for name, tensor in inputs.items() if tensor is not None and not tensor.is_contiguous()]
     for copied in [name for name in strided if name in flat], strided:
         layouts = {name: _layout(tensor, name in copied) for name, tensor in inputs.items()} | dict(outputs)
@@ -138,23 +140,26 @@ def walking_problem(
     return TOO_MANY_AXES
 
 
-def copying_problem(
+def copy_problem(
     inputs: Mapping[str, Tensor],
     shape: Sequence[int],
     virtual: Mapping[str, Any] | None = None,
     **scalars: Any,
 ) -> Problem | str:
-    """The inputs broadcast to `shape`, and the result is like the first. `virtual` has further strides."""
+    """An elementwise copy. The inputs broadcast to `shape`, and the result has the first one's dtype.
+
+    `virtual` gives the strides of operands that have no memory, such as triu's mask.
+    """
     y = TensorInfo.dense(shape, next(iter(inputs.values())).dtype)
 
     def find_scalars(layouts: Layouts) -> dict[str, Any]:
-        strides = {name: strides_in(layouts, name, shape) for name in (*inputs, "y")}
+        strides = {name: broadcast_strides(layouts, name, shape) for name in (*inputs, "y")}
         return {"walk": Walk.over(axes_of(shape, **strides, **(virtual or {}))), **scalars}
 
-    return walking_problem(inputs, {"y": y}, find_scalars)
+    return walk_problem(inputs, {"y": y}, find_scalars)
 
 
-def strides_in(layouts: Layouts, name: str, shape: Sequence[int] | None = None) -> tuple[int, ...]:
+def broadcast_strides(layouts: Layouts, name: str, shape: Sequence[int] | None = None) -> tuple[int, ...]:
     """A tensor's strides once it is broadcast to `shape`. An absent one has zeros."""
     info = layouts[name]
     if shape is None:

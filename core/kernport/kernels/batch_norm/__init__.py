@@ -1,1 +1,1 @@
-"""The kernels of batch_norm, instance_norm and weight_norm. One sweep serves all three, both ways."""
+"""Batch, instance and weight norm. One Triton function serves all three, forward and backward."""

@@ -1,1 +1,1 @@
-"""The indexing and shape ops, on the strided addressing of `kernport.kernels.walks`."""
+"""Gather, scatter, stream compaction and strided copies, on the addressing of `kernport.kernels.walks`."""

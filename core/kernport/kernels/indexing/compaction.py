@@ -1,7 +1,8 @@
-"""Stream compaction: one launch counts each part's marked elements, and one writes them out in order.
+"""Stream compaction: one launch counts each chunk's selected elements, and a second writes them in order.
 
-nonzero writes their flat positions, and then turns only those into coordinates. masked_select's backward
-moves the elements the other way.
+A chunk's output offset is the exclusive prefix sum of the counts, so the mask is read twice and no atomic is
+needed. nonzero writes flat indices, and then unravels only those into coordinates. masked_select's backward
+is the inverse, an expansion.
 """
 
 from typing import Any, NamedTuple
@@ -12,147 +13,161 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
-from kernport.kernels.walks import Walking, load_operand, offsets_of, tile_columns, walk_arguments, widen
+from kernport.kernels.walks import (
+    WalkSchedule,
+    load_operand,
+    strided_offsets,
+    tile_columns,
+    walk_arguments,
+    widen,
+)
 from kernport.records import Bind, Config, Grid, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
-_DIMS_A_LAUNCH = 3
+_DIMS_PER_LAUNCH = 3
 
 
 @triton.jit
-def _count_before(counts_ptr: tl.tensor, part: tl.tensor, MAX_PARTS: tl.constexpr) -> tl.tensor:
-    parts = tl.arange(0, MAX_PARTS)
-    return tl.sum(tl.load(counts_ptr + parts, parts < part, 0), 0)
+def _exclusive_prefix(counts_ptr: tl.tensor, chunk: tl.tensor, MAX_CHUNKS: tl.constexpr) -> tl.tensor:
+    chunks = tl.arange(0, MAX_CHUNKS)
+    return tl.sum(tl.load(counts_ptr + chunks, chunks < chunk, 0), 0)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "n_blocks", "n_steps", "steps_per_part", "n_found"])
+@triton.jit(do_not_specialize=["n_tiles", "n_blocks", "n_steps", "steps_per_chunk", "n_selected"])
 def compact(
     mask_ptr: tl.tensor, x_ptr: tl.tensor, counts_ptr: tl.tensor, y_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_steps: tl.tensor, steps_per_part: tl.tensor, width: tl.tensor,
-    n_found: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_steps: tl.tensor, steps_per_chunk: tl.tensor, width: tl.tensor,
+    n_selected: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     mask_r0: tl.tensor, mask_r1: tl.tensor, mask_r2: tl.tensor,
     mask_c0: tl.tensor, mask_c1: tl.tensor, mask_c2: tl.tensor,
     x_r0: tl.tensor, x_r1: tl.tensor, x_r2: tl.tensor, x_c0: tl.tensor, x_c1: tl.tensor, x_c2: tl.tensor,
-    SKIPS: tl.constexpr, MAX_PARTS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
+    ANY_MASKS: tl.constexpr, MAX_CHUNKS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without y it counts. Without x it writes positions. Given `n_found`, it reads y and writes x."""
+    """Counts if y is None, and writes flat indices if x is None. With `n_selected`, it expands y into x."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):
-        part = pick_tile(trip, n_tiles, False, INDEX)
+        chunk = pick_tile(trip, n_tiles, False, INDEX)
         if y_ptr is None:
-            lanes = tl.zeros([1, BLOCK_N], tl.int32)
+            acc = tl.zeros([1, BLOCK_N], tl.int32)
         else:
-            done = _count_before(counts_ptr, part, MAX_PARTS)
-        first_step = part * steps_per_part
-        for count in range(tl.minimum(steps_per_part, n_steps - first_step)):
-            step = first_step + count
+            base = _exclusive_prefix(counts_ptr, chunk, MAX_CHUNKS)
+        first_step = chunk * steps_per_chunk
+        for i in range(tl.minimum(steps_per_chunk, n_steps - first_step)):
+            step = first_step + i
             row = tl.zeros([1, 1], INDEX) + step // n_blocks
             cols, col_mask = tile_columns(step % n_blocks, width, BLOCK_N, VECTOR)
-            at = offsets_of(
+            offsets = strided_offsets(
                 row, cols, rows0, rows1, cols0, cols1,
                 mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2, VECTOR,
             )  # fmt: skip
-            is_marked = (
-                widen(load_operand(mask_ptr + at, None, col_mask, None, mask_c0, "")) != 0
+            is_selected = (
+                widen(load_operand(mask_ptr + offsets, None, col_mask, None, mask_c0, "")) != 0
             ) & col_mask
-            marks = is_marked.to(tl.int32)
+            flags = is_selected.to(tl.int32)
             if y_ptr is None:
-                lanes += marks
-            elif n_found is not None:
-                slots = tl.minimum(tl.maximum(done + tl.cumsum(marks, 1) - 1, 0), n_found - 1)
+                acc += flags
+            elif n_selected is not None:
+                slots = tl.minimum(tl.maximum(base + tl.cumsum(flags, 1) - 1, 0), n_selected - 1)
                 values = tl.load(y_ptr + slots)
-                values = tl.where(is_marked, values, tl.zeros([1, 1], values.dtype))
+                values = tl.where(is_selected, values, tl.zeros([1, 1], values.dtype))
                 tl.store(x_ptr + step // n_blocks * known_multiple(width, VECTOR) + cols, values, col_mask)
-                done += tl.sum(tl.sum(marks, 1), 0)
+                base += tl.sum(tl.sum(flags, 1), 0)
             else:
-                found = tl.sum(tl.sum(marks, 1), 0)
+                found = tl.sum(tl.sum(flags, 1), 0)
                 if found > 0:
-                    slots = tl.cumsum(marks, 1) - 1
-                    if not SKIPS:  # no mask would hold the others back, so they repeat the last marked one
-                        last = tl.max(tl.where(is_marked, cols, 0), 1, keep_dims=True)
-                        slots, cols = tl.where(is_marked, slots, found - 1), tl.where(is_marked, cols, last)
+                    slots = tl.cumsum(flags, 1) - 1
+                    if not ANY_MASKS:  # the store is unmasked, so other lanes repeat the last selected one
+                        last = tl.max(tl.where(is_selected, cols, 0), 1, keep_dims=True)
+                        slots, cols = (
+                            tl.where(is_selected, slots, found - 1),
+                            tl.where(is_selected, cols, last),
+                        )
                     if x_ptr is None:
                         values = row * width + cols
                     else:
-                        sources = x_ptr + offsets_of(
+                        sources = x_ptr + strided_offsets(
                             row, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
                         )
                         values = (
                             load_operand(sources, None, col_mask, None, x_c0, "")
-                            if SKIPS
+                            if ANY_MASKS
                             else tl.load(sources)
                         )
-                    tl.store(y_ptr + done + slots, values, is_marked if SKIPS else None)
-                done += found
+                    tl.store(y_ptr + base + slots, values, is_selected if ANY_MASKS else None)
+                base += found
         if y_ptr is None:
-            tl.store(counts_ptr + part, tl.sum(tl.sum(lanes.to(INDEX), 1), 0))
+            tl.store(counts_ptr + chunk, tl.sum(tl.sum(acc.to(INDEX), 1), 0))
 
 
 @triton.jit
-def _split_off(pointers: tl.tensor, left: tl.tensor, size: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    tl.store(pointers, left % size, mask)
-    return left // size
+def _store_coordinate(
+    pointers: tl.tensor, quotient: tl.tensor, size: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    tl.store(pointers, quotient % size, mask)
+    return quotient // size
 
 
-@triton.jit(do_not_specialize=["n_parts", "dim", "size0", "size1", "size2"])
+@triton.jit(do_not_specialize=["n_chunks", "dim", "size0", "size1", "size2"])
 def unravel(
-    counts_ptr: tl.tensor, y_ptr: tl.tensor, n_parts: tl.tensor, dim: tl.tensor,
+    counts_ptr: tl.tensor, y_ptr: tl.tensor, n_chunks: tl.tensor, dim: tl.tensor,
     size0: tl.tensor, size1: tl.tensor, size2: tl.tensor,
-    MAX_PARTS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
+    MAX_CHUNKS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes the coordinates along `dim` and those before it off the positions, which y's first column has."""
-    total = _count_before(counts_ptr, n_parts, MAX_PARTS)
+    """Splits the coordinates of up to three dims, from `dim` down, off the flat indices in y's column 0."""
+    total = _exclusive_prefix(counts_ptr, n_chunks, MAX_CHUNKS)
     for block in range(tl.program_id(0), tl.cdiv(total, BLOCK_N), tl.num_programs(0)):
         slots = tl.cast(block, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         mask = slots < total
-        left = _split_off(y_ptr + dim * total + slots, tl.load(y_ptr + slots, mask, 0).to(INDEX), size0, mask)
+        quotient = _store_coordinate(
+            y_ptr + dim * total + slots, tl.load(y_ptr + slots, mask, 0).to(INDEX), size0, mask
+        )
         if size1 is not None:
-            left = _split_off(y_ptr + (dim - 1) * total + slots, left, size1, mask)
+            quotient = _store_coordinate(y_ptr + (dim - 1) * total + slots, quotient, size1, mask)
         if size2 is not None:
-            left = _split_off(y_ptr + (dim - 2) * total + slots, left, size2, mask)
-        tl.store(y_ptr + slots, left, mask)
+            quotient = _store_coordinate(y_ptr + (dim - 2) * total + slots, quotient, size2, mask)
+        tl.store(y_ptr + slots, quotient, mask)
 
 
-class _Counted(NamedTuple):
+class _CountPass(NamedTuple):
     count: Runner
-    """From the mask to each part's count."""
+    """Returns each chunk's count, given the mask."""
     counts: TensorInfo
     grid: Grid
     arguments: dict[str, Any]
 
 
-class Compaction(Walking):
-    def elements(self, launch: Launch) -> int:
+class Compaction(WalkSchedule):
+    def default_block(self, launch: Launch) -> int:
         return 1024
 
-    def element_bytes(self, launch: Launch) -> int:
+    def intermediate_bytes(self, launch: Launch) -> int:
         return 96
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return 1, config.meta["BLOCK"]
 
-    def bind_count(self, launch: Launch, config: Config, bind: Bind) -> _Counted:
+    def bind_count(self, launch: Launch, config: Config, bind: Bind) -> _CountPass:
         walk, block_n, profile = self.walk(launch), config.meta["BLOCK"], launch.profile
         model = profile.memory_model
-        # The parts' counts are scanned as one tile, which a scratchpad must have room for.
-        most_counts = 2048 if model.has_threads else min(2048, block_n)
-        most_parts = clamp_to_power_of_two(model.programs(profile.cores, 16), 1, most_counts)
+        # The prefix sum loads all counts as one tile, which must fit a scratchpad.
+        max_counts = 2048 if model.has_threads else min(2048, block_n)
+        max_chunks = clamp_to_power_of_two(model.programs(profile.cores, 16), 1, max_counts)
         n_blocks = ceil_div(walk.width, block_n)
         n_steps = walk.n_rows * n_blocks
-        steps_per_part = ceil_div(n_steps, most_parts)
-        n_parts = ceil_div(n_steps, steps_per_part)
-        grid, arguments = limited_grid(launch, config, n_parts)
+        steps_per_chunk = ceil_div(n_steps, max_chunks)
+        n_chunks = ceil_div(n_steps, steps_per_chunk)
+        grid, arguments = limited_grid(launch, config, n_chunks)
         arguments |= walk_arguments(launch, walk, "mask", "x") | {
             "n_blocks": n_blocks,
             "n_steps": n_steps,
-            "steps_per_part": steps_per_part,
-            "n_parts": n_parts,
-            "n_found": None,
-            "SKIPS": profile.any_masks,
-            "MAX_PARTS": most_parts,
+            "steps_per_chunk": steps_per_chunk,
+            "n_chunks": n_chunks,
+            "n_selected": None,
+            "ANY_MASKS": profile.any_masks,
+            "MAX_CHUNKS": max_chunks,
             "BLOCK_N": block_n,
         }
-        layout = TensorInfo.dense([n_parts], torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32)
+        layout = TensorInfo.dense([n_chunks], torch.int64 if arguments["INDEX"] == tl.int64 else torch.int32)
         fill = bind(compact, grid, [launch.tensor("mask"), None, layout, None], **arguments)
         allocate = bind.allocator(layout)
 
@@ -161,7 +176,7 @@ class Compaction(Walking):
             fill(mask, None, counts, None)
             return counts
 
-        return _Counted(count, layout, grid, arguments)
+        return _CountPass(count, layout, grid, arguments)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         count, counts, grid, arguments = self.bind_count(launch, config, bind)
@@ -169,13 +184,13 @@ class Compaction(Walking):
         write = bind(compact, grid, [mask, x, counts, y], **arguments)
         unravels = [
             bind(unravel, grid, [counts, y], **arguments, **dims)
-            for dims in _dims_in_turn(() if x else mask.shape)
+            for dims in _unravel_arguments(() if x else mask.shape)
         ]
 
         def run(*tensors: Any) -> Any:
             *values, mask, allocate = tensors
             counts = count(mask)
-            y = allocate(sum(counts.tolist()))  # waits for the device, as PyTorch does
+            y = allocate(sum(counts.tolist()))  # a host sync, as in PyTorch
             if y.numel():
                 write(mask, values[0] if values else None, counts, y)
                 for finish in unravels:
@@ -189,14 +204,14 @@ class Expansion(Compaction):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         count, counts, grid, arguments = self.bind_count(launch, config, bind)
         dy, mask, dx = map(launch.tensor, ("dy", "mask", "dx"))
-        expand = bind(compact, grid, [mask, dx, counts, dy], **arguments | {"n_found": dy.span})
+        expand = bind(compact, grid, [mask, dx, counts, dy], **arguments | {"n_selected": dy.span})
         return lambda dy, mask, dx: expand(mask, dx, count(mask), dy)
 
 
-def _dims_in_turn(shape: tuple[int, ...]) -> list[dict[str, int | None]]:
-    """The arguments of each launch of `unravel`. What they leave is the first dim's coordinate."""
+def _unravel_arguments(shape: tuple[int, ...]) -> list[dict[str, int | None]]:
+    """The arguments of each `unravel` launch. The last quotient is the first dim's coordinate."""
     return [
         {"dim": dim}
-        | {f"size{back}": shape[dim - back] if back < dim else None for back in range(_DIMS_A_LAUNCH)}
-        for dim in range(len(shape) - 1, 0, -_DIMS_A_LAUNCH)
+        | {f"size{back}": shape[dim - back] if back < dim else None for back in range(_DIMS_PER_LAUNCH)}
+        for dim in range(len(shape) - 1, 0, -_DIMS_PER_LAUNCH)
     ]

@@ -1,4 +1,4 @@
-"""One strided copy, which may replace some elements on the way."""
+"""A strided copy, with masked_fill, triu or a conjugation fused into it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,13 +12,13 @@ from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
-    Walking,
+    WalkSchedule,
     bind_walk,
-    has_vectors,
+    has_vector_loads,
     load_operand,
-    offsets_of,
     store_tile,
-    strides_of,
+    stride_arguments,
+    strided_offsets,
     tail_columns,
     tile_columns,
     tile_rows,
@@ -26,7 +26,7 @@ from kernport.kernels.walks import (
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk
 
-_SIGN_OF_IMAGINARY = tl.constexpr(-(2**63))
+_IMAGINARY_SIGN_BIT = tl.constexpr(-(2**63))
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "start", "diagonal"])
@@ -39,10 +39,10 @@ def copy_tiles(
     y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor, y_c0: tl.tensor, y_c1: tl.tensor, y_c2: tl.tensor,
     mask_r0: tl.tensor, mask_r1: tl.tensor, mask_r2: tl.tensor,
     mask_c0: tl.tensor, mask_c1: tl.tensor, mask_c2: tl.tensor,
-    CHANGE: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    TRANSFORM: tl.constexpr, SKIP_LOWER: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, HAS_TAIL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For the triangle there is no mask in memory: its offset is an element's column less its row."""
+    """triu has no mask in memory: the mask's offset is an element's column minus its row."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
@@ -51,36 +51,38 @@ def copy_tiles(
                 cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             else:
                 cols, col_mask = tail_columns(tile % n_blocks, width, VECTOR)
-            marks = offsets_of(
+            mask_offsets = strided_offsets(
                 rows, cols, rows0, rows1, cols0, cols1, mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2,
-                1 if CHANGE == "triangle" else VECTOR,
+                1 if TRANSFORM == "triangle" else VECTOR,
             )  # fmt: skip
-            at = offsets_of(
+            offsets = strided_offsets(
                 rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
             )
-            if SKIPS:  # whole vectors below the diagonal are not read
-                is_needed = marks - cols + (cols // VECTOR + 1) * VECTOR > diagonal
-                x = tl.load(x_ptr + at, row_mask & col_mask & is_needed, 0)
+            if SKIP_LOWER:  # whole vectors below the diagonal are not read
+                is_needed = mask_offsets - cols + (cols // VECTOR + 1) * VECTOR > diagonal
+                x = tl.load(x_ptr + offsets, row_mask & col_mask & is_needed, 0)
             else:
-                x = load_operand(x_ptr + at, row_mask, col_mask, x_r0, x_c0, "")
-            if CHANGE == "fill":
-                is_marked = load_operand(mask_ptr + marks, row_mask, col_mask, mask_r0, mask_c0, "") != 0
-                x = tl.where(is_marked, tl.load(value_ptr), x)
-            elif CHANGE == "triangle":
-                x = tl.where(marks >= diagonal, x, tl.zeros([1, 1], x.dtype))
-            elif CHANGE == "conjugate":
-                x ^= tl.full([1, 1], _SIGN_OF_IMAGINARY, tl.int64)
-            at = offsets_of(
+                x = load_operand(x_ptr + offsets, row_mask, col_mask, x_r0, x_c0, "")
+            if TRANSFORM == "fill":
+                is_filled = (
+                    load_operand(mask_ptr + mask_offsets, row_mask, col_mask, mask_r0, mask_c0, "") != 0
+                )
+                x = tl.where(is_filled, tl.load(value_ptr), x)
+            elif TRANSFORM == "triangle":
+                x = tl.where(mask_offsets >= diagonal, x, tl.zeros([1, 1], x.dtype))
+            elif TRANSFORM == "conjugate":
+                x ^= tl.full([1, 1], _IMAGINARY_SIGN_BIT, tl.int64)
+            offsets = strided_offsets(
                 rows, cols, rows0, rows1, cols0, cols1, y_r0, y_r1, y_r2, y_c0, y_c1, y_c2, VECTOR
             )
-            store_tile(y_ptr + known_multiple(start, VECTOR) + at, x, row_mask, col_mask)
+            store_tile(y_ptr + known_multiple(start, VECTOR) + offsets, x, row_mask, col_mask)
 
 
-def _copy_arguments(launch: Launch, walk: Walk, change: str = "", start: int = 0) -> dict[str, Any]:
-    operands = ("x", "y", "mask") if change == "fill" else ("x", "y")
-    arguments = walk_arguments(launch, walk, *operands, also_added=[start], peels_tail=True)
-    flags = {"start": start, "diagonal": 0, "CHANGE": change, "SKIPS": False}
-    return arguments | strides_of(walk, "mask") | flags
+def _copy_arguments(launch: Launch, walk: Walk, transform: str = "", start: int = 0) -> dict[str, Any]:
+    operands = ("x", "y", "mask") if transform == "fill" else ("x", "y")
+    arguments = walk_arguments(launch, walk, *operands, extra_offsets=[start], peels_tail=True)
+    flags = {"start": start, "diagonal": 0, "TRANSFORM": transform, "SKIP_LOWER": False}
+    return arguments | stride_arguments(walk, "mask") | flags
 
 
 def _bind_unmasked(
@@ -94,29 +96,29 @@ def _bind_unmasked(
 def bind_copy(
     launch: Launch, config: Config, bind: Bind, walk: Walk, x: TensorInfo, y: TensorInfo, start: int = 0
 ) -> Runner:
-    """The runner takes x and y. It casts, and writes from y's element `start` on."""
+    """The runner takes x and y. It casts, and writes at an offset of `start` elements in y."""
     return _bind_unmasked(launch, config, bind, walk, x, y, _copy_arguments(launch, walk, start=start))
 
 
-class Fill(Walking):
+class Fill(WalkSchedule):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk = self.walk(launch)
         arguments = _copy_arguments(launch, walk, "fill")
         return bind_walk(launch, config, bind, copy_tiles, walk, all_tensors(launch), arguments)
 
 
-class Triangle(Walking):
+class Triangle(WalkSchedule):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk, x, y = self.walk(launch), launch.tensor("x"), launch.tensor("y")
         arguments = _copy_arguments(launch, walk, "triangle") | {"diagonal": launch.scalars["diagonal"]}
         has_plain_columns = (arguments["mask_c0"], arguments["mask_c1"]) == (1, None)
         is_broadcast = None in (arguments["x_r0"], arguments["x_c0"])
-        arguments["SKIPS"] = has_plain_columns and not is_broadcast and has_vectors(launch)
+        arguments["SKIP_LOWER"] = has_plain_columns and not is_broadcast and has_vector_loads(launch)
         return _bind_unmasked(launch, config, bind, walk, x, y, arguments)
 
 
-class Conjugate(Walking):
-    """Triton has no complex type, so it flips one bit of an int64."""
+class Conjugate(WalkSchedule):
+    """Triton has no complex dtype, so this flips the imaginary part's sign bit in an int64."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk = self.walk(launch)
@@ -126,19 +128,20 @@ class Conjugate(Walking):
         return lambda x, y: copy(x.view(torch.int64), None, None, y.view(torch.int64))
 
 
-class Pieces(Walking):
-    """Each input goes to its own place in the output, the later over the earlier."""
+class Pieces(WalkSchedule):
+    """Copies each input to its own region of the output. Later ones overwrite earlier ones."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         *pieces, y = map(launch.tensor, launch.tensors)
-        places = zip(launch.scalars["pieces"], launch.scalars["starts"], strict=True)
+        regions = zip(launch.scalars["pieces"], launch.scalars["starts"], strict=True)
         copies = [
             bind_copy(launch, config, bind, walk, piece, y, start)
-            for piece, (walk, start) in zip(pieces, places, strict=True)
+            for piece, (walk, start) in zip(pieces, regions, strict=True)
         ]
 
         def run(*tensors: Any) -> None:
-            for copy, piece in zip(copies, tensors, strict=False):
-                copy(piece, tensors[-1])
+            *pieces, y = tensors
+            for copy, piece in zip(copies, pieces, strict=False):
+                copy(piece, y)
 
         return run

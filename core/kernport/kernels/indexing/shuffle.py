@@ -1,11 +1,11 @@
-"""randperm, by the swap-or-not shuffle that its spec describes. No element waits for another."""
+"""randperm, by the swap-or-not shuffle that its spec describes. Every element is independent."""
 
 import triton
 import triton.language as tl
 
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, pick_tile
-from kernport.kernels.walks import Walking, bind_walk
+from kernport.kernels.walks import WalkSchedule, bind_walk
 from kernport.records import Bind, Config, Launch, Runner
 
 
@@ -15,20 +15,20 @@ def shuffle(
     FIRST_FACTOR: tl.constexpr, SECOND_FACTOR: tl.constexpr, BLOCK_N: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for trip in range(count_turns(n_tiles, PERSISTENT)):
-        at = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
-        card = at
-        for number in range(n_rounds):
-            key = tl.load(keys_ptr + number)
+        offsets = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
+        card = offsets
+        for i in range(n_rounds):
+            key = tl.load(keys_ptr + i)
             partner = (key >> 31).to(tl.int32) - card
             partner = tl.where(partner < 0, partner + width, partner)
             coin = (tl.maximum(card, partner) ^ key.to(tl.int32)) * FIRST_FACTOR
             coin = (coin ^ ((coin >> 16) & 0xFFFF)) * SECOND_FACTOR
             card = tl.where(coin < 0, partner, card)
-        tl.store(y_ptr + at, card, at < width)
+        tl.store(y_ptr + offsets, card, offsets < width)
 
 
-class Shuffle(Walking):
-    def elements(self, launch: Launch) -> int:
+class Shuffle(WalkSchedule):
+    def default_block(self, launch: Launch) -> int:
         return 512
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:

@@ -1,1 +1,1 @@
-"""One reduction engine, and a small combiner for each op."""
+"""Generic reduction kernels, specialized for each op by a small `Combiner`."""

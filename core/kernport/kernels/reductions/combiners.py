@@ -1,9 +1,9 @@
-"""What tells one reduction from another: a term for each element, a fold of the terms, and a last step.
+"""What distinguishes the reductions: an elementwise map, a combine step, and an epilogue.
 
-A fold's state is up to three tiles. `first_max` and `first_min` keep a value and its position, and `moments`
-a mean, the sum of squared deviations and a count. `factors` keeps the product of the finite nonzero terms and
-the others' signs, and counts the zeros and the infinities. A NaN counts as both, whose product it is. The
-compiler drops the tiles that a fold leaves alone.
+The accumulator is up to three tiles, and the compiler drops the unused ones. `first_max` and `first_min` keep
+a value and its index. `moments` is Welford's algorithm, and keeps the mean, M2 (the sum of squared
+deviations) and the count. `factors`, for prod's backward, keeps the product of the finite nonzero elements
+and of the others' signs, and counts the zeros and the infinities. A NaN counts as both, being 0 * inf.
 """
 
 from __future__ import annotations
@@ -25,57 +25,57 @@ _TRITON_DTYPES = {torch.float32: tl.float32, torch.int32: tl.int32, torch.int64:
 
 @dataclass(frozen=True)
 class Combiner:
-    fold: str
-    term: str = "value"
-    last: str = "value"
+    combine: str
+    map: str = "value"
+    epilogue: str = "value"
 
     @property
-    def states(self) -> int:
-        return {"first_max": 2, "first_min": 2, "moments": 3, "factors": 3}.get(self.fold, 1)
+    def n_accumulators(self) -> int:
+        return {"first_max": 2, "first_min": 2, "moments": 3, "factors": 3}.get(self.combine, 1)
 
-    def by_words(self) -> Combiner:
-        """The same fold of nonzero bytes, four at a time."""
-        last = {"max": "any_of_four", "min": "all_of_four"}.get(self.fold, self.last)
-        return Combiner(self.fold, "nonzero_bytes", last)
+    def packed(self) -> Combiner:
+        """The same reduction over nonzero bytes, packed four to an int32."""
+        epilogue = {"max": "any_of_four", "min": "all_of_four"}.get(self.combine, self.epilogue)
+        return Combiner(self.combine, "nonzero_bytes", epilogue)
 
-    def accumulator(self, launch: Launch) -> torch.dtype:
-        if self.term in ("nonzero", "nonzero_bytes", "tie", "tie_or_nan", "magnitude_tie"):
-            return torch.int64 if launch.needs_int64 and self.fold == "add" else torch.int32
+    def acc_dtype(self, launch: Launch) -> torch.dtype:
+        if self.map in ("nonzero", "nonzero_bytes", "tie", "tie_or_nan", "magnitude_tie"):
+            return torch.int64 if launch.needs_int64 and self.combine == "add" else torch.int32
         dtype = launch.scalars["dtype"]
         if dtype.is_floating_point:
             return torch.float32
         return torch.int64 if dtype == torch.int64 else torch.int32
 
     def arguments(self, launch: Launch) -> dict[str, Any]:
-        dtype = self.accumulator(launch)
-        least, most = -math.inf, math.inf
+        dtype = self.acc_dtype(launch)
+        lowest, highest = -math.inf, math.inf
         if not dtype.is_floating_point:
-            least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        extremes = {"max": least, "first_max": least, "min": most, "first_min": most}
-        neutral = {"multiply": 1, "factors": 1, **extremes}
+            lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        extremes = {"max": lowest, "first_max": lowest, "min": highest, "first_min": highest}
+        identity = {"multiply": 1, "factors": 1, **extremes}
         return {
-            "FOLD": self.fold,
-            "TERM": self.term,
-            "LAST": self.last,
-            "NEUTRAL": neutral.get(self.fold, 0),
-            "ACCUMULATOR": _TRITON_DTYPES[dtype],
+            "COMBINE": self.combine,
+            "MAP": self.map,
+            "EPILOGUE": self.epilogue,
+            "IDENTITY": identity.get(self.combine, 0),
+            "ACC_DTYPE": _TRITON_DTYPES[dtype],
         }
 
 
 _COMBINERS = {
     "sum": Combiner("add"),
     "moe_sum": Combiner("add"),
-    "mean": Combiner("add", last="divide"),
+    "mean": Combiner("add", epilogue="divide"),
     "prod": Combiner("multiply"),
     "amax": Combiner("max"),
     "max": Combiner("max"),
     "min": Combiner("min"),
-    "argmax": Combiner("first_max", last="position"),
-    "argmin": Combiner("first_min", last="position"),
+    "argmax": Combiner("first_max", epilogue="position"),
+    "argmin": Combiner("first_min", epilogue="position"),
     "all": Combiner("min", "nonzero"),
     "any": Combiner("max", "nonzero"),
     "count_nonzero": Combiner("add", "nonzero"),
-    "var_mean": Combiner("moments", last="variance"),
+    "var_mean": Combiner("moments", epilogue="variance"),
 }
 _NORMS = {
     0: Combiner("add", "nonzero"),
@@ -106,58 +106,58 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exact_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """The logarithm's whole part goes apart, or its rounding would cost a large result several bits."""
-    octaves = tl.floor(tl.log2(base))
-    whole = tl.floor(exponent * octaves)
-    rest = tl.fma(exponent, octaves, -whole) + exponent * tl.log2(base * tl.exp2(-octaves))
-    return tl.where(tl.abs(octaves) < 120, tl.exp2(rest) * tl.exp2(whole), power(base, exponent))
+    """Splits off the logarithm's integer part, whose rounding would cost a large result several bits."""
+    binade = tl.floor(tl.log2(base))
+    whole = tl.floor(exponent * binade)
+    fraction = tl.fma(exponent, binade, -whole) + exponent * tl.log2(base * tl.exp2(-binade))
+    return tl.where(tl.abs(binade) < 120, tl.exp2(fraction) * tl.exp2(whole), power(base, exponent))
 
 
 @triton.jit
-def term_of(x: tl.tensor, given: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
-    """`given` is the order of a norm, or the result that an element may tie with."""
-    if TERM == "nonzero":
-        term = x != 0
-    elif TERM == "nonzero_bytes":  # how many of a word's four
-        term = ((((x & 0x7F7F7F7F) + 0x7F7F7F7F) | x) >> 7 & 0x01010101) * 0x01010101 >> 24
-    elif TERM == "magnitude":
-        term = tl.abs(x)
-    elif TERM == "square":
-        term = x * x
-    elif TERM == "power":
-        term = power(tl.abs(x), given)
-    elif TERM == "tie":
-        term = x == given
-    elif TERM == "tie_or_nan":
-        term = (x == given) | (x != x)
-    elif TERM == "magnitude_tie":
-        term = (tl.abs(x) == given) | (x != x)
+def apply_map(x: tl.tensor, given: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
+    """`given` is the order of a norm, or the forward's result when counting ties."""
+    if MAP == "nonzero":
+        value = x != 0
+    elif MAP == "nonzero_bytes":  # counts the nonzero bytes of an int32
+        value = ((((x & 0x7F7F7F7F) + 0x7F7F7F7F) | x) >> 7 & 0x01010101) * 0x01010101 >> 24
+    elif MAP == "magnitude":
+        value = tl.abs(x)
+    elif MAP == "square":
+        value = x * x
+    elif MAP == "power":
+        value = power(tl.abs(x), given)
+    elif MAP == "tie":
+        value = x == given
+    elif MAP == "tie_or_nan":
+        value = (x == given) | (x != x)
+    elif MAP == "magnitude_tie":
+        value = (tl.abs(x) == given) | (x != x)
     else:
-        term = x
-    return term
+        value = x
+    return value
 
 
 @triton.jit
 def split_factor(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """What `factors` multiplies by, and adds to its two counts."""
+    """What an element contributes to `factors`: its multiplier, and whether it is a zero or an infinity."""
     is_nonzero, is_finite = tl.abs(x) > 0, tl.abs(x) < float("inf")
-    ordinary = tl.where(is_nonzero & is_finite, x, tl.where(x < 0, -1.0, 1.0))
-    return ordinary, tl.where(is_nonzero, 0.0, 1.0), tl.where(is_finite, 0.0, 1.0)
+    factor = tl.where(is_nonzero & is_finite, x, tl.where(x < 0, -1.0, 1.0))
+    return factor, tl.where(is_nonzero, 0.0, 1.0), tl.where(is_finite, 0.0, 1.0)
 
 
 @triton.jit
 def unpack_counts(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The zeros and the infinities of a collapsed `factors`, each up to 2."""
+    """The counts of zeros and of infinities from a reduced `factors`. Each saturates at 2."""
     return tl.floor(counts), 4.0 * (counts - tl.floor(counts))
 
 
 @triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def nan_max(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def nan_min(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -167,106 +167,106 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pooled(
-    means: tl.tensor, squares: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr
+def _welford_merge(
+    means: tl.tensor, m2: tl.tensor, counts: tl.tensor, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The mean is refined once, so that equal terms keep a variance of exactly 0."""
+    """Merges the lanes' Welford states. The mean is refined once, so equal elements have a variance of 0."""
     count = tl.sum(counts, AXIS, keep_dims=True)
     divisor = tl.maximum(count, 1.0)
-    rough = tl.sum(means * (counts * (1.0 / divisor)), AXIS, keep_dims=True)
-    gaps = tl.where(counts > 0, means - rough, 0.0)
-    rest = tl.div_rn(tl.sum(gaps * counts, AXIS, keep_dims=True), divisor)
-    gaps -= rest
-    squares = tl.sum(squares + gaps * (counts * gaps), AXIS, keep_dims=True)
-    return tl.where(rest == rest, rough + rest, rough), squares, count
+    estimate = tl.sum(means * (counts * (1.0 / divisor)), AXIS, keep_dims=True)
+    deltas = tl.where(counts > 0, means - estimate, 0.0)
+    correction = tl.div_rn(tl.sum(deltas * counts, AXIS, keep_dims=True), divisor)
+    deltas -= correction
+    m2 = tl.sum(m2 + deltas * (counts * deltas), AXIS, keep_dims=True)
+    return tl.where(correction == correction, estimate + correction, estimate), m2, count
 
 
 @triton.jit
-def absorb(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, term: tl.tensor, mask: tl.tensor,
-    start: tl.tensor, loop_args: tl.tensor, FOLD: tl.constexpr, NEUTRAL: tl.constexpr,
+def accumulate(
+    acc0: tl.tensor, acc1: tl.tensor, acc2: tl.tensor, value: tl.tensor, mask: tl.tensor,
+    start: tl.tensor, n_seen: tl.tensor, COMBINE: tl.constexpr, IDENTITY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Each lane takes one more term, its `loop_args`-th. A position is kept as that of the tile's `start`."""
-    if FOLD != "moments":
-        term = tl.where(mask, term, tl.full([1, 1], NEUTRAL, first.dtype))
-    if FOLD == "add":
-        first += term
-    elif FOLD == "multiply":
-        first *= term
-    elif FOLD == "factors":
-        ordinary, zeros, infinities = split_factor(term)
-        first, second, third = first * ordinary, second + zeros, third + infinities
-    elif FOLD == "max":
-        first = larger(first, term)
-    elif FOLD == "min":
-        first = smaller(first, term)
-    elif FOLD == "moments":  # Welford's update
-        deviation = tl.where(mask, term - finite_part(first), 0.0)
-        first += deviation * (1.0 / tl.cast(loop_args, tl.float32))
-        second += deviation * (term - first)
-        # Always true, but it gives the counts the terms' layout, which saves moving them between threads.
-        third += (mask & ((term == term) | (term != term))).to(tl.float32)
-    else:  # the first NaN wins, and else the first of the best
-        stays = ((term <= first) if FOLD == "first_max" else (term >= first)) | (first != first)
-        first, second = tl.where(stays, first, term), tl.where(stays, second, start)
-    return first, second, third
+    """Adds each lane's `n_seen`-th element to its accumulator. An index is kept as the tile's `start`."""
+    if COMBINE != "moments":
+        value = tl.where(mask, value, tl.full([1, 1], IDENTITY, acc0.dtype))
+    if COMBINE == "add":
+        acc0 += value
+    elif COMBINE == "multiply":
+        acc0 *= value
+    elif COMBINE == "factors":
+        factor, zeros, infinities = split_factor(value)
+        acc0, acc1, acc2 = acc0 * factor, acc1 + zeros, acc2 + infinities
+    elif COMBINE == "max":
+        acc0 = nan_max(acc0, value)
+    elif COMBINE == "min":
+        acc0 = nan_min(acc0, value)
+    elif COMBINE == "moments":  # Welford's update
+        delta = tl.where(mask, value - finite_part(acc0), 0.0)
+        acc0 += delta * (1.0 / tl.cast(n_seen, tl.float32))
+        acc1 += delta * (value - acc0)
+        # The test is always true. It gives the counts the elements' layout, which avoids a layout conversion.
+        acc2 += (mask & ((value == value) | (value != value))).to(tl.float32)
+    else:  # the first NaN wins, and otherwise the first of tied extremes
+        keeps_old = ((value <= acc0) if COMBINE == "first_max" else (value >= acc0)) | (acc0 != acc0)
+        acc0, acc1 = tl.where(keeps_old, acc0, value), tl.where(keeps_old, acc1, start)
+    return acc0, acc1, acc2
 
 
 @triton.jit
-def collapse(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, AXIS: tl.constexpr, FOLD: tl.constexpr
+def reduce_lanes(
+    acc0: tl.tensor, acc1: tl.tensor, acc2: tl.tensor, AXIS: tl.constexpr, COMBINE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The lanes' states as one, which keeps the axis."""
-    if FOLD == "add":
-        folded = tl.sum(first, AXIS, keep_dims=True)
-    elif FOLD == "multiply" and first.dtype.is_floating():
-        folded = tl.reduce(first, AXIS, _product, keep_dims=True)
-    elif FOLD == "multiply":  # not every compiler has a product of integers as a reduction
-        last = tl.expand_dims(tl.arange(0, first.shape[AXIS]) == first.shape[AXIS] - 1, 1 - AXIS)
-        folded = tl.sum(tl.where(last, tl.cumprod(first, AXIS), 0), AXIS, keep_dims=True)
-    elif FOLD == "factors":  # a fold has two results, so the infinities become the zeros' fraction
-        folded = tl.reduce(first, AXIS, _product, keep_dims=True)
-        third = tl.minimum(tl.sum(third, AXIS, keep_dims=True), 2.0)
-        second = tl.minimum(tl.sum(tl.floor(second), AXIS, keep_dims=True), 2.0) + 0.25 * third
-    elif FOLD == "max" or FOLD == "first_max":
-        folded = tl.reduce(first, AXIS, larger, keep_dims=True)
-    elif FOLD == "min" or FOLD == "first_min":
-        folded = tl.reduce(first, AXIS, smaller, keep_dims=True)
+    """Reduces the accumulators across the lanes, keeping the axis."""
+    if COMBINE == "add":
+        reduced = tl.sum(acc0, AXIS, keep_dims=True)
+    elif COMBINE == "multiply" and acc0.dtype.is_floating():
+        reduced = tl.reduce(acc0, AXIS, _product, keep_dims=True)
+    elif COMBINE == "multiply":  # not every compiler has an integer product reduction
+        last = tl.expand_dims(tl.arange(0, acc0.shape[AXIS]) == acc0.shape[AXIS] - 1, 1 - AXIS)
+        reduced = tl.sum(tl.where(last, tl.cumprod(acc0, AXIS), 0), AXIS, keep_dims=True)
+    elif COMBINE == "factors":  # there are two outputs, so the infinities are packed into the fraction
+        reduced = tl.reduce(acc0, AXIS, _product, keep_dims=True)
+        acc2 = tl.minimum(tl.sum(acc2, AXIS, keep_dims=True), 2.0)
+        acc1 = tl.minimum(tl.sum(tl.floor(acc1), AXIS, keep_dims=True), 2.0) + 0.25 * acc2
+    elif COMBINE == "max" or COMBINE == "first_max":
+        reduced = tl.reduce(acc0, AXIS, nan_max, keep_dims=True)
+    elif COMBINE == "min" or COMBINE == "first_min":
+        reduced = tl.reduce(acc0, AXIS, nan_min, keep_dims=True)
     else:
-        folded, second, third = _pooled(first, second, third, AXIS)
-    if FOLD == "first_max" or FOLD == "first_min":
-        never = tl.full([1, 1], 0x7FFFFFFF if second.dtype == tl.int32 else 0x7FFFFFFFFFFFFFFF, second.dtype)
-        second = tl.min(tl.where((first == folded) | (first != first), second, never), AXIS, keep_dims=True)
-    return folded, second, third
+        reduced, acc1, acc2 = _welford_merge(acc0, acc1, acc2, AXIS)
+    if COMBINE == "first_max" or COMBINE == "first_min":
+        no_index = tl.full([1, 1], 0x7FFFFFFF if acc1.dtype == tl.int32 else 0x7FFFFFFFFFFFFFFF, acc1.dtype)
+        acc1 = tl.min(tl.where((acc0 == reduced) | (acc0 != acc0), acc1, no_index), AXIS, keep_dims=True)
+    return reduced, acc1, acc2
 
 
 @triton.jit
-def write_results(
+def store_outputs(
     y_ptr: tl.tensor, second_ptr: tl.tensor, third_ptr: tl.tensor, kept: tl.tensor, mask: tl.tensor,
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tensor, LAST: tl.constexpr,
+    acc0: tl.tensor, acc1: tl.tensor, acc2: tl.tensor, scale: tl.tensor, EPILOGUE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`scale` is a divisor, or the exponent of a root."""
-    if LAST == "divide":
-        first = tl.div_rn(first, tl.full(first.shape, scale, tl.float32))
-    elif LAST == "square_root":
-        first = tl.sqrt_rn(first)
-    elif LAST == "root":
-        first = _exact_power(first, tl.full(first.shape, scale, tl.float32))
-    elif LAST == "variance":
-        first, second, third = tl.div_rn(second, tl.full(first.shape, scale, tl.float32)), first, first
-    elif LAST == "any_of_four":
-        first = (first > 0).to(tl.int32)
-    elif LAST == "all_of_four":
-        first = (first == 4).to(tl.int32)
-    elif LAST == "position":
-        first = second
-    if first.dtype.is_floating():
-        tl.store(y_ptr + kept, first, mask)
-    elif kept.numel == 1:  # a scratchpad's compiler would pad every tile, to narrow this one
-        tl.store(y_ptr + kept, as_scalar(first).to(y_ptr.dtype.element_ty), mask)
+    """Applies the epilogue and stores the outputs. `scale` is a divisor, or the exponent of a root."""
+    if EPILOGUE == "divide":
+        acc0 = tl.div_rn(acc0, tl.full(acc0.shape, scale, tl.float32))
+    elif EPILOGUE == "square_root":
+        acc0 = tl.sqrt_rn(acc0)
+    elif EPILOGUE == "root":
+        acc0 = _exact_power(acc0, tl.full(acc0.shape, scale, tl.float32))
+    elif EPILOGUE == "variance":
+        acc0, acc1, acc2 = tl.div_rn(acc1, tl.full(acc0.shape, scale, tl.float32)), acc0, acc0
+    elif EPILOGUE == "any_of_four":
+        acc0 = (acc0 > 0).to(tl.int32)
+    elif EPILOGUE == "all_of_four":
+        acc0 = (acc0 == 4).to(tl.int32)
+    elif EPILOGUE == "position":
+        acc0 = acc1
+    if acc0.dtype.is_floating():
+        tl.store(y_ptr + kept, acc0, mask)
+    elif kept.numel == 1:  # a scratchpad's compiler would pad every tile to downcast this one
+        tl.store(y_ptr + kept, as_scalar(acc0).to(y_ptr.dtype.element_ty), mask)
     else:
-        tl.store(y_ptr + kept, first, mask)
+        tl.store(y_ptr + kept, acc0, mask)
     if second_ptr is not None:
-        tl.store(second_ptr + kept, second, mask)
+        tl.store(second_ptr + kept, acc1, mask)
     if third_ptr is not None:
-        tl.store(third_ptr + kept, third, mask)
+        tl.store(third_ptr + kept, acc2, mask)

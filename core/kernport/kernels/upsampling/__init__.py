@@ -1,1 +1,1 @@
-"""Resizing of images. Every kernel, in either direction, gathers one tile of a dense result."""
+"""Image resampling. Forward and backward are both gathers into a dense output, so neither has atomics."""

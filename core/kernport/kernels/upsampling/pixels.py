@@ -1,8 +1,8 @@
-"""A tile of a dense batch of images, and where a strided source has the same pixels.
+"""Addressing: a tile of a dense batch of images, and the same pixels in a strided source.
 
-The result's four dims are taken in memory order. The first `SPLIT` of them make a tile's rows and the others
-its columns, so a thread works out an index for each of its rows and columns, not for each element. Columns
-may span several lines of an image, or several images, which keeps stores aligned at any width.
+The output's four dims are taken in memory order. The first `SPLIT` of them form a tile's rows and the others
+its columns, so a thread unravels one index per row and per column, not per element. Columns may span several
+image rows, or several images, which keeps stores aligned at any width.
 """
 
 import triton
@@ -18,18 +18,18 @@ _LARGEST_INDEX = tl.constexpr(2.0**31 - 128)
 
 
 @triton.jit
-def as_index(place: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """A float32 that is not negative, rounded down and capped."""
-    return tl.minimum(tl.minimum(place, _LARGEST_INDEX).to(tl.int32), most)
+def floor_index(position: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Floors a non-negative float32, and clamps it to `limit`."""
+    return tl.minimum(tl.minimum(position, _LARGEST_INDEX).to(tl.int32), limit)
 
 
 @triton.jit
-def locate(
+def locate_pixels(
     tile: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor,
     channels: tl.tensor, height: tl.tensor, width: tl.tensor, CHANNELS_LAST: tl.constexpr,
     SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The tile's n, c, h and w, each a row or a column, and the columns' mask. Spare rows repeat the last."""
+    """The tile's n, c, h and w, each a row or a column, and the column mask. Padding rows repeat the last."""
     rows, _ = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
     cols, mask = tile_columns(tile % n_blocks, n_cols, BLOCK_N, VECTOR)
     rows = tl.minimum(rows, n_rows - 1)
@@ -45,17 +45,17 @@ def _unravel(
     rows: tl.tensor, cols: tl.tensor, size1: tl.tensor, size2: tl.tensor, size3: tl.tensor,
     SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    rest, at3 = _peel(cols, size3, rows, SPLIT == 3)
-    rest, at2 = _peel(rest, size2, rows, SPLIT == 2)
-    at0, at1 = _peel(rest, size1, rows, SPLIT == 1)
-    return at0, at1, at2, at3
+    rest, i3 = _divmod(cols, size3, rows, SPLIT == 3)
+    rest, i2 = _divmod(rest, size2, rows, SPLIT == 2)
+    i0, i1 = _divmod(rest, size1, rows, SPLIT == 1)
+    return i0, i1, i2, i3
 
 
 @triton.jit
-def _peel(
+def _divmod(
     index: tl.tensor, size: tl.tensor, rows: tl.tensor, ENDS_COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """What counts the outer dims, and the place along this one."""
+    """The index of the outer dims, and the coordinate along this one."""
     if ENDS_COLUMNS:
         return rows, index
     else:
@@ -63,12 +63,12 @@ def _peel(
 
 
 @triton.jit
-def address(
+def source_pointers(
     x_ptr: tl.tensor, n: tl.tensor, c: tl.tensor, h: tl.tensor, w: tl.tensor,
     n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
-    CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, RUN: tl.constexpr, SKIPS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, RUN: tl.constexpr, ANY_MASKS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The source's pointers. Rows and columns meet in one addition."""
+    """The source's pointers. Row and column offsets are computed apart, and broadcast in one addition."""
     if CHANNELS_LAST:
         first, second, third = h * h_stride, w * w_stride, c * c_stride
     else:
@@ -79,9 +79,9 @@ def address(
         pointers = x_ptr + (n * n_stride + first) + (second + third)
     else:
         pointers = x_ptr + n * n_stride + (first + second + third)
-    if (SKIPS and RUN == 1) and pointers.shape[1] > 1:
-        # Seeing no order in a gather, Triton would lay a warp across the rows. Pairs that are not
-        # aligned make no vector, so this hint changes only that.
+    if (ANY_MASKS and RUN == 1) and pointers.shape[1] > 1:
+        # Triton sees no contiguity in a gather, and would lay a warp across the rows. Unaligned pairs are not
+        # vectorized, so this hint changes only the layout.
         pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
     return pointers
 

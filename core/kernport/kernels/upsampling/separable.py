@@ -1,6 +1,6 @@
-"""The cubic filter, one dim after the other through a float32 image. Its backward is the same, transposed.
+"""The separable cubic filter: one pass per dim, through a float32 image. The backward is its transpose.
 
-A result loads only the pixels of its own band, so a NaN goes no further than in PyTorch.
+An output loads only the pixels of its own band, so a NaN spreads no further than in PyTorch.
 """
 
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ import triton.language as tl
 from kernport.kernels.blocks import VARY_WITH_SIZE, load_predicated
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.upsampling.bands import Band
-from kernport.kernels.upsampling.pixels import SIZES, address, locate, store_tile
+from kernport.kernels.upsampling.pixels import SIZES, locate_pixels, source_pointers, store_tile
 from kernport.kernels.upsampling.tiling import (
     HEIGHT,
     LANES,
     WIDTH,
     Gather,
-    Resizing,
+    Resampling,
     Tiling,
+    choose_tiling,
     source_and_result,
-    tiled,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 
@@ -33,32 +33,32 @@ def filter_dim(
     n_stride: tl.tensor, c_stride: tl.tensor, h_stride: tl.tensor, w_stride: tl.tensor,
     n_results: tl.tensor, taps: tl.tensor, VERTICAL: tl.constexpr, UNROLL: tl.constexpr,
     LAST_FIRST: tl.constexpr, CHANNELS_LAST: tl.constexpr, SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, SKIPS: tl.constexpr,
+    BLOCK_N: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, ANY_MASKS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, LAST_FIRST, INDEX)
-        n, c, h, w, mask = locate(
+        n, c, h, w, mask = locate_pixels(
             tile, n_blocks, n_rows, n_cols, channels, height, width,
             CHANNELS_LAST, SPLIT, BLOCK_ROWS, BLOCK_N, VECTOR,
         )  # fmt: skip
         entries = table_ptr + tl.minimum(h if VERTICAL else w, n_results - 1)
         start, length = tl.load(entries).to(INDEX), tl.load(entries + n_results)
-        pointers = address(
+        pointers = source_pointers(
             x_ptr, n, c, start if VERTICAL else h, w if VERTICAL else start,
-            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, SKIPS,
+            n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, ANY_MASKS,
         )  # fmt: skip
         stride = known_multiple(tl.cast(h_stride if VERTICAL else w_stride, INDEX), RUN)
-        sums = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+        acc = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
         for first in range(0, taps, UNROLL):
-            ahead = pointers + first * stride if SKIPS else pointers
+            tap_pointers = pointers + first * stride if ANY_MASKS else pointers
             for tap in tl.static_range(UNROLL):
-                is_inside = first + tap < length
-                step = tap * stride if SKIPS else tl.where(is_inside, (first + tap) * stride, 0)
+                in_window = first + tap < length
+                step = tap * stride if ANY_MASKS else tl.where(in_window, (first + tap) * stride, 0)
                 weights = tl.load(entries + tl.cast(2 + first + tap, INDEX) * n_results)
-                values = load_predicated(ahead + step, mask, mask, is_inside, 0.0, SKIPS)
-                sums += weights.to(tl.float32, bitcast=True) * values
-        store_tile(y_ptr, sums, tile, n_blocks, n_rows, n_cols, VECTOR)
+                values = load_predicated(tap_pointers + step, mask, mask, in_window, 0.0, ANY_MASKS)
+                acc += weights.to(tl.float32, bitcast=True) * values
+        store_tile(y_ptr, acc, tile, n_blocks, n_rows, n_cols, VECTOR)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +73,14 @@ def _passes(launch: Launch) -> list[_Pass]:
     source, result = source_and_result(launch)
     scalars, backward = launch.scalars, launch.kernel.backward
     inputs, outputs = (result, source) if backward else (source, result)
-    # A filter that sees one pixel needs no pass, unless nothing else would copy the image.
+    # A one-tap filter needs no pass, unless nothing else would copy the image.
     dims = [dim for dim in _dims_in_order(source, result) if scalars["supports"][dim - HEIGHT] > 1]
     dims = dims or [HEIGHT]
     shape = [(result if dim == dims[0] else source).shape[dim] for dim in range(4)]
-    between = TensorInfo.dense(shape, torch.float32, (0, 2, 3, 1) if scalars["channels_last"] else range(4))
-    images = [source, between, result] if len(dims) == 2 else [source, result]
+    intermediate = TensorInfo.dense(
+        shape, torch.float32, (0, 2, 3, 1) if scalars["channels_last"] else range(4)
+    )
+    images = [source, intermediate, result] if len(dims) == 2 else [source, result]
     return [
         _Pass(
             dim=dim,
@@ -97,7 +99,7 @@ def _passes(launch: Launch) -> list[_Pass]:
 
 
 def _dims_in_order(source: TensorInfo, result: TensorInfo) -> tuple[int, int]:
-    """The image between the passes should be small, and the horizontal pass, which costs more, short."""
+    """Keeps the intermediate image small, and gives the costlier horizontal pass fewer pixels."""
     growths = [result.shape[dim] / source.shape[dim] for dim in (HEIGHT, WIDTH)]
     bias = 2 if growths[0] < 1 else 1 / 2
     return (HEIGHT, WIDTH) if growths[0] < bias * growths[1] else (WIDTH, HEIGHT)
@@ -111,11 +113,13 @@ def _tiling(launch: Launch, config: Config, step: _Pass) -> Tiling:
         channels_last=launch.scalars["channels_last"],
         vector=16 // max(step.source.dtype.itemsize, step.result.dtype.itemsize),
     )
-    block, picked = config.meta["BLOCK"], config.meta["PICKED"]
-    if gather.merged().has_runs:  # tall, so that neighbouring bands meet in the cache
-        return tiled(launch, gather, block, picked, lanes=LANES // 4)
-    # Each single pixel takes registers for an address. A row's weights serve all its columns, and vice versa.
-    return tiled(launch, gather, max(1, block // 2), picked, lanes=LANES * (4 if step.dim == HEIGHT else 1))
+    block, store_vector = config.meta["BLOCK"], config.meta["PICKED"]
+    if gather.coalesced().has_runs:  # tall tiles, so that overlapping bands hit in the cache
+        return choose_tiling(launch, gather, block, store_vector, lanes=LANES // 4)
+    # Each scalar load takes registers for an address. A row's weights serve all its columns, and vice versa.
+    return choose_tiling(
+        launch, gather, max(1, block // 2), store_vector, lanes=LANES * (4 if step.dim == HEIGHT else 1)
+    )
 
 
 def _bind_pass(launch: Launch, config: Config, bind: Bind, step: _Pass, *, last_first: bool) -> Runner:
@@ -128,7 +132,7 @@ def _bind_pass(launch: Launch, config: Config, bind: Bind, step: _Pass, *, last_
     )  # fmt: skip
 
 
-class Separable(Resizing):
+class Separable(Resampling):
     def defaults(self, launch: Launch) -> Config:
         return Config(meta={"BLOCK": 2048, "PICKED": 1}, num_warps=4)
 
@@ -138,17 +142,19 @@ class Separable(Resizing):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         first, *others = _passes(launch)
         run_first = _bind_pass(launch, config, bind, first, last_first=False)
-        tabulate = first.band.tabulator(launch, config, bind)
+        make_table = first.band.bind_table(launch, config, bind)
         if not others:
-            return lambda source, result: run_first(source, tabulate(), result)
+            return lambda source, result: run_first(source, make_table(), result)
         [second], allocate = others, bind.allocator(first.result)
         # It starts where the first pass ended, which is still in the cache.
         run_second = _bind_pass(launch, config, bind, second, last_first=True)
-        tabulate_second = None if second.band == first.band else second.band.tabulator(launch, config, bind)
+        make_second_table = (
+            None if second.band == first.band else second.band.bind_table(launch, config, bind)
+        )
 
         def run(source: torch.Tensor, result: torch.Tensor) -> None:
-            table, between = tabulate(), allocate()
-            run_first(source, table, between)
-            run_second(between, tabulate_second() if tabulate_second else table, result)
+            table, intermediate = make_table(), allocate()
+            run_first(source, table, intermediate)
+            run_second(intermediate, make_second_table() if make_second_table else table, result)
 
         return run

@@ -1,4 +1,4 @@
-"""The host side of `pixels`: which dims make a tile's rows, its shape, and how wide its accesses are."""
+"""The host side of `pixels`: which dims form a tile's rows, its shape, and its vector widths."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.upsampling.pixels import SIZES
-from kernport.kernels.walks import has_vectors
+from kernport.kernels.walks import has_vector_loads
 from kernport.records import Config, Footprint, Grid, Launch, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 BATCH, CHANNELS, HEIGHT, WIDTH = range(4)
 LANES = 128
-"""A tile with a vector for each of four warps' threads gives all its rows to each of them."""
+"""The threads of four warps. In a tile this many vectors wide, each thread holds all rows of its columns."""
 
 _MERGES = (BATCH, CHANNELS, BATCH), (BATCH, HEIGHT, BATCH)
 _CHANNELS_LAST_MERGES = (WIDTH, CHANNELS, CHANNELS), (BATCH, HEIGHT, BATCH)
-_LEAST_COLUMNS = 32
-_LEAST_ROWS = 4
-_LEAST_TILE = 256
+_MIN_COLUMNS = 32
+_MIN_ROWS = 4
+_MIN_TILE = 256
 _MAX_SCRATCHPAD_ROWS = 64
 _MAX_UNROLL = 5
 
@@ -35,11 +35,11 @@ class Gather:
     """One launch. The dims are N, C, H and W."""
 
     shape: tuple[int, ...]
-    """The result's."""
+    """The output's."""
     strides: tuple[int, ...]
     """The source's."""
     resized: tuple[int, ...]
-    """The dims along which a result's index is not its source's."""
+    """The dims along which an output's index differs from its source's."""
     channels_last: bool
     vector: int
     """The most elements that one access should move."""
@@ -50,7 +50,7 @@ class Gather:
 
     @property
     def run(self) -> int:
-        """How many of the result's neighbours are always an aligned run of the source."""
+        """How many consecutive outputs always come from an aligned, contiguous run of the source."""
         *outer, last = self.order
         if last in self.resized or self.strides[last] != 1:
             return 1
@@ -59,30 +59,30 @@ class Gather:
 
     @property
     def has_runs(self) -> bool:
-        """Whether those are worth a tile whose columns are the last dim alone."""
-        is_long = self.run >= min(4, self.vector) or self.shape[self.order[-1]] >= _LEAST_COLUMNS
+        """Whether those runs are long enough for a tile whose columns are the last dim alone."""
+        is_long = self.run >= min(4, self.vector) or self.shape[self.order[-1]] >= _MIN_COLUMNS
         return self.run > 1 and is_long
 
     def sides(self, split: int) -> tuple[int, int]:
-        """The counts of rows and of columns."""
+        """The numbers of rows and of columns."""
         sizes = [self.shape[dim] for dim in self.order]
         return math.prod(sizes[:split]), math.prod(sizes[split:])
 
-    def merged(self) -> Gather:
-        """With fewer dims to divide by, where neighbours that are not resized take even steps."""
+    def coalesced(self) -> Gather:
+        """Coalesces adjacent dims that are not resized, which leaves the kernel fewer divisions."""
         shape, strides = list(self.shape), list(self.strides)
-        # The outer and the inner of two neighbours, and which of them holds both afterwards.
+        # Each triple is two adjacent dims, and the one that holds both afterwards.
         for outer, inner, into in _CHANNELS_LAST_MERGES if self.channels_last else _MERGES:
             between = self.order[self.order.index(outer) + 1 : self.order.index(inner)]
-            is_even = 1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
-            if is_even and not {outer, inner} & {*self.resized} and all(shape[dim] == 1 for dim in between):
+            coalesces = 1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
+            if coalesces and not {outer, inner} & {*self.resized} and all(shape[dim] == 1 for dim in between):
                 size, stride = shape[outer] * shape[inner], strides[inner if shape[inner] > 1 else outer]
                 shape[outer] = shape[inner] = 1
                 shape[into], strides[into] = size, stride
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def grouped(self, vector: int) -> Gather:
-        """With as many images in the second dim as make whole vectors."""
+        """Moves as many images into the second dim as it takes to make whole vectors."""
         n, c, height, width = self.shape
         if self.channels_last or c > 1:
             return self
@@ -96,9 +96,9 @@ class Tiling:
     gather: Gather
     split: int
     run: int
-    """The vector of the loads."""
+    """The loads' vector width."""
     vector: int
-    """That of the stores."""
+    """The stores' vector width."""
     tile: tuple[int, int]
 
     def arguments(self, launch: Launch, config: Config) -> tuple[Grid, dict[str, Any]]:
@@ -116,44 +116,44 @@ class Tiling:
             "BLOCK_N": block_n,
             "RUN": self.run,
             "VECTOR": self.vector,
-            "SKIPS": launch.profile.any_masks,
+            "ANY_MASKS": launch.profile.any_masks,
             "INDEX": tl.int64 if launch.needs_int64 or n_rows * n_cols >= 2**30 else tl.int32,
         }
 
 
-def tiled(
-    launch: Launch, gather: Gather, elements: int, picked: int, lanes: int = LANES, least_columns: int = 1
+def choose_tiling(
+    launch: Launch, gather: Gather, elements: int, store_vector: int, lanes: int = LANES, min_columns: int = 1
 ) -> Tiling:
-    """A tile of so many elements, at most `lanes` vectors wide.
+    """A tile of `elements`, at most `lanes` vectors wide.
 
-    Where each element is loaded by itself, a store's vector has up to `picked`.
+    Where the loads are scalar, a store's vector has up to `store_vector` elements.
     """
-    gather = gather.merged()
-    if not has_vectors(launch):
+    gather = gather.coalesced()
+    if not has_vector_loads(launch):
         gather, lanes = replace(gather, vector=1), elements
     if gather.has_runs:
         split, run, vector = 3, gather.run, gather.run
     else:
-        run, picked = 1, min(picked, gather.vector)
-        gather = gather.grouped(picked)
-        split = _choose_split(gather, picked)
-        vector = math.gcd(picked, gather.sides(split)[1])
+        run, store_vector = 1, min(store_vector, gather.vector)
+        gather = gather.grouped(store_vector)
+        split = _choose_split(gather, store_vector)
+        vector = math.gcd(store_vector, gather.sides(split)[1])
     n_rows, n_cols = gather.sides(split)
     columns = clamp_to_power_of_two(lanes * vector, 1, min(elements, next_power_of_two(n_cols)))
     while columns > max(64, 8 * vector) and -n_cols % columns > n_cols // 4:
         columns //= 2
-    most_rows = next_power_of_two(n_rows) if launch.memory_model.has_threads else _MAX_SCRATCHPAD_ROWS
-    columns = max(columns, least_columns, min(elements // most_rows, next_power_of_two(n_cols)))
-    if not launch.memory_model.has_threads:  # not every such compiler can scale the index of a lone row
-        columns = max(least_columns, min(columns, elements // 2))
-    tile = clamp_to_power_of_two(elements // columns, 1, most_rows), columns
+    max_rows = next_power_of_two(n_rows) if launch.memory_model.has_threads else _MAX_SCRATCHPAD_ROWS
+    columns = max(columns, min_columns, min(elements // max_rows, next_power_of_two(n_cols)))
+    if not launch.memory_model.has_threads:  # not every scratchpad's compiler can scale a single row's index
+        columns = max(min_columns, min(columns, elements // 2))
+    tile = clamp_to_power_of_two(elements // columns, 1, max_rows), columns
     return Tiling(gather=gather, split=split, run=min(run, columns), vector=min(vector, columns), tile=tile)
 
 
 def _choose_split(gather: Gather, vector: int) -> int:
-    """The most rows that leave whole vectors, for the rows share the columns' arithmetic."""
-    first, *others = [split for split in (3, 2) if gather.sides(split)[1] >= _LEAST_COLUMNS] + [1]
-    splits = [first, *(split for split in others if gather.sides(split)[0] >= _LEAST_ROWS)]
+    """The most rows that leave whole vectors, since the rows share the columns' index arithmetic."""
+    first, *others = [split for split in (3, 2) if gather.sides(split)[1] >= _MIN_COLUMNS] + [1]
+    splits = [first, *(split for split in others if gather.sides(split)[0] >= _MIN_ROWS)]
     return max(splits, key=lambda split: math.gcd(vector, gather.sides(split)[1]))
 
 
@@ -163,12 +163,12 @@ def source_and_result(launch: Launch) -> tuple[TensorInfo, TensorInfo]:
 
 
 def unroll_for(taps: int) -> int:
-    """How many of a sum's terms to load together, so that the last turn has few to spare."""
+    """The unroll factor that leaves the fewest padded taps in the last iteration."""
     return ceil_div(taps, ceil_div(taps, _MAX_UNROLL))
 
 
-class Resizing(Schedule):
-    """For kernels whose launches each shape their own tile, of `BLOCK` elements."""
+class Resampling(Schedule):
+    """Base for schedules whose launches each shape their own tile of `BLOCK` elements."""
 
     config_keys = powers_of_two("BLOCK", "PICKED")
 
@@ -183,12 +183,12 @@ class Resizing(Schedule):
     def configs(self, launch: Launch) -> list[Config]:
         config = self.defaults(launch).with_meta(PROGRAMS_PER_CORE=0)
         room = launch.profile.budget_bytes // launch.on_chip_bytes(config.with_meta(BLOCK=1))
-        most = min(config.meta["BLOCK"], self.tile_axes(launch)["BLOCK"])
-        return [config.with_meta(BLOCK=clamp_to_power_of_two(room, 1, most))]
+        limit = min(config.meta["BLOCK"], self.tile_axes(launch)["BLOCK"])
+        return [config.with_meta(BLOCK=clamp_to_power_of_two(room, 1, limit))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         share = ceil_div(math.prod(source_and_result(launch)[1].shape), launch.profile.cores)
-        return {"BLOCK": max(share, _LEAST_TILE)}
+        return {"BLOCK": max(share, _MIN_TILE)}
 
     def inner_axis(self, launch: Launch) -> str | None:
         return "BLOCK"

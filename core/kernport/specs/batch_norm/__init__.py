@@ -1,1 +1,1 @@
-"""The norms that have a statistic and a scale for each channel."""
+"""Batch, instance and weight norm: the norms with per-channel statistics and a per-channel scale."""

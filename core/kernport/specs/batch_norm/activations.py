@@ -1,7 +1,7 @@
-"""batch_norm and instance_norm: one stage, which takes statistics as given or finds its own.
+"""batch_norm and instance_norm. They share one stage, which uses given statistics or computes its own.
 
-The forward hands its backward the input, the weight, and the mean and the biased variance that it used:
-float32, [samples, channels] for instance_norm's own, and otherwise [1, channels].
+The forward saves the input, the weight, and the mean and biased variance that it used. Those two are float32:
+[samples, channels] where instance_norm computed them, and otherwise [1, channels].
 """
 
 import math
@@ -129,7 +129,7 @@ def _from_aten(
 
 
 def _same_strides(named: dict[str, Any]) -> bool:
-    """For any other layout, PyTorch's kernels of batch_norm differ among themselves."""
+    """For any other layout, PyTorch's own batch_norm kernels disagree on the output's strides."""
     x = named["input"]
     if x.is_contiguous():
         return has_plain_strides(x)
@@ -147,12 +147,12 @@ def _reduced_dims(x: Tensor, per_sample: bool) -> list[int]:
 
 
 def _along_channels(values: Tensor, x: Tensor) -> Tensor:
-    """From [channels] or [groups, channels]."""
+    """Makes [channels] or [groups, channels] broadcast against x."""
     return values.reshape(*values.shape, *[1] * (x.dim() - 2))
 
 
-def _own_statistics(x: Tensor, per_sample: bool) -> tuple[Tensor, Tensor]:
-    """Unlike `var_mean`, it is silent about an empty tensor."""
+def _input_statistics(x: Tensor, per_sample: bool) -> tuple[Tensor, Tensor]:
+    """Unlike `var_mean`, this does not warn about an empty tensor."""
     dims = _reduced_dims(x, per_sample)
     mean = x.mean(dims, keepdim=True)
     return mean, (x - mean).square().mean(dims, keepdim=True)
@@ -181,8 +181,8 @@ def _forward(
         return output, None, None
     x = widened(input.detach())
     if training:
-        return output, *(kept.flatten(1).contiguous() for kept in _own_statistics(x, per_sample))
-    return output, *(kept.detach().reshape(1, x.shape[1]).to(x.dtype, copy=True) for kept in statistics)
+        return output, *(saved.flatten(1).contiguous() for saved in _input_statistics(x, per_sample))
+    return output, *(saved.detach().reshape(1, x.shape[1]).to(x.dtype, copy=True) for saved in statistics)
 
 
 def _backward(
@@ -190,20 +190,20 @@ def _backward(
     training: bool, eps: float, needs_input: bool, needs_weight: bool, bias_dtype: torch.dtype | None,
 ) -> Tensors:  # fmt: skip
     x, dy = widened(input), widened(upstream)
-    if training:  # found again, because a second derivative goes through them
-        mean, variance = _own_statistics(x, per_sample)
+    if training:  # recomputed, so that double backward sees them
+        mean, variance = _input_statistics(x, per_sample)
     else:
         mean, variance = _along_channels(mean, x), _along_channels(variance, x)
-    factor = torch.rsqrt(variance + eps)
-    unit, dx, dweight, dbias = (x - mean) * factor, None, None, None
+    rstd = torch.rsqrt(variance + eps)
+    x_hat, dx, dweight, dbias = (x - mean) * rstd, None, None, None
     if needs_input:
         dx, dims = dy, _reduced_dims(x, per_sample)
         if training:
-            dx = dy - dy.mean(dims, keepdim=True) - unit * (dy * unit).mean(dims, keepdim=True)
-        dx = dx * (factor if weight is None else factor * _along_channels(weight, x))
+            dx = dy - dy.mean(dims, keepdim=True) - x_hat * (dy * x_hat).mean(dims, keepdim=True)
+        dx = dx * (rstd if weight is None else rstd * _along_channels(weight, x))
         dx = dx.to(input.dtype).contiguous(memory_format=_format(input))
     if needs_weight and weight is not None:
-        dweight = (dy * unit).sum(_reduced_dims(x, False)).to(weight.dtype)
+        dweight = (dy * x_hat).sum(_reduced_dims(x, False)).to(weight.dtype)
     if bias_dtype:
         dbias = dy.sum(_reduced_dims(x, False)).to(bias_dtype)
     return dx, dweight, dbias
@@ -212,23 +212,24 @@ def _backward(
 def _describe(per_sample: bool, input: Tensor, *others: Any) -> Problem | str:
     *vectors, training, momentum, eps, keeps = others
     named = dict(zip(("weight", "bias", "mean", "variance", *RUNNING), vectors, strict=True))
-    present, statistics = [t for t in vectors if t is not None], vectors[4:] if training else vectors[2:4]
+    present, running = [t for t in vectors if t is not None], [named[name] for name in RUNNING]
+    statistics = running if training else [named["mean"], named["variance"]]
     is_ordinary = (
         _is_plain_call(per_sample, input, training, eps)
         and all(t.shape == input.shape[1:2] and t.dtype == present[0].dtype for t in present)
         and all(t.dtype in (input.dtype, torch.float32) for t in present)
         and sum(t is not None for t in statistics) in ((0, 2) if training else (2,))
     )
-    if not is_ordinary:  # on copies, for this is not yet the call that may update them
+    if not is_ordinary:  # on copies: planning must not update the running statistics
         copies = [None if t is None else t.detach().clone() for t in vectors]
         return refused(_forward, per_sample, input, *copies, training, momentum, eps, False)
-    if any(t is not None and t.stride(0) == 0 and len(t) > 1 for t in vectors[4:]):
+    if any(t is not None and t.stride(0) == 0 and len(t) > 1 for t in running):
         return "the channels' running statistics share memory"
     has_groups = per_sample and training
-    kept = (
+    saved = (
         TensorInfo.dense([len(input) if has_groups else 1, input.shape[1]], torch.float32) if keeps else None
     )
-    outputs = {"out": _layout_like(input, not per_sample), "first": kept, "second": kept}
+    outputs = {"out": _layout_like(input, not per_sample), "first": saved, "second": saved}
     return _problem({"x": input, **named}, outputs, per_sample, training, eps, momentum)
 
 
@@ -268,8 +269,9 @@ def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     (input, weight, bias, *_), (training, _, eps, _) = tensors, options
-    bias_dtype = bias.dtype if needs[2] else None
-    return (input, weight, *outputs[1:3]), (training, eps, needs[0], needs[1], bias_dtype)
+    (_, mean, variance, *_), (needs_input, needs_weight, needs_bias, *_) = outputs, needs
+    bias_dtype = bias.dtype if needs_bias else None
+    return (input, weight, mean, variance), (training, eps, needs_input, needs_weight, bias_dtype)
 
 
 def _example(x: Tensor, dim: int, training: bool = True, channels_last: bool = False) -> tuple[Any, ...]:

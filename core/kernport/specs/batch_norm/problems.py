@@ -1,7 +1,8 @@
-"""A call as its kernels see it: groups of channels, and for each channel rows of terms to normalize.
+"""A call as its kernels see it: [groups, channels, rows, columns], normalized over the last two.
 
-The tensors `x`, `dy` and `out` have those four axes. `first` and `second` are the mean and the variance that
-a forward keeps, or the gradients of the bias and the weight.
+The tensors `x`, `dy` and `out` have those four axes. A group is one sample of instance_norm. `first` and
+`second` are the mean and the variance that a forward saves, or dbias and dweight. `interleaved` means
+channels-last.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,11 @@ from kernport.records.walk import merged
 
 RUNNING = "running_mean", "running_var"
 
-_SWEPT = "x", "dy", "out"
+_FULL_SIZE = "x", "dy", "out"
 SCHEDULES: dict[str, Any] = {
     name: f"kernport.kernels.batch_norm.schedules:{name.title()}" for name in ("tiled", "looped", "split")
 }
-"""Those that compute the statistics."""
+"""The schedules that compute the statistics."""
 
 
 def channel_problem(
@@ -30,11 +31,11 @@ def channel_problem(
     group_dim: int | None = None,
     **scalars: Any,
 ) -> Problem | str:
-    """Every other dim is reduced. `x` and `dy` are copied only if those do not merge into two axes."""
+    """Every other dim is reduced. `x` and `dy` are copied only if those do not coalesce into two axes."""
     strided = [name for name, t in inputs.items() if t is not None and not t.is_contiguous()]
-    flat = [name for name in strided if name not in (*_SWEPT, *RUNNING)]
-    for swept in [], ["dy"], ["x", "dy"]:
-        copied = [*flat, *(name for name in swept if name in strided)]
+    flat = [name for name in strided if name not in (*_FULL_SIZE, *RUNNING)]
+    for full_size in [], ["dy"], ["x", "dy"]:
+        copied = [*flat, *(name for name in full_size if name in strided)]
         layouts = {name: _layout(tensor, name in copied) for name, tensor in inputs.items()} | dict(outputs)
         if axes := _four_axes(layouts, group_dim, channel_dim):
             break
@@ -60,15 +61,15 @@ def channel_problem(
 def _four_axes(
     layouts: Mapping[str, TensorInfo | None], group_dim: int | None, channel_dim: int | None
 ) -> Sequence[Axis] | None:
-    swept = {name: info for name in _SWEPT if (info := layouts.get(name))}
-    dims = axes_of(swept["x"].shape, **{name: info.strides for name, info in swept.items()})
+    full_size = {name: info for name in _FULL_SIZE if (info := layouts.get(name))}
+    dims = axes_of(full_size["x"].shape, **{name: info.strides for name, info in full_size.items()})
     others = [axis for dim, axis in enumerate(dims) if dim not in (group_dim, channel_dim)]
-    terms = merged(sorted(others, key=lambda axis: -axis.strides["x"]))
-    if len(terms) > 2:
+    reduced = merged(sorted(others, key=lambda axis: -axis.strides["x"]))
+    if len(reduced) > 2:
         return None
-    lone = Axis(size=1, strides=dict.fromkeys(swept, 0))
-    kept = [lone if dim is None or dims[dim].size == 1 else dims[dim] for dim in (group_dim, channel_dim)]
-    return [*kept, *[lone] * (2 - len(terms)), *terms]
+    unit = Axis(size=1, strides=dict.fromkeys(full_size, 0))
+    kept = [unit if dim is None or dims[dim].size == 1 else dims[dim] for dim in (group_dim, channel_dim)]
+    return [*kept, *[unit] * (2 - len(reduced)), *reduced]
 
 
 def _layout(tensor: Tensor | None, is_copied: bool) -> TensorInfo | None:

@@ -1,6 +1,6 @@
-"""weight_norm: the same sweep, without a mean.
+"""weight_norm: batch norm's kernels, without the mean.
 
-The forward hands its backward `v`, `g`, and the squared norms: float32, [1, channels].
+The forward saves `v`, `g`, and the squared norms: float32, [1, channels].
 """
 
 from collections.abc import Sequence
@@ -77,8 +77,8 @@ def _has_shape_of_norms(v: Tensor, g: Tensor, dim: int) -> bool:
     return g.dim() == v.dim() and g.numel() == g.shape[dim] == v.shape[dim]
 
 
-def _sums(terms: Tensor, dim: int) -> Tensor:
-    return terms.sum_to_size(_norms_shape(terms, dim))
+def _sums(values: Tensor, dim: int) -> Tensor:
+    return values.sum_to_size(_norms_shape(values, dim))
 
 
 def _forward(v: Tensor, g: Tensor, dim: int, keeps: bool) -> Tensors:
@@ -92,10 +92,10 @@ def _backward(
     upstream: Tensor, v: Tensor, g: Tensor, squares: Tensor | None, dim: int, needs_v: bool, needs_g: bool
 ) -> Tensors:
     x, dy = widened(v), widened(upstream)
-    factor = torch.rsqrt(_sums(x.square(), dim))
-    dg = _sums(dy * x, dim) * factor
+    inverse_norm = torch.rsqrt(_sums(x.square(), dim))
+    dg = _sums(dy * x, dim) * inverse_norm
     return (
-        as_gradient_of(v, (dy - x * factor * dg) * (g * factor)) if needs_v else None,
+        as_gradient_of(v, (dy - x * inverse_norm * dg) * (g * inverse_norm)) if needs_v else None,
         as_gradient_of(g, dg.reshape(g.shape)) if needs_g else None,
     )
 
@@ -129,7 +129,8 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return (*tensors, outputs[1]), (options[0], needs[0], needs[1])
+    (dim, _), (_, squares), (needs_v, needs_g, *_) = options, outputs, needs
+    return (*tensors, squares), (dim, needs_v, needs_g)
 
 
 def _example(v: Tensor, dim: int) -> tuple[Any, ...]:

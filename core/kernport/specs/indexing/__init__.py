@@ -1,1 +1,1 @@
-"""The indexing and shape ops. Their gradients are made of one another."""
+"""The indexing and shape ops. Their gradients call one another."""

@@ -9,15 +9,15 @@ from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Tensor
 from kernport.specs.catalog import define
 from kernport.specs.indexing import samples
 from kernport.specs.indexing.problems import (
+    GATHER_SCHEDULES,
     INDEX_DTYPES,
-    PUT,
-    TAKE,
+    SCATTER_SCHEDULES,
     Indexing,
+    broadcast_zeros,
     checked_stage,
+    gather_problem,
     random_index,
-    read_problem,
-    write_problem,
-    zeros_as,
+    scatter_problem,
 )
 from kernport.specs.rows import wrap_dim
 from kernport.specs.walks import (
@@ -138,13 +138,13 @@ def _fits_within(index: Tensor, other: Tensor, but: int | None = None) -> bool:
 
 def _describe_index_select(verify: Any, input: Tensor, index: Tensor, dim: int) -> Any:
     if indexing := _by_slices(input, index, dim):
-        return read_problem(verify, input, [index], indexing)
+        return gather_problem(verify, input, [index], indexing)
     return refused(_index_select, input, dim, index)
 
 
 def _describe_gather(verify: Any, input: Tensor, index: Tensor, dim: int) -> Any:
     if indexing := _by_elements(input, index, dim):
-        return read_problem(verify, input, [index], indexing)
+        return gather_problem(verify, input, [index], indexing)
     return refused(_gather, input, dim, index)
 
 
@@ -153,10 +153,10 @@ def _describe_scatter(verify: Any, input: Tensor, src: Tensor, index: Tensor, *o
     indexing = _by_elements(input, index, dim)
     if not (indexing and src.dtype == input.dtype and _fits_within(index, src)):
         return refused(_scatter_stage, input, src, index, *options)
-    return write_problem(verify, input, src, [index], indexing, accumulates=accumulates, ordered=ordered)
+    return scatter_problem(verify, input, src, [index], indexing, accumulates=accumulates, ordered=ordered)
 
 
-def _is_factor_of(dtype: torch.dtype, alpha: float) -> bool:
+def _is_valid_alpha(dtype: torch.dtype, alpha: float) -> bool:
     """Whether PyTorch's cast of `alpha` to the dtype keeps its value."""
     if dtype.is_floating_point or dtype.is_complex:
         return abs(alpha) <= torch.finfo(dtype).max
@@ -168,56 +168,60 @@ def _is_factor_of(dtype: torch.dtype, alpha: float) -> bool:
 def _describe_index_add(verify: Any, input: Tensor, source: Tensor, index: Tensor, *options: Any) -> Any:
     dim, alpha, ordered = options
     indexing = _by_slices(input, index, dim)
-    takes_alpha = _is_factor_of(input.dtype, alpha)
+    takes_alpha = _is_valid_alpha(input.dtype, alpha)
     if not (
         indexing and takes_alpha and source.dtype == input.dtype and list(source.shape) == indexing.shape
     ):
         return refused(_index_add_stage, input, source, index, *options)
-    return write_problem(
+    return scatter_problem(
         verify, input, source, [index], indexing, accumulates=True, alpha=alpha, ordered=ordered
     )
 
 
-def _save_read(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    return tensors[1:], (tensors[0].shape, *options)
+def _save_gather(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
+    input, index = tensors
+    return (index,), (input.shape, *options)
 
 
-def _save_write(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    return tensors[2:], (tensors[1].shape, *options[:2])
+def _save_scatter(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
+    (_input, source, index), (dim, accumulates_or_alpha, _ordered) = tensors, options
+    return (index,), (source.shape, dim, accumulates_or_alpha)
 
 
 def _index_select_gradients(
     call: Any, _: Any, upstream: Tensor, index: Tensor, shape: Any, dim: int
 ) -> Tensors:
-    return (call(index_add, zeros_as(upstream, shape), dim, index, upstream),)
+    return (call(index_add, broadcast_zeros(upstream, shape), dim, index, upstream),)
 
 
 def _gather_gradients(call: Any, _: Any, upstream: Tensor, index: Tensor, shape: Any, dim: int) -> Tensors:
-    return (call(scatter, zeros_as(upstream, shape), dim, index, upstream, reduce="add"),)
+    return (call(scatter, broadcast_zeros(upstream, shape), dim, index, upstream, reduce="add"),)
 
 
 def _scatter_gradients(
     call: Any, needs_grad: Any, upstream: Tensor, index: Tensor, shape: Any, dim: int, accumulates: bool
 ) -> Tensors:
-    of_input = upstream if accumulates or not needs_grad[0] else call(scatter, upstream, dim, index, 0)
-    if not needs_grad[1]:
-        return (of_input,)
+    needs_input, needs_src, *_ = needs_grad
+    dinput = upstream if accumulates or not needs_input else call(scatter, upstream, dim, index, 0)
+    if not needs_src:
+        return (dinput,)
     if not index.numel():
-        return of_input, upstream.new_zeros(shape)
-    of_src = call(gather, upstream, dim, index)
+        return dinput, upstream.new_zeros(shape)
+    dsrc = call(gather, upstream, dim, index)
     if index.dim() == len(shape) and index.shape != shape:  # the rest of src was not read
-        margins = [end for size, used in zip(shape, index.shape, strict=True) for end in (size - used, 0)]
-        return of_input, torch.nn.functional.pad(of_src, margins[::-1])
-    return of_input, of_src.reshape(shape)
+        padding = [end for size, used in zip(shape, index.shape, strict=True) for end in (size - used, 0)]
+        return dinput, torch.nn.functional.pad(dsrc, padding[::-1])
+    return dinput, dsrc.reshape(shape)
 
 
 def _index_add_gradients(
     call: Any, needs_grad: Any, upstream: Tensor, index: Tensor, shape: Any, dim: int, alpha: float
 ) -> Tensors:
-    if not needs_grad[1]:
+    _, needs_source, *_ = needs_grad
+    if not needs_source:
         return (upstream,)
-    of_source = call(index_select, upstream, dim, index).reshape(shape)
-    return upstream, of_source if alpha == 1 else of_source * alpha
+    dsource = call(index_select, upstream, dim, index).reshape(shape)
+    return upstream, dsource if alpha == 1 else dsource * alpha
 
 
 def _slices_example(tensor: Tensor, dim: int) -> tuple[Any, ...]:
@@ -228,8 +232,8 @@ def _elements_example(tensor: Tensor, dim: int) -> tuple[Any, ...]:
     return tensor, dim, random_index(tensor, tensor.shape[dim], *tensor.shape)
 
 
-def _with_source(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *arguments, arguments[0].detach().flip(0).requires_grad_(arguments[0].requires_grad)
+def _with_source(input: Tensor, dim: int, index: Tensor) -> tuple[Any, ...]:
+    return input, dim, index, input.detach().flip(0).requires_grad_(input.requires_grad)
 
 
 def _selected(input: Tensor, dim: int, index: Tensor) -> tuple[torch.device, int]:
@@ -249,10 +253,10 @@ index_select = define(
             lambda input, index, dim: torch.index_select(input, dim, index),
             _describe_index_select,
         ),
-        formula=Formula(save=_save_read, gradients=_index_select_gradients),
+        formula=Formula(save=_save_gather, gradients=_index_select_gradients),
         results=1,
         sums_in_any_order=True,
-        kernels=kernel_family("index_select", stages="forward", dtypes=REAL_DTYPES, **TAKE),
+        kernels=kernel_family("index_select", stages="forward", dtypes=REAL_DTYPES, **GATHER_SCHEDULES),
         aten=[AtenOp(name="index_select", arguments=_IN_ORDER, work=_selected)],
         samples=samples.INDEX_SELECT,
         error_samples=samples.INDEX_SELECT_ERRORS,
@@ -271,10 +275,10 @@ gather = define(
             lambda input, index, dim: torch.gather(input, dim, index),
             _describe_gather,
         ),
-        formula=Formula(save=_save_read, gradients=_gather_gradients),
+        formula=Formula(save=_save_gather, gradients=_gather_gradients),
         results=1,
         sums_in_any_order=True,
-        kernels=kernel_family("gather", stages="forward", dtypes=REAL_DTYPES, **TAKE),
+        kernels=kernel_family("gather", stages="forward", dtypes=REAL_DTYPES, **GATHER_SCHEDULES),
         aten=[
             AtenOp(
                 name="gather",
@@ -299,16 +303,16 @@ scatter = define(
             _scatter_stage,
             _describe_scatter,
         ),
-        formula=Formula(save=_save_write, gradients=_scatter_gradients),
+        formula=Formula(save=_save_scatter, gradients=_scatter_gradients),
         results=1,
         sums_in_any_order=True,
-        kernels=kernel_family("scatter", stages="forward", dtypes=REAL_DTYPES, **PUT),
+        kernels=kernel_family("scatter", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name=f"scatter.{overload}", arguments=_IN_ORDER) for overload in ("src", "value")],
         samples=samples.SCATTER,
         error_samples=samples.SCATTER_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
         traffic=lambda input, dim, index, src: (3 * input.nbytes + index.nbytes,) * 2,
-        example=lambda tensor, dim: _with_source(_elements_example(tensor, dim)),
+        example=lambda tensor, dim: _with_source(*_elements_example(tensor, dim)),
     )
 )
 index_add = define(
@@ -321,15 +325,15 @@ index_add = define(
             _index_add_stage,
             _describe_index_add,
         ),
-        formula=Formula(save=_save_write, gradients=_index_add_gradients),
+        formula=Formula(save=_save_scatter, gradients=_index_add_gradients),
         results=1,
         sums_in_any_order=True,
-        kernels=kernel_family("index_add", stages="forward", dtypes=REAL_DTYPES, **PUT),
+        kernels=kernel_family("index_add", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name="index_add", arguments=by_position("input", "dim", "index", "source"))],
         samples=samples.INDEX_ADD,
         error_samples=samples.INDEX_ADD_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE, dim=0)],
         traffic=lambda input, dim, index, source: (3 * input.nbytes, 2 * input.nbytes),
-        example=lambda tensor, dim: _with_source(_slices_example(tensor, dim)),
+        example=lambda tensor, dim: _with_source(*_slices_example(tensor, dim)),
     )
 )

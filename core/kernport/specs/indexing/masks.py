@@ -21,8 +21,8 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.indexing import shape_samples as samples
-from kernport.specs.indexing.compacting import compacting_problem, expanding_problem
-from kernport.specs.reductions.totals import sum as sum_over
+from kernport.specs.indexing.compaction import compaction_problem, expansion_problem
+from kernport.specs.reductions.sums import sum as sum_over
 from kernport.specs.walks import (
     IRREGULAR,
     REAL_DTYPES,
@@ -32,7 +32,7 @@ from kernport.specs.walks import (
     as_scalar_tensor,
     broadcast_shape,
     by_position,
-    copying_problem,
+    copy_problem,
     refused,
 )
 
@@ -70,14 +70,14 @@ def _describe_fill(input: Tensor, mask: Tensor, value: Tensor) -> Problem | str:
     shape = broadcast_shape(input.shape, mask.shape)
     if shape is None or mask.dtype != torch.bool:
         return refused(_masked_fill, input, mask, value)
-    return copying_problem({"x": input, "mask": mask, "value": value}, shape)
+    return copy_problem({"x": input, "mask": mask, "value": value}, shape)
 
 
 def _describe_select(input: Tensor, mask: Tensor) -> Problem | str:
     shape = broadcast_shape(input.shape, mask.shape)
     if shape is None or mask.dtype != torch.bool:
         return refused(_masked_select, input, mask)
-    return compacting_problem({"x": input, "mask": mask}, shape, partial(_selection, input.dtype))
+    return compaction_problem({"x": input, "mask": mask}, shape, partial(_selection, input.dtype))
 
 
 def _selection(dtype: torch.dtype, count: int) -> TensorInfo:
@@ -88,20 +88,27 @@ def _describe_triu(input: Tensor, diagonal: int) -> Problem | str:
     if input.dim() < 2:
         return refused(_triu, input, diagonal)
     rows, width = input.shape[-2:]
-    column_less_row = (*[0] * (input.dim() - 2), -1, 1)
-    return copying_problem(
-        {"x": input}, input.shape, {"mask": column_less_row}, diagonal=max(-rows, min(diagonal, width))
+    column_minus_row = (*[0] * (input.dim() - 2), -1, 1)
+    return copy_problem(
+        {"x": input}, input.shape, {"mask": column_minus_row}, diagonal=max(-rows, min(diagonal, width))
     )
 
 
+def _save_fill(tensors: Tensors, *_: Any) -> tuple[Tensors, Options]:
+    _input, mask, _value = tensors
+    return (mask,), ()
+
+
 def _fill_gradients(call: Any, needs_grad: Any, upstream: Tensor, mask: Tensor) -> Tensors:
-    of_input = call(masked_fill, upstream, mask, 0) if needs_grad[0] else None
-    of_value = call(sum_over, call(masked_fill, upstream, ~mask, 0)) if needs_grad[2] else None
-    return of_input, None, of_value
+    needs_input, _, needs_value, *_ = needs_grad
+    dinput = call(masked_fill, upstream, mask, 0) if needs_input else None
+    dvalue = call(sum_over, call(masked_fill, upstream, ~mask, 0)) if needs_value else None
+    return dinput, None, dvalue
 
 
 def _save_select(tensors: Tensors, *_: Any) -> tuple[Tensors, Options]:
-    return tensors[1:], (tuple(broadcast_shape(tensors[0].shape, tensors[1].shape) or ()),)
+    input, mask = tensors
+    return (mask,), (tuple(broadcast_shape(input.shape, mask.shape) or ()),)
 
 
 def _triu_gradients(call: Any, _: Any, upstream: Tensor, diagonal: int) -> Tensors:
@@ -119,11 +126,11 @@ masked_fill = define(
         arguments=_fill_arguments,
         forward=Stage(
             schema="(Tensor input, Tensor mask, Tensor value) -> Tensor",
-            # `torch.masked_fill` would wait for the device, to read the value.
+            # `torch.masked_fill` would sync with the device to read the value.
             reference=lambda input, mask, value: torch.where(mask, value, input).contiguous(),
             describe=_describe_fill,
         ),
-        formula=Formula(save=lambda tensors, *_: (tensors[1:2], ()), gradients=_fill_gradients),
+        formula=Formula(save=_save_fill, gradients=_fill_gradients),
         kernels=kernel_family(
             "masked_fill", stages="forward", dtypes=REAL_DTYPES, copy="kernport.kernels.indexing.copies:Fill"
         ),
@@ -152,7 +159,7 @@ masked_select = define(
         backward=Backward(
             schema="(Tensor upstream, Tensor mask, SymInt[] shape) -> Tensor",
             reference=lambda upstream, mask, shape: upstream.new_zeros(shape).masked_scatter(mask, upstream),
-            describe=expanding_problem,
+            describe=expansion_problem,
             save=_save_select,
         ),
         kernels=[

@@ -1,7 +1,7 @@
-"""The problem of any op that reads or writes through indices.
+"""The problem of every gather and scatter.
 
-It steps through the `values`, which are the result of a read or the source of a write. Along each of their
-dims, the indexed `table` either moves in step or is left to the indices.
+It traverses the `values`, which are a gather's output or a scatter's source. Along each of their dims, the
+indexed `table` either advances with them or is addressed by the indices.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,25 +14,25 @@ from torch import Tensor
 
 from kernport.records import Axis, Problem, Stage, TensorInfo, Tensors, Walk, axes_of, bypass, merged
 from kernport.specs.validity import VALID, is_invalid
-from kernport.specs.walks import Layouts, strides_in, walking_problem
+from kernport.specs.walks import Layouts, broadcast_strides, walk_problem
 
 INDEX_DTYPES = (torch.int64, torch.int32)
-# The schedules that read through indices, and those that write.
-TAKE: dict[str, Any] = {"take": "kernport.kernels.indexing.moves:Take"}
-PUT: dict[str, Any] = {
-    "put": "kernport.kernels.indexing.moves:Put",
-    "sorted": "kernport.kernels.indexing.runs:Sorted",
+# The gather and scatter schedules.
+GATHER_SCHEDULES: dict[str, Any] = {"take": "kernport.kernels.indexing.gather_scatter:Take"}
+SCATTER_SCHEDULES: dict[str, Any] = {
+    "put": "kernport.kernels.indexing.gather_scatter:Put",
+    "sorted": "kernport.kernels.indexing.segmented:Sorted",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Indexing:
     shape: Sequence[int]
-    """Of the values."""
+    """The values' shape."""
     table_dims: Sequence[int | None]
-    """For each of those dims, the table's that moves in step."""
+    """For each dim of the values, the table's dim that advances with it, if any."""
     indexed_dims: Sequence[int]
-    """The table's, one for each index."""
+    """The table's dim that each index addresses."""
     first_index_dim: int
     last_index_dim: int
     """The indices broadcast to the values' dims from the first to the last."""
@@ -41,9 +41,9 @@ class Indexing:
 
 
 def checked_stage(schema: str, reference: Callable[..., Tensor], describe: Callable[..., Any]) -> Stage:
-    """Its second output is `valid`, which only a kernel fills.
+    """A stage with bounds checks. Its second output is `valid`, which only a kernel fills.
 
-    `describe` gets the function that verifies it, then the arguments.
+    `describe` gets the function that verifies `valid`, then the arguments.
     """
 
     def with_validity(input: Tensor, *others: Any) -> Tensors:
@@ -57,28 +57,33 @@ def checked_stage(schema: str, reference: Callable[..., Tensor], describe: Calla
 
 
 def _verify(reference: Callable[..., Any], options: Sequence[Any], inputs: Tensors, outputs: Tensors) -> None:
-    if is_invalid(outputs[1], "an index is out of bounds"):
+    _, valid = outputs
+    if is_invalid(valid, "an index is out of bounds"):
         reference(*(tensor.cpu() for tensor in inputs), *options)  # raises PyTorch's error, with the index
         raise IndexError("an index is out of bounds")
 
 
-def read_problem(verify: Any, input: Tensor, indices: Sequence[Tensor], indexing: Indexing) -> Problem | str:
+def gather_problem(
+    verify: Any, input: Tensor, indices: Sequence[Tensor], indexing: Indexing
+) -> Problem | str:
     outputs = {"y": TensorInfo.dense(indexing.shape, input.dtype), "valid": VALID}
     scalars = partial(_scalars, indexing, "x", "y")
-    return walking_problem({"x": input, **_named(indices)}, outputs, scalars, verify=verify)
+    return walk_problem({"x": input, **_named(indices)}, outputs, scalars, verify=verify)
 
 
-def write_problem(
+def scatter_problem(
     verify: Any, input: Tensor, source: Tensor, indices: Sequence[Tensor], indexing: Indexing, **how: Any
 ) -> Problem | str:
-    """`how` is `accumulates`, `alpha`, and whether repeated indices must be `ordered`."""
+    """`how` has `accumulates`, `alpha`, and `ordered`: whether duplicate indices need a fixed order."""
 
     def scalars(layouts: Layouts) -> dict[str, Any]:
-        copy = Walk.over(axes_of(input.shape, x=strides_in(layouts, "x"), y=strides_in(layouts, "y")))
+        copy = Walk.over(
+            axes_of(input.shape, x=broadcast_strides(layouts, "x"), y=broadcast_strides(layouts, "y"))
+        )
         return _scalars(indexing, "y", "source", layouts) | {"copy": copy, "alpha": 1, **how}
 
     outputs = {"y": TensorInfo.dense(input.shape, input.dtype), "valid": VALID}
-    return walking_problem({"x": input, "source": source, **_named(indices)}, outputs, scalars, verify=verify)
+    return walk_problem({"x": input, "source": source, **_named(indices)}, outputs, scalars, verify=verify)
 
 
 def _named(indices: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -93,12 +98,12 @@ def _scalars(indexing: Indexing, table_name: str, values_name: str, layouts: Lay
     indices = [
         (
             *[0] * before,
-            *strides_in(layouts, f"index{number}", shape[before:after]),
+            *broadcast_strides(layouts, f"index{number}", shape[before:after]),
             *[0] * (len(shape) - after),
         )
         for number in range(len(indexing.indexed_dims))
     ]
-    # A dim is keyed if the place in the table depends on an index there. The others make up a slice.
+    # A dim is keyed if the table's offset along it depends on an index. The other dims form a slice.
     is_keyed = [
         along is None or any(index[dim] for index in indices) for dim, along in enumerate(indexing.table_dims)
     ]
@@ -106,7 +111,7 @@ def _scalars(indexing: Indexing, table_name: str, values_name: str, layouts: Lay
     dense = TensorInfo.dense(keyed_shape, torch.int64).strides
     key = [stride * keyed for stride, keyed in zip(dense, is_keyed, strict=True)]
     moving = [0 if along is None else steps[along] for along in indexing.table_dims]
-    values = strides_in(layouts, values_name, shape)
+    values = broadcast_strides(layouts, values_name, shape)
     scalars: dict[str, Any] = {
         "walk": Walk.over(
             axes_of(shape, table=moving, values=values, index=key if indices[1:] else indices[0])
@@ -117,7 +122,8 @@ def _scalars(indexing: Indexing, table_name: str, values_name: str, layouts: Lay
         "wraps": indexing.wraps,
     }
     if table_name == "y":
-        # A key already has its row's place in the table, so only the values keep rows from merging.
+        # A key already holds its row's offset in the table, so only the values' strides keep rows from
+        # coalescing.
         rows, cols = axes_of(shape, values=values), axes_of(shape, table=moving, values=values)
         scalars["slices"] = Walk(rows=_where(rows, is_keyed, True), cols=_where(cols, is_keyed, False))
     return scalars
@@ -127,11 +133,11 @@ def _where(axes: Sequence[Axis], flags: Sequence[bool], wanted: bool) -> tuple[A
     return merged(axis for axis, flag in zip(axes, flags, strict=True) if flag == wanted)
 
 
-def zeros_as(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """In one element of memory."""
+def broadcast_zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros that take one element of memory."""
     return like.new_zeros(()).expand(shape)
 
 
 def random_index(like: Tensor, bound: int, *shape: int) -> Tensor:
-    """For examples."""
+    """For an op's `example`."""
     return torch.randint(bound, shape, device=like.device)

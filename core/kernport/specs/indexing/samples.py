@@ -1,4 +1,4 @@
-"""Calls to the ops that take indices. Where a write would race with another, as in PyTorch, none repeats."""
+"""Samples of the ops that take indices. No index repeats where the writes would race, as in PyTorch."""
 
 from math import nan
 
@@ -16,7 +16,7 @@ def _index(make: MakeTensor, bound: int, *shape: int, step: int = 7, least: int 
 
 
 def _mostly_one(make: MakeTensor, bound: int, count: int) -> Tensor:
-    """A run of several chunks, which starts and ends within one."""
+    """One segment of several chunks, which starts and ends mid-chunk."""
     index = _index(make, bound, count)
     return index.where(index % 4 == 0, 2)
 

@@ -1,4 +1,4 @@
-"""Calls to the ops that take masks, and to those that only move or make elements."""
+"""Samples of the ops that take masks, and of those that only copy or generate elements."""
 
 from math import inf
 

@@ -27,8 +27,8 @@ from kernport.records import (
 from kernport.specs.catalog import define
 from kernport.specs.common import another_like
 from kernport.specs.indexing import shape_samples as samples
-from kernport.specs.indexing.problems import zeros_as
-from kernport.specs.reductions.totals import sum as sum_over
+from kernport.specs.indexing.problems import broadcast_zeros
+from kernport.specs.reductions.sums import sum as sum_over
 from kernport.specs.rows import wrap_dim
 from kernport.specs.walks import (
     IRREGULAR,
@@ -37,15 +37,15 @@ from kernport.specs.walks import (
     Layouts,
     Staged,
     as_integer,
+    broadcast_strides,
     by_position,
-    copying_problem,
+    copy_problem,
     if_plain,
     refused,
-    strides_in,
-    walking_problem,
+    walk_problem,
 )
 
-# A shorter last dim of kron's second factor cannot fill a tile's rows alone.
+# If kron's second factor has a shorter last dim, that dim alone cannot fill a tile's width.
 _LONG_RUN = 256
 
 
@@ -75,9 +75,9 @@ def _conj_physical(input: Tensor) -> Tensor:
 
 
 def _select_scatter_arguments(input: Tensor, src: Tensor, dim: int, index: int) -> Staged:
-    options = as_integer(dim), as_integer(index)
-    is_regular = isinstance(input, Tensor) and isinstance(src, Tensor) and options[0] is not None
-    return ((input, src), options) if is_regular and options[1] is not None else IRREGULAR
+    int_dim, int_index = as_integer(dim), as_integer(index)
+    is_regular = isinstance(input, Tensor) and isinstance(src, Tensor) and int_dim is not None
+    return ((input, src), (int_dim, int_index)) if is_regular and int_index is not None else IRREGULAR
 
 
 def _all_tensors(tensors: Any) -> Staged:
@@ -113,8 +113,8 @@ def _describe_select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -
     ):
         return refused(_select_scatter, input, src, dim, index)
     y = TensorInfo.dense(shape, input.dtype)
-    places = [(shape, y.strides), (src.shape, y.strides[:dim] + y.strides[dim + 1 :])]
-    return _pieces_problem((input, src), y, places, [0, index % shape[dim] * y.strides[dim]])
+    regions = [(shape, y.strides), (src.shape, y.strides[:dim] + y.strides[dim + 1 :])]
+    return _pieces_problem((input, src), y, regions, [0, index % shape[dim] * y.strides[dim]])
 
 
 def _as_rows(shape: Sequence[int]) -> tuple[int, ...]:
@@ -132,15 +132,15 @@ def _describe_vstack(*tensors: Tensor) -> Problem | str:
 
 
 def _pieces_problem(
-    pieces: Sequence[Tensor], y: TensorInfo, places: Sequence[Any], starts: Sequence[int]
+    pieces: Sequence[Tensor], y: TensorInfo, regions: Sequence[Any], starts: Sequence[int]
 ) -> Problem | str:
-    """A place is a piece's shape, and the result's strides along its dims."""
+    """A region is a piece's shape, and the output's strides along its dims."""
     inputs = {f"x{number}": piece for number, piece in enumerate(pieces)}
 
     def scalars(layouts: Layouts) -> dict[str, Any]:
         walks = tuple(
-            Walk.over(axes_of(shape, x=strides_in(layouts, name, shape), y=strides))
-            for name, (shape, strides) in zip(inputs, places, strict=True)
+            Walk.over(axes_of(shape, x=broadcast_strides(layouts, name, shape), y=strides))
+            for name, (shape, strides) in zip(inputs, regions, strict=True)
         )
         return {
             "walk": max(walks, key=lambda walk: walk.n_rows * walk.width),
@@ -148,7 +148,7 @@ def _pieces_problem(
             "starts": starts,
         }
 
-    return walking_problem(inputs, {"y": y}, scalars)
+    return walk_problem(inputs, {"y": y}, scalars)
 
 
 def _interleaved(first: Sequence[int], second: Sequence[int], filler: int = 1) -> list[int]:
@@ -161,25 +161,25 @@ def _describe_kron(input: Tensor, other: Tensor) -> Problem | str:
     pairs = _interleaved(input.shape, other.shape)
 
     def scalars(layouts: Layouts) -> dict[str, Any]:
-        a = _interleaved(strides_in(layouts, "a"), [0] * other.dim(), 0)
-        b = _interleaved([0] * input.dim(), strides_in(layouts, "b"), 0)
+        a = _interleaved(broadcast_strides(layouts, "a"), [0] * other.dim(), 0)
+        b = _interleaved([0] * input.dim(), broadcast_strides(layouts, "b"), 0)
         axes = axes_of(pairs, a=a, b=b, y=TensorInfo.dense(pairs, input.dtype).strides)
         cut = max(len(axes) - (1 if pairs and pairs[-1] >= _LONG_RUN else 2), 0)
-        of_a, of_b = (Walk(rows=merged(axes[first:cut:2]), cols=merged(axes[cut:])) for first in (0, 1))
-        # A tile spans rows of one factor, and meets several rows of the other in turn.
-        if of_a.n_rows > of_b.n_rows:
-            return {"walk": of_a, "laps": of_b, "held": "a"}
-        return {"walk": of_b, "laps": of_a, "held": "b"}
+        a_walk, b_walk = (Walk(rows=merged(axes[first:cut:2]), cols=merged(axes[cut:])) for first in (0, 1))
+        # A program holds rows of one factor, and loops over the other's, which `laps` walks.
+        if a_walk.n_rows > b_walk.n_rows:
+            return {"walk": a_walk, "laps": b_walk, "held": "a"}
+        return {"walk": b_walk, "laps": a_walk, "held": "b"}
 
     shape = [math.prod(pairs[at : at + 2]) for at in range(0, len(pairs), 2)]
-    return walking_problem({"a": input, "b": other}, {"y": TensorInfo.dense(shape, input.dtype)}, scalars)
+    return walk_problem({"a": input, "b": other}, {"y": TensorInfo.dense(shape, input.dtype)}, scalars)
 
 
 def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim: int, index: int) -> Tensors:
-    of_src = upstream.select(dim, index)
-    if not needs_grad[0]:
-        return None, of_src
-    return call(select_scatter, upstream, zeros_as(upstream, of_src.shape), dim, index), of_src
+    dsrc, (needs_input, *_) = upstream.select(dim, index), needs_grad
+    if not needs_input:
+        return None, dsrc
+    return call(select_scatter, upstream, broadcast_zeros(upstream, dsrc.shape), dim, index), dsrc
 
 
 def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, bool]) -> Tensors:
@@ -191,13 +191,15 @@ def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, b
 def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tensor) -> Tensors:
     pairs = _interleaved(factors[0].shape, factors[1].shape)
 
-    def of_factor(which: int) -> Tensor:
+    def gradient_of(which: int) -> Tensor:
         other = factors[1 - which].reshape([1 if at % 2 == which else size for at, size in enumerate(pairs)])
-        terms = upstream.reshape(pairs) * other.conj()
-        gradient: Tensor = call(sum_over, terms, tuple(range(1 - which, len(pairs), 2)), dtype=terms.dtype)
+        products = upstream.reshape(pairs) * other.conj()
+        gradient: Tensor = call(
+            sum_over, products, tuple(range(1 - which, len(pairs), 2)), dtype=products.dtype
+        )
         return gradient.reshape(factors[which].shape)
 
-    return tuple([of_factor(which) if needs_grad[which] else None for which in (0, 1)])
+    return tuple([gradient_of(which) if needs_grad[which] else None for which in (0, 1)])
 
 
 def _conj_gradients(call: Any, _: Any, upstream: Tensor) -> Tensors:
@@ -281,7 +283,7 @@ kron = define(
         ),
         formula=Formula(save=lambda tensors, *_: (tensors, ()), gradients=_kron_gradients),
         kernels=kernel_family(
-            "kron", stages="forward", dtypes=REAL_DTYPES, product="kernport.kernels.indexing.products:Product"
+            "kron", stages="forward", dtypes=REAL_DTYPES, product="kernport.kernels.indexing.kron:Product"
         ),
         aten=[
             AtenOp(
@@ -306,7 +308,7 @@ conj_physical = define(
         forward=Stage(
             schema="(Tensor input) -> Tensor",
             reference=lambda input: torch.conj_physical(input).contiguous(),
-            describe=lambda input: copying_problem({"x": input}, input.shape),
+            describe=lambda input: copy_problem({"x": input}, input.shape),
         ),
         formula=Formula(save=lambda *_: ((), ()), gradients=_conj_gradients),
         kernels=kernel_family(

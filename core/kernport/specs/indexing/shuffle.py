@@ -25,10 +25,10 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.indexing import shape_samples as samples
-from kernport.specs.walks import IRREGULAR, REAL_DTYPES, Staged, as_integer, walking_problem
+from kernport.specs.walks import IRREGULAR, REAL_DTYPES, Staged, as_integer, walk_problem
 
 _FACTORS = 0x7FEB352D, -0x7B935975
-_MOST = 2**30
+_MAX_N = 2**30
 
 
 def _randperm(
@@ -50,7 +50,7 @@ def _arguments(n: Any, *, generator: Any = None, dtype: Any = None, device: Any 
         return "the kernel writes only integers"
     if n - 1 > torch.iinfo(dtype).max:
         return IRREGULAR
-    if n > _MOST:
+    if n > _MAX_N:
         return "the kernel counts in 32 bits"
     device = torch.empty(0, device=device).device
     # The forward's reference would be many times slower than PyTorch's own shuffle.
@@ -73,7 +73,7 @@ def _shuffled(keys: Tensor, n: int, dtype: torch.dtype) -> Tensor:
 
 def _describe(keys: Tensor, n: int, dtype: torch.dtype) -> Problem | str:
     scalars = {"walk": Walk.over(axes_of([n], y=[1])), "factors": _FACTORS}
-    return walking_problem({"keys": keys}, {"y": TensorInfo.dense([n], dtype)}, lambda _: scalars)
+    return walk_problem({"keys": keys}, {"y": TensorInfo.dense([n], dtype)}, lambda _: scalars)
 
 
 def _from_aten(n: int, *, layout: Any = None, pin_memory: Any = None, **others: Any) -> dict[str, Any] | None:

@@ -28,7 +28,7 @@ from kernport.specs.indexing.shapes import kron
 from kernport.specs.matmul import samples
 from kernport.specs.matmul.problems import TILED, matmul_problem, matmul_work, problem_of
 from kernport.specs.precision import allows_tf32, lowered
-from kernport.specs.reductions.totals import sum as sum_over
+from kernport.specs.reductions.sums import sum as sum_over
 from kernport.specs.walks import IRREGULAR, SQUARE, Staged, broadcast_shape, by_position, refused
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -1,1 +1,1 @@
-"""The reductions. They share their stages' form, and the kernels of one engine."""
+"""The reductions. They share one stage schema and one set of kernels."""

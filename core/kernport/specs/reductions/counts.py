@@ -14,11 +14,11 @@ from kernport.specs.reductions.stages import (
     ALONG_ROWS,
     IN_ORDER,
     Dims,
-    Reduced,
+    ReductionInfo,
     along_dim,
     forward_stage,
-    reads,
     reduction_kernels,
+    reduction_traffic,
     staged,
 )
 from kernport.specs.walks import by_position
@@ -41,31 +41,33 @@ def _count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return torch.count_nonzero(input, dim)
 
 
-def _settle_truth(input: Tensor, *_: Any) -> Reduced:
-    return Reduced(results=(torch.uint8 if input.dtype == torch.uint8 else torch.bool,), dtype=input.dtype)
+def _resolve_logical(input: Tensor, *_: Any) -> ReductionInfo:
+    return ReductionInfo(
+        results=(torch.uint8 if input.dtype == torch.uint8 else torch.bool,), dtype=input.dtype
+    )
 
 
-def _truth_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
+def _logical_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
     function = getattr(torch, name)
     return OpSpec(
         name=name,
         reference=reference,
         arguments=lambda input, dim=None, keepdim=False: staged(input, dim, keepdim),
         forward=forward_stage(
-            lambda x, dims, keepdim, *_: function(x, dims, keepdim), _settle_truth, empty_is_all=False
+            lambda x, dims, keepdim, *_: function(x, dims, keepdim), _resolve_logical, empty_is_all=False
         ),
         kernels=reduction_kernels(name),
         aten=[AtenOp(name=name + overload, arguments=IN_ORDER) for overload in ("", ".dim", ".dims")],
-        samples=samples.TRUTH,
+        samples=samples.LOGICAL,
         error_samples=samples.BAD_DIMS,
         benchmarks=[replace(benchmark, dtype=torch.bool) for benchmark in ALONG_ROWS],
-        traffic=reads(0, writes=False),
+        traffic=reduction_traffic(0, writes=False),
         example=along_dim,
     )
 
 
-all = define(_truth_spec("all", _all))
-any = define(_truth_spec("any", _any))
+all = define(_logical_spec("all", _all))
+any = define(_logical_spec("any", _any))
 count_nonzero = define(
     OpSpec(
         name="count_nonzero",
@@ -73,14 +75,14 @@ count_nonzero = define(
         arguments=lambda input, dim=None: staged(input, dim),
         forward=forward_stage(
             lambda x, dims, *_: _count_nonzero(x, dims),
-            lambda input, *_: Reduced(results=(torch.int64,), dtype=input.dtype),
+            lambda input, *_: ReductionInfo(results=(torch.int64,), dtype=input.dtype),
         ),
         kernels=reduction_kernels("count_nonzero"),
         aten=[AtenOp(name="count_nonzero.dim_IntList", arguments=by_position("input", "dim"))],
         samples=samples.COUNT,
         error_samples=samples.BAD_DIMS,
         benchmarks=ALONG_ROWS,
-        traffic=reads(0, writes=False),
+        traffic=reduction_traffic(0, writes=False),
         example=lambda tensor, dim: (tensor, None if dim == -1 else dim),
     )
 )

@@ -1,4 +1,4 @@
-"""amax, max, min, argmax and argmin. A NaN is the extreme, and the first of equals has the position."""
+"""amax, max, min, argmax and argmin. NaN propagates, and a tie gives the first index."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -13,12 +13,12 @@ from kernport.specs.reductions.stages import (
     ALONG_ROWS,
     IN_ORDER,
     Dims,
-    Reduced,
+    ReductionInfo,
     along_dim,
     backward_stage,
     forward_stage,
-    reads,
     reduction_kernels,
+    reduction_traffic,
     staged,
 )
 from kernport.specs.walks import IRREGULAR, Staged
@@ -67,22 +67,22 @@ def _extreme_arguments(input: Tensor, dim: Any = None, keepdim: bool = False) ->
     return IRREGULAR if dim is None and keepdim else _one_dim(input, dim, keepdim)
 
 
-def _settle_amax(input: Tensor, *_: Any) -> Reduced:
-    return Reduced(results=(input.dtype,), dtype=input.dtype)
+def _resolve_amax(input: Tensor, *_: Any) -> ReductionInfo:
+    return ReductionInfo(results=(input.dtype,), dtype=input.dtype)
 
 
-def _settle_extreme(input: Tensor, dims: Any, *_: Any) -> Reduced:
+def _resolve_extreme(input: Tensor, dims: Any, *_: Any) -> ReductionInfo:
     indices = torch.int64 if dims else None
-    return Reduced(results=(input.dtype, indices), dtype=input.dtype, has_positions=bool(dims))
+    return ReductionInfo(results=(input.dtype, indices), dtype=input.dtype, has_indices=bool(dims))
 
 
-def _settle_position(input: Tensor, *_: Any) -> Reduced | str:
+def _resolve_arg(input: Tensor, *_: Any) -> ReductionInfo | str:
     if input.dtype == torch.bool:
         return IRREGULAR
-    return Reduced(results=(torch.int64,), dtype=input.dtype, has_positions=True)
+    return ReductionInfo(results=(torch.int64,), dtype=input.dtype, has_indices=True)
 
 
-def shared_among(ties: Tensor, upstream: Tensor, dims: Sequence[int]) -> Tensor:
+def split_among_ties(ties: Tensor, upstream: Tensor, dims: Sequence[int]) -> Tensor:
     return upstream / ties.sum(list(dims), keepdim=True) * ties
 
 
@@ -90,7 +90,7 @@ def _extreme_gradient(
     upstream: Tensor, _: Any, input: Tensor | None, result: Tensor, shape: Any, dims: Sequence[int], __: float
 ) -> Tensor:
     if input is not None:
-        return shared_among((input == result) | input.isnan(), upstream, dims)
+        return split_among_ties((input == result) | input.isnan(), upstream, dims)
     return upstream.new_zeros(shape).scatter(dims[0], result, upstream) if dims else upstream
 
 
@@ -104,39 +104,39 @@ def _extreme_spec(name: str, reference: Callable[P, Any]) -> OpSpec[P, Any]:
         name=name,
         reference=reference,
         arguments=_extreme_arguments,
-        forward=forward_stage(forward, _settle_extreme, returns="(Tensor, Tensor?)"),
+        forward=forward_stage(forward, _resolve_extreme, returns="(Tensor, Tensor?)"),
         backward=backward_stage(
             _extreme_gradient,
-            _settle_extreme,
-            lambda input, outputs: (input, outputs[0]) if outputs[1] is None else (None, outputs[1]),
+            _resolve_extreme,
+            lambda input, values, indices: (input, values) if indices is None else (None, indices),
             two_results=True,
         ),
         present=lambda outputs, _: outputs[0] if outputs[1] is None else named_tuple(outputs),
         kernels=reduction_kernels(name, backward=True),
         aten=[AtenOp(name=name + overload, arguments=IN_ORDER) for overload in ("", ".dim")],
-        samples=[*samples.POSITIONS, samples.OF_BOOLS],
+        samples=[*samples.ARG_EXTREMES, samples.OF_BOOLS],
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
-        traffic=reads(0),
+        traffic=reduction_traffic(0),
         example=along_dim,
     )
 
 
-def _position_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
+def _arg_spec(name: str, reference: Callable[P, Tensor]) -> OpSpec[P, Tensor]:
     function = getattr(torch, name)
     return OpSpec(
         name=name,
         reference=reference,
         arguments=_one_dim,
         forward=forward_stage(
-            lambda x, dims, keepdim, *_: function(x, dims[0] if dims else None, keepdim), _settle_position
+            lambda x, dims, keepdim, *_: function(x, dims[0] if dims else None, keepdim), _resolve_arg
         ),
         kernels=reduction_kernels(name),
         aten=[AtenOp(name=name, arguments=IN_ORDER)],
-        samples=samples.POSITIONS,
+        samples=samples.ARG_EXTREMES,
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
-        traffic=reads(0, writes=False),
+        traffic=reduction_traffic(0, writes=False),
         example=along_dim,
     )
 
@@ -146,22 +146,22 @@ amax = define(
         name="amax",
         reference=_amax,
         arguments=lambda input, dim=(), keepdim=False: staged(input, dim, keepdim),
-        forward=forward_stage(lambda x, dims, keepdim, *_: _amax(x, dims, keepdim), _settle_amax),
+        forward=forward_stage(lambda x, dims, keepdim, *_: _amax(x, dims, keepdim), _resolve_amax),
         backward=backward_stage(
-            lambda upstream, input, result, shape, dims, _: shared_among(input == result, upstream, dims),
-            _settle_amax,
-            lambda input, outputs: (input, outputs[0]),
+            lambda upstream, input, result, shape, dims, _: split_among_ties(input == result, upstream, dims),
+            _resolve_amax,
+            lambda input, values: (input, values),
         ),
         kernels=reduction_kernels("amax", backward=True),
         aten=[AtenOp(name="amax", arguments=IN_ORDER)],
         samples=samples.AMAX,
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
-        traffic=reads(1),
+        traffic=reduction_traffic(1),
         example=along_dim,
     )
 )
 max = define(_extreme_spec("max", _max))
 min = define(_extreme_spec("min", _min))
-argmax = define(_position_spec("argmax", _argmax))
-argmin = define(_position_spec("argmin", _argmin))
+argmax = define(_arg_spec("argmax", _argmax))
+argmin = define(_arg_spec("argmin", _argmin))

@@ -1,4 +1,4 @@
-"""Calls to the reductions. They share an engine, so sum has every layout, and the others their values."""
+"""Samples. The reductions share their kernels, so sum covers the layouts and the others their values."""
 
 from math import inf, nan
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from kernport.records import MakeTensor
 from kernport.specs.sampling import error, integers, sample, shifted, with_values
 
-# Enough steps for parts, and with loose ends.
+# Long enough for a split reduction, and with an unaligned tail.
 _LONG = 33_001
 
 
-def _raised(make: MakeTensor, *shape: int) -> Tensor:
-    """A lone sum of these is far from 0, so that its error has a scale."""
+def _nonzero_mean(make: MakeTensor, *shape: int) -> Tensor:
+    """Shifted, so that a full sum is far from 0 and its relative error is meaningful."""
     return make(*shape) + 0.5
 
 
@@ -25,7 +25,7 @@ def _special(make: MakeTensor) -> Tensor:
 SUM = [
     sample("rows", lambda make: (make(5, 70), 1)),
     sample("columns, kept", lambda make: (make(37, 24), 0, True)),
-    sample("whole, long", lambda make: (_raised(make, _LONG),)),
+    sample("whole, long", lambda make: (_nonzero_mean(make, _LONG),)),
     sample("long columns", lambda make: (make(4200, 6), 0)),
     sample("rows with loose ends", lambda make: (make(3, 515), -1)),
     sample("three runs of each", lambda make: (make(2, 3, 2, 3, 4, 5), (0, 2, 4))),
@@ -46,7 +46,7 @@ MOE_SUM_ERRORS = [error("a matrix", lambda make: (make(4, 8),))]
 MEAN = [
     sample("rows", lambda make: (make(5, 70), 1), upstream="strided"),
     sample("two outer dims, kept", lambda make: (make(5, 7, 12), (0, 1), True)),
-    sample("whole, long", lambda make: (_raised(make, _LONG),)),
+    sample("whole, long", lambda make: (_nonzero_mean(make, _LONG),)),
     sample("no terms", lambda make: (make(2, 0), 1)),
 ]
 PROD = [
@@ -55,7 +55,7 @@ PROD = [
     sample("whole, long", lambda make: (with_values(make(_LONG).sign(), (0, 3), (9000, 0.5), (-1, 1.5)),)),
     sample("int32", lambda make: (integers(make, torch.int32, 4, 30) | 1, 1)),
 ]
-TRUTH = [
+LOGICAL = [
     sample("bool rows", lambda make: (with_values(make(6, 48) > 0, (0, False), (1, True)), 1)),
     sample(
         "columns, kept",
@@ -71,7 +71,7 @@ COUNT = [
     sample("int64 columns", lambda make: (integers(make, torch.int64, 30, 8) << 32, 0)),
     sample("whole, long", lambda make: (make(_LONG).relu(),)),
 ]
-POSITIONS = [
+ARG_EXTREMES = [
     sample("ties", lambda make: (make(5, 70).clamp(-1, 1), 1)),
     sample("columns, kept", lambda make: (make(37, 24).clamp(-2, 2), 0, True)),
     sample("long, with ties", lambda make: (make(_LONG).clamp(-7, 7), 0)),
@@ -90,7 +90,7 @@ AMAX = [
 VAR_MEAN = [
     sample("rows", lambda make: (make(5, 70), 1)),
     sample("columns, no correction", lambda make: (make(37, 24), 0, {"correction": 0, "keepdim": True})),
-    sample("whole, long", lambda make: (_raised(make, _LONG),)),
+    sample("whole, long", lambda make: (_nonzero_mean(make, _LONG),)),
     sample("channels", lambda make: (make(3, 10, 4, 5), (0, 2, 3), False)),
 ]
 VECTOR_NORM = [

@@ -1,7 +1,8 @@
-"""The stages that every reduction has.
+"""The forward and backward stages that all reductions share.
 
-A forward takes `(input, dims, keepdim, dtype, parameter)`, where no `dims` means all of them. In its problem,
-the walk's rows are the results and its columns their terms.
+A forward takes `(input, dims, keepdim, dtype, parameter)`, where no `dims` means all of them, and `parameter`
+is a norm's order or a variance's correction. In its problem, the walk's rows are the kept dims and its
+columns the reduced ones.
 """
 
 import math
@@ -35,32 +36,32 @@ from kernport.specs.walks import (
     Layouts,
     Staged,
     as_integer,
+    broadcast_strides,
     by_position,
     refused,
-    strides_in,
-    walking_problem,
+    walk_problem,
 )
 
 Dims = int | tuple[int, ...] | list[int] | None
-_MOST_DIMS = 64  # PyTorch's
+_MAX_DIMS = 64  # PyTorch's
 ALONG_ROWS = [Benchmark(shape=SQUARE)]
 IN_ORDER = by_position("input", "dim", "keepdim")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduced:
-    """What an op makes of one call."""
+class ReductionInfo:
+    """An op's dtypes and scalars for one call."""
 
     results: tuple[torch.dtype | None, ...]
     dtype: torch.dtype
-    """Of the terms."""
+    """The dtype that the elements are cast to."""
     order: float = 0.0
     scale: float = 1.0
-    has_positions: bool = False
+    has_indices: bool = False
 
 
-Settle = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], Reduced | str]
-"""From the input, `dims`, the count of terms, `dtype` and the parameter; or why no kernel takes it."""
+Resolve = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], ReductionInfo | str]
+"""From the input, `dims`, the reduction's length, `dtype` and the parameter; or why no kernel accepts it."""
 
 
 def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parameter: float = 0.0) -> Staged:
@@ -81,17 +82,17 @@ def reduced_dims(ndim: int, dims: Sequence[int] | None) -> list[int]:
     return [wrap_dim(dim, ndim) for dim in dims] if dims and ndim else list(range(ndim))
 
 
-def count_terms(shape: Sequence[int], reduced: Sequence[int]) -> int:
+def reduction_length(shape: Sequence[int], reduced: Sequence[int]) -> int:
     return math.prod([shape[dim] for dim in reduced])
 
 
-def with_dims_kept(result: Tensor, shape: Sequence[int], dims: Sequence[int] | None) -> Tensor:
+def with_keepdim(result: Tensor, shape: Sequence[int], dims: Sequence[int] | None) -> Tensor:
     reduced = reduced_dims(len(shape), dims)
     return result.reshape([1 if dim in reduced else size for dim, size in enumerate(shape)])
 
 
 def forward_stage(
-    reference: Callable[..., Any], settle: Settle, *, returns: str = "Tensor", empty_is_all: bool = True
+    reference: Callable[..., Any], resolve: Resolve, *, returns: str = "Tensor", empty_is_all: bool = True
 ) -> Stage:
     """`empty_is_all` is whether an empty list of dims reduces all of them, or none."""
 
@@ -104,19 +105,19 @@ def forward_stage(
     return Stage(
         schema=f"(Tensor input, int[]? dims, bool keepdim, ScalarType? dtype, float parameter) -> {returns}",
         reference=contiguous,
-        describe=partial(_describe, reference, settle, empty_is_all),
+        describe=partial(_describe, reference, resolve, empty_is_all),
     )
 
 
 def _describe(
-    reference: Callable[..., Any], settle: Settle, empty_is_all: bool, input: Tensor, *options: Any
+    reference: Callable[..., Any], resolve: Resolve, empty_is_all: bool, input: Tensor, *options: Any
 ) -> Problem | str:
     dims, keepdim, dtype, parameter = options
     is_repeated = len({wrap_dim(dim, input.dim()) for dim in dims or ()}) < len(dims or ())
-    if is_repeated or input.dim() > _MOST_DIMS:
+    if is_repeated or input.dim() > _MAX_DIMS:
         return refused(reference, input, *options)
     reduced = reduced_dims(input.dim(), dims) if dims != () or empty_is_all else []
-    found = settle(input, dims, count_terms(input.shape, reduced), dtype, parameter)
+    found = resolve(input, dims, reduction_length(input.shape, reduced), dtype, parameter)
     if isinstance(found, str):
         return refused(reference, input, *options) if found == IRREGULAR else found
     if found.dtype not in REAL_DTYPES:
@@ -126,22 +127,26 @@ def _describe(
     ]
     results = [TensorInfo.dense(shape, result) if result else None for result in found.results]
     outputs = dict(zip(("y", "second", "third"), results, strict=False))
-    return walking_problem({"x": input}, outputs, partial(_scalars, input.shape, reduced, found, ("x",)))
+    return walk_problem({"x": input}, outputs, partial(_scalars, input.shape, reduced, found, ("x",)))
 
 
 def _scalars(
-    shape: Sequence[int], reduced: Sequence[int], found: Reduced, operands: Sequence[str], layouts: Layouts
+    shape: Sequence[int],
+    reduced: Sequence[int],
+    found: ReductionInfo,
+    operands: Sequence[str],
+    layouts: Layouts,
 ) -> dict[str, Any]:
-    strides = {name: strides_in(layouts, name, shape) for name in operands}
+    strides = {name: broadcast_strides(layouts, name, shape) for name in operands}
     axes = axes_of(shape, **{"x": strides[operands[0]], **strides})
-    terms = [axes[dim] for dim in sorted(reduced)]
-    if not found.has_positions:  # any order will do, so follow memory
-        terms.sort(key=lambda axis: -(axis.strides["x"] or math.inf))
+    reduced_axes = [axes[dim] for dim in sorted(reduced)]
+    if not found.has_indices:  # the order is free, so follow memory
+        reduced_axes.sort(key=lambda axis: -(axis.strides["x"] or math.inf))
     kept = [axis for dim, axis in enumerate(axes) if dim not in reduced]
     first = layouts[operands[0]]
     assert first
     return {
-        "walk": Walk(rows=merged(kept), cols=merged(terms)),
+        "walk": Walk(rows=merged(kept), cols=merged(reduced_axes)),
         "itemsize": first.dtype.itemsize,
         "dtype": found.dtype,
         "order": found.order,
@@ -151,12 +156,12 @@ def _scalars(
 
 def backward_stage(
     formula: Callable[..., Tensor],
-    settle: Settle,
-    keep: Callable[[Tensor, Tensors], tuple[Tensor | None, Tensor | None]],
+    resolve: Resolve,
+    keep: Callable[..., tuple[Tensor | None, Tensor | None]],
     *,
     two_results: bool = False,
 ) -> Backward:
-    """`keep` picks the input and one of the outputs to save, or None for either.
+    """`keep` gets the input and each output, and picks the input and one output to save, or None for either.
 
     `formula` takes the upstream gradients and those two, all with the input's rank, then the input's shape,
     the reduced dims and the parameter.
@@ -165,13 +170,13 @@ def backward_stage(
     def save(
         tensors: Tensors, options: Options, outputs: Tensors, needs_grad: Any
     ) -> tuple[Tensors, Options]:
-        input = tensors[0]
-        return keep(input, outputs), (tuple(input.shape), input.dtype, options[0], options[3])
+        (input,), (dims, _, _, parameter) = tensors, options
+        return keep(input, *outputs), (tuple(input.shape), input.dtype, dims, parameter)
 
     def reference(*arguments: Any) -> Tensor:
         *upstream, input, result, shape, dtype, dims, parameter = arguments
         *upstream, result = [
-            None if tensor is None else with_dims_kept(tensor, shape, dims) for tensor in (*upstream, result)
+            None if tensor is None else with_keepdim(tensor, shape, dims) for tensor in (*upstream, result)
         ]
         gradient = formula(*upstream, input, result, shape, reduced_dims(len(shape), dims), parameter)
         return gradient.to(dtype).expand(shape).clone(memory_format=torch.contiguous_format)
@@ -179,13 +184,13 @@ def backward_stage(
     def describe(*arguments: Any) -> Problem | str:
         *upstream, input, result, shape, dtype, dims, parameter = arguments
         like, reduced = torch.empty(shape, dtype=dtype, device="meta"), reduced_dims(len(shape), dims)
-        found = settle(like, dims, count_terms(shape, reduced), upstream[0].dtype, parameter)
+        found = resolve(like, dims, reduction_length(shape, reduced), upstream[0].dtype, parameter)
         if isinstance(found, str):
             return found
         inputs = dict(zip(("dy", "dsecond"), upstream, strict=False)) | {"x": input, "y": result}
         operands = ("dx",) if input is None else ("x", "dx")
         scalars = partial(_scalars, shape, reduced, found, operands)
-        return walking_problem(
+        return walk_problem(
             inputs, {"dx": TensorInfo.dense(shape, dtype)}, scalars, flat=("dy", "dsecond", "y")
         )
 
@@ -202,12 +207,12 @@ def backward_stage(
 def reduction_kernels(
     op: str, dtypes: tuple[torch.dtype, ...] = REAL_DTYPES, *, backward: bool = False
 ) -> list[Kernel]:
-    """`backward` adds the backward's."""
+    """`backward` adds the backward's kernel."""
     code = "kernport.kernels.reductions"
     schedules: dict[str, Any] = {
         name: f"{code}.schedules:{name.title()}" for name in ("split", "inner", "outer")
     }
-    spread = kernel_family(op, stages="backward", spread=f"{code}.gradients:Spread")
+    spread = kernel_family(op, stages="backward", spread=f"{code}.backward:Spread")
     return kernel_family(op, stages="forward", dtypes=dtypes, **schedules) + spread * backward
 
 
@@ -215,6 +220,6 @@ def along_dim(tensor: Tensor, dim: int) -> tuple[Any, ...]:
     return tensor, dim
 
 
-def reads(passes: int, *, writes: bool = True) -> Callable[..., tuple[int, int]]:
-    """The traffic of a reduction whose backward reads the input so often. The results are left out."""
+def reduction_traffic(passes: int, *, writes: bool = True) -> Callable[..., tuple[int, int]]:
+    """The traffic of a reduction whose backward reads the input `passes` times. The outputs are left out."""
     return lambda input, *_: (input.nbytes, (passes + writes) * input.nbytes)

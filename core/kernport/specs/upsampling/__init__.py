@@ -1,1 +1,1 @@
-"""Image resizing."""
+"""Image resampling."""

@@ -1,7 +1,7 @@
-"""The scalars of a resizing op's problem: the float32 scales with which PyTorch finds a pixel's sources.
+"""A resampling problem's scalars: the float32 scales with which PyTorch maps outputs to inputs.
 
-Its CPU and GPU kernels have special cases of their own, and each direction has others. A device's `Runtime`
-says which it follows. `scales` are inputs per output, for the height and the width; the given ones
+Its CPU and GPU kernels have different special cases, and so do forward and backward. A device's `Runtime`
+says which it follows. `scales` are inputs per output, for the height and the width; the user's `given` ones
 are outputs per input.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor, channels_last
 
 Scale = float | None
 
-# Up to this height plus width, the CPU's nearest forward is its channels-last kernel, whatever the layout.
+# Up to this height plus width, the CPU's nearest forward uses its channels-last kernel for any layout.
 _CPU_SMALL_RESULT = 128
 # A filter this narrow sees one pixel, and so leaves a dim as it is.
 _ONE_PIXEL = 0.5
@@ -31,8 +31,8 @@ def nearest(on_gpu: bool, input: Tensor, size: Sequence[int], *given: Scale) -> 
     if on_gpu:
         exact: tuple[int, ...] = (1,)
     else:
-        is_permuted = input.size(1) > 3 and input.is_contiguous(memory_format=channels_last)
-        exact = (1, 2) if is_permuted or sum(size) <= _CPU_SMALL_RESULT else ()
+        is_channels_last = input.size(1) > 3 and input.is_contiguous(memory_format=channels_last)
+        exact = (1, 2) if is_channels_last or sum(size) <= _CPU_SMALL_RESULT else ()
     return {"scales": _nearest_scales(input.shape[2:], size, given, exact)}
 
 
@@ -47,7 +47,7 @@ def _nearest_scales(
 
 
 def nearest_backward(on_gpu: bool, upstream: Tensor, size: Sequence[int], *given: Scale) -> dict[str, Any]:
-    """The CPU retraces its forward. The GPU rounds anew with the inverse scale, at times to another pixel."""
+    """The CPU's is the exact adjoint. The GPU rounds with the inverse scale, at times to another pixel."""
     outputs = tuple(upstream.shape[2:])
     scales = _nearest_scales(size, outputs, given, (1, 2))
     inverses = [
@@ -61,7 +61,7 @@ def nearest_backward(on_gpu: bool, upstream: Tensor, size: Sequence[int], *given
 def _filter_scalars(
     inputs: Sequence[int], outputs: Sequence[int], kept: Sequence[bool], align_corners: bool, *given: Scale
 ) -> dict[str, Any]:
-    """`supports` are how many inputs the filter reaches to either side."""
+    """`supports` are the filter's radii, in input pixels."""
     scales = []
     for n_inputs, n_outputs, is_kept, scale in zip(inputs, outputs, kept, given, strict=True):
         if is_kept:

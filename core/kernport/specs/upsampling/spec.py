@@ -31,7 +31,7 @@ from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, ref
 P = ParamSpec("P")
 FindScalars = Callable[..., dict[str, Any]]
 
-_HALVES = torch.float16, torch.bfloat16
+_HALF_DTYPES = torch.float16, torch.bfloat16
 
 
 def _aten(name: str, *arguments: Any) -> Tensor:
@@ -58,11 +58,11 @@ def _upsample_bicubic2d_aa(
 ) -> Tensor:
     """An [N, C, H, W] input at another height and width, as `F.interpolate(mode="bicubic", antialias=True)`.
 
-    A scale, in outputs per input, takes the place of the sizes' ratio. Half types work on the CPU too.
+    A scale, in outputs per input, takes the place of the sizes' ratio. fp16 and bf16 work on the CPU too.
     """
     if isinstance(input, Tensor) and input.numel() == 0:  # PyTorch's CUDA kernel fails to launch on none
         return _upsample_nearest2d(input, output_size)
-    if isinstance(input, Tensor) and input.is_cpu and input.dtype in _HALVES:
+    if isinstance(input, Tensor) and input.is_cpu and input.dtype in _HALF_DTYPES:
         wide = _upsample_bicubic2d_aa(input.float(), output_size, align_corners, scales_h, scales_w)
         return wide.to(input.dtype)
     return _aten("_upsample_bicubic2d_aa", input, output_size, align_corners, scales_h, scales_w)
@@ -113,7 +113,7 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return bool(suggest_memory_format(tensor) == torch.channels_last)
 
 
-def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
+def _in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     """Without `memory_format`, which vmap refuses."""
     return tensor.movedim(1, 3).contiguous().movedim(3, 1) if channels_last else tensor.contiguous()
 
@@ -121,7 +121,7 @@ def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
 def _forward(
     resize: Callable[..., Tensor], input: Tensor, size: Sequence[int], dtype: torch.dtype, *others: Any
 ) -> Tensor:
-    return _laid_out(resize(input.to(dtype), size, *others).to(dtype), _is_channels_last(input))
+    return _in_layout(resize(input.to(dtype), size, *others).to(dtype), _is_channels_last(input))
 
 
 def _backward(
@@ -132,15 +132,15 @@ def _backward(
     elif upstream.is_meta:  # PyTorch's bicubic takes no symbolic sizes here
         gradient = upstream.new_empty(shape)
     else:
-        wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALVES else upstream
+        wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALF_DTYPES else upstream
         gradient = _aten(transpose, wide, upstream.shape[2:], shape, *others)
-    return _laid_out(gradient.to(dtype), permutes and _is_channels_last(upstream))
+    return _in_layout(gradient.to(dtype), permutes and _is_channels_last(upstream))
 
 
 def _save(always_permutes: bool, tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
     """With `permutes`, the gradient is channels-last if the upstream one is."""
-    (input,) = tensors
-    return (), (tuple(input.shape), input.dtype, always_permutes or _is_channels_last(input), *options[2:])
+    (input,), (_size, _dtype, *others) = tensors, options
+    return (), (tuple(input.shape), input.dtype, always_permutes or _is_channels_last(input), *others)
 
 
 def _problem(
@@ -149,7 +149,8 @@ def _problem(
 ) -> Problem | str:  # fmt: skip
     if max(*size, *source.shape[2:]) >= 2**30:
         return "a side is too long for 32-bit indices"
-    if any(scale and scale > 0 and not 2**-30 < scale < 2**30 for scale in others[-2:]):
+    *_, scales_h, scales_w = others
+    if any(scale and scale > 0 and not 2**-30 < scale < 2**30 for scale in (scales_h, scales_w)):
         return IRREGULAR
     result = TensorInfo.dense((*source.shape[:2], *size), dtype, (0, 2, 3, 1) if channels_last else range(4))
     scalars = find_scalars(has_gpu_kernels(source.device), source, tuple(size), *others)
@@ -157,7 +158,7 @@ def _problem(
         sizes=dict(zip(("images", "channels", "height", "width"), result.shape, strict=True)),
         tensors=dict(zip(names, (TensorInfo.of(source), result), strict=True)),
         outputs=(result,),
-        # One channel lies alike in both layouts.
+        # With one channel, the two layouts are the same.
         scalars={**scalars, "channels_last": channels_last and source.size(1) > 1},
     )
 
@@ -179,8 +180,8 @@ def _describe_backward(
     return _problem(("dy", "dx"), find_scalars, upstream, shape[2:], dtype, channels_last, others)
 
 
-def _by_factors(input: Tensor, size: Any, factors: Any) -> Sequence[int] | None:
-    """The size that an overload `vec` asks for. None where PyTorch would raise."""
+def _output_size(input: Tensor, size: Any, factors: Any) -> Sequence[int] | None:
+    """The size that the `vec` overload asks for. None where PyTorch would raise."""
     if input.dim() != 4 or (size is None) == (factors is None) or len(size or factors or ()) != 2:
         return None
     if factors and not all(0 < factor < 2**30 for factor in factors):
@@ -193,14 +194,16 @@ def _aten_ops(name: str, flags: Sequence[str], elements_per_core: int) -> list[A
     named = by_position("input", "output_size", *flags, "scales_h", "scales_w")
 
     def from_vec(input: Tensor, size: Any, *others: Any) -> dict[str, Any] | None:
-        size = _by_factors(input, size, others[-1])
-        return size and named(input, size, *others[:-1], *(others[-1] or ()))
+        *flag_values, factors = others
+        size = _output_size(input, size, factors)
+        return size and named(input, size, *flag_values, *(factors or ()))
 
     def work(input: Tensor, size: Sequence[int] | None, *_: Any, **__: Any) -> tuple[torch.device, int]:
         return input.device, max(input.numel(), math.prod([*input.shape[:2], *size]) if size else 0)
 
     def work_of_vec(input: Tensor, size: Any, *others: Any) -> tuple[torch.device, int]:
-        return work(input, _by_factors(input, size, others[-1]))
+        *_, factors = others
+        return work(input, _output_size(input, size, factors))
 
     return [
         AtenOp(name=f"{name}.vec", arguments=from_vec, work=work_of_vec, elements_per_core=elements_per_core),
@@ -211,9 +214,9 @@ def _aten_ops(name: str, flags: Sequence[str], elements_per_core: int) -> list[A
 def _example(
     tensor: Tensor, dim: int, size: int | None = None, channels_last: bool = False
 ) -> tuple[Any, ...]:
-    """Twice the size, unless a square's is named. Missing dims are the first."""
+    """Doubles the size, unless `size` names a square. Missing dims are added in front."""
     images = tensor[(None,) * (4 - tensor.dim())]
-    images = _laid_out(images, channels_last).detach().requires_grad_(tensor.requires_grad)
+    images = _in_layout(images, channels_last).detach().requires_grad_(tensor.requires_grad)
     return images, (size, size) if size else (2 * images.size(2), 2 * images.size(3))
 
 
@@ -224,9 +227,9 @@ def _traffic(input: Tensor, output_size: Sequence[int], *_: Any) -> tuple[int, i
 
 def _spec(
     name: str, aten_name: str, reference: Callable[P, Tensor], flags: Sequence[str],
-    find_scalars: Sequence[FindScalars], *, always_permutes: bool, elements_per_core: int, **fields: Any,
+    forward_scalars: FindScalars, backward_scalars: FindScalars,
+    *, always_permutes: bool, elements_per_core: int, **fields: Any,
 ) -> OpSpec[P, Tensor]:  # fmt: skip
-    """`find_scalars` are the forward's and the backward's."""
     others = ", ".join([*(f"bool {flag}" for flag in flags), "float? scales_h", "float? scales_w"])
     return OpSpec(
         name=name,
@@ -234,12 +237,12 @@ def _spec(
         forward=Stage(
             schema=f"(Tensor input, SymInt[] size, ScalarType dtype, {others}) -> Tensor",
             reference=partial(_forward, reference),
-            describe=partial(_describe, reference, find_scalars[0]),
+            describe=partial(_describe, reference, forward_scalars),
         ),
         backward=Backward(
             schema=f"(Tensor upstream, SymInt[] shape, ScalarType dtype, bool permutes, {others}) -> Tensor",
             reference=partial(_backward, f"{aten_name}_backward"),
-            describe=partial(_describe_backward, find_scalars[1]),
+            describe=partial(_describe_backward, backward_scalars),
             save=partial(_save, always_permutes),
         ),
         aten=_aten_ops(aten_name, flags, elements_per_core),
@@ -259,7 +262,8 @@ upsample_nearest2d = define(
         "upsample_nearest2d",
         _upsample_nearest2d,
         (),
-        (pixel_scales.nearest, pixel_scales.nearest_backward),
+        pixel_scales.nearest,
+        pixel_scales.nearest_backward,
         always_permutes=True,
         elements_per_core=125_000,
         arguments=_nearest_arguments,
@@ -289,7 +293,8 @@ upsample_bicubic2d_aa = define(
         "_upsample_bicubic2d_aa",
         _upsample_bicubic2d_aa,
         ["align_corners"],
-        (pixel_scales.bicubic, pixel_scales.bicubic_backward),
+        pixel_scales.bicubic,
+        pixel_scales.bicubic_backward,
         always_permutes=False,
         elements_per_core=16_000,  # each costs PyTorch's kernel far more than a copy
         arguments=_bicubic_arguments,

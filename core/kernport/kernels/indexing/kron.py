@@ -1,5 +1,8 @@
-"""kron. A program holds a tile of one factor, spread over the result's columns, and multiplies it by several
-rows of the other. So it gathers far fewer elements than it writes."""
+"""The Kronecker product.
+
+A program holds a tile of one factor, expanded to the output's columns, and multiplies it by several rows of
+the other. So it gathers far fewer elements than it writes.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,15 +14,15 @@ from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
-    Walking,
+    WalkSchedule,
     load_operand,
-    offsets_of,
-    shape_tile,
     side_offsets,
     store_tile,
-    strides_of,
+    stride_arguments,
+    strided_offsets,
     tile_columns,
     tile_rows,
+    tile_shape,
     walk_arguments,
     walk_grid,
     widen,
@@ -29,42 +32,42 @@ from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div
 
 
-@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_held_tiles", "n_laps", "laps_per_tile"])
-def multiply_tiles(
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_held_tiles", "n_steps", "steps_per_tile"])
+def kron(
     held_ptr: tl.tensor, other_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor,
-    n_held_tiles: tl.tensor, n_laps: tl.tensor, laps_per_tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
-    rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
-    laps0: tl.tensor, laps1: tl.tensor,
+    n_held_tiles: tl.tensor, n_steps: tl.tensor, steps_per_tile: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor,
+    cols1: tl.tensor, steps0: tl.tensor, steps1: tl.tensor,
     held_r0: tl.tensor, held_r1: tl.tensor, held_r2: tl.tensor, held_c0: tl.tensor, held_c1: tl.tensor,
     other_r0: tl.tensor, other_r1: tl.tensor, other_r2: tl.tensor, other_c0: tl.tensor, other_c1: tl.tensor,
     y_r0: tl.tensor, y_r1: tl.tensor, y_r2: tl.tensor,
-    lap_r0: tl.tensor, lap_r1: tl.tensor, lap_r2: tl.tensor,
+    step_r0: tl.tensor, step_r1: tl.tensor, step_r2: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A lap is a row of the other factor, and `lap_r0` and so on are the result's strides along those."""
+    """A step is one row of the other factor. `step_r0` to `step_r2` are y's strides along those rows."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        first_lap, tile = tile // n_held_tiles * laps_per_tile, tile % n_held_tiles
+        first_step, tile = tile // n_held_tiles * steps_per_tile, tile % n_held_tiles
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
-        at = offsets_of(
+        offsets = strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1, held_r0, held_r1, held_r2, held_c0, held_c1, None, 1
         )
-        held = widen(load_operand(held_ptr + at, row_mask, col_mask, held_r0, held_c0, ""))
-        others = other_ptr + offsets_of(
+        held = widen(load_operand(held_ptr + offsets, row_mask, col_mask, held_r0, held_c0, ""))
+        others = other_ptr + strided_offsets(
             rows, cols, None, None, cols0, cols1, None, None, None, other_c0, other_c1, None, 1
         )
-        targets = y_ptr + offsets_of(
+        targets = y_ptr + strided_offsets(
             rows, cols, rows0, rows1, None, None, y_r0, y_r1, y_r2, 1, None, None, VECTOR
         )
-        for count in range(tl.minimum(laps_per_tile, n_laps - first_lap)):
+        for i in range(tl.minimum(steps_per_tile, n_steps - first_step)):
             source, target = others, targets
             if other_r0 is not None:
-                source += side_offsets(first_lap + count, laps0, laps1, other_r0, other_r1, other_r2, 1)
-            if lap_r0 is not None:
+                source += side_offsets(first_step + i, steps0, steps1, other_r0, other_r1, other_r2, 1)
+            if step_r0 is not None:
                 target += known_multiple(
-                    side_offsets(first_lap + count, laps0, laps1, lap_r0, lap_r1, lap_r2, 1), VECTOR
+                    side_offsets(first_step + i, steps0, steps1, step_r0, step_r1, step_r2, 1), VECTOR
                 )
             store_tile(
                 target,
@@ -74,13 +77,13 @@ def multiply_tiles(
             )
 
 
-class Product(Walking):
-    config_keys = Walking.config_keys | {"RUN": ConfigKey(), "LAPS": ConfigKey()}
+class Product(WalkSchedule):
+    config_keys = WalkSchedule.config_keys | {"RUN": ConfigKey(), "LAPS": ConfigKey()}
 
-    def elements(self, launch: Launch) -> int:
+    def default_block(self, launch: Launch) -> int:
         return 4096
 
-    def element_bytes(self, launch: Launch) -> int:
+    def intermediate_bytes(self, launch: Launch) -> int:
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
@@ -89,24 +92,24 @@ class Product(Walking):
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         columns = config.meta["RUN"] // launch.tensor("y").dtype.itemsize
         walk, elements = self.walk(launch), config.meta["BLOCK"]
-        return shape_tile(launch, walk, elements, max(columns, elements // walk.n_rows))
+        return tile_shape(launch, walk, elements, max(columns, elements // walk.n_rows))
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        walk, laps, held = self.walk(launch), launch.scalars["laps"], launch.scalars["held"]
+        walk, steps, held = self.walk(launch), launch.scalars["laps"], launch.scalars["held"]
         other = "b" if held == "a" else "a"
         _, arguments = walk_grid(launch, config, walk, self.tile(launch, config))
-        n_held_tiles, n_laps = arguments["n_tiles"], laps.n_rows
-        groups = max(ceil_div(n_laps, config.meta["LAPS"]), min(n_laps, launch.profile.cores // n_held_tiles))
-        laps_per_tile = ceil_div(n_laps, groups)
-        grid, loop_args = limited_grid(launch, config, n_held_tiles * ceil_div(n_laps, laps_per_tile))
-        along_laps = walk_arguments(launch, laps, "y")
-        arguments |= walk_arguments(launch, walk, "y") | loop_args | _renamed(along_laps, "rows", "laps")
-        arguments |= _renamed(strides_of(walk, held), held, "held") | _renamed(along_laps, "y", "lap")
-        arguments |= _renamed(strides_of(laps, other), other, "other")
-        arguments |= {"n_held_tiles": n_held_tiles, "n_laps": n_laps, "laps_per_tile": laps_per_tile}
-        multiply = bind(
-            multiply_tiles, grid, [launch.tensors[name] for name in (held, other, "y")], **arguments
+        n_held_tiles, n_steps = arguments["n_tiles"], steps.n_rows
+        groups = max(
+            ceil_div(n_steps, config.meta["LAPS"]), min(n_steps, launch.profile.cores // n_held_tiles)
         )
+        steps_per_tile = ceil_div(n_steps, groups)
+        grid, loop_args = limited_grid(launch, config, n_held_tiles * ceil_div(n_steps, steps_per_tile))
+        along_steps = walk_arguments(launch, steps, "y")
+        arguments |= walk_arguments(launch, walk, "y") | loop_args | _renamed(along_steps, "rows", "steps")
+        arguments |= _renamed(stride_arguments(walk, held), held, "held") | _renamed(along_steps, "y", "step")
+        arguments |= _renamed(stride_arguments(steps, other), other, "other")
+        arguments |= {"n_held_tiles": n_held_tiles, "n_steps": n_steps, "steps_per_tile": steps_per_tile}
+        multiply = bind(kron, grid, [launch.tensors[name] for name in (held, other, "y")], **arguments)
         return multiply if held == "a" else lambda a, b, y: multiply(b, a, y)
 
 

@@ -1,4 +1,4 @@
-"""Moves elements between a tensor that is walked, `values`, and one that is indexed, the `table`."""
+"""Gather and scatter between `values`, which is traversed in order, and `table`, which is indexed."""
 
 import math
 from dataclasses import replace
@@ -9,33 +9,33 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.indexing.copies import bind_copy
-from kernport.kernels.indexing.indices import bind_keys, checked, index_layouts, key_layout
+from kernport.kernels.indexing.indices import bind_keys, check_bounds, index_layouts, key_layout
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
-    Walking,
+    WalkSchedule,
     as_scalar,
     bind_walk,
-    has_vectors,
+    has_vector_loads,
     load_broadcast,
     load_operand,
-    offsets_of,
-    shape_tile,
     store_tile,
+    strided_offsets,
     tile_columns,
     tile_rows,
+    tile_shape,
     walk_arguments,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, axes_of
 from kernport.tuning import ConfigKey
 
-# From here on, sorting the indices costs less than an atomic for each element.
+# From these sizes on, sorting the indices costs less than one atomic per element.
 _SORTED_WIDTH = 32
 _SORTED_ELEMENTS = 2**23
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "bound"])
-def move_tiles(
+def gather_scatter(
     table_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, valid_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     bound: tl.tensor, step: tl.tensor, alpha: tl.tensor,
@@ -46,90 +46,95 @@ def move_tiles(
     index_c0: tl.tensor, index_c1: tl.tensor, index_c2: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
-    MOVE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    MODE: tl.constexpr, WRAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        if table_c0 is not None:  # down the rows first, so that a repeated row is still in the cache
-            down, across = tile % (n_tiles // n_blocks), tile // (n_tiles // n_blocks)
+        if table_c0 is not None:  # rows vary fastest, so that a repeated row is still in the cache
+            row_tile, col_tile = tile % (n_tiles // n_blocks), tile // (n_tiles // n_blocks)
         else:
-            down, across = tile // n_blocks, tile % n_blocks
-        rows, row_mask = tile_rows(down, n_rows, BLOCK_ROWS)
-        cols, col_mask = tile_columns(across, width, BLOCK_N, VECTOR)
-        at = offsets_of(
+            row_tile, col_tile = tile // n_blocks, tile % n_blocks
+        rows, row_mask = tile_rows(row_tile, n_rows, BLOCK_ROWS)
+        cols, col_mask = tile_columns(col_tile, width, BLOCK_N, VECTOR)
+        offsets = strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
-        index = load_operand(index_ptr + at, row_mask, col_mask, index_r0, index_c0, "evict_first")
-        jump = as_scalar(checked(index, bound, valid_ptr, WRAPS, INDEX)) * step
+        index = load_operand(index_ptr + offsets, row_mask, col_mask, index_r0, index_c0, "evict_first")
+        table_offsets = as_scalar(check_bounds(index, bound, valid_ptr, WRAPS, INDEX)) * step
         if index_c0 is None and table_c0 is not None:
-            jump = known_multiple(jump, VECTOR)
-        jump += offsets_of(
+            table_offsets = known_multiple(table_offsets, VECTOR)
+        table_offsets += strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             table_r0, table_r1, table_r2, table_c0, table_c1, table_c2, VECTOR,
         )  # fmt: skip
-        at = offsets_of(
+        offsets = strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
         )  # fmt: skip
-        if MOVE == "take":
+        if MODE == "take":
             store_tile(
-                values_ptr + at, load_broadcast(table_ptr + jump, row_mask, col_mask), row_mask, col_mask
+                values_ptr + offsets,
+                load_broadcast(table_ptr + table_offsets, row_mask, col_mask),
+                row_mask,
+                col_mask,
             )
         else:
             mask = row_mask & col_mask
-            targets = table_ptr + tl.broadcast_to(jump, mask.shape)
-            values = load_operand(values_ptr + at, row_mask, col_mask, values_r0, values_c0, "evict_first")
+            targets = table_ptr + tl.broadcast_to(table_offsets, mask.shape)
+            values = load_operand(
+                values_ptr + offsets, row_mask, col_mask, values_r0, values_c0, "evict_first"
+            )
             values = tl.broadcast_to(values, mask.shape)
-            if MOVE == "put":
+            if MODE == "put":
                 tl.store(targets, values, mask)
             else:
                 tl.atomic_add(targets, values.to(tl.float32) * alpha, mask, sem="relaxed")
 
 
-def _moves_rows(launch: Launch) -> bool:
-    """Whether one index serves all of the walk's columns."""
+def _indexes_rows(launch: Launch) -> bool:
+    """Whether an index selects a whole row of the walk."""
     return not any(axis.strides["index"] for axis in launch.scalars["walk"].cols)
 
 
-class _Moving(Walking):
-    """`RUN` is the most bytes of a row in one tile, where the indices pick among rows."""
+class _GatherScatter(WalkSchedule):
+    """`RUN` caps a tile's width in bytes, where the indices select rows."""
 
-    config_keys = Walking.config_keys | {"RUN": ConfigKey()}
+    config_keys = WalkSchedule.config_keys | {"RUN": ConfigKey()}
 
-    def elements(self, launch: Launch) -> int:
-        return 2048 if _moves_rows(launch) else 4096
+    def default_block(self, launch: Launch) -> int:
+        return 2048 if _indexes_rows(launch) else 4096
 
-    def element_bytes(self, launch: Launch) -> int:
+    def intermediate_bytes(self, launch: Launch) -> int:
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        # What such a strip of the table holds should stay in the cache, until every index has had its turn.
-        run = (512 if _moves_rows(launch) else 64) if has_vectors(launch) else 8192
+        # A column strip of the table this wide should stay in the cache until all indices have used it.
+        run = (512 if _indexes_rows(launch) else 64) if has_vector_loads(launch) else 8192
         return [config.with_meta(RUN=run) for config in super().configs(launch)]
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return shape_tile(launch, self.walk(launch), config.meta["BLOCK"], self._most_columns(launch, config))
+        return tile_shape(launch, self.walk(launch), config.meta["BLOCK"], self._max_columns(launch, config))
 
-    def _most_columns(self, launch: Launch, config: Config) -> int | None:
+    def _max_columns(self, launch: Launch, config: Config) -> int | None:
         picks_rows = any(axis.strides["table"] for axis in self.walk(launch).cols)
         return config.meta["RUN"] // launch.tensor("y").dtype.itemsize if picks_rows else None
 
-    def bind_move(
-        self, launch: Launch, config: Config, bind: Bind, move: str, table: TensorInfo, values: TensorInfo
+    def bind_gather_scatter(
+        self, launch: Launch, config: Config, bind: Bind, mode: str, table: TensorInfo, values: TensorInfo
     ) -> Runner:
         """The runner takes the table, the indices, the values and `valid`."""
         walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
-        aligning = scalars["steps"] if _moves_rows(launch) else []
-        arguments = walk_arguments(launch, walk, "table", "index", "values", also_added=aligning)
-        arguments |= {"MOVE": move, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
+        row_strides = scalars["steps"] if _indexes_rows(launch) else []
+        arguments = walk_arguments(launch, walk, "table", "index", "values", extra_offsets=row_strides)
+        arguments |= {"MODE": mode, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
         is_single = len(indices) == 1
         arguments |= {"bound": scalars["bounds"][0], "step": scalars["steps"][0] if is_single else 1}
         index, valid = (indices[0], launch.tensors["valid"]) if is_single else (key_layout(launch), None)
         layouts = [table, index, values, valid]
-        most_columns = self._most_columns(launch, config)
-        run = bind_walk(launch, config, bind, move_tiles, walk, layouts, arguments, most_columns)
+        max_columns = self._max_columns(launch, config)
+        run = bind_walk(launch, config, bind, gather_scatter, walk, layouts, arguments, max_columns)
         if is_single:
             return lambda table, indices, values, valid: run(table, indices[0], values, valid.fill_(1))
         find_keys = bind_keys(launch, config, bind)
@@ -138,19 +143,26 @@ class _Moving(Walking):
         )
 
 
-class Take(_Moving):
-    def elements(self, launch: Launch) -> int:
-        if has_vectors(launch) and not self.walk(launch).moves_in("table"):
-            return 512  # its reads are all over the table, so a larger tile would find no more in the cache
-        return super().elements(launch)
+class Take(_GatherScatter):
+    """Gather."""
+
+    def default_block(self, launch: Launch) -> int:
+        if has_vector_loads(launch) and not self.walk(launch).moves_in("table"):
+            return 512  # its reads are random, so a larger tile would get no more cache hits
+        return super().default_block(launch)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        take = self.bind_move(launch, config, bind, "take", launch.tensor("x"), launch.tensor("y"))
-        return lambda x, *others: take(x, others[:-2], *others[-2:])
+        take = self.bind_gather_scatter(launch, config, bind, "take", launch.tensor("x"), launch.tensor("y"))
+
+        def run(x: Any, *others: Any) -> None:
+            *indices, y, valid = others
+            take(x, indices, y, valid)
+
+        return run
 
 
-class Put(_Moving):
-    """A copy of x, and then a store or an atomic for each element. Half types add up in a float32 copy."""
+class Put(_GatherScatter):
+    """Scatter: a copy of x, then a store or an atomic per element. fp16 and bf16 add in a float32 copy."""
 
     def cannot(self, launch: Launch) -> str | None:
         scalars, y = launch.scalars, launch.tensor("y")
@@ -176,18 +188,18 @@ class Put(_Moving):
         accumulates = launch.scalars["accumulates"]
         table = replace(y, dtype=torch.float32) if accumulates else y
         copy = bind_copy(launch, config, bind, launch.scalars["copy"], x, table)
-        put = self.bind_move(launch, config, bind, "add" if accumulates else "put", table, source)
-        allocate, narrow = None, None
+        put = self.bind_gather_scatter(launch, config, bind, "add" if accumulates else "put", table, source)
+        allocate, downcast = None, None
         if table != y:
             whole = Walk.over(axes_of([y.span], x=[1], y=[1]))
-            allocate, narrow = bind.allocator(table), bind_copy(launch, config, bind, whole, table, y)
+            allocate, downcast = bind.allocator(table), bind_copy(launch, config, bind, whole, table, y)
 
         def run(x: Any, source: Any, *others: Any) -> None:
             *indices, y, valid = others
             table = allocate() if allocate else y
             copy(x, table)
             put(table, indices, source, valid)
-            if narrow:
-                narrow(table, y)
+            if downcast:
+                downcast(table, y)
 
         return run

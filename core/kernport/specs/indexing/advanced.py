@@ -1,4 +1,4 @@
-"""index and index_put, which take a tensor or None for each leading dim; and nonzero, for their masks."""
+"""Advanced indexing: index and index_put, and nonzero, which turns their masks into indices."""
 
 import math
 from collections.abc import Sequence
@@ -22,17 +22,17 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.indexing import samples
-from kernport.specs.indexing.compacting import compacting_problem
+from kernport.specs.indexing.compaction import compaction_problem
 from kernport.specs.indexing.problems import (
+    GATHER_SCHEDULES,
     INDEX_DTYPES,
-    PUT,
-    TAKE,
+    SCATTER_SCHEDULES,
     Indexing,
+    broadcast_zeros,
     checked_stage,
+    gather_problem,
     random_index,
-    read_problem,
-    write_problem,
-    zeros_as,
+    scatter_problem,
 )
 from kernport.specs.walks import (
     IRREGULAR,
@@ -54,14 +54,14 @@ def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return torch.nonzero(input, as_tuple=as_tuple)  # type: ignore[call-overload]
 
 
-def _is_atens(index: Any) -> bool:
-    """Only Python's subscripts take a list or a lone bool."""
+def _is_aten_index(index: Any) -> bool:
+    """Whether ATen's op accepts it. Only Python's subscripts take a list or a 0-d bool."""
     return isinstance(index, Tensor) and (index.dim() > 0 or index.dtype != torch.bool)
 
 
 def _index(input: Tensor, indices: Indices) -> Tensor:
     """`input[indices]`, where None stands for a whole dim."""
-    if not all(item is None or _is_atens(item) for item in indices):
+    if not all(item is None or _is_aten_index(item) for item in indices):
         return input[tuple(slice(None) if item is None else item for item in indices)]
     selected: Tensor = torch.ops.aten.index.Tensor(input, list(indices))
     return selected
@@ -81,12 +81,12 @@ def _nonzero_arguments(input: Tensor, *, as_tuple: bool = False) -> Staged:
 
 
 def _coordinates(ndim: int, count: int) -> TensorInfo:
-    """As in PyTorch, each dim's coordinates lie together."""
+    """Column-major, as in PyTorch."""
     return TensorInfo(shape=(count, ndim), strides=(1, max(count, 1)), dtype=torch.int64)
 
 
-def _as_positions(input: Any, indices: Any) -> list[Tensor | None] | str:
-    """On the input's device, with each mask as the coordinates of what it marks."""
+def _integer_indices(input: Any, indices: Any) -> list[Tensor | None] | str:
+    """The indices on the input's device, with each mask replaced by its nonzero coordinates."""
     if not (isinstance(input, Tensor) and isinstance(indices, (list, tuple))):
         return IRREGULAR
     found: list[Tensor | None] = []
@@ -108,7 +108,7 @@ def _as_positions(input: Any, indices: Any) -> list[Tensor | None] | str:
 
 
 def _staged(tensors: Tensors, indices: Any, *options: Any) -> Staged:
-    positions = _as_positions(tensors[0], indices)
+    positions = _integer_indices(tensors[0], indices)
     if isinstance(positions, str):
         return positions
     dims = tuple([dim for dim, index in enumerate(positions) if index is not None])
@@ -124,26 +124,27 @@ def _index_put_arguments(input: Tensor, indices: Indices, values: Any, accumulat
         if any(isinstance(index, Tensor) and index.dtype == torch.bool for index in indices):
             return "PyTorch fills through a mask without waiting for the device"
         values = as_scalar_tensor(input, values)
-    # PyTorch's own sum has a fixed order on a GPU too.
+    # PyTorch's accumulation is deterministic on a GPU too.
     return _staged((input, values), indices, accumulate, accumulate or are_deterministic_algorithms_enabled())
 
 
-def _spaced(indices: Sequence[Tensor], dims: Sequence[int]) -> Indices:
+def _with_nones(indices: Sequence[Tensor], dims: Sequence[int]) -> Indices:
     by_dim = dict(zip(dims, indices, strict=True))
     return [by_dim.get(dim) for dim in range(dims[-1] + 1)]
 
 
 def _index_stage(input: Tensor, *others: Any) -> Tensor:
-    return _index(input, _spaced(others[:-1], others[-1]))
+    *indices, dims = others
+    return _index(input, _with_nones(indices, dims))
 
 
 def _index_put_stage(input: Tensor, values: Tensor, *others: Any) -> Tensor:
     *indices, dims, accumulate, _ = others
-    return _index_put(input, _spaced(indices, dims), values, accumulate)
+    return _index_put(input, _with_nones(indices, dims), values, accumulate)
 
 
-def _subscripted(input: Tensor, indices: Sequence[Tensor], dims: Sequence[int]) -> Indexing | None:
-    """The indices' dims replace those that they index if these are adjacent, and else come first."""
+def _advanced_indexing(input: Tensor, indices: Sequence[Tensor], dims: Sequence[int]) -> Indexing | None:
+    """NumPy's rule: the indices' dims replace the indexed dims if those are adjacent, and else come first."""
     common = broadcast_shape(*(index.shape for index in indices))
     if common is None or any(index.dtype not in INDEX_DTYPES for index in indices):
         return None
@@ -162,42 +163,49 @@ def _subscripted(input: Tensor, indices: Sequence[Tensor], dims: Sequence[int]) 
 
 def _describe_index(verify: Any, input: Tensor, *others: Any) -> Any:
     *indices, dims = others
-    if indexing := _subscripted(input, indices, dims):
-        return read_problem(verify, input, indices, indexing)
+    if indexing := _advanced_indexing(input, indices, dims):
+        return gather_problem(verify, input, indices, indexing)
     return refused(_index_stage, input, *others)
 
 
 def _describe_index_put(verify: Any, input: Tensor, values: Tensor, *others: Any) -> Any:
     *indices, dims, accumulates, ordered = others
-    indexing = _subscripted(input, indices, dims)
+    indexing = _advanced_indexing(input, indices, dims)
     if not (
         indexing
         and values.dtype == input.dtype
         and broadcast_shape(values.shape, indexing.shape) == indexing.shape
     ):
         return refused(_index_put_stage, input, values, *others)
-    return write_problem(verify, input, values, indices, indexing, accumulates=accumulates, ordered=ordered)
+    return scatter_problem(verify, input, values, indices, indexing, accumulates=accumulates, ordered=ordered)
 
 
 def _save_index(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    return tensors[1:], (options[0], tensors[0].shape)
+    (input, *indices), (dims,) = tensors, options
+    return tuple(indices), (dims, input.shape)
+
+
+def _save_index_put(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
+    (_input, _values, *indices), (dims, accumulate, _ordered) = tensors, options
+    return tuple(indices), (dims, accumulate)
 
 
 def _index_gradients(call: Any, _: Any, upstream: Tensor, *saved: Any) -> Tensors:
     *indices, dims, shape = saved
-    return (call(index_put, zeros_as(upstream, shape), _spaced(indices, dims), upstream, True),)
+    return (call(index_put, broadcast_zeros(upstream, shape), _with_nones(indices, dims), upstream, True),)
 
 
 def _index_put_gradients(call: Any, needs_grad: Any, upstream: Tensor, *saved: Any) -> Tensors:
     *tensors, dims, accumulate = saved
-    indices, of_input = _spaced(tensors, dims), upstream
-    if needs_grad[0] and not accumulate:
-        of_input = call(index_put, upstream, indices, upstream.new_zeros(()))
-    return of_input, call(index, upstream, indices) if needs_grad[1] else None
+    indices, dinput = _with_nones(tensors, dims), upstream
+    needs_input, needs_values, *_ = needs_grad
+    if needs_input and not accumulate:
+        dinput = call(index_put, upstream, indices, upstream.new_zeros(()))
+    return dinput, call(index, upstream, indices) if needs_values else None
 
 
 def _from_aten(input: Tensor, indices: Indices, *others: Any) -> dict[str, Any] | None:
-    """PyTorch turns a mask into positions, with `nonzero`."""
+    """A call with a mask is left to PyTorch, which turns it into indices with `nonzero`."""
     if any(index is not None and index.dtype == torch.bool for index in indices):
         return None
     return by_position("input", "indices", "values", "accumulate")(input, indices, *others)
@@ -222,7 +230,7 @@ nonzero = define(
         forward=Stage(
             schema="(Tensor input, bool as_tuple) -> Tensor",
             reference=lambda input, _: torch.nonzero(input),
-            describe=lambda input, _: compacting_problem(
+            describe=lambda input, _: compaction_problem(
                 {"mask": input}, input.shape, partial(_coordinates, input.dim())
             ),
             traceable=False,
@@ -248,7 +256,7 @@ index = define(
         forward=checked_stage("(Tensor input, Tensor[] indices, int[] dims)", _index_stage, _describe_index),
         formula=Formula(save=_save_index, gradients=_index_gradients),
         results=1,
-        kernels=kernel_family("index", stages="forward", dtypes=REAL_DTYPES, **TAKE),
+        kernels=kernel_family("index", stages="forward", dtypes=REAL_DTYPES, **GATHER_SCHEDULES),
         aten=[
             AtenOp(
                 name="index.Tensor",
@@ -274,11 +282,9 @@ index_put = define(
             _index_put_stage,
             _describe_index_put,
         ),
-        formula=Formula(
-            save=lambda tensors, options, *_: (tensors[2:], options[:2]), gradients=_index_put_gradients
-        ),
+        formula=Formula(save=_save_index_put, gradients=_index_put_gradients),
         results=1,
-        kernels=kernel_family("index_put", stages="forward", dtypes=REAL_DTYPES, **PUT),
+        kernels=kernel_family("index_put", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name="index_put", arguments=_from_aten, same_strides=if_plain("input"))],
         samples=samples.INDEX_PUT,
         error_samples=samples.INDEX_PUT_ERRORS,

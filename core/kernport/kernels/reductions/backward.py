@@ -1,4 +1,4 @@
-"""The backward of every reduction that has a kernel for it: one pass, after any folds that it needs."""
+"""The reductions' backward: one elementwise pass that writes dx, after any reduction that it needs."""
 
 import math
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.reductions.combiners import Combiner, power, split_factor, term_of, unpack_counts
-from kernport.kernels.reductions.layouts import Reading
-from kernport.kernels.reductions.schedules import Reducing
+from kernport.kernels.reductions.combiners import Combiner, apply_map, power, split_factor, unpack_counts
+from kernport.kernels.reductions.schedules import Reduction
+from kernport.kernels.reductions.tiling import AccessPattern
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     bind_walk,
     load_operand,
-    offsets_of,
     store_tile,
+    strided_offsets,
     tail_columns,
     tile_columns,
     tile_rows,
@@ -32,23 +32,23 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _product_of_others(x: tl.tensor, product: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """From the results of `factors`."""
+    """The product of the other elements, from the outputs of `factors`."""
     own, own_zeros, own_infinities = split_factor(x)
     zeros, infinities = unpack_counts(counts)
-    ordinary = tl.where(zeros > own_zeros, 0.0, product / own)
-    return tl.where(infinities > own_infinities, ordinary * float("inf"), ordinary)
+    others = tl.where(zeros > own_zeros, 0.0, product / own)
+    return tl.where(infinities > own_infinities, others * float("inf"), others)
 
 
 @triton.jit
 def _gradient(
-    x: tl.tensor, position: tl.tensor, dy: tl.tensor, a: tl.tensor, b: tl.tensor,
+    x: tl.tensor, index: tl.tensor, dy: tl.tensor, a: tl.tensor, b: tl.tensor,
     order: tl.tensor, scale: tl.tensor, count: tl.tensor, RULE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`a` and `b` have one value for each result, as `_rule` says."""
+    """`a` and `b` have one value per output of the forward. `_rule` says what they are."""
     if RULE == "mean":
         dx = dy / count
     elif RULE == "position":
-        dx = tl.where(position == a, dy, 0.0)
+        dx = tl.where(index == a, dy, 0.0)
     elif RULE == "product":
         dx = dy * _product_of_others(x, a, b)
     elif RULE == "moments":
@@ -60,18 +60,18 @@ def _gradient(
     elif RULE == "length":
         dx = tl.where(a == 0, 0.0, x / a) * dy
     elif RULE == "power":
-        # As in PyTorch, a zero gets a NaN too where its norm's power is no finite number.
-        is_flat = (a == 0) | ((x == 0) & ((a < float("inf")) | ((a == a) & (order > 1.0))))
-        dx = tl.where(is_flat, 0.0, _sign(x) * power(tl.abs(x) / a, order - 1.0) * dy)
-    else:  # the elements that tie share it
-        dx = dy / b.to(tl.float32) * term_of(x, a, RULE).to(tl.float32)
+        # As in PyTorch, a zero also gets a NaN where the power of its norm is not finite.
+        is_zero = (a == 0) | ((x == 0) & ((a < float("inf")) | ((a == a) & (order > 1.0))))
+        dx = tl.where(is_zero, 0.0, _sign(x) * power(tl.abs(x) / a, order - 1.0) * dy)
+    else:  # tied elements share the gradient
+        dx = dy / b.to(tl.float32) * apply_map(x, a, RULE).to(tl.float32)
         if RULE == "magnitude_tie":
             dx *= _sign(x)
     return dx
 
 
 @triton.jit(do_not_specialize=VARY_WITH_SIZE)
-def spread_gradient(
+def reduce_backward(
     dy_ptr: tl.tensor, x_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, dx_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     order: tl.tensor, scale: tl.tensor, count: tl.tensor,
@@ -91,34 +91,35 @@ def spread_gradient(
             else:
                 cols, col_mask = tail_columns(tile % n_blocks, width, VECTOR)
             if AXIS == 1:
-                kept, kept_mask, position = rows, row_mask, cols
+                kept, kept_mask, index = rows, row_mask, cols
             else:
-                kept, kept_mask, position = cols, col_mask, rows
+                kept, kept_mask, index = cols, col_mask, rows
             dy = widen(tl.load(dy_ptr + kept, kept_mask, 0))
             x, a, b = dy, dy, dy
             if x_ptr is not None:
-                at = offsets_of(
+                offsets = strided_offsets(
                     rows, cols, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
                 )
-                x = widen(load_operand(x_ptr + at, row_mask, col_mask, x_r0, x_c0, ""))
+                x = widen(load_operand(x_ptr + offsets, row_mask, col_mask, x_r0, x_c0, ""))
             if a_ptr is not None:
                 a = widen(tl.load(a_ptr + kept, kept_mask, 0))
             if RULE == "position":
                 a = a.to(INDEX)
             if b_ptr is not None:
                 b = widen(tl.load(b_ptr + kept, kept_mask, 0))
-            dx = _gradient(x, position, dy, a, b, order, scale, count, RULE)
-            at = offsets_of(
+            dx = _gradient(x, index, dy, a, b, order, scale, count, RULE)
+            offsets = strided_offsets(
                 rows, cols, rows0, rows1, cols0, cols1, dx_r0, dx_r1, dx_r2, dx_c0, dx_c1, dx_c2, VECTOR
             )
-            store_tile(dx_ptr + at, dx, row_mask, col_mask)
+            store_tile(dx_ptr + offsets, dx, row_mask, col_mask)
 
 
 _Source = str | Combiner | None
-"""One of the call's tensors, or a fold of x. A fold with a second result gives `b` too."""
+"""One of the call's tensors, or a reduction of x. A reduction with two outputs gives both `a` and `b`."""
 
 
 def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
+    """The kernel's `RULE`, and the sources of its `a` and `b`."""
     op, order = launch.kernel.op, launch.scalars["order"]
     if op == "mean":
         return "mean", None, None
@@ -129,7 +130,7 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
     if op == "vector_norm" and order in (0, 1, 2):
         return ("count", "sign", "length")[int(order)], "y", None
     if op == "vector_norm" and not math.isinf(order):
-        # The power would magnify the rounding of a half-precision norm. That of one term is exact.
+        # The power would magnify the rounding of an fp16 or bf16 norm. That of one element is exact.
         is_rounded = launch.tensor("y").dtype.itemsize < 4 and launch.sizes["width"] > 1
         return "power", Combiner("add", "power", "root") if is_rounded else "y", None
     if not launch.tensors["x"]:
@@ -138,51 +139,52 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
     return tie, "y", Combiner("add", tie)
 
 
-class Spread(Reducing):
-    def elements(self, launch: Launch) -> int:
+class Spread(Reduction):
+    def default_block(self, launch: Launch) -> int:
         return 2048
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         walk, scalars = self.walk(launch), launch.scalars
-        rule, *sources = _rule(launch)
-        found = [self._bind_source(launch, config, bind, source) for source in sources]
-        infos, (find_a, find_b) = (
-            [info for layouts, _ in found for info in layouts][:2],
-            [f for _, f in found],
-        )
+        rule, a_source, b_source = _rule(launch)
+        a_layouts, find_a = self._bind_source(launch, config, bind, a_source)
+        b_layouts, find_b = self._bind_source(launch, config, bind, b_source)
+        a_info, b_info, *_ = a_layouts + b_layouts
         arguments = walk_arguments(launch, walk, "x", "dx", peels_tail=True) | {
             "order": float(scalars["order"]) if rule == "power" else 0.0,
             "scale": float(scalars["scale"]),
             "count": float(launch.sizes["width"]),
             "RULE": rule,
-            "AXIS": int(Reading.of(launch).is_inner),
+            "AXIS": int(AccessPattern.of(launch).is_inner),
         }
-        layouts = [launch.tensors["dy"], launch.tensors["x"], *infos, launch.tensors["dx"]]
-        spread = bind_walk(launch, config, bind, spread_gradient, walk, layouts, arguments)
+        layouts = [launch.tensors["dy"], launch.tensors["x"], a_info, b_info, launch.tensors["dx"]]
+        backward = bind_walk(launch, config, bind, reduce_backward, walk, layouts, arguments)
         names = list(launch.tensors)
 
         def run(*tensors: Any) -> None:
             named = dict(zip(names, tensors, strict=True))
-            spread(named["dy"], named["x"], *(*find_a(named), *find_b(named))[:2], named["dx"])
+            a, b, *_ = find_a(named) + find_b(named)
+            backward(named["dy"], named["x"], a, b, named["dx"])
 
         return run
 
     def _bind_source(
         self, launch: Launch, config: Config, bind: Bind, source: _Source
     ) -> tuple[list[TensorInfo | None], Any]:
-        """The layouts of what it gives, and the function that gives that from the call's tensors."""
+        """The layouts of the source's tensors, and the function that gets them from the call's tensors."""
         if not isinstance(source, Combiner):
             return [launch.tensors.get(source or "")], lambda named: [named.get(source)]
-        layout = TensorInfo.dense([launch.sizes["rows"]], source.accumulator(launch))
-        given = "y" if "tie" in source.term else ""
-        layouts: list[TensorInfo | None] = [layout] * min(source.states, 2)
+        layout = TensorInfo.dense([launch.sizes["rows"]], source.acc_dtype(launch))
+        given = "y" if "tie" in source.map else ""
+        layouts: list[TensorInfo | None] = [layout] * min(source.n_accumulators, 2)
         absent = [None] * (3 - len(layouts))
-        fold = self.bind_fold(launch, config, bind, source, launch.tensors.get(given), [*layouts, *absent])
+        reduce = self.bind_reduce(
+            launch, config, bind, source, launch.tensors.get(given), [*layouts, *absent]
+        )
         allocate = bind.allocator(layout)
 
         def find(named: Any) -> Any:
-            folded = [allocate() for _ in layouts]
-            fold(named["x"], named.get(given), *folded, *absent)
-            return folded
+            reduced = [allocate() for _ in layouts]
+            reduce(named["x"], named.get(given), *reduced, *absent)
+            return reduced
 
         return layouts, find

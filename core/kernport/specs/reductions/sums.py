@@ -15,15 +15,15 @@ from kernport.specs.reductions.stages import (
     ALONG_ROWS,
     IN_ORDER,
     Dims,
-    Reduced,
+    ReductionInfo,
     along_dim,
     backward_stage,
-    count_terms,
     forward_stage,
-    reads,
     reduction_kernels,
+    reduction_length,
+    reduction_traffic,
     staged,
-    with_dims_kept,
+    with_keepdim,
 )
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged
 
@@ -31,7 +31,7 @@ from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged
 def _sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """As `torch.sum`. Half types add up in float32, and integers and bools in int64."""
+    """As `torch.sum`. fp16 and bf16 accumulate in float32, and integers and bools in int64."""
     return torch.sum(input, dim, keepdim, dtype=dtype)
 
 
@@ -82,55 +82,63 @@ def _moe_sum_arguments(input: Tensor) -> Staged:
     return (input,), ((1,), False, input.dtype, 0.0)
 
 
-def _settle_total(input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float) -> Reduced:
+def _resolve_sum(input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float) -> ReductionInfo:
     dtype = dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.int64)
-    return Reduced(results=(dtype,), dtype=dtype)
+    return ReductionInfo(results=(dtype,), dtype=dtype)
 
 
-def _settle_mean(input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float) -> Reduced | str:
+def _resolve_mean(
+    input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float
+) -> ReductionInfo | str:
     dtype = dtype or input.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         return IRREGULAR
-    return Reduced(results=(dtype,), dtype=dtype, scale=count)
+    return ReductionInfo(results=(dtype,), dtype=dtype, scale=count)
 
 
 def _save_layout(
     tensors: Tensors, options: Options, outputs: Tensors, needs_grad: Any
 ) -> tuple[Tensors, Options]:
-    return (), (tuple(tensors[0].shape), tensors[0].dtype, options[0])
+    (input,), (dims, *_) = tensors, options
+    return (), (tuple(input.shape), input.dtype, dims)
 
 
 def _broadcast(
     call: Any, needs_grad: Any, upstream: Tensor, shape: Any, dtype: torch.dtype, dims: Any
 ) -> Tensors:
     gradient = upstream if dtype.is_complex else upstream.real
-    return (with_dims_kept(gradient, shape, dims).expand(shape).to(dtype),)
+    return (with_keepdim(gradient, shape, dims).expand(shape).to(dtype),)
 
 
 def _mean_gradient(
     upstream: Tensor, input: None, result: None, shape: Any, dims: Sequence[int], _: float
 ) -> Tensor:
-    return widened(upstream) / count_terms(shape, dims)
+    return widened(upstream) / reduction_length(shape, dims)
 
 
 def _prod_gradient(
     upstream: Tensor, input: Tensor, result: None, shape: Any, dims: Sequence[int], _: float
 ) -> Tensor:
-    """The product of those before, times that of those after: a zero needs no case of its own."""
+    """The exclusive prefix product times the exclusive suffix product, so a zero needs no special case."""
     if input.numel() <= 1:
         return upstream
     along = dims[0] if len(dims) == 1 else 0
     factors = widened(input if len(dims) == 1 else input.flatten())
 
-    def before(values: Tensor) -> Tensor:
+    def exclusive_cumprod(values: Tensor) -> Tensor:
         ones = torch.ones_like(values.narrow(along, 0, 1))
         return torch.cat([ones, values.narrow(along, 0, values.shape[along] - 1)], along).cumprod(along)
 
-    return upstream * (before(factors) * before(factors.flip(along)).flip(along)).reshape(shape).conj()
+    return (
+        upstream
+        * (exclusive_cumprod(factors) * exclusive_cumprod(factors.flip(along)).flip(along))
+        .reshape(shape)
+        .conj()
+    )
 
 
 _SUM = forward_stage(
-    lambda x, dims, keepdim, dtype, _: torch.sum(x, dims, keepdim, dtype=dtype), _settle_total
+    lambda x, dims, keepdim, dtype, _: torch.sum(x, dims, keepdim, dtype=dtype), _resolve_sum
 )
 _BROADCAST = Formula(save=_save_layout, gradients=_broadcast)
 
@@ -146,7 +154,7 @@ sum = define(
         samples=samples.SUM,
         error_samples=samples.BAD_DIMS,
         benchmarks=[*ALONG_ROWS, Benchmark(shape=SQUARE, dim=0)],
-        traffic=reads(0, writes=False),
+        traffic=reduction_traffic(0, writes=False),
         example=along_dim,
     )
 )
@@ -155,7 +163,7 @@ moe_sum = define(
         name="moe_sum",
         reference=_moe_sum,
         arguments=_moe_sum_arguments,
-        forward=forward_stage(lambda x, *_: _moe_sum(x), _settle_total),
+        forward=forward_stage(lambda x, *_: _moe_sum(x), _resolve_sum),
         formula=_BROADCAST,
         kernels=kernel_family(
             "moe_sum",
@@ -176,15 +184,15 @@ mean = define(
         reference=_mean,
         arguments=_mean_arguments,
         forward=forward_stage(
-            lambda x, dims, keepdim, dtype, _: torch.mean(x, dims, keepdim, dtype=dtype), _settle_mean
+            lambda x, dims, keepdim, dtype, _: torch.mean(x, dims, keepdim, dtype=dtype), _resolve_mean
         ),
-        backward=backward_stage(_mean_gradient, _settle_mean, lambda input, outputs: (None, None)),
+        backward=backward_stage(_mean_gradient, _resolve_mean, lambda input, output: (None, None)),
         kernels=reduction_kernels("mean", backward=True),
         aten=[AtenOp(name="mean.dim", arguments=IN_ORDER)],
         samples=samples.MEAN,
         error_samples=[*samples.BAD_DIMS, samples.OF_INTEGERS],
         benchmarks=ALONG_ROWS,
-        traffic=reads(0),
+        traffic=reduction_traffic(0),
         example=along_dim,
     )
 )
@@ -195,15 +203,15 @@ prod = define(
         arguments=_prod_arguments,
         forward=forward_stage(
             lambda x, dims, keepdim, dtype, _: _prod(x, dims[0] if dims else None, keepdim, dtype=dtype),
-            _settle_total,
+            _resolve_sum,
         ),
-        backward=backward_stage(_prod_gradient, _settle_total, lambda input, outputs: (input, None)),
+        backward=backward_stage(_prod_gradient, _resolve_sum, lambda input, output: (input, None)),
         kernels=reduction_kernels("prod", backward=True),
         aten=[AtenOp(name=name, arguments=IN_ORDER) for name in ("prod", "prod.dim_int")],
         samples=samples.PROD,
         error_samples=samples.BAD_DIM,
         benchmarks=ALONG_ROWS,
-        traffic=reads(1),
+        traffic=reduction_traffic(1),
         example=along_dim,
     )
 )

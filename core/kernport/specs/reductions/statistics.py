@@ -12,17 +12,17 @@ from kernport.records import FLOAT_DTYPES, AtenOp, OpSpec, Tensors
 from kernport.specs.catalog import define
 from kernport.specs.common import is_autocast, wants_gradient, widened
 from kernport.specs.reductions import samples
-from kernport.specs.reductions.extremes import shared_among
+from kernport.specs.reductions.extremes import split_among_ties
 from kernport.specs.reductions.stages import (
     ALONG_ROWS,
     Dims,
-    Reduced,
+    ReductionInfo,
     along_dim,
     backward_stage,
-    count_terms,
     forward_stage,
-    reads,
     reduction_kernels,
+    reduction_length,
+    reduction_traffic,
     staged,
 )
 from kernport.specs.walks import IRREGULAR, Staged, by_position
@@ -64,8 +64,8 @@ def _var_mean_arguments(
         return IRREGULAR
     if not isinstance(correction, (int, float)):
         return IRREGULAR
-    kept = torch.promote_types(input.dtype, torch.float32) if wants_gradient(input) else None
-    return staged(input, dim, keepdim, kept, float(correction))
+    saved_dtype = torch.promote_types(input.dtype, torch.float32) if wants_gradient(input) else None
+    return staged(input, dim, keepdim, saved_dtype, float(correction))
 
 
 def _norm_arguments(
@@ -76,21 +76,29 @@ def _norm_arguments(
     return staged(x, dim, keepdim, dtype, float(ord)) if isinstance(ord, (int, float)) else IRREGULAR
 
 
-def _moments(x: Tensor, dims: Any, keepdim: bool, kept: torch.dtype | None, correction: float) -> Tensors:
-    """The backward gets a mean of its own, in the `kept` dtype: the caller may change the other in place."""
+def _moments(
+    x: Tensor, dims: Any, keepdim: bool, saved_dtype: torch.dtype | None, correction: float
+) -> Tensors:
+    """Saves a copy of the mean in `saved_dtype`, because the caller may modify the output in place."""
     variance, mean = torch.var_mean(x, dims, correction=correction, keepdim=keepdim)
-    return variance, mean, mean.detach().to(kept, copy=True) if kept else None
+    return variance, mean, mean.detach().to(saved_dtype, copy=True) if saved_dtype else None
 
 
-def _settle_moments(input: Tensor, dims: Any, count: int, kept: Any, correction: float) -> Reduced | str:
+def _resolve_moments(
+    input: Tensor, dims: Any, count: int, saved_dtype: Any, correction: float
+) -> ReductionInfo | str:
     if not (input.is_floating_point() or input.is_complex()):
         return IRREGULAR
     if not count > correction:
         return "there is no degree of freedom, of which PyTorch warns"
-    return Reduced(results=(input.dtype, input.dtype, kept), dtype=input.dtype, scale=count - correction)
+    return ReductionInfo(
+        results=(input.dtype, input.dtype, saved_dtype), dtype=input.dtype, scale=count - correction
+    )
 
 
-def _settle_norm(x: Tensor, dims: Any, count: int, dtype: torch.dtype | None, order: float) -> Reduced | str:
+def _resolve_norm(
+    x: Tensor, dims: Any, count: int, dtype: torch.dtype | None, order: float
+) -> ReductionInfo | str:
     dtype = dtype or x.dtype
     if x.is_complex():
         return "no kernel takes complex numbers"
@@ -99,21 +107,21 @@ def _settle_norm(x: Tensor, dims: Any, count: int, dtype: torch.dtype | None, or
         or torch.promote_types(x.dtype, dtype) != dtype
     ):
         return IRREGULAR
-    return Reduced(results=(dtype,), dtype=dtype, order=order, scale=1 / order if order else 1.0)
+    return ReductionInfo(results=(dtype,), dtype=dtype, order=order, scale=1 / order if order else 1.0)
 
 
-def _settle_norm_forward(x: Tensor, dims: Any, count: int, dtype: Any, order: float) -> Reduced | str:
-    """One term is its own norm, even where its power would overflow. Its gradient still follows the order."""
-    return _settle_norm(x, dims, count, dtype, 1.0 if count == 1 and order else order)
+def _resolve_norm_forward(x: Tensor, dims: Any, count: int, dtype: Any, order: float) -> ReductionInfo | str:
+    """One element is its own norm, even where its power would overflow. The gradient still uses the order."""
+    return _resolve_norm(x, dims, count, dtype, 1.0 if count == 1 and order else order)
 
 
 def _moments_gradient(
-    of_variance: Tensor, of_mean: Tensor, input: Tensor, mean: Tensor, shape: Any, dims: Sequence[int],
+    dvariance: Tensor, dmean: Tensor, input: Tensor, mean: Tensor, shape: Any, dims: Sequence[int],
     correction: float,
 ) -> Tensor:  # fmt: skip
-    count, x = count_terms(shape, dims), widened(input)
-    deviations = x - x.mean(list(dims), keepdim=True)  # found again, for the sake of a second derivative
-    return 2 * widened(of_variance) / max(count - correction, 0) * deviations + of_mean / count
+    count, x = reduction_length(shape, dims), widened(input)
+    deviations = x - x.mean(list(dims), keepdim=True)  # recomputed, so that double backward sees it
+    return 2 * widened(dvariance) / max(count - correction, 0) * deviations + dmean / count
 
 
 def _norm_gradient(
@@ -123,14 +131,14 @@ def _norm_gradient(
     if order == 0:
         return torch.zeros_like(x)
     if math.isinf(order):
-        return x.sgn() * shared_among((x.abs() == norm) | x.isnan(), upstream, dims)
+        return x.sgn() * split_among_ties((x.abs() == norm) | x.isnan(), upstream, dims)
     if order == 1:
         return x.sgn() * upstream
     if order == 2:
         return (x / norm.masked_fill(norm == 0, 1)).masked_fill(norm == 0, 0) * upstream
-    flat = (norm == 0) | ((x == 0) & (norm.isfinite() if order < 1 else ~norm.isnan()))
-    share = x.abs().masked_fill(flat, 1) / norm.masked_fill(norm == 0, 1)
-    return (x.sgn() * share ** (order - 1) * upstream).masked_fill(flat, 0)
+    is_zero = (norm == 0) | ((x == 0) & (norm.isfinite() if order < 1 else ~norm.isnan()))
+    ratio = x.abs().masked_fill(is_zero, 1) / norm.masked_fill(norm == 0, 1)
+    return (x.sgn() * ratio ** (order - 1) * upstream).masked_fill(is_zero, 0)
 
 
 var_mean = define(
@@ -138,9 +146,12 @@ var_mean = define(
         name="var_mean",
         reference=_var_mean,
         arguments=_var_mean_arguments,
-        forward=forward_stage(_moments, _settle_moments, returns="(Tensor, Tensor, Tensor?)"),
+        forward=forward_stage(_moments, _resolve_moments, returns="(Tensor, Tensor, Tensor?)"),
         backward=backward_stage(
-            _moments_gradient, _settle_moments, lambda input, outputs: (input, outputs[2]), two_results=True
+            _moments_gradient,
+            _resolve_moments,
+            lambda input, variance, mean, saved_mean: (input, saved_mean),
+            two_results=True,
         ),
         results=2,
         kernels=reduction_kernels("var_mean", FLOAT_DTYPES, backward=True),
@@ -148,7 +159,7 @@ var_mean = define(
         samples=samples.VAR_MEAN,
         error_samples=[*samples.BAD_DIMS, samples.OF_INTEGERS],
         benchmarks=ALONG_ROWS,
-        traffic=reads(1),
+        traffic=reduction_traffic(1),
         example=along_dim,
     )
 )
@@ -159,15 +170,15 @@ vector_norm = define(
         arguments=_norm_arguments,
         forward=forward_stage(
             lambda x, dims, keepdim, dtype, order: _vector_norm(x, order, dims, keepdim, dtype=dtype),
-            _settle_norm_forward,
+            _resolve_norm_forward,
         ),
-        backward=backward_stage(_norm_gradient, _settle_norm, lambda x, outputs: (x, outputs[0])),
+        backward=backward_stage(_norm_gradient, _resolve_norm, lambda x, norm: (x, norm)),
         kernels=reduction_kernels("vector_norm", FLOAT_DTYPES, backward=True),
         aten=[AtenOp(name="linalg_vector_norm", arguments=by_position("x", "ord", "dim", "keepdim"))],
         samples=samples.VECTOR_NORM,
         error_samples=samples.VECTOR_NORM_ERRORS,
         benchmarks=ALONG_ROWS,
-        traffic=reads(1),
+        traffic=reduction_traffic(1),
         example=lambda tensor, dim: (tensor, 2, dim),
     )
 )
