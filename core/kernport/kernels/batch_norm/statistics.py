@@ -28,8 +28,8 @@ def lane_sums(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Per-lane sums of `x - pivot` and its square; in the backward, of `dy` and `dy * (x - pivot)`."""
     centered = x - pivot if BACKWARD else tl.where(n_mask, x - pivot, 0.0)
-    terms = dy if BACKWARD else centered
-    return _sum_slices(terms, AXIS, DEPTH), _sum_slices(terms * centered, AXIS, DEPTH)
+    values = dy if BACKWARD else centered
+    return _sum_slices(values, AXIS, DEPTH), _sum_slices(values * centered, AXIS, DEPTH)
 
 
 @triton.jit

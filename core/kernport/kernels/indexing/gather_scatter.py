@@ -57,35 +57,30 @@ def gather_scatter(
             row_tile, col_tile = tile // n_blocks, tile % n_blocks
         rows, row_mask = tile_rows(row_tile, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(col_tile, width, BLOCK_N, VECTOR)
-        offsets = strided_offsets(
+        offs = strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
-        index = load_operand(index_ptr + offsets, row_mask, col_mask, index_r0, index_c0, "evict_first")
-        table_offsets = as_scalar(check_bounds(index, bound, valid_ptr, WRAPS, INDEX)) * step
+        index = load_operand(index_ptr + offs, row_mask, col_mask, index_r0, index_c0, "evict_first")
+        lookup = as_scalar(check_bounds(index, bound, valid_ptr, WRAPS, INDEX)) * step
         if index_c0 is None and table_c0 is not None:
-            table_offsets = known_multiple(table_offsets, VECTOR)
-        table_offsets += strided_offsets(
+            lookup = known_multiple(lookup, VECTOR)
+        lookup += strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             table_r0, table_r1, table_r2, table_c0, table_c1, table_c2, VECTOR,
         )  # fmt: skip
-        offsets = strided_offsets(
+        offs = strided_offsets(
             rows, cols, rows0, rows1, cols0, cols1,
             values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
         )  # fmt: skip
         if MODE == "take":
             store_tile(
-                values_ptr + offsets,
-                load_broadcast(table_ptr + table_offsets, row_mask, col_mask),
-                row_mask,
-                col_mask,
+                values_ptr + offs, load_broadcast(table_ptr + lookup, row_mask, col_mask), row_mask, col_mask
             )
         else:
             mask = row_mask & col_mask
-            targets = table_ptr + tl.broadcast_to(table_offsets, mask.shape)
-            values = load_operand(
-                values_ptr + offsets, row_mask, col_mask, values_r0, values_c0, "evict_first"
-            )
+            targets = table_ptr + tl.broadcast_to(lookup, mask.shape)
+            values = load_operand(values_ptr + offs, row_mask, col_mask, values_r0, values_c0, "evict_first")
             values = tl.broadcast_to(values, mask.shape)
             if MODE == "put":
                 tl.store(targets, values, mask)

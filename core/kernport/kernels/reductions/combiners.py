@@ -1,9 +1,10 @@
 """What distinguishes the reductions: an elementwise map, a combine step, and an epilogue.
 
-The accumulator is up to three tiles, and the compiler drops the unused ones. `first_max` and `first_min` keep
-a value and its index. `moments` is Welford's algorithm, and keeps the mean, M2 (the sum of squared
-deviations) and the count. `factors`, for prod's backward, keeps the product of the finite nonzero elements
-and of the others' signs, and counts the zeros and the infinities. A NaN counts as both, being 0 * inf.
+The accumulator is up to three tiles, `acc0` to `acc2`, and the compiler drops the unused ones. `first_max`
+and `first_min` keep a value and its index. `moments` is Welford's algorithm, and keeps the mean, M2 (the sum
+of squared deviations) and the count. `factors`, for prod's backward, keeps the product of the finite nonzero
+elements and of the others' signs, and counts the zeros and the infinities. A NaN counts as both, being 0 *
+inf.
 """
 
 from __future__ import annotations

@@ -208,9 +208,7 @@ class Inner(Outer):
         configs, access = super().configs(launch), AccessPattern.of(launch)
         if not _reduces_vectors(launch, access):
             return configs
-        if (
-            find_combiner(launch).n_accumulators == 2
-        ):  # one accumulator per vector leaves room for twice the tile
+        if find_combiner(launch).n_accumulators == 2:  # one pair per vector leaves room for twice the tile
             return [config.with_meta(BLOCK=2 * config.meta["BLOCK"]) for config in configs]
         runs = next_power_of_two(access.walk.width) * access.itemsize // _INNER_RUN_BYTES
         meta = {"BLOCK": 2048 // access.itemsize, "STEPS": clamp_to_power_of_two(runs, 4, _MAX_INNER_STEPS)}
