@@ -9,7 +9,7 @@ import torch
 import kernport
 from kernport.testing import compare_with_pytorch, observe
 
-# Small enough for the simulator. Each of log_softmax's takes another schedule.
+# Small enough for the simulator. Each log_softmax call reaches a different schedule.
 CALLS = [
     ("log_softmax", (64, 128), -1),
     ("log_softmax", (2, 50257), -1),

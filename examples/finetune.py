@@ -60,7 +60,7 @@ def main(
     if len(tokens) < length:
         raise typer.BadParameter(f"{text} has {len(tokens)} tokens, fewer than --length {length}")
 
-    report = kernport.patch(network.to(device).train())  # all that Kernport asks for
+    report = kernport.patch(network.to(device).train())  # the only Kernport-specific line
 
     trained = torch.nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.AdamW(network.parameters(), learning_rate or (5e-5 if model else 3e-3))

@@ -17,10 +17,10 @@ import kernport
 @kernport.portable(axes={"BLOCK_N": "width"}, loops=True)
 @triton.jit
 def clip_rows(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor, most: tl.tensor,
+    x_ptr: tl.tensor, y_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor, max_norm: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scales each row down until its norm is at most `most`."""
+    """Scales each row down until its norm is at most `max_norm`."""
     for row in range(tl.program_id(0), n_rows, tl.num_programs(0)):
         start = tl.cast(row, tl.int64) * width
         squares = tl.zeros([BLOCK_N], tl.float32)
@@ -28,7 +28,7 @@ def clip_rows(
             cols = first + tl.arange(0, BLOCK_N)
             x = tl.load(x_ptr + start + cols, cols < width, 0.0).to(tl.float32)
             squares += x * x
-        scale = most / tl.maximum(tl.sqrt(tl.sum(squares)), most)
+        scale = max_norm / tl.maximum(tl.sqrt(tl.sum(squares)), max_norm)
         for first in range(0, width, BLOCK_N):
             cols = first + tl.arange(0, BLOCK_N)
             tl.store(y_ptr + start + cols, scale * tl.load(x_ptr + start + cols, cols < width), cols < width)

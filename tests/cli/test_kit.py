@@ -166,7 +166,7 @@ def test_config_over_budget_fails_even_though_the_next_one_would_run(install, ru
         (pruner("[c.with_meta(BLOCK_ROWS=n) for c in configs for n in (3, 1)]"), "a power of two, not 3"),
         (pruner("[c.meta.update(BLOCK_ROWS=1, BLOCK_N=8) or c for c in configs]"), "a config in place"),
         ("turns = [1, 2] * 999" + hook("num_warps(launch, config)", "turns.pop()"), "must be pure"),
-        (hook("num_warps(launch, config)", "3"), "num_warps=3 is no power of two"),
+        (hook("num_warps(launch, config)", "3"), "num_warps=3 is not a power of two"),
         (hook("num_warps(launch, config)", "32 if launch.sizes['width'] > 10**6 else 4"),
          "at shape 1x4194304 float16: .*2048 threads are over"),
         (table(softmax_looped="Config(options={'maxnreg': 64}), Config()"), "no launch option maxnreg"),

@@ -52,10 +52,10 @@ def test_package_passes_the_projects_linter(run):
     ("name", "message"),
     [
         *(
-            (name, "is no backend name")
+            (name, "is not a backend name")
             for name in ("''", "Acme", "2go", "a/b", "..", "'a b'", "a-", "é", "a" * 33)
         ),
-        ("'acme\n'", "is no backend name"),
+        ("'acme\n'", "is not a backend name"),
         ("reference", "stands for plain PyTorch"),
         ("cuda", "installed already, by kernport-cuda"),
     ],

@@ -13,7 +13,7 @@ from kernport.explanation import explain_on
 from kernport.launch.binding import load_nothing
 from kernport.testing.dry_run import meta
 from kernport.tuning import load_table
-from kernport.tuning.autotuner import Contest
+from kernport.tuning.autotuner import Autotuner
 from kernport.tuning.table_entries import parse_entry
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -55,7 +55,7 @@ def test_every_result_of_a_stored_cache_is_recalled_for_its_call(cache_folder):
         for stored in files:
             key = stored["key"]
             candidates = [config for entry in key["candidates"] for config in parse_entry(entry).configs()]
-            tuning = Contest(launch, candidates, key["source"], key["triton"]).recall()
+            tuning = Autotuner(launch, candidates, key["source"], key["triton"]).load_cached()
             if tuning:
                 assert list(tuning.seconds.values()) == stored["result"]
                 recalled.append(str(tuning.winner))

@@ -1,1 +1,1 @@
-"""Times ops beside their peers. docs/benchmarks.md has the method."""
+"""Times ops against other implementations (peers). docs/benchmarks.md has the method."""

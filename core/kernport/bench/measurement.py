@@ -77,7 +77,7 @@ class Bench:
 
     def _device_timing(self, function: Function, args: tuple[Any, ...]) -> Iterator[Timing]:
         forward_us = self._device_us(lambda: function(*args))
-        yield Timing(forward_us=forward_us, both_us=None)  # it stands, should the backward fail
+        yield Timing(forward_us=forward_us, both_us=None)  # kept if the backward fails
         both = forward_and_backward(function, args)
         yield Timing(forward_us=forward_us, both_us=self._device_us(both), peak_bytes=self._peak_bytes(both))
 

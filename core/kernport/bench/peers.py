@@ -15,7 +15,7 @@ from kernport.specs.catalog import find_operator
 Function = Callable[..., Any]
 OURS = "kernport"
 
-# These cost the host less than their wrappers in `torch.nn.functional`.
+# These have less host overhead than their wrappers in `torch.nn.functional`.
 _BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax")
 # FlagGems has a function for each of an op's overloads.
 _GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
@@ -106,7 +106,7 @@ IMPLEMENTATIONS: dict[str, Callable[[str, tuple[Any, ...]], AbstractContextManag
     "liger": _liger,
     "flaggems": _flag_gems,
 }
-"""Each gives a function of the op's arguments, or None for a call that it does not have."""
+"""Each gives a function of the op's arguments, or None for a call that it does not support."""
 
 _PACKAGES = {"liger": "liger_kernel", "flaggems": "flag_gems"}
 

@@ -1,4 +1,4 @@
-"""A report as a chart."""
+"""Draws a report as a chart."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a benchmark run found. Times are microseconds, and `both` is forward plus backward."""
+"""A benchmark run's results. Times are microseconds, and `both` is forward plus backward."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class Row:
     variant: dict[str, Any] = field(default_factory=dict)
     timings: dict[str, Timing]
     floor: Timing | None = None
-    """The least traffic over the copy bandwidth. A row of host costs has none."""
+    """The memory roofline: minimum traffic divided by copy bandwidth. None in a row of host costs."""
     failures: dict[str, str] = field(default_factory=dict)
-    """The peers that raised, and what."""
+    """The error of each peer that raised."""
 
     @property
     def label(self) -> str:

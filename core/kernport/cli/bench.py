@@ -41,7 +41,7 @@ def bench_command(
     as_json: AsJson = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart.")] = None,
 ) -> None:
-    """Time the ops beside eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
+    """Time the ops against eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
     work = choose_work(op, shapes, dtype, dim)
     specs = list(dict.fromkeys(spec for spec, _ in work))
     small = [(spec, Benchmark(shape=spec.small_shape)) for spec in specs] + [
@@ -54,7 +54,7 @@ def bench_command(
     work = with_kernels(work, device)
     small = with_kernels(small, device, may_be_empty=True)
 
-    with redirect_stdout(sys.stderr):  # peers print as they please
+    with redirect_stdout(sys.stderr):  # peers may print to stdout
         bench = Bench(device, ownership.runtime(), chosen)
         report = Report(
             device=ownership.profile.name,
@@ -112,7 +112,7 @@ def _choose_peers(wanted: list[str] | None) -> list[str]:
 
 
 def _check_plot(path: Path) -> None:
-    """Before the run, so that a mistake does not cost its results."""
+    """Checked before the run, so that a bad path does not lose the results."""
     if importlib.util.find_spec("matplotlib") is None:
         raise CommandError("--plot needs matplotlib; install it, or kernport's extra `plot`")
     check_folder_of(path)

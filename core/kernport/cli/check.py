@@ -40,7 +40,9 @@ def check_command(
     op: OpFilter = None,
     dtype: Annotated[str | None, typer.Option(help="Only this dtype.")] = None,
     case: Annotated[str | None, typer.Option(metavar="NAME", help="Only the samples of this name.")] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Processes to simulate in; one a core.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Simulator processes; default: one per core.")
+    ] = None,
     compiled: Annotated[
         bool,
         typer.Option("--compile", help="Instead, build binaries for the known devices, with no hardware."),
@@ -99,20 +101,20 @@ def _check_results(
 ) -> dict[str, Any]:
     ops = list_ops()
     # Selection ignores entries for unknown kernels, so a misspelt name would go unnoticed.
-    tabled = {name for target in targets for name in target.table()}
+    in_tables = {name for target in targets for name in target.table()}
     offered = {kernel.op for target in targets for _, kernel in target.claims()}
-    unknown_in_table = sorted(tabled - {kernel.name for info in ops for kernel in info.kernels})
+    unknown_in_table = sorted(in_tables - {kernel.name for info in ops for kernel in info.kernels})
     outcomes: list[Outcome] = []
-    summaries, lost = [], set()
+    summaries, crashed = [], set()
     for target, own in zip(targets, listed, strict=True):
-        if target.backend in lost:
+        if target.backend in crashed:
             continue
         try:
             results = list(with_progress(run_cases(own, jobs), str(target), len(own)))
         except BrokenProcessPool:
             raise CommandError(f"a process died while checking {target}; --jobs 1 shows where") from None
         outcomes += results
-        lost |= {target.backend for outcome in results if outcome.is_fatal}
+        crashed |= {target.backend for outcome in results if outcome.is_fatal}
         summaries.append(summarize_target(str(target), list(map(as_record, results))))
         if not quiet:
             print(*summary_lines(summaries[-1]), sep="\n", flush=True)
@@ -122,6 +124,6 @@ def _check_results(
         "faults": [] if any(outcome.kernels for outcome in outcomes) else [NO_KERNEL_RAN],
         "unclaimed": [info.name for info in ops if info.name not in offered],
         "without_dtype": sorted(offered - claimed),
-        "unreached": unreached_kernels(o for o in outcomes if o.case.target.backend not in lost),
+        "unreached": unreached_kernels(o for o in outcomes if o.case.target.backend not in crashed),
         "unknown_in_table": unknown_in_table,
     }

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Options and output helpers shared by the commands."""
 
 import json
 import sys
@@ -30,11 +30,11 @@ Dim = Annotated[int, typer.Option("--dim", help="The dim that the op works along
 
 
 class CommandError(Exception):
-    """A mistake in the command, told in one line."""
+    """A usage error, reported in one line."""
 
 
 class Command(TyperCommand):
-    """It refuses a second value for an option that takes one, where the last would silently win."""
+    """Rejects a repeated single-valued option, where the last value would otherwise silently win."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))

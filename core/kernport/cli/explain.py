@@ -36,7 +36,7 @@ def explain_command(
     simulated: Simulated = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the kernel, config and grid that a call gets, and what was passed over."""
+    """Show the kernel, config and grid that a call gets, and what was skipped."""
     spec = find_operator(op).spec
     sizes, element = parse_shape(shape), find_dtype(dtype)
     with simulate(simulated) if simulated else nullcontext():

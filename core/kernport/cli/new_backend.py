@@ -42,7 +42,7 @@ def new_backend_command(
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name) or len(name) > _MAX_LENGTH:
         raise CommandError(
-            f"{name!r} is no backend name: start with a letter, and use up to {_MAX_LENGTH} lowercase "
+            f"{name!r} is not a backend name: start with a letter, and use up to {_MAX_LENGTH} lowercase "
             "letters and digits, with single hyphens or underscores between them"
         )
     if name == discovery.REFERENCE:
@@ -50,7 +50,7 @@ def _check_name(name: str) -> None:
 
 
 def _check_unused(name: str) -> None:
-    """To pip a hyphen and an underscore are the same, so it would replace a plugin that differs only so."""
+    """pip treats hyphens and underscores alike, so such a name would replace an installed plugin."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)
         for plugin in discovery.plugins():

@@ -132,7 +132,7 @@ def _print_rows(rows: Sequence[dict[str, Any]], device: str) -> None:
 
 
 def _check_export(path: Path) -> None:
-    """Before the run, so that a mistake does not cost its time."""
+    """Checked before the run, so that a bad path does not waste it."""
     if path.exists():
         raise CommandError(f"{path} exists, and --export overwrites nothing")
     check_folder_of(path)

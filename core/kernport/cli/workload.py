@@ -18,9 +18,9 @@ from kernport.specs.catalog import find_operator, operators
 
 Work = list[tuple[OpSpec[..., Any], Benchmark]]
 Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", help="Instead of the op's own shapes; may be repeated.")
+    list[str] | None, typer.Option("--shape", help="Overrides the default shapes; may be repeated.")
 ]
-Dtype = Annotated[str | None, typer.Option("--dtype", help="Instead of the shapes' own, or of bfloat16.")]
+Dtype = Annotated[str | None, typer.Option("--dtype", help="Overrides each shape's dtype, or bfloat16.")]
 
 
 def choose_work(ops: list[str] | None, shapes: list[str] | None, dtype: str | None, dim: int) -> Work:
@@ -35,7 +35,7 @@ def choose_work(ops: list[str] | None, shapes: list[str] | None, dtype: str | No
         for spec in specs
         for benchmark in custom or spec.benchmarks
     ]
-    # A shape that is given for all ops is for those that can take it.
+    # Without --op, a shape applies only to the ops that accept it.
     faults = [_fault(*item) for item in work]
     if faults and (all(faults) or (ops and any(faults))):
         raise CommandError(next(filter(None, faults)))
@@ -43,7 +43,7 @@ def choose_work(ops: list[str] | None, shapes: list[str] | None, dtype: str | No
 
 
 def meta_example(spec: OpSpec[..., Any], benchmark: Benchmark) -> tuple[Any, ...]:
-    """The op's arguments around a tensor of this shape, with nothing allocated."""
+    """The op's example arguments for this shape, as meta tensors."""
     if (
         benchmark.dim not in (-1, len(benchmark.shape) - 1)
         and "dim" not in signature(spec.reference).parameters
@@ -64,7 +64,7 @@ def _fault(spec: OpSpec[..., Any], benchmark: Benchmark) -> str | None:
 
 
 def with_kernels(work: Work, device: torch.device, *, may_be_empty: bool = False) -> Work:
-    """Without the calls in a dtype that the device lacks, such as fp8."""
+    """Drops the calls in a dtype that the device lacks, such as fp8."""
     with simulate(None), strict():
         plans = [
             explain_on(device, spec.name, *meta_example(spec, shape), load=load_nothing).forward

@@ -1,4 +1,4 @@
-"""The ways in from other code: ATen, transformers and torch.distributed."""
+"""Integrations with ATen, transformers and torch.distributed."""
 
 from kernport.dispatch.operator import subclass_handlers
 from kernport.integrations.distributed import call_on_shards

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,17 +17,25 @@ from kernport.records import AtenOp, Kernel, OpSpec
 from kernport.records.untimed import Untimed
 from kernport.specs.catalog import find_operator, operators
 
+
+class _Override(NamedTuple):
+    op: str
+    overload: str
+    """ATen's name for it."""
+    key: str
+    """The dispatch key."""
+
+
 _lock = threading.RLock()
 _stack: list[Enabled] = []
-_libraries: dict[tuple[str, str, str], Any] = {}
-"""By op, ATen's overload and dispatch key."""
+_libraries: dict[_Override, Any] = {}
 _named: set[str] = set()
-_served: set[str] = set()
-"""The scopes that have all the overrides which they need."""
+_registered_scopes: set[str] = set()
+"""The scopes whose overrides are all registered."""
 
 
 class Enabled:
-    """One call of `enable`. As a context manager, it takes that call back at the end."""
+    """One call of `enable`. As a context manager, it undoes that call on exit."""
 
     def __init__(self, ops: frozenset[str], excluded: frozenset[str], *, are_named: bool) -> None:
         self._ops, self._excluded, self._are_named = ops, excluded, are_named
@@ -35,18 +43,18 @@ class Enabled:
     def __enter__(self) -> None:
         with _lock:
             if self not in _stack:
-                _restack([*_stack, self])
+                _update_stack([*_stack, self])
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            _restack([other for other in _stack if other is not self])
+            _update_stack([other for other in _stack if other is not self])
 
 
 def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str | None = None) -> Enabled:
     """Send unchanged torch code to the kernels, in every thread, from now until `disable()`.
 
     As a context manager, it lasts until the block ends. An inner call adds its `ops` to the outer ones, and
-    takes away those in `exclude`. Random ops stay PyTorch's unless `ops` names them.
+    removes those in `exclude`. Random ops stay PyTorch's unless `ops` names them.
     """
     if not hasattr(torch.library, "get_kernel"):
         raise KernportError(f"enable() needs torch 2.9 or newer, and this is {torch.__version__}")
@@ -65,9 +73,9 @@ def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str 
 
 
 def disable() -> None:
-    """Take back every `enable()`."""
+    """Undo every `enable()`."""
     with _lock:
-        _restack([])
+        _update_stack([])
 
 
 def _op_names(names: Iterable[str] | str) -> frozenset[str]:
@@ -81,11 +89,11 @@ def _enabled_ops() -> frozenset[str]:
     return ops
 
 
-def _restack(stack: list[Enabled]) -> None:
+def _update_stack(stack: list[Enabled]) -> None:
     before = _stack.copy()
     try:
         _set_stack(stack)
-        _serve_scope()
+        _register_for_scope()
     except BaseException:
         _set_stack([enabled for enabled in before if enabled in stack])
         raise
@@ -93,32 +101,32 @@ def _restack(stack: list[Enabled]) -> None:
 
 def _set_stack(stack: list[Enabled]) -> None:
     _stack[:] = stack
-    _served.clear()
+    _registered_scopes.clear()
     _named.clear()
     _named.update(op for enabled in stack if enabled._are_named for op in enabled._ops)
     ops = _enabled_ops()
-    for entry in [entry for entry in _libraries if entry[0] not in ops]:
+    for entry in [entry for entry in _libraries if entry.op not in ops]:
         _libraries.pop(entry)._destroy()
 
 
-def _serve_scope() -> None:
+def _register_for_scope() -> None:
     """Also runs for later scopes: `simulate` and `strict` need overrides that others should not pay for."""
     if not _stack:
         return
     with _lock:
-        if (token := scopes.current_token()) in _served:
+        if (token := scopes.current_token()) in _registered_scopes:
             return
-        # One op overrides each of ATen's, and a bare name goes before `backend::name`.
+        # Each ATen op gets one override, and a bare name wins over `backend::name`.
         for op in sorted(_enabled_ops(), key=lambda op: ("::" in op, op)):
             operator = find_operator(op)
             for aten, key in _needed_overrides(operator.spec, scopes.Scope.decode(token)):
-                if not any(held[1:] == (aten.name, key) for held in _libraries):
-                    _libraries[op, aten.name, key] = register(operator, aten, key, _named)
-        _served.add(token)
+                if not any((held.overload, held.key) == (aten.name, key) for held in _libraries):
+                    _libraries[_Override(op, aten.name, key)] = register(operator, aten, key, _named)
+        _registered_scopes.add(token)
 
 
 def _needed_overrides(spec: OpSpec[..., Any], scope: scopes.Scope) -> Iterator[tuple[AtenOp, str]]:
-    """Each with its dispatch key."""
+    """Each ATen overload to override, with its dispatch key."""
     for device in present_devices():
         ownership = find_server(spec.name, device, scope)
         if ownership and (kernels := ownership.forward_kernels(spec.name)):
@@ -134,4 +142,4 @@ def _may_run(kernel: Kernel) -> bool:
     return not isinstance(verdict, str) and (is_named or not kernel.seldom_faster)
 
 
-scopes.watchers.append(_serve_scope)
+scopes.watchers.append(_register_for_scope)

@@ -1,4 +1,4 @@
-"""The function that stands in for one of ATen's kernels, and which calls it leaves to that kernel."""
+"""The override of one ATen kernel, and the rules for when it falls back to that kernel."""
 
 import math
 import warnings
@@ -20,13 +20,13 @@ from kernport.records import AtenOp, bypass
 from kernport.records.untimed import Untimed
 
 _MEASURABLE = (Tensor, torch.nn.Parameter, list, int)
-# A backward in Python costs the host several times a forward, so it takes a larger call to repay it.
+# A Python backward has several times a forward's host overhead, so only a larger call repays it.
 _RECORDED_FACTOR = 4
 
 
 class _Policy(NamedTuple):
-    fewest: float
-    """Elements, for a call to go to the op."""
+    min_elements: float
+    """Smaller calls stay with ATen."""
     strict: bool
     token: str
     """The scope that the op runs in."""
@@ -41,7 +41,7 @@ def register(
         f"aten::{aten.name}", "CompositeImplicitAutograd"
     )
     keys = [f"Autograd{key}", key] if is_composite else [key]
-    # All before the first override, which changes what the other key resolves to.
+    # Get these first: an override changes what the other key resolves to.
     originals = [_original(aten, name) for name in keys]
     library = torch.library.Library("aten", "IMPL")
     try:
@@ -57,7 +57,7 @@ def register(
 
 
 def has_original(aten: AtenOp, key: str) -> bool:
-    """A young backend lacks some of ATen's kernels."""
+    """A new backend may lack some of ATen's kernels."""
     return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{aten.name}", key))
 
 
@@ -72,7 +72,7 @@ def _override(
     operator: Operator[..., Any], aten: AtenOp, original: Callable[..., Any] | None,
     named_ops: Container[str], *, records: bool,
 ) -> Callable[..., Any]:  # fmt: skip
-    spec, thread, find_answer = operator.spec, bypass.thread, caches.answers.get
+    spec, thread, find_cached = operator.spec, bypass.thread, caches.answers.get
 
     def find_work(first: Any, *args: Any, **kwargs: Any) -> tuple[torch.device, int] | None:
         if type(first) not in _MEASURABLE or (type(first) is list and not first):
@@ -82,14 +82,16 @@ def _override(
     def override(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if not thread.bypasses and (work := find_work(*args, **kwargs)):
             (device, elements), is_named = work, spec.name in named_ops
-            question = override, current_token(), device, is_named
-            if (policy := find_answer(question)) is None:
-                policy = _policy(spec.name, aten, device, is_alone=original is None, is_named=is_named)
-                caches.keep(caches.answers, question, policy)
-            fewest, strict, token = policy
-            if elements >= fewest:
+            cache_key = override, current_token(), device, is_named
+            if (policy := find_cached(cache_key)) is None:
+                policy = _policy(
+                    spec.name, aten, device, aten_lacks_kernel=original is None, is_named=is_named
+                )
+                caches.keep(caches.answers, cache_key, policy)
+            min_elements, strict, token = policy
+            if elements >= min_elements:
                 with torch.set_grad_enabled(records and torch.is_grad_enabled()):
-                    repays = strict or elements >= _RECORDED_FACTOR * fewest or not _is_recorded(args)
+                    repays = strict or elements >= _RECORDED_FACTOR * min_elements or not _is_recorded(args)
                     named = aten.arguments(*args, **kwargs) if repays and not is_intercepted() else None
                     if named is not None and _takes(operator, policy, named, aten if original else None):
                         if token == current_token():
@@ -102,7 +104,9 @@ def _override(
     return override
 
 
-def _policy(op: str, aten: AtenOp, device: torch.device, *, is_alone: bool, is_named: bool) -> _Policy:
+def _policy(
+    op: str, aten: AtenOp, device: torch.device, *, aten_lacks_kernel: bool, is_named: bool
+) -> _Policy:
     token = current_token()
     scope = Scope.decode(token)
     if not (ownership := find_server(op, device, scope)):
@@ -110,21 +114,21 @@ def _policy(op: str, aten: AtenOp, device: torch.device, *, is_alone: bool, is_n
     if scope.strict:
         return _Policy(1, True, token)
     is_untimed = any(isinstance(each.library_is_faster, Untimed) for each in ownership.forward_kernels(op))
-    if is_alone or (is_named and is_untimed):
+    if aten_lacks_kernel or (is_named and is_untimed):
         token = replace(scope, insists=True).encode()
-    return _Policy(0 if is_alone else aten.elements_per_core * ownership.profile.cores, False, token)
+    return _Policy(0 if aten_lacks_kernel else aten.elements_per_core * ownership.profile.cores, False, token)
 
 
 def _takes(
-    operator: Operator[..., Any], policy: _Policy, named: dict[str, Any], rival: AtenOp | None
+    operator: Operator[..., Any], policy: _Policy, named: dict[str, Any], fallback: AtenOp | None
 ) -> bool:
-    """A `rival` is one of ATen's ops that has a kernel for the call."""
+    """Whether Kernport takes the call. `fallback` is the ATen op, if ATen has a kernel for it."""
     if not is_eager(_tensors_among(named.values())) or _may_be_replayed():
         return False
-    if rival and rival.same_strides and not rival.same_strides(named):
+    if fallback and fallback.same_strides and not fallback.same_strides(named):
         return False
     # A recomputation may come after `enable()` has ended, and must draw what its forward drew.
-    if rival and operator.spec.is_random and may_run_again():
+    if fallback and operator.spec.is_random and may_run_again():
         return False
     # Under strict(), the op raises if it has no kernel. Asking a random op first would draw twice.
     if policy.strict or operator.spec.is_random:

@@ -1,7 +1,7 @@
 """The gated MLP.
 
-The down projection would keep its input for the backward, a third of all that the MLP keeps. Here the
-activation's backward, which reads `gate` and `up` anyway, writes that input again.
+The down projection would save its input for the backward, a third of the MLP's saved activations. Here the
+activation's backward, which reads `gate` and `up` anyway, recomputes that input.
 """
 
 from typing import Any, cast
@@ -80,16 +80,17 @@ class _GatedProjection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (gate, up, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        gate, up, weight = ctx.saved_tensors
+        needs_dgate, needs_dup, _, needs_dbias, _ = ctx.needs_input_grad
         operator = built_in[OPS[ctx.activation]]
         assert operator.spec.backward is not None
         dgate, dup, gated = operator.run_stage(
             operator.spec.backward,
             ctx.token,
             ((upstream @ weight).to(gate.dtype).view(gate.shape), gate, up),
-            (ctx.activation, needs[0], needs[1], True),
+            (ctx.activation, needs_dgate, needs_dup, True),
         )
-        return dgate, dup, upstream.T @ as_matrix(gated), upstream.sum(0) if needs[3] else None, None
+        return dgate, dup, upstream.T @ as_matrix(gated), upstream.sum(0) if needs_dbias else None, None
 
 
 _project: Any = _GatedProjection.apply

@@ -1,11 +1,11 @@
-"""Whether a module's work may be done without calling it."""
+"""Checks whether a module can be bypassed by a fused kernel."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
+from torch.nn.modules import module as global_hooks
 
 from kernport.nn.stock import NotStockError, Stock, stock_forward
 
@@ -21,10 +21,10 @@ def hook_tables(module: torch.nn.Module) -> tuple[Mapping[int, Callable[..., Any
         module._forward_hooks,
         module._backward_pre_hooks,
         module._backward_hooks,
-        every_module._global_forward_pre_hooks,
-        every_module._global_forward_hooks,
-        every_module._global_backward_pre_hooks,
-        every_module._global_backward_hooks,
+        global_hooks._global_forward_pre_hooks,
+        global_hooks._global_forward_hooks,
+        global_hooks._global_backward_pre_hooks,
+        global_hooks._global_backward_hooks,
     )
 
 

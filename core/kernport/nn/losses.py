@@ -10,7 +10,7 @@ from kernport.ops import cross_entropy, jsd, kl_div, linear_cross_entropy
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """As `torch.nn.CrossEntropyLoss`, with the further options of `kernport.ops.cross_entropy`."""
+    """As `torch.nn.CrossEntropyLoss`, with the extra options of `kernport.ops.cross_entropy`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """As `torch.nn.LinearCrossEntropyLoss`, which older releases lack. It owns the head, as `linear`."""
+    """As `torch.nn.LinearCrossEntropyLoss`, which older releases lack. `linear` is the LM head."""
 
     weight: Tensor | None
 

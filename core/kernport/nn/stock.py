@@ -1,4 +1,4 @@
-"""Whether a function, and all that it calls by name, is still the code that its library ships."""
+"""Detects monkey patches. A function is *stock* if it and all that it calls by name are unmodified."""
 
 import dis
 import inspect
@@ -17,7 +17,7 @@ _DECORATING_LIBRARIES = "transformers", "kernels"
 
 
 class NotStockError(Exception):
-    """Its message is the reason for leaving a module as it is."""
+    """Its message is the reason for not patching a module."""
 
 
 Lookup = tuple[Any, str, Any]
@@ -26,11 +26,11 @@ Lookup = tuple[Any, str, Any]
 
 @dataclass(frozen=True)
 class Stock:
-    """What a function looks up. `holds` is cheap enough for every call, and torch.compile guards it."""
+    """A function's global lookups. `holds` is cheap enough for every call, and torch.compile guards it."""
 
     lookups: tuple[Lookup, ...]
     methods: tuple[tuple[str, Any], ...] = ()
-    """Those that it calls on `self`, where an instance may have its own."""
+    """The methods that it calls on `self`, which an instance may override."""
 
     def holds(self, module: Any = None) -> bool:
         for owner, name, value in self.lookups:
@@ -58,7 +58,7 @@ def stock_function(module: ModuleType, name: str) -> Stock:
 
 
 def is_stock_method(cls: type, name: str) -> bool:
-    """Under its decorators."""
+    """Ignores its decorators."""
     function = inspect.unwrap(getattr(cls, name))
     return home_of(function) == cls.__module__ and function.__qualname__ == f"{cls.__qualname__}.{name}"
 
@@ -77,7 +77,7 @@ def _distinct(lookups: list[Lookup]) -> tuple[Lookup, ...]:
 
 
 def home_of(function: Any) -> str:
-    """The module whose file holds the code. `functools.wraps` copies `__module__`, so that says nothing."""
+    """The module whose file holds the code. `functools.wraps` copies `__module__`, so that is unreliable."""
     if not isinstance(function, FunctionType):
         return ""
     names = function.__globals__

@@ -19,7 +19,7 @@ from kernport.planning.candidates import Candidates
 from kernport.planning.plan import MEMORY_ERRORS, kernel_error
 from kernport.records import Config, Launch, Problem, TensorInfo, Tensors
 from kernport.records.tensor import ALIGNMENT_BYTES
-from kernport.tuning.autotuner import Contest, Tuning
+from kernport.tuning.autotuner import Autotuner, Tuning
 
 _REPEATS = 9
 _logger = logging.getLogger("kernport")
@@ -48,8 +48,8 @@ class Autotuning:
         launch, candidates = choice.launch, list(dict.fromkeys([*configs, *choice.alternatives(configs[0])]))
         if len(candidates) == 1:
             return None
-        contest = Contest(launch, candidates, self._source_digest(launch, configs), triton.__version__)
-        if (tuning := contest.recall()) or self._tensors is None:
+        autotuner = Autotuner(launch, candidates, self._source_digest(launch, configs), triton.__version__)
+        if (tuning := autotuner.load_cached()) or self._tensors is None:
             return tuning
         with self._runtime.device_guard(self._device.index or 0):
             if self._runtime.is_capturing():
@@ -57,7 +57,7 @@ class Autotuning:
                 return None
             try:
                 copies = self._copies(self._tensors)
-                return contest.run(partial(self._time, backend, launch, configs, copies))
+                return autotuner.run(partial(self._time, backend, launch, configs, copies))
             except MEMORY_ERRORS:
                 _logger.warning("Kernport has too little memory to tune %s.", launch.kernel.name)
                 return None

@@ -14,7 +14,7 @@ from kernport.errors import TableError
 from kernport.launch.binding import list_bindings
 from kernport.records import Config, Launch
 from kernport.tuning.candidates import neighbours
-from kernport.tuning.tabled import Tabled
+from kernport.tuning.table_lookup import TableLookup
 from kernport.tuning.tables import Table
 from kernport.tuning.validity import Validity
 
@@ -45,7 +45,7 @@ class Candidates:
         # The owner knows the hardware's limits, so it has the last word.
         self._pruners = sorted(plugins, key=lambda plugin: plugin is owner)
         self.validity = Validity(launch)
-        self.tabled = Tabled(launch, self.validity, tables, self._is_read)
+        self.tabled = TableLookup(launch, self.validity, tables, self._is_read)
         self.passed_over: dict[str, Config | None] = {}
         """Why configs and table entries went unused."""
         self._trail: list[tuple[Plugin | None, Sequence[Config]]] = []

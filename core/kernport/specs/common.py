@@ -1,4 +1,4 @@
-"""What the specs share."""
+"""Helpers shared by the specs."""
 
 from typing import Any
 
@@ -11,20 +11,20 @@ from kernport.backends.runtime import builds_gpu_kernels
 from kernport.dispatch.interception import constant_while_tracing
 from kernport.records import FLOAT_DTYPES, TensorInfo
 
-NOT_FLOATING = "an input is no floating-point tensor"
-NOTHING_KEPT = "the forward kept nothing for it, because no input required a gradient then"
+NOT_FLOATING = "an input is not a floating-point tensor"
+NOTHING_KEPT = "the forward saved nothing for it, because no input required a gradient then"
 ATEN_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
 def is_floating(*values: Any) -> bool:
-    for value in values:  # noqa: SIM110 - on every call's path, where a generator costs twice as much
+    for value in values:  # noqa: SIM110 - on the warm path, where a generator costs twice as much
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
             return False
     return True
 
 
 def settled(condition: Any) -> bool:
-    """A real bool, also from symbolic sizes. torch 2.7's compiler cannot trace `bool()` of those."""
+    """A Python bool, even from symbolic sizes, on which torch 2.7's Dynamo cannot trace `bool()`."""
     return True if condition else False  # noqa: SIM210
 
 
@@ -57,7 +57,7 @@ def wants_gradient(*tensors: Any) -> bool:
 
 
 def as_constant(name: str, value: Any) -> Any:
-    """A scalar option, with a tensor read as a number. One that would lose its gradient is refused."""
+    """A scalar option as a number. Raises for a tensor that would silently lose its gradient."""
     if type(value) is float or not isinstance(value, torch.Tensor):
         return value
     if wants_gradient(value) or unpack_dual(value).tangent is not None:
@@ -66,12 +66,12 @@ def as_constant(name: str, value: Any) -> Any:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In the dtype in which a formula computes: float32, or float64 as it is."""
+    """Upcast to the compute dtype: fp32, or float64 if it already is."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
-    """One row for each line along the last dim; a vector is one row."""
+    """Flattens all dims but the last; a vector becomes one row."""
     return tensor.unsqueeze(0).flatten(0, -2)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's settings for the ops that run on matrix units."""
+"""PyTorch's autocast and TF32 settings, for ops that run on tensor cores."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +17,12 @@ from kernport.dispatch.interception import constant_while_tracing
 from kernport.specs.common import is_autocast
 
 _Kind = Literal["matmul", "conv"]
-_meta_stands_for = ContextVar("meta_stands_for", default="cpu")
-_find_switch = caches.answers.get
+_planned_device = ContextVar("planned_device", default="cpu")
+_cached_getter = caches.answers.get
 
 
 def lowered(*values: Any) -> tuple[Any, ...]:
-    """As autocast hands these to an op of its lower-precision list."""
+    """Casts these as autocast does for an op on its lower-precision list."""
     if not _is_any_autocast_enabled():
         return values
     return tuple([x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast(x) else x for x in values])
@@ -35,31 +35,31 @@ def allows_tf32(input: torch.Tensor, kind: _Kind) -> bool:
 
 @constant_while_tracing
 def _is_tf32_on(device: torch.device, kind: _Kind) -> bool:
-    switch: Callable[[_Kind], bool] = _find_switch(device) or _keep_switch(device)
-    return switch(kind)
+    getter: Callable[[_Kind], bool] = _cached_getter(device) or _cache_getter(device)
+    return getter(kind)
 
 
-def _keep_switch(device: torch.device) -> Callable[[_Kind], bool]:
+def _cache_getter(device: torch.device) -> Callable[[_Kind], bool]:
     """A CPU never rounds, not in the simulator either."""
     runtime = None if device.type in ("cpu", "meta") else runtime_of(device)
-    switch = _on_meta if device.type == "meta" else runtime.allows_tf32 if runtime else lambda kind: False
-    caches.keep(caches.answers, device, switch)
-    return switch
+    getter = _on_meta if device.type == "meta" else runtime.allows_tf32 if runtime else lambda kind: False
+    caches.keep(caches.answers, device, getter)
+    return getter
 
 
 def _on_meta(kind: _Kind) -> bool:
-    """Such a call is only planned, so it gets what the device would that it is planned for."""
-    runtime = runtime_of(torch.device(_meta_stands_for.get()), current_scope().simulate)
+    """A call on meta tensors is only planned, so it follows the device that it is planned for."""
+    runtime = runtime_of(torch.device(_planned_device.get()), current_scope().simulate)
     return runtime.allows_tf32(kind) if runtime else kind == "matmul" and matmul_allows_tf32()
 
 
 @contextmanager
 def meta_standing_for(device: torch.device) -> Iterator[None]:
-    token = _meta_stands_for.set(str(device))
+    token = _planned_device.set(str(device))
     try:
         yield
     finally:
-        _meta_stands_for.reset(token)
+        _planned_device.reset(token)
 
 
 @contextmanager

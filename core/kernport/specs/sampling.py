@@ -19,7 +19,7 @@ def error(name: str, arguments: Arguments) -> ErrorSample:
 
 
 def shifted(make: MakeTensor, *shape: int) -> torch.Tensor:
-    """Contiguous, but one element off any alignment."""
+    """Contiguous, but misaligned by a storage offset of one element."""
     return make(torch.Size(shape).numel() + 1)[1:].view(shape)
 
 
@@ -30,9 +30,9 @@ def labels(make: MakeTensor, classes: int, *shape: int, ignore_index: int | None
     return scattered if ignore_index is None else scattered.where(count % 4 != 2, ignore_index)
 
 
-def with_values(tensor: torch.Tensor, *places: tuple[Any, float]) -> torch.Tensor:
-    for place, value in places:
-        tensor[place] = value
+def with_values(tensor: torch.Tensor, *assignments: tuple[Any, float]) -> torch.Tensor:
+    for index, value in assignments:
+        tensor[index] = value
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""How an op fails once its kernel has met an index out of range."""
+"""How an op fails after its kernel finds an out-of-range index."""
 
 from functools import cache
 
@@ -7,11 +7,11 @@ import torch
 from kernport.records import TensorInfo
 
 VALID = TensorInfo.dense((), torch.int32)
-"""The output that a kernel clears then."""
+"""The flag that a kernel then sets to 0."""
 
 
 def is_invalid(valid: torch.Tensor, message: str) -> bool:
-    """As in PyTorch: a device that can assert does so, without waiting, and the caller then goes on."""
+    """As in PyTorch, uses a device-side assert where there is one, and returns False without a sync."""
     if not valid.is_cpu and _asserts_on_device(valid.device):
         torch._assert_async(valid, message)
         return False

@@ -1,4 +1,4 @@
-"""Picks the fastest of a call's candidates, once for each bucket. It is handed the function that times."""
+"""Picks the fastest candidate config, once per bucket. The caller supplies the timing function."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from kernport.tuning.buckets import bucket_of
 from kernport.tuning.cache import load_result, save_result
 from kernport.tuning.table_entries import entry_for
 
-# Within this of the rule's config, a win is more likely noise than gain.
+# A smaller win over the default config is probably noise.
 _MARGIN = 0.02
 # No launch takes a day, so such a time comes from a damaged file.
-_MOST_SECONDS = 86_400
+_MAX_SECONDS = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     seconds: Mapping[Config, float]
-    """Each candidate that could run, the rule's first."""
+    """Each candidate that could run, starting with the default config (`rule`)."""
     timed_now: bool
     saved: bool = True
 
@@ -35,8 +35,8 @@ class Tuning:
         return fastest if self.seconds[fastest] < (1 - _MARGIN) * self.seconds[self.rule] else self.rule
 
 
-class Contest:
-    """A stored result only ever picks among today's candidates, so it cannot bring in a bad config."""
+class Autotuner:
+    """A cached result only picks among the current candidates, so it cannot introduce a bad config."""
 
     def __init__(self, launch: Launch, candidates: Sequence[Config], source: str, triton: str) -> None:
         profile = launch.profile
@@ -51,7 +51,7 @@ class Contest:
         self._candidates = candidates
         self._key: dict[str, Any] = json.loads(json.dumps(key, default=str))  # as it reads back
 
-    def recall(self) -> Tuning | None:
+    def load_cached(self) -> Tuning | None:
         times = load_result(self._key)
         if not isinstance(times, list) or len(times) != len(self._candidates):
             return None
@@ -72,4 +72,4 @@ class Contest:
 
 
 def _is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < _MOST_SECONDS
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < _MAX_SECONDS

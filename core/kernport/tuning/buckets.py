@@ -1,4 +1,4 @@
-"""Calls that are alike enough to share a tuning result."""
+"""Buckets: calls that are similar enough to share a tuning result."""
 
 import re
 import reprlib
@@ -29,16 +29,16 @@ def bucket_of(launch: Launch) -> dict[str, Any]:
 def is_in_bucket(bucket: Mapping[str, Any], when: Mapping[str, Any]) -> bool:
     """Whether the bucket has every value that `when` names."""
     return all(
-        bucket[key] == (_one_or_each(value.split("/")) if key in _WORDS else next_power_of_two(value))
+        bucket[key] == (_one_or_each(value.split("/")) if key in _STRING_KEYS else next_power_of_two(value))
         for key, value in when.items()
     )
 
 
 def condition_fault(key: str, value: Any) -> str | None:
-    """Why no call could meet this part of a `when`."""
-    if key not in _WORDS:
+    """Why this part of a `when` can never match."""
+    if key not in _STRING_KEYS:
         return ConfigKey().fault(f"when's {key}", value)
-    is_valid, examples = _WORDS[key]
+    is_valid, examples = _STRING_KEYS[key]
     if isinstance(value, str) and all(map(is_valid, value.split("/"))):
         return None
     return f"when's {key} must be such as {examples}, or several joined with /, not {reprlib.repr(value)}"
@@ -49,7 +49,7 @@ def _is_dtype(name: str) -> bool:
     return isinstance(dtype, torch.dtype) and dtype_name(dtype) == name
 
 
-_WORDS: Mapping[str, tuple[Callable[[str], object], str]] = {
+_STRING_KEYS: Mapping[str, tuple[Callable[[str], object], str]] = {
     "dtype": (_is_dtype, "float32 or bfloat16"),
     "layout": (
         re.compile(r"strided|(inner|axis\d+)(-unaligned)?").fullmatch,
@@ -63,7 +63,7 @@ def _one_or_each(values: list[str]) -> str:
 
 
 def _layout(info: TensorInfo) -> str:
-    """Which axis is contiguous, and whether its runs can be moved as whole vectors."""
+    """Which axis is contiguous, and whether it is aligned for vectorized access."""
     axis = max((axis for axis, stride in enumerate(info.strides) if stride == 1), default=None)
     if axis is None:
         return "strided"

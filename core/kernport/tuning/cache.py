@@ -1,6 +1,6 @@
-"""Tuning results on disk, one small file each. No state of the folder ever fails a call.
+"""Tuning results on disk, one small file each. A problem with the folder never fails a call.
 
-A file appears whole, by a rename, so readers need no lock; of two processes that tune alike, the last wins.
+Files are renamed into place atomically, so readers need no lock. If two processes race, the last wins.
 """
 
 import hashlib

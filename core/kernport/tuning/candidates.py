@@ -1,4 +1,4 @@
-"""From a kernel's defaults and a tuning table to the configs that pruners choose among."""
+"""Builds candidate configs from a kernel's defaults and a tuning table."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from kernport.records import Config, Launch
 
 
 def neighbours(launch: Launch, config: Config) -> list[Config]:
-    """Configs that differ in the warp count, or in one tile axis with or without the warps following it."""
+    """Configs that differ in the warp count, or in one tile axis with or without scaling the warps."""
     config, warps = replace(config, source=""), config.num_warps or 1
     near = [replace(config, num_warps=count) for count in (warps // 4, warps // 2, 2 * warps, 4 * warps)]
     for axis, extent in launch.tile_axes.items():
@@ -14,8 +14,8 @@ def neighbours(launch: Launch, config: Config) -> list[Config]:
         steps = [(size // 2, warps // 2)] * (size > launch.least_tile) + [(2 * size, 2 * warps)] * (
             size < extent
         )
-        for resized, following in steps:
-            near += [replace(config.with_meta(**{axis: resized}), num_warps=n) for n in (warps, following)]
+        for resized, scaled_warps in steps:
+            near += [replace(config.with_meta(**{axis: resized}), num_warps=n) for n in (warps, scaled_warps)]
     return [other for other in near if 1 <= (other.num_warps or 0) <= launch.profile.max_warps]
 
 

@@ -1,4 +1,4 @@
-"""A profile's limits, held against every launch, on hardware and in simulation alike."""
+"""A profile's limits, checked for every launch, on hardware and in simulation alike."""
 
 import math
 
@@ -11,7 +11,7 @@ def check_config(launch: Launch, config: Config) -> None:
     profile = launch.profile
     warps = config.num_warps or 0
     if warps != next_power_of_two(warps):
-        raise LaunchLimitError(f"num_warps={warps} is no power of two")
+        raise LaunchLimitError(f"num_warps={warps} is not a power of two")
     if warps > profile.max_warps:
         threads = warps * profile.warp_size
         raise LaunchLimitError(f"{threads} threads are over {profile.name}'s limit of {profile.max_threads}")

@@ -1,4 +1,4 @@
-"""The steps that pruners share."""
+"""Building blocks for pruners."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,14 +17,14 @@ def keep_or_shrink(launch: Launch, configs: Sequence[Config], fits: _Fits) -> li
 
 
 def legal_warps(launch: Launch, config: Config, wanted: int, *, held_registers: int) -> int:
-    """No more than the device takes, and enough that a thread holds at most so many registers of the tile."""
+    """`wanted`, raised until a thread holds at most `held_registers` of the tile, up to the device limit."""
     bytes_per_warp = held_registers * 4 * launch.profile.warp_size
-    fewest = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_warp))
-    return clamp_to_power_of_two(max(wanted, fewest), 1, launch.profile.max_warps)
+    min_warps = next_power_of_two(ceil_div(launch.footprint(config).held, bytes_per_warp))
+    return clamp_to_power_of_two(max(wanted, min_warps), 1, launch.profile.max_warps)
 
 
 def _shrunk(launch: Launch, config: Config, fits: _Fits) -> Config | None:
-    """Drop pipeline stages first, then halve the longest tile axis. None if even the least is too much."""
+    """Drop pipeline stages first, then halve the longest tile axis. None if nothing fits."""
     while not fits(launch, config):
         longest = max(launch.tile_axes, key=config.meta.__getitem__, default=None)
         if config.num_stages and config.num_stages > 1:

@@ -1,4 +1,4 @@
-"""The pruner for a chip whose cores each work from a scratchpad, where the largest tile that fits is best."""
+"""The pruner for scratchpad devices, where the largest tile that fits is best."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from itertools import islice
 from kernport.records import Config, Launch
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
-# Should a compiler keep pointers and masks as tiles too, it needs up to four times the estimate.
+# A compiler that also materializes pointers and masks needs up to four times the estimate.
 _FALLBACKS = 3
 
 
@@ -23,7 +23,7 @@ def fill_scratchpad(
     """Each config grown to fill the scratchpad; then, in case the compiler rejects those, smaller ones.
 
     `made_legal` gives a config the vendor's warps, stages and options. The result is empty only if even the
-    least tile does not fit.
+    smallest tile does not fit.
     """
     defaults, inner = launch.kernel.schedule.configs(launch), launch.inner_axis
     least = dict.fromkeys(launch.tile_axes, launch.least_tile)
@@ -35,7 +35,7 @@ def fill_scratchpad(
         complete = [replace(config, meta={**defaults[0].meta, **config.meta}) for config in candidates]
         legal = [made_legal(launch, _clamped(launch, config, floors)) for config in complete]
         found = (
-            next(filter(partial(fits, launch), _concessions(config, floors, least)), None) for config in legal
+            next(filter(partial(fits, launch), _relaxations(config, floors, least)), None) for config in legal
         )
         return [config for config in found if config]
 
@@ -62,8 +62,8 @@ def _clamped(launch: Launch, config: Config, floors: Mapping[str, int]) -> Confi
     )
 
 
-def _concessions(config: Config, floors: Mapping[str, int], least: Mapping[str, int]) -> Iterator[Config]:
-    """It gives up tile size first, then the pipeline, and the alignment last."""
+def _relaxations(config: Config, floors: Mapping[str, int], least: Mapping[str, int]) -> Iterator[Config]:
+    """Ever cheaper configs: give up tile size first, then pipelining, and alignment last."""
     unpipelined = replace(config, num_stages=1)
     for start, limits in (config, floors), (unpipelined, floors), (unpipelined, least):
         yield start

@@ -22,5 +22,5 @@ def clamp_to_power_of_two(value: int, low: int, high: int) -> int:
 
 
 def padded_width(width: int) -> int:
-    """The row stride of a buffer for matrix products, whose fastest kernels need aligned rows."""
+    """The row stride of a GEMM operand: the fastest kernels need aligned rows."""
     return width + -width % 64

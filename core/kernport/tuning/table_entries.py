@@ -1,4 +1,4 @@
-"""One entry of a table in FlagGems' `tune_configs.yaml` format, and the configs that it stands for."""
+"""One entry of a table in FlagGems' `tune_configs.yaml` format, and the configs that it expands to."""
 
 import itertools
 import math
@@ -37,14 +37,14 @@ class Entry:
         return math.prod(map(len, self._axes()))
 
     def count_settings(self) -> int:
-        """The values of all its configs together."""
+        """The total number of values in all its configs."""
         each = len(self.meta_axes) + len(self.launch_axes)
         return self.count() * each + self.count() // len(self.metas) * sum(map(len, self.metas))
 
     def configs(self, source: str = "") -> Iterator[Config]:
         self._check()
         split = len(self.meta_axes)
-        # FlagGems emits the product last first, and the order says which config is preferred.
+        # FlagGems emits the Cartesian product in reverse, and the order says which config is preferred.
         for meta, *values in itertools.product(*(axis[::-1] for axis in self._axes())):
             options = dict(zip(self.launch_axes, values[split:], strict=True))
             yield Config(
@@ -57,7 +57,7 @@ class Entry:
             )
 
     def _check(self) -> None:
-        """This waits until the entry is known to be within the limits: many keys may name one long list."""
+        """Runs only after the size limits are checked, because many keys may name one long list."""
         for meta in self.metas:
             for key, value in meta.items():
                 _check_meta(key, value)
@@ -121,7 +121,7 @@ def _generated(entry: Mapping[str, Any], when: Mapping[str, Any]) -> Entry:
     meta_axes, launch_axes = ({key: axis(key, v) for key, v in part.items()} for part in (fields, launch))
     for key in (str(key) for key in entry if key not in named):
         _refuse(_misspelling("the entry", key, KEYWORDS))
-        # A spare list is only a name that nothing uses. Anything else was meant to set something.
+        # An unused list is harmless. Anything else was meant to set something.
         if key in KEYWORDS or key.isupper() or not isinstance(entry.get(key), list):
             raise EntryError(f"{key} has no effect beside param_map; move it in, or name it there")
     return Entry(metas=metas, meta_axes=meta_axes, launch_axes=launch_axes, when=when)
@@ -174,16 +174,18 @@ def _check_option(key: Any, value: Any) -> None:
     elif f"num_{key}" in COUNTS:
         raise EntryError(f"the entry has the key {key!r}; did you mean 'num_{key}'?")
     elif key.isupper():
-        raise EntryError(f"{key} is no launch option; put it in META")
+        raise EntryError(f"{key} is not a launch option; put it in META")
     elif key in KEYWORDS:
         raise EntryError(f"{key} belongs beside param_map, not in it")
 
 
 def _check_scalar(what: str, key: Any, value: Any) -> None:
     if not isinstance(key, str):
-        raise EntryError(f"{what} has the key {key!r}, which is no name; put it in quotes")
+        raise EntryError(f"{what} has the key {key!r}, which is not a name; put it in quotes")
     if not key.isidentifier():
-        raise EntryError(f"{what} has the key {key!r}, which is no name; write `KEY: value`, with the space")
+        raise EntryError(
+            f"{what} has the key {key!r}, which is not a name; write `KEY: value`, with the space"
+        )
     if not isinstance(value, int | float | str | None):
         raise EntryError(f"{key} must be one number, boolean or string, not {_shown(value)}")
     _check_not_quoted(key, value)

@@ -1,4 +1,4 @@
-"""A tuning table's YAML, as plain data. What `yaml.safe_load` would lose or choke on is refused first."""
+"""Reads a tuning table's YAML, first rejecting what `yaml.safe_load` would misread or choke on."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,17 +25,19 @@ def read_table_file(path: Path) -> tuple[Any, dict[str, bool]]:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise TableError(f"{path}: the file is over the limit of {MAX_BYTES // 10**6} MB")
-    survey = _Survey()
+    scanner = _Scanner()
     try:
         for event in yaml.parse(text, _Loader):
-            survey.take(event)
-        return yaml.load(text, _Loader), survey.anchored_keys()
+            scanner.visit(event)
+        return yaml.load(text, _Loader), scanner.anchored_keys()
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
         # As a repr, so that a tab or a no-break space shows.
         near = b"\n".join(text.splitlines()[max(0, number - 1) : number + 1]).decode(errors="replace")
-        raise TableError(f"{path}, line {number + 1}: {survey.place()}{cause}, in {near!r:.120}") from error
+        raise TableError(
+            f"{path}, line {number + 1}: {scanner.location()}{cause}, in {near!r:.120}"
+        ) from error
     except (yaml.YAMLError, ValueError) as error:
         raise TableError(f"{path}: {' '.join(str(error).split())}") from error
 
@@ -47,7 +49,7 @@ def write_table_file(path: Path, document: dict[str, Any], comment: str) -> None
 
 
 class _Extent(NamedTuple):
-    """Of a node, with its aliases expanded."""
+    """A node's size, with its aliases expanded."""
 
     values: int = 1
     depth: int = 0
@@ -63,8 +65,8 @@ class _Collection:
     keys: dict[str, None] = field(default_factory=dict)
 
 
-class _Survey:
-    """Follows the parser's events, for what loading would misread, and the size that aliases expand to."""
+class _Scanner:
+    """Scans the parser's events for what loading would misread, and for the size after alias expansion."""
 
     def __init__(self) -> None:
         self._open: list[_Collection] = []
@@ -76,25 +78,25 @@ class _Survey:
     def anchored_keys(self) -> dict[str, bool]:
         return {key: anchor in self._used_anchors for key, anchor in self._top_anchors.items()}
 
-    def place(self) -> str:
+    def location(self) -> str:
         """The kernel whose entries are being read, as the start of a message."""
         return f"kernel {self._kernel()!r:.80}: " if len(self._open) > 1 and self._open[0].keys else ""
 
-    def take(self, event: Any) -> None:
+    def visit(self, event: Any) -> None:
         if isinstance(event, yaml.CollectionEndEvent):
             closed = self._open.pop()
             self._extents[closed.anchor] = _Extent(self._values - closed.values_before, closed.depth)
             self._deepen(closed.depth)
         elif isinstance(event, yaml.NodeEvent):
-            self._take_node(event)
+            self._visit_node(event)
 
-    def _take_node(self, event: Any) -> None:
+    def _visit_node(self, event: Any) -> None:
         is_alias, extent = isinstance(event, yaml.AliasEvent), _Extent()
         if self._open:
-            self._take_child(self._open[-1], event, is_alias)
+            self._visit_child(self._open[-1], event, is_alias)
         if is_alias:
             if any(collection.anchor == event.anchor for collection in self._open):
-                raise _refusal(event, f"the anchor {event.anchor!r} holds itself")
+                raise _yaml_error(event, f"the anchor {event.anchor!r} holds itself")
             extent = self._extents.get(event.anchor, extent)
             self._used_anchors.add(event.anchor)
             self._deepen(extent.depth)
@@ -103,28 +105,30 @@ class _Survey:
                 _Collection(event.anchor, isinstance(event, yaml.MappingStartEvent), self._values)
             )
         elif len(event.value) > _MAX_CHARACTERS:
-            raise _refusal(event, f"a value is over the limit of {_MAX_CHARACTERS:,} characters")
+            raise _yaml_error(event, f"a value is over the limit of {_MAX_CHARACTERS:,} characters")
         elif event.implicit[0] and _OTHER_BASE.fullmatch(event.value):
-            raise _refusal(event, f"YAML would not read {event.value} as a decimal number; write it plainly")
+            raise _yaml_error(
+                event, f"YAML would not read {event.value} as a decimal number; write it plainly"
+            )
         self._values += extent.values
         if self._values > _MAX_VALUES:
-            raise _refusal(event, f"its aliases expand to more than {_MAX_VALUES:,} values")
+            raise _yaml_error(event, f"its aliases expand to more than {_MAX_VALUES:,} values")
         if len(self._open) + extent.depth > _MAX_DEPTH:
-            raise _refusal(event, f"it is nested more than {_MAX_DEPTH} deep")
+            raise _yaml_error(event, f"it is nested more than {_MAX_DEPTH} deep")
 
     def _deepen(self, child_depth: int) -> None:
         if self._open:
             self._open[-1].depth = max(self._open[-1].depth, 1 + child_depth)
 
-    def _take_child(self, parent: _Collection, event: Any, is_alias: bool) -> None:
+    def _visit_child(self, parent: _Collection, event: Any, is_alias: bool) -> None:
         parent.children += 1
         is_scalar = isinstance(event, yaml.ScalarEvent)
         if parent.children > _MAX_ITEMS * (1 + parent.is_mapping):
-            raise _refusal(event, f"a list or mapping is over the limit of {_MAX_ITEMS:,} items")
+            raise _yaml_error(event, f"a list or mapping is over the limit of {_MAX_ITEMS:,} items")
         if parent.is_mapping and parent.children % 2:
             if is_scalar and event.value != "<<":
                 if event.value in parent.keys:
-                    raise _refusal(event, f"{event.value!r} is given twice, and the first would be lost")
+                    raise _yaml_error(event, f"{event.value!r} is given twice, and the first would be lost")
                 parent.keys[event.value] = None
         elif parent is self._open[0]:
             if parent.keys and event.anchor and not is_alias:
@@ -133,11 +137,11 @@ class _Survey:
             key = next(reversed(parent.keys), None)
             if key != "META":  # that has a message of its own
                 hint = "; write `KEY: value`, with the space" if key else ""
-                raise _refusal(event, f"{repr(key) if key else 'an item'} has no value{hint}")
+                raise _yaml_error(event, f"{repr(key) if key else 'an item'} has no value{hint}")
 
     def _kernel(self) -> str:
         return next(reversed(self._open[0].keys))
 
 
-def _refusal(event: Any, problem: str) -> yaml.MarkedYAMLError:
+def _yaml_error(event: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

@@ -41,7 +41,7 @@ def load_layers(folder: str | os.PathLike[str], *names: str) -> dict[str, list[C
 
 
 def layered(tables: Iterable[Table], kernel: str) -> list[Config]:
-    """The first table that names the kernel wins whole, unless it speaks only of certain calls."""
+    """The first table that names the kernel wins, unless all its entries have a `when`."""
     configs: list[Config] = []
     for table in tables:
         if kernel in table:
@@ -64,7 +64,7 @@ def save_table(table: Table, path: Path, comment: str) -> None:
 
 
 def _check_file_names(folder: Path, absent: Sequence[Path]) -> None:
-    """A layer is optional, so one saved as `SM90.yml` would be missed without a word."""
+    """A layer is optional, so one saved as `SM90.yml` would be silently ignored."""
     meant = {re.sub(r"[\W_]", "", path.stem.lower()): path.name for path in absent}
     for path in folder.glob("*"):
         stem = re.fullmatch(r"(.*)\.ya?ml(\.txt)?", path.name.lower())
@@ -85,9 +85,9 @@ def _read_entries(path: Path) -> dict[str, list[Entry]]:
     count = settings = 0
     for kernel, entries in (document or {}).items():
         if kernel in anchored and not _holds_entries(entries, is_referred_to=anchored[kernel]):
-            continue  # it stands there only to be referred to
+            continue  # it only defines an anchor
         if not isinstance(kernel, str):
-            raise TableError(f"{path}: the kernel name {kernel!r} is no string; put it in quotes")
+            raise TableError(f"{path}: the kernel name {kernel!r} is not a string; put it in quotes")
         if not isinstance(entries, list | None):
             raise TableError(
                 f"{path}: kernel {kernel!r}: its entries must be a list, not {reprlib.repr(entries)}"
@@ -106,7 +106,7 @@ def _read_entries(path: Path) -> dict[str, list[Entry]]:
 
 
 def _holds_entries(value: Any, *, is_referred_to: bool) -> bool:
-    """If nothing refers to it, it also counts with a dash or a keyword missing, and is then an error."""
+    """An unused anchor counts as entries even if a dash or keyword is missing, so that it is reported."""
     if isinstance(value, dict):
         return "META" in value and not is_referred_to
     return isinstance(value, list) and any(

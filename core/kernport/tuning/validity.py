@@ -1,4 +1,4 @@
-"""Whether a config gives a call its right result. Every config is held to this, whoever brought it."""
+"""Checks that a config is valid for a call, whether it comes from a table, a pruner or the autotuner."""
 
 import math
 import sys
@@ -12,8 +12,8 @@ from kernport.tuning.sizes import next_power_of_two
 
 COUNTS = {"num_warps": ConfigKey(), "num_stages": ConfigKey(least=0, most=64)}
 
-# Pruners give it to every kernel, and 0 means one program a tile.
-_ANY_KERNELS = {"PROGRAMS_PER_CORE": ConfigKey(least=0)}
+# Pruners may set it on any kernel, and 0 means one program per tile.
+_SHARED_KEYS = {"PROGRAMS_PER_CORE": ConfigKey(least=0)}
 _UNKNOWN = ConfigKey(kind=object, least=0)
 
 
@@ -28,8 +28,8 @@ class Validity:
             for name, value in config.meta.items():
                 values.setdefault(name, []).append(value)
         inferred = {name: _inferred(found) for name, found in values.items()}
-        self._stated = {**_ANY_KERNELS, **self._schedule.config_keys}
-        self.keys: Mapping[str, ConfigKey] = inferred | self._stated
+        self._declared = {**_SHARED_KEYS, **self._schedule.config_keys}
+        self.keys: Mapping[str, ConfigKey] = inferred | self._declared
         self._floors = {axis: min(launch.least_tile, *values.get(axis, [1])) for axis in launch.tile_axes}
 
     def fault(self, config: Config) -> str | None:
@@ -38,11 +38,13 @@ class Validity:
 
     def pruners_fault(self, config: Config) -> str | None:
         """A pruner may know that its vendor's kernel takes a 0, though the defaults do not show it."""
-        certain = {name: v for name, v in config.meta.items() if name in self._stated or name in self._floors}
+        certain = {
+            name: v for name, v in config.meta.items() if name in self._declared or name in self._floors
+        }
         return self.fault(replace(config, meta=certain, options={}))
 
     def unrounded(self, config: Config) -> str | None:
-        """The fault of a config that no pruner has made powers of two."""
+        """The fault of a value that must be a power of two, and that no pruner has rounded."""
         for name, value in config.meta.items():
             if self.keys.get(name, _UNKNOWN).power_of_two and value != next_power_of_two(int(value)):
                 return f"{name} must be a power of two, not {value}"
@@ -55,12 +57,12 @@ class Validity:
         yield self.unrounded(config)
         for axis, floor in self._floors.items():
             if config.meta.get(axis, floor) < floor:
-                yield f"a matrix product needs a {axis} of at least {floor}"
+                yield f"tl.dot needs a {axis} of at least {floor}"
         yield self._schedule.cannot_use(self._launch, config)
 
 
 def option_fault(config: Config) -> str | None:
-    """What is wrong with its counts or launch options, for any kernel."""
+    """What is wrong with its warps, stages or launch options, for any kernel."""
     faults = (COUNTS.get(name, _UNKNOWN).fault(name, value) for name, value in config.launch_options.items())
     return next(filter(None, faults), None)
 

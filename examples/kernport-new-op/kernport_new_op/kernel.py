@@ -1,4 +1,4 @@
-"""squared_relu's portable kernel, for both directions."""
+"""squared_relu's portable kernel, for the forward and the backward."""
 
 import triton
 import triton.language as tl
@@ -13,13 +13,13 @@ def squared_relu(
     dy_ptr: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.tensor, n_tiles: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With an upstream gradient `dy`, it is the backward."""
+    """Computes the backward if `dy_ptr` is given."""
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        at = tl.cast(tile, tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-        x = tl.load(x_ptr + at, at < count).to(tl.float32)
-        kept = tl.where(x < 0, 0.0, x)  # unlike `tl.maximum`, it keeps NaN
-        factor = kept if dy_ptr is None else 2 * tl.load(dy_ptr + at, at < count).to(tl.float32)
-        tl.store(out_ptr + at, kept * factor, at < count)
+        offsets = tl.cast(tile, tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+        x = tl.load(x_ptr + offsets, offsets < count).to(tl.float32)
+        relu = tl.where(x < 0, 0.0, x)  # unlike `tl.maximum`, it keeps NaN
+        factor = relu if dy_ptr is None else 2 * tl.load(dy_ptr + offsets, offsets < count).to(tl.float32)
+        tl.store(out_ptr + offsets, relu * factor, offsets < count)
 
 
 class Flat(Schedule):
@@ -43,6 +43,6 @@ class Flat(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         count, absent = launch.sizes["count"], [] if launch.kernel.backward else [None]
-        grid, turns = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
-        run = bind(squared_relu, grid, [*absent, *all_tensors(launch)], count=count, **turns)
+        grid, loop_args = limited_grid(launch, config, ceil_div(count, config.meta["BLOCK_N"]))
+        run = bind(squared_relu, grid, [*absent, *all_tensors(launch)], count=count, **loop_args)
         return lambda *tensors: run(*absent, *tensors)

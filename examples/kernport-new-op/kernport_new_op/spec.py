@@ -1,4 +1,4 @@
-"""What squared_relu is, whoever runs it. The forward hands its backward the input."""
+"""squared_relu's spec, shared by all backends. The forward saves its input for the backward."""
 
 import math
 
@@ -31,7 +31,7 @@ def _flat_problem(**inputs: Tensor) -> Problem:
 SPEC = OpSpec(
     name="squared_relu",
     reference=squared_relu,
-    arguments=lambda input: ((input,), ()) if isinstance(input, Tensor) else "the input is no tensor",
+    arguments=lambda input: ((input,), ()) if isinstance(input, Tensor) else "the input is not a tensor",
     forward=Stage(
         schema="(Tensor input) -> Tensor", reference=squared_relu, describe=lambda x: _flat_problem(x=x)
     ),

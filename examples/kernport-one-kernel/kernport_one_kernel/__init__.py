@@ -1,4 +1,4 @@
-"""Replaces swiglu's forward wherever the CUDA backend runs. All else stays that backend's."""
+"""Replaces swiglu's forward wherever the CUDA backend runs. That backend handles the rest."""
 
 import kernport
 

@@ -12,15 +12,15 @@ _TILE = 1024
 
 @triton.jit
 def even_swiglu(gate_ptr: tl.tensor, up_ptr: tl.tensor, y_ptr: tl.tensor, TILE: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    gate = tl.load(gate_ptr + at).to(tl.float32)
-    share, _ = share_and_slope(gate, "silu")
-    tl.store(y_ptr + at, gate * share * tl.load(up_ptr + at).to(tl.float32))
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    gate = tl.load(gate_ptr + offsets).to(tl.float32)
+    sigmoid, _ = share_and_slope(gate, "silu")
+    tl.store(y_ptr + offsets, gate * sigmoid * tl.load(up_ptr + offsets).to(tl.float32))
 
 
 class Even(Schedule):
     def cannot(self, launch: Launch) -> str | None:
-        """swiglu shows contiguous tensors to its kernels as one long row."""
+        """swiglu's kernels see contiguous tensors as one long row."""
         if count_rows(launch) > 1 or launch.sizes["width"] % _TILE:
             return f"the tensors are not whole tiles of {_TILE} contiguous elements"
         return None

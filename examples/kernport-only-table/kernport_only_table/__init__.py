@@ -1,4 +1,4 @@
-"""Goes before the ROCm backend's tables, for the kernels that its own names."""
+"""Overrides the ROCm backend's tuning tables for the kernels in table.yaml."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which activation an MLP's module computes, if a kernel may take its place."""
+"""Identifies an MLP's activation, if a kernel may replace it."""
 
 import sys
 from contextlib import suppress
@@ -11,7 +11,7 @@ from kernport.integrations.transformers.swapping import may_be_skipped
 from kernport.nn.stock import NotStockError, Stock, is_stock_method, stock_forward
 
 gelu = torch._C._nn.gelu
-"""`torch.nn.functional.gelu`, whoever has replaced that."""
+"""`torch.nn.functional.gelu`, even if that has been monkey-patched."""
 
 _NAMES = {
     ("torch.nn.modules.activation", "SiLU"): "silu",
@@ -20,13 +20,13 @@ _NAMES = {
     ("transformers.activations", "GELUTanh"): "gelu_tanh",
     ("transformers.activations", "NewGELUActivation"): "gelu_tanh",
 }
-_SPELLED_OUT = "_gelu_python", "_gelu_tanh_python"
+_PYTHON_GELUS = "_gelu_python", "_gelu_tanh_python"
 
 
 class _Known(NamedTuple):
     name: str
     stock: Stock
-    spelled_out: Any
+    python_gelu: Any
     """The class's method that an instance may hold in place of PyTorch's GELU."""
 
 
@@ -34,11 +34,11 @@ _known: dict[type, _Known] = {}
 
 
 def learn_activations() -> None:
-    """Ahead of the calls, because torch.compile could not trace it."""
+    """Runs at patch time, because torch.compile cannot trace it."""
     for (module, class_name), name in _NAMES.items():
         cls: Any = getattr(sys.modules[module], class_name, None)
         if isinstance(cls, type) and cls.__module__ == module and cls not in _known:
-            methods = [each for each in _SPELLED_OUT if each in vars(cls) and is_stock_method(cls, each)]
+            methods = [each for each in _PYTHON_GELUS if each in vars(cls) and is_stock_method(cls, each)]
             with suppress(NotStockError):
                 _known[cls] = _Known(
                     name, stock_forward(cls, cls), vars(cls)[methods[0]] if methods else None
@@ -57,7 +57,7 @@ def require_activation(module: Any, is_gated: bool) -> str:
 
 
 def find_activation(module: Any, is_gated: bool) -> str | None:
-    """Without a gate, only one is worth replacing."""
+    """Without a gate, only the tanh GELU is worth replacing."""
     known = _known.get(type(module))
     if known is None or not (is_gated or known.name == "gelu_tanh"):
         return None
@@ -75,4 +75,4 @@ def _holds_stock_function(module: Any, known: _Known) -> bool:
         return is_tanh and known.name == "gelu_tanh"
     if function is gelu:
         return known.name == "gelu"
-    return known.spelled_out is not None and getattr(function, "__func__", None) is known.spelled_out
+    return known.python_gelu is not None and getattr(function, "__func__", None) is known.python_gelu

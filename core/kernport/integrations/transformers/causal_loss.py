@@ -1,4 +1,4 @@
-"""The forward that replaces a causal language model's, so that its loss needs no logits."""
+"""A causal language model's forward with a fused linear cross entropy, which materializes no logits."""
 
 import dataclasses
 import inspect
@@ -72,7 +72,7 @@ def causal_forward(family: Family, cls: Any) -> Forward:
 
 
 def stock_loss_check(cls: Any) -> Callable[[Any], bool]:
-    """Tells whether a model's `loss_function` is transformers' causal loss, as it ships."""
+    """Builds the check that a model's `loss_function` is transformers' unmodified causal loss."""
     losses = sys.modules["transformers.loss.loss_utils"]
     stock, causal_loss = stock_function(losses, "ForCausalLMLoss"), losses.ForCausalLMLoss
     getter = getattr(cls.loss_function, "fget", None)
@@ -95,7 +95,7 @@ def _kept_positions(hidden: Tensor, kept: int | Tensor) -> Tensor:
 
 
 def _targets(labels: Tensor, named: dict[str, Any]) -> Tensor:
-    """Each token's next one, flat."""
+    """The labels, shifted to the next token and flattened."""
     shifted: Tensor | None = named.get("shift_labels")
     if shifted is None:
         shifted = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=named.get("ignore_index", -100))

@@ -1,4 +1,4 @@
-"""The model families, as data. What a family leaves unsaid is as in Llama."""
+"""The model families, as data. The defaults are Llama's."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,15 +23,15 @@ class Family:
     """Each class's name after the prefix, and the part that it holds."""
 
     eps: str = "variance_epsilon"
-    """The norm's attribute."""
+    """The norm's attribute for epsilon."""
     weight_offset: float = 0.0
     norm_promotes: bool = True
     """Whether a weight wider than the input widens the result."""
 
     activation: str = "act_fn"
-    """The MLP's attribute."""
+    """The MLP's attribute for its activation."""
     gate_up: str | None = None
-    """Its attribute for one projection that gives the gate and then `up`."""
+    """The MLP's attribute for a fused gate and up projection."""
     is_gated: bool = True
     """If not, the MLP is GPT-2's."""
 
@@ -44,7 +44,7 @@ class Family:
         return f"transformers.models.{self.package}.modeling_{self.package}"
 
     def part_of(self, cls: type) -> Part | None:
-        """What this very class holds, if it is one of the family's."""
+        """The part that this exact class implements, if it is one of the family's."""
         parts = {self.prefix + end: part for end, part in self.classes}
         return parts.get(cls.__name__) if cls.__module__ == self.module else None
 
@@ -81,6 +81,6 @@ FAMILIES = (
 
 
 def family_of(cls: type) -> Family | None:
-    """By the module that defines the class or a base."""
+    """Looks it up by the module that defines the class or one of its bases."""
     modules = [base.__module__ for base in cls.__mro__]
     return next((family for family in FAMILIES if family.module in modules), None)

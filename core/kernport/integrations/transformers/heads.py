@@ -1,4 +1,4 @@
-"""Whether a loss may use a head's weight in place of its logits, and how it gets at that weight."""
+"""Whether a fused loss may use the LM head's weight instead of its logits, and how to reach that weight."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ def why_logits_are_needed(head: Any) -> str | None:
 
 
 def _only_places(hook: Any) -> bool:
-    """Of accelerate's hooks: whether it just moves tensors between devices."""
+    """Whether it is an accelerate hook that only moves tensors between devices."""
     if type(hook).__module__ != "accelerate.hooks":
         return False
     if type(hook).__name__ == "SequentialHook":
@@ -37,14 +37,14 @@ def _only_places(hook: Any) -> bool:
 
 
 def through_head(head: Any, hidden: Tensor, compute: Callable[[Any, Tensor], Tensor]) -> Tensor:
-    """A head that is an FSDP unit, or offloaded, has its weight only during a call to it."""
+    """Runs `compute` inside the head's call: an FSDP unit or offloaded head has its weight only then."""
     if is_plain_linear(head):
         return compute(head, hidden)
     losses = []
 
     def forward(hidden: Tensor) -> Tensor:
-        # The wrapper may cast its result, so it gets a zero. The loss's backward waits for that zero's, in
-        # which the wrapper gathers the weight again.
+        # The wrapper may cast its result, so it gets a dummy zero. The loss's backward runs after that
+        # zero's, in which the wrapper gathers the weight again.
         loss = compute(head, hidden)
         loss, zero = torch.stack([loss, torch.zeros_like(loss)]).unbind()
         losses.append(loss)

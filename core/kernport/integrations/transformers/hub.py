@@ -15,7 +15,7 @@ class _Absent:
 
 
 def opt_out(cls: type) -> dict[str, Any]:
-    """The members that make the hub pass over a subclass. Its older releases have no condition."""
+    """The members that make the hub skip a subclass. Its older releases have no condition."""
     if hasattr(cls, "kernel_condition"):
         return {"kernel_condition": staticmethod(lambda module: False)}
     return {"kernel_layer_name": _Absent()} if hasattr(cls, "kernel_layer_name") else {}

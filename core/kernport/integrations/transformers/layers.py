@@ -1,6 +1,6 @@
-"""The forwards that replace those of norms and MLPs.
+"""Replacement forwards for norms and MLPs.
 
-Each reads its module anew on every call, and runs the class's forward once other code has changed that.
+Each re-reads its module on every call, and falls back to the class's forward if that was modified.
 """
 
 from functools import lru_cache
@@ -45,7 +45,7 @@ def torch_rms_norm_forward(cls: Any) -> Forward:
 
 
 def _is_decoding_step(x: Tensor) -> bool:
-    """torch.nn's norms are one launch already, and where only the host counts, theirs is the cheaper."""
+    """torch.nn's norms are already fused, and have less host overhead in launch-bound code."""
     return (
         not (is_dynamo_compiling() or torch.is_grad_enabled())
         and x.numel() < _LAUNCH_BOUND_ELEMENTS
@@ -83,7 +83,7 @@ def mlp_forward(family: Family, cls: Any) -> Forward:
         if (activation := as_in_forward(self, found)) is None:
             return cls.forward(self, *args, **kwargs)
         (x,) = (*args, *kwargs.values())
-        if not is_gated:  # transformers spells this activation out in eight launches
+        if not is_gated:  # transformers' unfused version takes eight launches
             return self.dropout(self.c_proj(gelu(self.c_fc(x), approximate="tanh")))
         gate, up = getattr(self, gate_up)(x).chunk(2, -1) if gate_up else (self.gate_proj(x), self.up_proj(x))
         return project_gated(gate, up, activation, self.down_proj)

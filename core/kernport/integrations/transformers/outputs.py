@@ -1,6 +1,6 @@
-"""A model's output whose logits are None, and keep their place.
+"""A model output whose `logits` are None but keep their position.
 
-transformers' own drop each None, so `outputs[1]` would be the cache. A subclass outlasts the wrappers that
+transformers' outputs drop each None, so `outputs[1]` would be the cache. A subclass survives wrappers that
 rebuild an output from its items, as DDP and accelerate do.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 def without_logits(base: Any) -> Any:
     post_init = base.__post_init__  # torch 2.11 cannot trace this lookup on a dict's subclass
 
-    def settle(self: Any) -> None:
+    def keep_logits_position(self: Any) -> None:
         post_init(self)
         if "loss" in self and self.logits is None:
             later = [(name, value) for name, value in self.items() if name not in ("loss", "logits")]
@@ -23,7 +23,7 @@ def without_logits(base: Any) -> Any:
     def reduce(self: Any) -> Any:
         return _rebuild, (base, dict(self))
 
-    members = {"__module__": __name__, "__post_init__": settle, "__reduce__": reduce}
+    members = {"__module__": __name__, "__post_init__": keep_logits_position, "__reduce__": reduce}
     return type(base.__name__, (base,), members)
 
 

@@ -43,7 +43,7 @@ def patch(
     """
     wanted = {"norms": norms, "mlp": mlp, "rope": rope, "loss": loss}
     modules = _named_modules("patch", model)
-    entries = [entry for name, module in modules if (entry := _settle(name, module, wanted))]
+    entries = [entry for name, module in modules if (entry := _patch_module(name, module, wanted))]
     families = dict.fromkeys(family.name for _, module in modules if (family := family_of(type(module))))
     return PatchReport(
         model=type(model).__name__,
@@ -54,7 +54,7 @@ def patch(
 
 
 def unpatch(model: torch.nn.Module) -> None:
-    """Take back `patch`."""
+    """Undo `patch`."""
     for _, module in _named_modules("unpatch", model):
         swapping.restore(module)
 
@@ -66,7 +66,7 @@ def _named_modules(function: str, model: Any) -> list[tuple[str, torch.nn.Module
     return list(model.named_modules())
 
 
-def _settle(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> PatchEntry | None:
+def _patch_module(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> PatchEntry | None:
     swapping.restore(module)
     cls: Any = swapping.original_class(type(module))
     family = family_of(cls)
@@ -95,7 +95,7 @@ def _settle(name: str, module: torch.nn.Module, wanted: dict[str, bool]) -> Patc
 
 
 def _known_base(cls: type, family: Family | None) -> tuple[type, Part] | None:
-    """The class that it is or derives from, of those whose forward has a replacement."""
+    """The first class in its MRO whose forward has a replacement."""
     for base in cls.__mro__:
         if part := "norms" if base in _TORCH_NORMS else family and family.part_of(base):
             return base, part
@@ -103,7 +103,7 @@ def _known_base(cls: type, family: Family | None) -> tuple[type, Part] | None:
 
 
 def _op_of(module: Any, part: Part, family: Family) -> tuple[str, str]:
-    """What the module would run, and why it would gain less than it could."""
+    """The op that the module would run, and the reason if it is not the fastest one."""
     if part == "norms":
         return "rms_norm", ""
     if part == "mlp":

@@ -16,7 +16,7 @@ class PatchEntry:
     op: str | None = None
     """What it now runs, if it was replaced."""
     reason: str = ""
-    """Why it was left, or gained less than it could."""
+    """Why it was not replaced, or got a slower replacement."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Gives one module another forward, by moving it to a subclass of the same name.
+"""Replaces one module's forward by swapping its class for a subclass of the same name.
 
 Its parameters, hooks and identity stay. A method stored on the instance would not do: DataParallel's
 replicas would call the first module, and wrappers of `forward` would be lost or bypassed.
@@ -18,7 +18,7 @@ from kernport.nn.stock import NotStockError
 
 Forward = Callable[..., Any]
 MakeForward = Callable[[Any], Forward]
-"""From a class to the replacement of its forward. It may raise `NotStockError`, and can be pickled."""
+"""Builds a class's replacement forward. It may raise `NotStockError`, and can be pickled."""
 
 
 class _Displaced(NamedTuple):
@@ -46,7 +46,7 @@ def inner_forward_name(module: torch.nn.Module) -> str:
 
 
 def has_own_forward(module: torch.nn.Module, name: str = "forward") -> bool:
-    """One on the instance that is neither its class's nor a hub kernel."""
+    """Whether the instance has a forward that is neither its class's nor a hub kernel."""
     if name not in module.__dict__:
         return False
     function = _method_at(module, name)
@@ -75,7 +75,7 @@ def swap(module: torch.nn.Module, make_forward: MakeForward) -> None:
 
 
 def restore(module: torch.nn.Module) -> None:
-    """A forward that other code has set on our subclass would go with it, so then the module stays."""
+    """Does nothing if other code has set a forward on our subclass, since that would be lost."""
     if not is_swapped(module) or _is_replaced(type(module)):
         return
     _move(module, original_class(type(module)))

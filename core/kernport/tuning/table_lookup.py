@@ -1,4 +1,4 @@
-"""What the tables hold for one call. A mistake that only its kernel can show is a `TableError` here."""
+"""Looks up one call's table entries, and raises `TableError` for mistakes that depend on the kernel."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +14,10 @@ from kernport.tuning.tables import Table, entry_source, layered
 from kernport.tuning.validity import COUNTS, Validity
 
 
-class Tabled:
-    """`tables` are by who brought them, the first layer first.
+class TableLookup:
+    """`tables` maps each source's name to its table, highest priority first.
 
-    `is_read` says whether the kernel or a pruner has a use for one of a config's keys.
+    `is_read` says whether the kernel or a pruner reads one of a config's keys.
     """
 
     def __init__(
@@ -30,31 +30,33 @@ class Tabled:
         self._launch, self._validity, self._tables, self._is_read = launch, validity, tables, is_read
         self._known = {*validity.keys, *launch.profile.launch_options}
         self.notes: list[str] = []
-        """On what may have been meant for this call, and has no effect."""
+        """Settings that may have been meant for this call but have no effect."""
         name = launch.kernel.name
         own = (
-            {name: _sourced(origin, name, table[name])} for origin, table in tables.items() if name in table
+            {name: _with_source(origin, name, table[name])}
+            for origin, table in tables.items()
+            if name in table
         )
         self._entries = layered(own, name)
 
     def configs(self) -> tuple[list[Config], list[Config]]:
-        """Those for this very bucket, and those for any call."""
+        """The entries whose `when` matches this call, and those without a `when`."""
         self._check_kernel_names()
         conditional = [entry for entry in self._entries if entry.when]
         pinned = list(self._in_bucket(conditional)) if conditional else []
         general = [entry for entry in self._entries if not entry.when]
-        return list(self._trusted(pinned)), list(self._trusted(general))
+        return list(self._without_ambiguous_zeros(pinned)), list(self._without_ambiguous_zeros(general))
 
     def check_every_entry(self) -> None:
-        """Also those for other buckets."""
+        """Including the entries for other buckets."""
         for entry in self._entries:
             self._checked(entry)
 
-    def _trusted(self, entries: Sequence[Config]) -> Iterator[Config]:
-        """With neither a default nor a statement, a key's 0 may as well mean an empty tile as "off"."""
+    def _without_ambiguous_zeros(self, entries: Sequence[Config]) -> Iterator[Config]:
+        """For a key with no default or declaration, 0 could mean an empty tile as well as "off"."""
         for config in map(self._checked, entries):
-            unstated = {name: v for name, v in config.meta.items() if name not in self._validity.keys}
-            if zeros := [name for name, value in unstated.items() if value == 0 and value is not False]:
+            undeclared = {name: v for name, v in config.meta.items() if name not in self._validity.keys}
+            if zeros := [name for name, value in undeclared.items() if value == 0 and value is not False]:
                 self.notes.append(f"{config.source}: the kernel's config_keys do not allow {zeros[0]} a 0")
             else:
                 yield config
@@ -83,7 +85,7 @@ class Tabled:
         return config
 
     def _faults(self, entry: Config, config: Config) -> Iterator[str | None]:
-        """The values go first, for a config with a bad one cannot be planned to see which keys are read."""
+        """Values are checked first: finding which keys are read means planning, which needs valid values."""
         yield self._validity.fault(config)
         yield from (self._option_fault(entry, name) for name in entry.options)
         yield from (self._key_fault(entry, config, name) for name in entry.meta if name not in self._known)
@@ -124,7 +126,7 @@ class Tabled:
         kernel = self._launch.kernel
         for origin, table in self._tables.items():
             for name in () if kernel.name in table else sorted(map(str, table.keys() - KERNEL_NAMES)):
-                entries = _sourced(origin, name, table.get(name, ()))
+                entries = _with_source(origin, name, table.get(name, ()))
                 is_near = meant_by(name, [kernel.name])
                 if entries and is_near and all(entry.meta.keys() <= self._known for entry in entries):
                     raise TableError(
@@ -134,8 +136,8 @@ class Tabled:
                     self.notes.append(f"{entries[0].source}: no installed kernel has this name")
 
 
-def _sourced(origin: str, kernel: str, configs: Sequence[Config]) -> list[Config]:
-    """Those that no file brought are blamed on their plugin."""
+def _with_source(origin: str, kernel: str, configs: Sequence[Config]) -> list[Config]:
+    """Attributes configs that come from no file to their plugin."""
     return [
         config if config.source else replace(config, source=entry_source(origin, kernel, number))
         for number, config in enumerate(configs, 1)
