@@ -13,7 +13,7 @@ def call_on_shards(operator: Operator[..., Any], token: str, tensors: Tensors, o
         return NotImplemented
     from kernport.integrations.distributed import cross_entropy, rows
 
-    if operator.spec.name in rows.WHOLE_DIMS:
+    if operator.spec.name in rows.ROW_DIMS:
         return rows.call(operator, token, tensors, options)
     if operator.spec.name in cross_entropy.OPS:
         return cross_entropy.call(operator, token, tensors, options)

@@ -7,9 +7,16 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from kernport.dispatch.operator import Operator
 from kernport.integrations.distributed.sharded_loss import Layout, sharded_loss
-from kernport.integrations.distributed.shards import guarding, joined, local, replicated, share_a_mesh
+from kernport.integrations.distributed.shards import (
+    from_local,
+    replicated,
+    share_a_mesh,
+    to_local,
+    with_version_check,
+)
 from kernport.records import FLOAT_DTYPES, Options, Tensors
 from kernport.specs.cross_entropy.formulas import class_dim
+from kernport.specs.cross_entropy.problems import split_settings
 from kernport.tuning.sizes import ceil_div
 
 OPS = ("cross_entropy", "linear_cross_entropy")
@@ -17,13 +24,15 @@ OPS = ("cross_entropy", "linear_cross_entropy")
 
 def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Options) -> Any:
     *head, target, weight = tensors
-    input, parameters = head[0], head[1:]
-    if not share_a_mesh(head) or input.dtype not in FLOAT_DTYPES or options[5] not in FLOAT_DTYPES:
+    input, *parameters = head
+    linear_weight, bias = parameters or (None, None)
+    settings, (dtype, *_) = split_settings(options)
+    if not share_a_mesh(head) or input.dtype not in FLOAT_DTYPES or dtype not in FLOAT_DTYPES:
         return NotImplemented
-    # `classes` has a dim of classes, and `input` has the target's dims and one more.
-    classes, dim = (parameters[0], 0) if parameters else (input, class_dim(input))
+    # `dim` is the vocabulary's dim in `classes`. `row_dim` is the dim of `input` that the target lacks.
+    classes, dim = (linear_weight, 0) if parameters else (input, class_dim(input))
     row_dim = input.dim() - 1 if parameters else dim
-    if not _shapes_agree(head, target, weight, row_dim):
+    if not _shapes_agree(input, linear_weight, bias, target, weight, row_dim):
         _raise_for_shapes(operator, tensors, options)
         return NotImplemented
 
@@ -38,9 +47,12 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
     work = _with_shard(by_token, class_axis, dim)
     if parameters:
         by_class = _with_shard(replicated(mesh), class_axis, 0)
-        shards = [local(input, by_token, work), *[local(tensor, by_class, work) for tensor in parameters]]
+        shards = [
+            to_local(input, by_token, work),
+            *[to_local(tensor, by_class, work) for tensor in parameters],
+        ]
     else:
-        shards = [local(input, work)]
+        shards = [to_local(input, work)]
     by_target = [Shard(p.dim - (p.dim > row_dim)) if p.is_shard() else p for p in by_token]
     if not isinstance(target, DTensor):
         target = DTensor.from_local(target, mesh, replicated(mesh))
@@ -53,18 +65,18 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
     layout = Layout(
         mesh, class_axis, [placement.is_shard() for placement in by_token], first_class, n_classes
     )
-    loss = sharded_loss(operator, token, layout, options, local(target, by_target), weight, *shards)
-    if options[0] == "none":
-        return guarding(joined(loss, mesh, by_target, target.shape), head)
-    return guarding(DTensor.from_local(loss, mesh, replicated(mesh)), head)
+    loss = sharded_loss(operator, token, layout, options, to_local(target, by_target), weight, *shards)
+    if settings.reduction == "none":
+        return with_version_check(from_local(loss, mesh, by_target, target.shape), head)
+    return with_version_check(DTensor.from_local(loss, mesh, replicated(mesh)), head)
 
 
 def _class_axis(classes: DTensor, dim: int) -> int | None:
-    """The mesh's dim that keeps the classes sharded: the innermost that leaves no rank without one."""
+    """The dim of the mesh that keeps the classes sharded: the innermost one with no empty shard."""
     for axis in reversed(range(classes.device_mesh.ndim)):
         placement, ranks = classes.placements[axis], classes.device_mesh.size(axis)
-        fills_all = ceil_div(classes.shape[dim], ranks) * (ranks - 1) < classes.shape[dim]
-        if type(placement) is Shard and placement.dim == dim and fills_all:
+        has_no_empty_shard = ceil_div(classes.shape[dim], ranks) * (ranks - 1) < classes.shape[dim]
+        if type(placement) is Shard and placement.dim == dim and has_no_empty_shard:
             return axis
     return None
 
@@ -73,19 +85,21 @@ def _with_shard(placements: list[Placement], axis: int | None, dim: int) -> list
     return [Shard(dim) if position == axis else other for position, other in enumerate(placements)]
 
 
-def _shapes_agree(head: list[Any], target: Any, weight: Any, row_dim: int) -> bool:
-    shape = head[0].shape
+def _shapes_agree(input: Any, linear_weight: Any, bias: Any, target: Any, weight: Any, row_dim: int) -> bool:
+    shape = input.shape
     if not shape or target.shape != shape[:row_dim] + shape[row_dim + 1 :]:
         return False
     classes = (shape[row_dim],)
-    if len(head) > 1:
-        classes = head[1].shape[:1]
-        if head[1].shape[1:] != shape[-1:] or (head[2] is not None and head[2].shape != classes):
+    if linear_weight is not None:
+        classes = linear_weight.shape[:1]
+        if linear_weight.shape[1:] != shape[-1:] or (bias is not None and bias.shape != classes):
             return False
     return weight is None or weight.shape == classes
 
 
 def _raise_for_shapes(operator: Operator[..., Any], tensors: Tensors, options: Options) -> None:
-    """With the whole tensors' shapes in the message, and alike on every rank."""
-    wholes = [None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors]
-    operator.spec.forward.describe(*wholes, *options)
+    """Raises the same error on every rank, with the global shapes in its message."""
+    global_tensors = [
+        None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors
+    ]
+    operator.spec.forward.describe(*global_tensors, *options)

@@ -1,7 +1,8 @@
-"""Cross entropy where each rank has some of the classes. Ranks exchange five numbers a token, and no logits.
+"""Vocab-parallel cross entropy. The ranks exchange five numbers a token, and no logits.
 
-The forward kernel gives each row's statistics over the rank's own classes. Merged, they are what the op's
-forward would have handed its backward, which then needs only to know where the shard lies.
+The forward kernel computes each row's statistics over the rank's own classes. They are merged as in an online
+softmax, into what the unsharded forward would have saved. The backward kernel then only needs to know where
+the shard lies in the vocabulary.
 """
 
 import math
@@ -14,59 +15,62 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from kernport.dispatch.operator import Operator
 from kernport.records import Options, Tensors, as_tuple
-from kernport.specs.cross_entropy.formulas import class_dim
-from kernport.specs.linear_losses.heads import LATE
+from kernport.specs.cross_entropy.formulas import RowStats, class_dim
+from kernport.specs.cross_entropy.problems import Settings, split_settings
+from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, NOT_EARLY
 
 _NO_TARGET = -(2**31)
+"""An `ignore_index` that no target equals."""
 
 
 class Layout(NamedTuple):
     mesh: Any
     class_axis: int | None
+    """The dim of the mesh that shards the vocabulary."""
     shards_tokens: list[bool]
     """For each dim of the mesh."""
     first_class: int
     n_classes: int
 
 
+class _Partials(NamedTuple):
+    """What the ranks exchange for each token, each over its own classes."""
+
+    row_max: Tensor
+    log_sum: Tensor
+    target_logit: Tensor
+    """0 on the ranks that do not have the target."""
+    smoothing_loss: Tensor
+    """The classes' weighted sum of -log(probability)."""
+    class_weight_sum: Tensor
+
+
 class _ShardedLoss(torch.autograd.Function):
-    """`head` is the logits, or else the hidden states, the weight and the bias."""
+    """`input` is the logits, or else the hidden states, whose head's weight and bias are the `parameters`."""
 
     @staticmethod
     def forward(
         ctx: Any, operator: Operator[..., Any], token: str, layout: Layout, options: Options,
-        target: Tensor, weight: Tensor | None, *head: Any,
+        target: Tensor, weight: Tensor | None, input: Tensor, *parameters: Any,
     ) -> Tensor:  # fmt: skip
-        reduction, ignore_index, smoothing, _, z_loss, dtype = options[:6]
-        flat, weight = target.flatten(), None if weight is None else weight.float()
-        parts = _gathered(_own_part(operator, token, layout, options, target, weight, head), layout)
-        peak, log_total, picked, spread, all_weights = _merged(*parts.unbind(1))
-
-        counted = flat != ignore_index
-        weights = counted.float()
-        if weight is not None:
-            weights = weights * weight[flat.clamp(0, layout.n_classes - 1)]
-        losses, mass = weights * ((peak - picked) + log_total), weights
-        if smoothing:
-            losses = (1 - smoothing) * losses + smoothing / layout.n_classes * spread
-            mass = (1 - smoothing) * mass + smoothing / layout.n_classes * all_weights
-        z_losses = z_loss * (peak + log_total).square() if z_loss else torch.zeros_like(peak)
-        terms = torch.stack([losses, z_losses, weights, counted.float()]).where(counted, 0)
-        sums = terms.sum(1) if reduction == "none" else _summed(terms.sum(1), layout)
-        if reduction == "none":
-            loss = (terms[0] + terms[1]).view(target.shape)
-        else:
-            loss = sums[0] / sums[2] + sums[1] / sums[3] if reduction == "mean" else sums[0] + sums[1]
+        settings, (dtype, *_) = split_settings(options)
+        weight = None if weight is None else weight.float()
+        local = _local_partials(operator, token, layout, settings, target, weight, input, parameters)
+        merged = _merge(_all_gather(local, layout))
+        loss, stats, totals = _loss_epilogue(merged, layout, settings, target, weight)
 
         assert operator.spec.backward is not None
-        kept = torch.stack([peak, log_total, mass, picked], 1), sums[2:].clone()
+        head = input, *parameters
         needs = [tensor is not None and tensor.requires_grad for tensor in head]
+        valid, early = None, NO_EARLY_GRADIENTS if parameters else ()
         saved, backward_options = operator.spec.backward.save(
-            (*head, target, weight), options, (loss, *kept, *[None] * 5), needs
+            (*head, target, weight), options, (loss, stats, totals, valid, *early), needs
         )
         ctx.save_for_backward(*saved)
-        shard = layout.first_class, layout.n_classes
-        ctx.call = operator, token, (*backward_options[:5], shard, backward_options[6], False)
+        # The ops' backwards differ in one option: cross_entropy's `classes_last`, or the other's `needs`.
+        _, (_shard, op_specific, _overwrite) = split_settings(backward_options)
+        shard, overwrite = (layout.first_class, layout.n_classes), False
+        ctx.call = operator, token, (*settings, shard, op_specific, overwrite)
         return loss.to(dtype, copy=True)
 
     @staticmethod
@@ -74,51 +78,93 @@ class _ShardedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Tensors:
         operator, token, options = ctx.call
         gradients = operator.run_stage(operator.spec.backward, token, (upstream, *ctx.saved_tensors), options)
-        return (None,) * 6 + as_tuple(gradients)
+        return (None,) * 6 + as_tuple(gradients)  # the arguments before `input` have none
 
 
 sharded_loss: Any = _ShardedLoss.apply
 
 
-def _own_part(
-    operator: Operator[..., Any], token: str, layout: Layout, options: Options,
-    target: Tensor, weight: Tensor | None, head: Tensors,
-) -> Tensor:  # fmt: skip
-    """[5, tokens], in the order in which `_merged` takes them."""
-    _, ignore_index, smoothing, softcap = options[:4]
-    width = len(head[1]) if len(head) > 1 else head[0].shape[class_dim(head[0])]
-    own = target - layout.first_class
-    is_here = (own >= 0) & (own < width)
-    # Every row needs its statistics, so class 0 stands in for a target elsewhere. A stray one stays stray.
-    is_stray = ((target < 0) | (target >= layout.n_classes)) & (target != ignore_index)
-    own = own.where(is_here, target.clamp(min=_NO_TARGET + 1).where(is_stray, 0))
-    weight = (
-        weight[layout.first_class : layout.first_class + width] if smoothing and weight is not None else None
-    )
+def _local_partials(
+    operator: Operator[..., Any], token: str, layout: Layout, settings: Settings,
+    target: Tensor, weight: Tensor | None, input: Tensor, parameters: Tensors,
+) -> _Partials:  # fmt: skip
+    linear_weight, _ = parameters or (None, None)
+    width = input.shape[class_dim(input)] if linear_weight is None else len(linear_weight)
+    local_target = target - layout.first_class
+    is_local = (local_target >= 0) & (local_target < width)
+    # Every row needs its statistics, so class 0 stands in for a target on another rank. A target that is out
+    # of range stays so, for the forward to report.
+    out_of_range = ((target < 0) | (target >= layout.n_classes)) & (target != settings.ignore_index)
+    local_target = local_target.where(is_local, target.clamp(min=_NO_TARGET + 1).where(out_of_range, 0))
+    if weight is not None:
+        weight = weight[layout.first_class : layout.first_class + width] if settings.smoothing else None
     # With a smoothing of 1, a row's loss is the mean over its classes.
-    settings = "none", _NO_TARGET, 1.0 if smoothing else 0.0, softcap, 0.0, torch.float32, True
-    means, stats = operator.run_stage(
-        operator.spec.forward, token, (*head, own, weight), (*settings, LATE if len(head) > 1 else False)
-    )[:2]
-    peak, log_total, mass, picked = stats.unbind(1)
-    return torch.stack(
-        [peak, log_total, picked.where(is_here.flatten(), 0), width * means.flatten(), width * mass]
+    unreduced = Settings(
+        reduction="none", ignore_index=_NO_TARGET, smoothing=1.0 if settings.smoothing else 0.0,
+        softcap=settings.softcap, z_loss=0.0,
+    )  # fmt: skip
+    dtype, keeps, early_or_overwrite = torch.float32, True, NOT_EARLY if parameters else False
+    tensors = input, *parameters, local_target, weight
+    means, stats, *_ = operator.run_stage(
+        operator.spec.forward, token, tensors, (*unreduced, dtype, keeps, early_or_overwrite)
+    )
+    rows = RowStats(*stats.unbind(1))
+    return _Partials(
+        row_max=rows.row_max,
+        log_sum=rows.log_sum,
+        target_logit=rows.target_logit.where(is_local.flatten(), 0),
+        smoothing_loss=width * means.flatten(),
+        class_weight_sum=width * rows.target_mass,
     )
 
 
-def _merged(peaks: Tensor, log_totals: Tensor, picked: Tensor, spreads: Tensor, weights: Tensor) -> Tensors:
-    """From [ranks, tokens] to [tokens]. A spread is the classes' weighted sum of -log(probability)."""
-    peak = peaks.amax(0)
-    below = (peaks - peak + log_totals).where(peaks != -math.inf, -math.inf)
-    log_total = below.logsumexp(0)
-    return peak, log_total, picked.sum(0), (spreads + weights * (log_total - below)).sum(0), weights.sum(0)
+def _merge(ranks: _Partials) -> _Partials:
+    """From [ranks, tokens] to [tokens]."""
+    row_max = ranks.row_max.amax(0)
+    rescaled = (ranks.row_max - row_max + ranks.log_sum).where(ranks.row_max != -math.inf, -math.inf)
+    log_sum = rescaled.logsumexp(0)
+    return _Partials(
+        row_max=row_max,
+        log_sum=log_sum,
+        target_logit=ranks.target_logit.sum(0),
+        smoothing_loss=(ranks.smoothing_loss + ranks.class_weight_sum * (log_sum - rescaled)).sum(0),
+        class_weight_sum=ranks.class_weight_sum.sum(0),
+    )
 
 
-def _gathered(part: Tensor, layout: Layout) -> Tensor:
+def _loss_epilogue(
+    rows: _Partials, layout: Layout, settings: Settings, target: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The forward stage's `loss`, `stats` and `totals`."""
+    reduction, ignore_index, smoothing, _softcap, z_loss = settings
+    counted = target.flatten() != ignore_index
+    weights = counted.float()
+    if weight is not None:
+        weights = weights * weight[target.flatten().clamp(0, layout.n_classes - 1)]
+    losses, target_mass = weights * ((rows.row_max - rows.target_logit) + rows.log_sum), weights
+    if smoothing:
+        losses = (1 - smoothing) * losses + smoothing / layout.n_classes * rows.smoothing_loss
+        target_mass = (1 - smoothing) * target_mass + smoothing / layout.n_classes * rows.class_weight_sum
+    z_losses = z_loss * (rows.row_max + rows.log_sum).square() if z_loss else torch.zeros_like(losses)
+    terms = torch.stack([losses, z_losses, weights, counted.float()]).where(counted, 0)
+    sums = terms.sum(1) if reduction == "none" else _all_reduce(terms.sum(1), layout)
+    loss_sum, z_loss_sum, weight_sum, count = sums.unbind()
+    if reduction == "none":
+        losses, z_losses, _weights, _counts = terms.unbind()
+        loss = (losses + z_losses).view(target.shape)
+    else:
+        loss = loss_sum / weight_sum + z_loss_sum / count if reduction == "mean" else loss_sum + z_loss_sum
+    stats = RowStats(rows.row_max, rows.log_sum, target_mass, rows.target_logit)
+    return loss, torch.stack([*stats], 1), torch.stack([weight_sum, count])
+
+
+def _all_gather(local: _Partials, layout: Layout) -> _Partials:
+    """From [tokens] to [ranks, tokens], in one collective."""
     placements = [Shard(0) if axis == layout.class_axis else Replicate() for axis in range(layout.mesh.ndim)]
-    return DTensor.from_local(part[None], layout.mesh, placements).full_tensor()
+    gathered = DTensor.from_local(torch.stack([*local])[None], layout.mesh, placements).full_tensor()
+    return _Partials(*gathered.unbind(1))
 
 
-def _summed(sums: Tensor, layout: Layout) -> Tensor:
+def _all_reduce(sums: Tensor, layout: Layout) -> Tensor:
     placements = [Partial() if shards else Replicate() for shards in layout.shards_tokens]
     return DTensor.from_local(sums, layout.mesh, placements).full_tensor()

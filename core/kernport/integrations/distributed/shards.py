@@ -1,4 +1,4 @@
-"""Between DTensors and a rank's own tensors, with gradients."""
+"""Differentiable conversions between DTensors and local shards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +15,10 @@ def share_a_mesh(tensors: Sequence[Any]) -> bool:
     )
 
 
-def local(
+def to_local(
     tensor: DTensor | None, placements: Sequence[Placement], split_by: Sequence[Placement] = ()
 ) -> Tensor | None:
-    """This rank's part. Where `split_by` shards the work but not the tensor, its gradient is partial."""
+    """This rank's shard. Where `split_by` shards the work but not the tensor, its gradient is `Partial`."""
     if tensor is None:
         return None
     if tuple(tensor.placements) != tuple(placements):
@@ -30,26 +30,26 @@ def local(
     return tensor.to_local(grad_placements=gradient)
 
 
-def joined(shard: Tensor, mesh: Any, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    """The whole's shape is given, because shards may be uneven."""
+def from_local(shard: Tensor, mesh: Any, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """`shape` is the global shape, which uneven shards do not determine."""
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-def guarding(result: DTensor, saved: Sequence[Any]) -> Any:
+def with_version_check(result: DTensor, saved: Sequence[Any]) -> Any:
     """The result, whose backward raises if one of these DTensors has changed in place since.
 
     An op saves their local tensors, whose version counters miss such a change.
     """
     if not result.requires_grad or torch.compiler.is_dynamo_compiling():
         return result
-    return _guard(result, [tensor for tensor in saved if tensor is not None])
+    return _check_versions(result, [tensor for tensor in saved if tensor is not None])
 
 
-class _Guard(torch.autograd.Function):
+class _VersionCheck(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, saved: list[Tensor]) -> Tensor:
-        ctx.mark_dirty(result)  # or it would come back as a view, which nobody may change
+        ctx.mark_dirty(result)  # or it would come back as a view, which forbids in-place changes
         ctx.save_for_backward(*saved)
         return result
 
@@ -59,7 +59,7 @@ class _Guard(torch.autograd.Function):
         return upstream, None
 
 
-_guard: Any = _Guard.apply
+_check_versions: Any = _VersionCheck.apply
 
 
 def replicated(mesh: Any) -> list[Placement]:

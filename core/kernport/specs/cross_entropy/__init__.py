@@ -1,10 +1,9 @@
 """cross_entropy.
 
-The forward hands its backward the inputs and two float32 tensors. `stats` is [rows, 4]: the largest capped
-logit, the logarithm of the sum of exp(logit - largest), the total weight of the row's smoothed target, and
-the target's capped logit. `totals` is the sum of the counted targets' weights, and their count. Ignored rows'
-`stats` mean nothing.
+The forward saves its inputs and two float32 tensors for the backward. `stats` is [rows, 4], with the columns
+of `formulas.RowStats`; those of ignored rows are undefined. `totals` holds the sum of the counted (not
+ignored) targets' weights, and their count.
 
-A backward may get the logits of only one shard of the classes. Its kernel's scalars `first_class` and
-`n_classes` then say which of how many, and `target`, `weight`, `stats` and `totals` are those of the whole.
+A backward may get the logits of only one shard of the vocabulary. Its scalars `first_class` and `n_classes`
+then locate the shard, while `target`, `weight`, `stats` and `totals` cover the whole vocabulary.
 """

@@ -1,4 +1,4 @@
-"""cross_entropy and its stages in plain PyTorch. linear_cross_entropy's are made of these too."""
+"""cross_entropy and its stages in plain PyTorch. linear_cross_entropy's references build on these."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,15 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.records import (
-    Tensors,
-)
-from kernport.specs.common import (
-    check_result_dtype,
-    is_floating,
-    loss_dtype,
-    widened,
-)
+from kernport.records import Tensors
+from kernport.specs.common import check_result_dtype, is_floating, loss_dtype, widened
+
+
+class RowStats(NamedTuple):
+    """The columns of `stats`, from the soft-capped logits. The LSE is `row_max + log_sum`."""
+
+    row_max: Tensor
+    log_sum: Tensor
+    """The log of the sum of exp(logit - row_max)."""
+    target_mass: Tensor
+    """The total weight of the row's smoothed target distribution."""
+    target_logit: Tensor
 
 
 class _Shard(NamedTuple):
@@ -52,7 +56,7 @@ def plain_cross_entropy(
         check_result_dtype(dtype)
         input = input.to(torch.promote_types(input.dtype, dtype))
     if is_floating(input) and (dtype or softcap or z_loss or getattr(weight, "dtype", None) == torch.float32):
-        dtype, input = dtype or loss_dtype(input, input), _capped(widened(input), softcap)
+        dtype, input = dtype or loss_dtype(input, input), _softcap(widened(input), softcap)
         if weight is not None and is_floating(weight):
             weight = weight.to(input.dtype)
         target = target.to(input.dtype) if is_floating(target) else target
@@ -73,7 +77,7 @@ def plain_cross_entropy(
     return loss.to(dtype) if dtype else loss
 
 
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+def _softcap(logits: Tensor, softcap: float | None) -> Tensor:
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
@@ -85,13 +89,13 @@ def _smoothed_targets(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float,
     shard: _Shard | None = None,
 ) -> Tensor:  # fmt: skip
-    """For logits with the classes last: each class's weight in the row's loss, 0 in an ignored row."""
-    first, n_classes = shard[:2] if shard else (0, logits.shape[-1])
+    """Each class's weight in the row's loss, or 0 in an ignored row. The classes are the last dim."""
+    first, n_classes = (shard.first_class, shard.n_classes) if shard else (0, logits.shape[-1])
     classes = first + torch.arange(logits.shape[-1], device=logits.device)
-    shares = (classes == target[..., None]).to(logits.dtype) * (1 - smoothing) + smoothing / max(1, n_classes)
-    return (shares if weight is None else shares * weight[classes]).where(
-        target[..., None] != ignore_index, 0
-    )
+    one_hot = (classes == target[..., None]).to(logits.dtype)
+    smoothed = one_hot * (1 - smoothing) + smoothing / max(1, n_classes)
+    weighted = smoothed if weight is None else smoothed * weight[classes]
+    return weighted.where(target[..., None] != ignore_index, 0)
 
 
 def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -100,6 +104,12 @@ def _totals(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index:
     if weight is not None and weight.numel():
         weights = weight[target.where(counted, 0).flatten()] * weights
     return torch.stack([weights.sum(dtype=logits.dtype), counted.sum(dtype=logits.dtype)])
+
+
+def mean_divisors(totals: Tensor) -> Tensors:
+    """The targets' total weight and their count. Both are 1 if all are ignored, for a zero gradient."""
+    _, count = totals.unbind()
+    return totals.where(count > 0, 1).unbind()
 
 
 def shapes_agree(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -123,14 +133,14 @@ def forward_reference(
         )  # fmt: skip
     logits, stats = input.detach().movedim(class_dim(input), -1), None
     if keeps:
-        logits = _capped(widened(logits), softcap)
-        mass = _smoothed_targets(logits, target, weight, ignore_index, smoothing).sum(-1)
-        peak = picked = mass
+        logits = _softcap(widened(logits), softcap)
+        target_mass = _smoothed_targets(logits, target, weight, ignore_index, smoothing).sum(-1)
+        row_max = target_logit = target_mass
         if logits.shape[-1]:
-            peak = logits.amax(-1)
-            picked = logits.gather(-1, target.where(target != ignore_index, 0)[..., None]).squeeze(-1)
-        stats = torch.stack([peak, (logits - peak[..., None]).logsumexp(-1), mass, picked], -1)
-        stats = stats.float().view(-1, 4)
+            row_max = logits.amax(-1)
+            target_logit = logits.gather(-1, target.where(target != ignore_index, 0)[..., None]).squeeze(-1)
+        log_sum = (logits - row_max[..., None]).logsumexp(-1)
+        stats = torch.stack([row_max, log_sum, target_mass, target_logit], -1).float().view(-1, 4)
     totals = _totals(widened(logits.new_empty(0)), target, weight, ignore_index).float()
     return loss.contiguous(), stats, totals, target.new_ones((), dtype=torch.int32)
 
@@ -140,26 +150,29 @@ def logit_gradient(
     reduction: str, ignore_index: int, smoothing: float, softcap: float, z_loss: float,
     shard: _Shard | None = None,
 ) -> Tensor:  # fmt: skip
-    """For logits with the classes last. It is float32 or wider."""
-    logits = _capped(widened(logits), softcap)
+    """The gradient of the logits, in float32 or wider. The classes are the last dim."""
+    logits = _softcap(widened(logits), softcap)
     scale = z_scale = upstream.to(logits.dtype)[..., None]
     if reduction == "mean":
         totals = shard.totals if shard else _totals(logits, target, weight, ignore_index)
-        totals = totals.where(totals[1] > 0, 1)
-        scale, z_scale = scale / totals[0], scale / totals[1]
-    shares = _smoothed_targets(logits, target, weight, ignore_index, smoothing, shard)
+        weight_sum, count = mean_divisors(totals)
+        scale, z_scale = scale / weight_sum, scale / count
+    smoothed = _smoothed_targets(logits, target, weight, ignore_index, smoothing, shard)
     if shard:
-        peak, log_total, mass, _ = shard.stats.view(*target.shape, 4).split(1, -1)
-        probabilities, log_sum = (logits - peak - log_total).exp(), peak + log_total
+        row_max, log_sum, target_mass, _ = shard.stats.view(*target.shape, 4).split(1, -1)
+        probs, lse = (logits - row_max - log_sum).exp(), row_max + log_sum
     else:
-        probabilities, mass = logits.softmax(-1), shares.sum(-1, keepdim=True)
-        log_sum = logits.logsumexp(-1, keepdim=True) if z_loss else mass
-    factor = scale * mass + z_scale * 2 * z_loss * log_sum if z_loss else scale * mass
-    gradient: Tensor = probabilities * factor - scale * shares
+        probs, target_mass = logits.softmax(-1), smoothed.sum(-1, keepdim=True)
+        lse = logits.logsumexp(-1, keepdim=True) if z_loss else target_mass
+    prob_scale = scale * target_mass + z_scale * 2 * z_loss * lse if z_loss else scale * target_mass
+    gradient: Tensor = probs * prob_scale - scale * smoothed
     if softcap:
         gradient = gradient * (1 - (logits / softcap).square())
     return gradient.where(target[..., None] != ignore_index, 0)
 
 
 def shard_of(shard: Sequence[int], stats: Tensor | None, totals: Tensor) -> _Shard | None:
-    return _Shard(shard[0], shard[1], stats, totals) if shard and stats is not None else None
+    if not shard or stats is None:
+        return None
+    first_class, n_classes = shard
+    return _Shard(first_class, n_classes, stats, totals)

@@ -1,25 +1,32 @@
-"""The options and outputs that cross_entropy and linear_cross_entropy both show their kernels."""
+"""The options and outputs that cross_entropy and linear_cross_entropy have in common."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernport.records import (
-    Options,
-    TensorInfo,
-    Tensors,
-)
-from kernport.specs.common import (
-    as_constant,
-    is_floating,
-    wants_gradient,
-)
+from kernport.records import Options, TensorInfo, Tensors
+from kernport.specs.common import as_constant, is_floating, wants_gradient
 from kernport.specs.validity import VALID, is_invalid
 
 SETTINGS_SCHEMA = "str reduction, int ignore_index, float smoothing, float softcap, float z_loss"
-"""The options that every stage begins with. A `softcap` of 0 is none."""
+
+
+class Settings(NamedTuple):
+    """The options that every stage of both ops begins with. A `softcap` of 0 means no soft-capping."""
+
+    reduction: str
+    ignore_index: int
+    smoothing: float
+    softcap: float
+    z_loss: float
+
+
+def split_settings(options: Options) -> tuple[Settings, list[Any]]:
+    """A stage's options as the `Settings`, and the stage's own options that follow them."""
+    reduction, ignore_index, smoothing, softcap, z_loss, *others = options
+    return Settings(reduction, ignore_index, smoothing, softcap, z_loss), others
 
 
 def settings_of(
@@ -31,7 +38,7 @@ def settings_of(
     softcap: float | None,
     z_loss: float,
 ) -> Options | str:
-    """The options of `SETTINGS_SCHEMA`, or why no kernel has these."""
+    """The `Settings` as a plain tuple, or the reason why no kernel supports these arguments."""
     smoothing, z_loss = as_constant("label_smoothing", smoothing), as_constant("z_loss", z_loss)
     softcap = softcap if softcap is None else as_constant("softcap", softcap)
     if not isinstance(target, Tensor) or target.dtype not in (torch.int64, torch.uint8):
@@ -49,22 +56,20 @@ def settings_of(
     return reduction, ignore_index, float(smoothing), float(softcap or 0), float(z_loss)
 
 
-def scalars_of(
-    reduction: str, ignore_index: int, smoothing: float, softcap: float, z_loss: float
-) -> dict[str, Any]:
+def scalars_of(settings: Settings) -> dict[str, Any]:
     return {
-        "REDUCTION": reduction,
-        "ignore_index": ignore_index,
-        "smoothing": float(smoothing),
-        "softcap": float(softcap),
-        "z_loss": float(z_loss),
+        "REDUCTION": settings.reduction,
+        "ignore_index": settings.ignore_index,
+        "smoothing": float(settings.smoothing),
+        "softcap": float(settings.softcap),
+        "z_loss": float(settings.z_loss),
     }
 
 
-def backward_scalars(settings: Sequence[Any], shard: Sequence[int], width: int) -> dict[str, Any]:
-    """`shard` is the first class and the count of all, or empty where the call has them all."""
+def backward_scalars(settings: Settings, shard: Sequence[int], width: int) -> dict[str, Any]:
+    """`shard` is (first class, vocabulary size), or empty if the call has the whole vocabulary."""
     first_class, n_classes = shard or (0, width)
-    return scalars_of(*settings) | {"first_class": first_class, "n_classes": n_classes}
+    return scalars_of(settings) | {"first_class": first_class, "n_classes": n_classes}
 
 
 def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: bool) -> dict[str, Any]:
@@ -76,11 +81,17 @@ def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: b
     }
 
 
-def verify_targets(
-    position: int, n_classes: int, ignore_index: int, inputs: Tensors, outputs: Tensors
-) -> None:
-    """Fails as PyTorch does: at once on the CPU, and without waiting on a device that can assert."""
-    target, valid = inputs[position], outputs[3]
-    if is_invalid(valid, "cross entropy: a target is out of bounds"):
-        stray = target[((target < 0) | (target >= n_classes)) & (target != ignore_index)]
-        raise IndexError(f"Target {int(stray[0])} is out of bounds.")
+def target_check(
+    input_names: Iterable[str], n_classes: int, ignore_index: int
+) -> Callable[[Tensors, Tensors], None]:
+    """A forward's `verify`. Like PyTorch, it raises on the CPU and asserts asynchronously on a device."""
+    target_position = list(input_names).index("target")
+
+    def verify(inputs: Tensors, outputs: Tensors) -> None:
+        _loss, _stats, _totals, valid, *_ = outputs
+        if is_invalid(valid, "cross entropy: a target is out of bounds"):
+            target = inputs[target_position]
+            out_of_range = target[((target < 0) | (target >= n_classes)) & (target != ignore_index)]
+            raise IndexError(f"Target {int(out_of_range[0])} is out of bounds.")
+
+    return verify

@@ -10,8 +10,8 @@ from kernport.specs.sampling import error, labels, sample, shifted
 
 
 def _call(make: MakeTensor, logits: torch.Tensor, weighted: bool = False, **keywords: Any) -> tuple[Any, ...]:
-    rows, classes, *further = logits.shape
-    target = labels(make, classes, rows, *further, ignore_index=keywords.get("ignore_index", -100))
+    rows, classes, *spatial = logits.shape
+    target = labels(make, classes, rows, *spatial, ignore_index=keywords.get("ignore_index", -100))
     return logits, target, make(classes).abs() + 0.1 if weighted else None, keywords
 
 

@@ -45,7 +45,8 @@ from kernport.specs.cross_entropy.problems import (
     forward_outputs,
     scalars_of,
     settings_of,
-    verify_targets,
+    split_settings,
+    target_check,
 )
 from kernport.specs.rows import ordered_problem
 
@@ -90,26 +91,29 @@ def _backward(
     upstream: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, stats: Tensor | None,
     totals: Tensor, *options: Any,
 ) -> Tensor:  # fmt: skip
-    *settings, shard, classes_last, _ = options
-    dim, settings = class_dim(input), [*settings, shard_of(shard, stats, totals)]
-    gradient = logit_gradient(upstream, input.movedim(dim, -1), target, weight, *settings).to(input.dtype)
+    settings, (shard, classes_last, _overwrite) = split_settings(options)
+    dim = class_dim(input)
+    gradient = logit_gradient(
+        upstream, input.movedim(dim, -1), target, weight, *settings, shard_of(shard, stats, totals)
+    ).to(input.dtype)
     return gradient.contiguous().movedim(-1, dim) if classes_last else gradient.movedim(-1, dim).contiguous()
 
 
 def _describe(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Problem | str:
-    *settings, dtype, keeps, _ = options
+    settings, (dtype, keeps, _overwrite) = split_settings(options)
     dim = class_dim(input)
     takes_dtype = weight is None or weight.dtype in (input.dtype, torch.float32) or dtype != input.dtype
     if not (takes_dtype and shapes_agree(input, target, weight)):
         forward_reference(input, target, weight, *options)  # raises PyTorch's own error
         return "the target or the class weights have an unusual shape or dtype"
+    inputs = {"x": input, "target": target, "weight": weight}
     return ordered_problem(
-        {"x": input, "target": target, "weight": weight},
-        forward_outputs(target, settings[0], dtype, keeps),
+        inputs,
+        forward_outputs(target, settings.reduction, dtype, keeps),
         by_rows=("x",),
         dim=dim,
-        scalars=scalars_of(*settings),
-        verify=partial(verify_targets, 1, input.shape[dim], settings[1]),
+        scalars=scalars_of(settings),
+        verify=target_check(inputs, input.shape[dim], settings.ignore_index),
     )
 
 
@@ -119,7 +123,7 @@ def _describe_backward(
 ) -> Problem | str:  # fmt: skip
     if stats is None:
         return NOTHING_KEPT
-    *settings, shard, classes_last, overwrite = options
+    settings, (shard, classes_last, overwrite) = split_settings(options)
     dim, order = class_dim(input), list(range(input.dim()))
     if classes_last:
         order.append(order.pop(dim))
@@ -138,27 +142,29 @@ def _describe_backward(
         scalars=backward_scalars(settings, shard, input.shape[dim]),
     )
     problem = describe({"dx": TensorInfo.dense(input.shape, input.dtype, order)})
-    if overwrite and "x" not in problem.copied and _has_no_shared_elements(input):
+    if overwrite and "x" not in problem.copied and _is_non_overlapping(input):
         return describe({"dx": TensorInfo.of(input)}, reused={"dx": "x"})
     return problem
 
 
-def _has_no_shared_elements(tensor: Tensor) -> bool:
-    reach = 1
+def _is_non_overlapping(tensor: Tensor) -> bool:
+    extent = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
+        if size > 1 and stride < extent:
             return False
-        reach += stride * (size - 1)
+        extent += stride * (size - 1)
     return True
 
 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    input = tensors[0]
+    input, target, weight = tensors
+    *settings, _dtype, _keeps, overwrite = options
+    _loss, stats, totals, _valid = outputs
     # The gradient of transposed logits is transposed too, so that their producer gets a contiguous one.
     classes_last = settled(input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous())
-    return (*tensors, *outputs[1:3]), (*options[:5], (), classes_last, options[-1])
+    return (input, target, weight, stats, totals), (*settings, (), classes_last, overwrite)
 
 
 def _example(logits: Tensor, dim: int) -> Tensors:

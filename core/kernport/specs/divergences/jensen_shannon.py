@@ -1,4 +1,4 @@
-"""jsd. The forward hands its backward the inputs and `totals`, the count of rows as one float32."""
+"""jsd. The forward saves its inputs and `totals`: the number of rows that are not ignored, in float32."""
 
 import math
 import operator
@@ -34,8 +34,8 @@ from kernport.specs.common import (
 from kernport.specs.divergences import samples
 from kernport.specs.rows import ordered_problem
 
-# A log-probability of -inf counts as this, where 0 * inf would give NaN.
-_IMPOSSIBLE = -1e30
+# A log-probability of -inf is clamped to this, because 0 * inf would give NaN.
+_MIN_LOG_PROB = -1e30
 
 
 def plain_jsd(
@@ -48,7 +48,7 @@ def plain_jsd(
     The result is the mean over the rows whose entry in `labels` is not `ignore_index`.
     """
     _check(input, target, beta, labels)
-    log_q, log_p = _counted_rows(input, target, labels, ignore_index)
+    log_q, log_p = _mask_ignored_rows(input, target, labels, ignore_index)
     if beta in (0, 1):
         terms = _kl_terms(log_q, log_p) if beta else _kl_terms(log_p, log_q)
     else:
@@ -77,15 +77,17 @@ def _check(input: Tensor, target: Tensor, beta: float, labels: Tensor | None) ->
     check_jsd_settings("jsd", input.shape[:-1], beta, labels)
 
 
-def _counted_rows(input: Tensor, target: Tensor, labels: Tensor | None, ignore_index: int) -> list[Tensor]:
-    """Both in one wide dtype. Ignored rows become equal, which leaves them no loss and no gradient."""
+def _mask_ignored_rows(
+    input: Tensor, target: Tensor, labels: Tensor | None, ignore_index: int
+) -> list[Tensor]:
+    """Both inputs in float32 or wider. Ignored rows are zeroed, so they have no loss and no gradient."""
     dtype = widened(input.new_empty(0, dtype=torch.promote_types(input.dtype, target.dtype))).dtype
     pair = [input.to(dtype), target.to(dtype)]
     return pair if labels is None else [logs.where(labels[..., None] != ignore_index, 0) for logs in pair]
 
 
 def count_labeled(rows: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
-    """How many of the rows are not ignored, in their dtype."""
+    """The number of rows that are not ignored, in the dtype of `rows`."""
     if labels is None:
         return rows.new_full((), math.prod(rows.shape[:-1]))
     return (labels != ignore_index).sum().to(rows.dtype)
@@ -97,22 +99,24 @@ def _kl_terms(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def _mixture_terms(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """The student's and the teacher's part of each term. Each is also the term's slope in that input."""
-    # A bound has no gradient, so it spares the classes with a NaN, whose gradients are NaN too.
+    """The student's and the teacher's summand of each term. Each is also the gradient of that input."""
+    # Clamping zeroes the gradient, so skip the classes with a NaN, whose gradients must be NaN too.
     is_number = ~(log_q + log_p).isnan()
-    log_q, log_p = (x.masked_fill(is_number & (x < _IMPOSSIBLE), _IMPOSSIBLE) for x in (log_q, log_p))
-    top = torch.maximum(log_q, log_p).detach()
-    q, p = (log_q - top).exp(), (log_p - top).exp()
-    log_m, unit = (beta * p + (1 - beta) * q).log(), top.exp()
-    return (1 - beta) * unit * q * (log_q - top - log_m), beta * unit * p * (log_p - top - log_m)
+    log_q, log_p = (x.masked_fill(is_number & (x < _MIN_LOG_PROB), _MIN_LOG_PROB) for x in (log_q, log_p))
+    log_max = torch.maximum(log_q, log_p).detach()
+    q, p = (log_q - log_max).exp(), (log_p - log_max).exp()
+    log_m, max_prob = (beta * p + (1 - beta) * q).log(), log_max.exp()
+    return (1 - beta) * max_prob * q * (log_q - log_max - log_m), beta * max_prob * p * (
+        log_p - log_max - log_m
+    )
 
 
 def jsd_gradients(
     upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, beta: float, ignore_index: int,
     *, normalized: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Of the sum over the rows, in float32 or wider. `normalized` omits what a log_softmax would cancel."""
-    log_q, log_p = _counted_rows(input, target, labels, ignore_index)
+    """Of the summed loss, in float32 or wider. `normalized` omits the term that a log_softmax cancels."""
+    log_q, log_p = _mask_ignored_rows(input, target, labels, ignore_index)
     if beta == 0:
         student, teacher = -log_p.exp(), _kl_terms(log_p, log_q) + (0 if normalized else log_p.exp())
     elif beta == 1:
@@ -143,7 +147,7 @@ def _backward(
     upstream: Tensor, input: Tensor, target: Tensor, labels: Tensor | None, totals: Tensor,
     beta: float, ignore_index: int, needs_input: bool, needs_target: bool,
 ) -> Tensors:  # fmt: skip
-    scale = widened(upstream) / totals[0].clamp(min=1)
+    scale = widened(upstream) / totals.squeeze(0).clamp(min=1)
     student, teacher = jsd_gradients(scale, input, target, labels, beta, ignore_index)
     return (
         as_gradient_of(input, student) if needs_input else None,
@@ -178,7 +182,10 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    return (*tensors, outputs[1]), (*options[:2], *needs[:2])
+    beta, ignore_index, _dtype = options
+    _loss, totals = outputs
+    needs_input, needs_target, *_ = needs
+    return (*tensors, totals), (beta, ignore_index, needs_input, needs_target)
 
 
 jsd = define(

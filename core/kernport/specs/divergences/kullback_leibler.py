@@ -1,4 +1,4 @@
-"""kl_div. The forward hands its backward the target, and the input if the target needs a gradient."""
+"""kl_div. The forward saves the target, and also the input if the target needs a gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -100,14 +100,18 @@ def _backward(
     upstream: Tensor, input: Tensor | None, target: Tensor,
     reduction: str, log_target: bool, input_dtype: torch.dtype | None,
 ) -> Tensors:  # fmt: skip
-    scale, given = widened(upstream) / _divisor(target, reduction), widened(target)
-    probability = given.exp() if log_target else given
+    scale, wide_target = widened(upstream) / _divisor(target, reduction), widened(target)
+    prob = wide_target.exp() if log_target else wide_target
     dx = dtarget = None
     if input_dtype:
-        dx = (-scale * probability).to(input_dtype).contiguous()
+        dx = (-scale * prob).to(input_dtype).contiguous()
     if input is not None:
-        slope = probability * (given - input + 1) if log_target else given.log() + given / given - input
-        dtarget = as_gradient_of(target, scale * slope)
+        derivative = (
+            prob * (wide_target - input + 1)
+            if log_target
+            else wide_target.log() + wide_target / wide_target - input
+        )
+        dtarget = as_gradient_of(target, scale * derivative)
     return dx, dtarget
 
 
@@ -146,7 +150,10 @@ def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     input, target = tensors
-    return (input if needs[1] else None, target), (*options[:2], input.dtype if needs[0] else None)
+    reduction, log_target, _dtype = options
+    needs_input, needs_target, *_ = needs
+    input_dtype = input.dtype if needs_input else None
+    return (input if needs_target else None, target), (reduction, log_target, input_dtype)
 
 
 def _example(logits: Tensor, dim: int) -> Tensors:

@@ -21,7 +21,7 @@ def _logs(make: MakeTensor, *shape: int) -> torch.Tensor:
 
 
 def _kl(make: MakeTensor, *shape: int, **keywords: Any) -> tuple[Any, ...]:
-    """Targets stay clear of zero, where float16 would lose the quotient in PyTorch's gradient."""
+    """Targets stay away from zero, where the quotient in PyTorch's gradient is inaccurate in fp16."""
     target = make(*shape).abs() / 8 + 0.01
     return -make(*shape).abs() - 3, target.log() if keywords.get("log_target") else target, keywords
 

@@ -1,1 +1,1 @@
-"""Losses that are fused with their output head."""
+"""Fused linear losses: the LM head's GEMM and the loss in one op, which never materializes all logits."""

@@ -1,4 +1,4 @@
-"""linear_cross_entropy. Its forward hands on what cross_entropy's does, and heads.py's early gradients."""
+"""linear_cross_entropy. Its forward saves what cross_entropy's does, and heads.py's early gradients."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +19,9 @@ from kernport.specs.common import (
     wants_gradient,
 )
 from kernport.specs.cross_entropy import formulas, problems
-from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA
+from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA, split_settings
 from kernport.specs.linear_losses import heads, samples
+from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, EarlyGradients, Head
 
 _NAME = "linear_cross_entropy"
 _TENSORS_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight"
@@ -47,7 +48,7 @@ def _linear_cross_entropy(
     `input` is [..., hidden], with a target for each token. `low_memory` holds far fewer logits still, and
     computes them twice. So does any value of PyTorch's `options`.
     """
-    if is_floating(linear_weight) and linear_weight.dim() > 2:  # PyTorch's form with further dims of classes
+    if is_floating(linear_weight) and linear_weight.dim() > 2:  # PyTorch's K-dimensional form
         if input.dim() == 1:
             raise RuntimeError(
                 f"{_NAME} expects a batch of inputs for a linear weight of {linear_weight.dim()} dims"
@@ -74,7 +75,7 @@ def _linear_cross_entropy(
 
 def _check_target(input: Tensor, target: Tensor) -> None:
     if target.shape != input.shape[:-1]:
-        # PyTorch's types: a wrong batch size is a ValueError.
+        # As in PyTorch, a wrong batch size is a ValueError.
         error = ValueError if target.dim() == input.dim() - 1 else RuntimeError
         raise error(
             f"{_NAME} expects one target a token, {list(input.shape[:-1])}, but got {list(target.shape)}"
@@ -110,7 +111,9 @@ def _arguments(
     head = heads.autocast_head(input, linear_weight, linear_bias)
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
-    early = heads.choose_early(*head) if has_one_scale and not low_memory and options is None else heads.LATE
+    early = (
+        heads.choose_early(*head) if has_one_scale and not low_memory and options is None else heads.NOT_EARLY
+    )
     dtype = loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
     return (*head, target.long(), weight), (*settings, dtype, wants_gradient(*head), early)
 
@@ -127,70 +130,80 @@ def _check(
 
 
 def _forward(
-    input: Tensor,
-    linear_weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    weight: Tensor | None,
-    *options: Any,
-) -> Tensors:
-    settings, early = options[:5], options[-1]
+    input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None,
+    reduction: str, ignore_index: int, smoothing: float, softcap: float, z_loss: float,
+    dtype: torch.dtype, keeps: bool, early: Sequence[bool],
+) -> Tensors:  # fmt: skip
     _check(input, linear_weight, bias, target, weight)
-    logits, target_rows = as_matrix(F.linear(input, linear_weight, bias)), target.flatten()
-    loss, *kept = formulas.forward_reference(logits, target_rows, weight, *options[:-1])
-    gradients: Tensors = (None,) * 4
+    logits, flat_target = as_matrix(F.linear(input, linear_weight, bias)), target.flatten()
+    loss, stats, totals, valid = formulas.forward_reference(
+        logits, flat_target, weight, reduction, ignore_index, smoothing, softcap, z_loss, dtype, keeps
+    )
+    gradients = NO_EARLY_GRADIENTS
     if any(early):
-        ones = logits.new_ones(())
-        gradient = formulas.logit_gradient(ones, logits.detach(), target_rows, weight, "sum", *settings[1:])
-        gradients = heads.early_reference(gradient, input.detach(), linear_weight.detach(), early)
-    return loss.view(target.shape).clone() if settings[0] == "none" else loss, *kept, *gradients
+        dlogits = formulas.logit_gradient(
+            logits.new_ones(()), logits.detach(), flat_target, weight,
+            "sum", ignore_index, smoothing, softcap, z_loss,
+        )  # fmt: skip
+        gradients = heads.early_reference(dlogits, input.detach(), linear_weight.detach(), early)
+    return loss.view(target.shape).clone() if reduction == "none" else loss, stats, totals, valid, *gradients
 
 
 def _backward(
     upstream: Tensor, input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor,
-    weight: Tensor | None, stats: Tensor | None, totals: Tensor, *rest: Any,
+    weight: Tensor | None, stats: Tensor | None, totals: Tensor, early_dx: Tensor | None,
+    early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None, *options: Any,
 ) -> Tensors:  # fmt: skip
-    early, (*settings, shard, needs, _), head = rest[:4], rest[4:], (input, linear_weight, bias)
-    if heads.can_finish(early, needs) and not torch.is_grad_enabled():
-        divisor = totals[0].where(totals[1] > 0, 1) if settings[0] == "mean" else 1
-        dx, *others = heads.finished_reference(upstream / divisor, early, head, needs)
-        return None if dx is None else dx.masked_fill(target[..., None] == settings[1], 0), *others
-    settings.append(formulas.shard_of(shard, stats, totals))
-    gradient = formulas.logit_gradient(upstream, F.linear(*head), target, weight, *settings)
-    return heads.head_gradients(gradient, head, needs)
+    settings, (shard, needs, _overwrite) = split_settings(options)
+    head, early = Head(input, linear_weight, bias), EarlyGradients(early_dx, early_dw, early_dbias, tail)
+    if heads.covers(early, *needs) and not torch.is_grad_enabled():
+        weight_sum, _ = formulas.mean_divisors(totals) if settings.reduction == "mean" else (1, 1)
+        dx, dw, dbias = heads.scale_early_gradients(upstream / weight_sum, early, head, needs)
+        is_ignored = target[..., None] == settings.ignore_index
+        return None if dx is None else dx.masked_fill(is_ignored, 0), dw, dbias
+    dlogits = formulas.logit_gradient(
+        upstream, F.linear(*head), target, weight, *settings, formulas.shard_of(shard, stats, totals)
+    )
+    return heads.head_gradients(dlogits, head, needs)
 
 
 def _describe(
-    input: Tensor,
-    linear_weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    weight: Tensor | None,
-    *options: Any,
+    x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None, *options: Any
 ) -> Problem:
-    *settings, dtype, keeps, early = options
-    _check(input, linear_weight, bias, target, weight)
+    settings, (dtype, keeps, early) = split_settings(options)
+    _check(x, w, bias, target, weight)
+    inputs = {"x": x, "w": w, "bias": bias, "target": target, "weight": weight}
     return heads.head_problem(
-        {"x": input, "w": linear_weight, "bias": bias, "target": target, "weight": weight},
-        problems.forward_outputs(target, settings[0], dtype, keeps)
-        | heads.early_outputs(input, linear_weight, early),
-        scalars=problems.scalars_of(*settings),
-        verify=partial(problems.verify_targets, 3, linear_weight.shape[0], settings[1]),
+        inputs,
+        problems.forward_outputs(target, settings.reduction, dtype, keeps) | heads.early_outputs(x, w, early),
+        scalars=problems.scalars_of(settings),
+        verify=problems.target_check(inputs, w.shape[0], settings.ignore_index),
     )
 
 
-def _describe_backward(upstream: Tensor, *rest: Any) -> Problem | str:
-    saved, early, (*settings, shard, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
-    inputs = dict(zip(("x", "w", "bias", "target", "weight", "stats", "totals"), saved, strict=True))
-    scalars = problems.backward_scalars(settings, shard, inputs["w"].shape[0])
-    return heads.head_backward_problem(upstream, inputs, early, needs, overwrite, scalars)
+def _describe_backward(
+    upstream: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor,
+    weight: Tensor | None, stats: Tensor | None, totals: Tensor, early_dx: Tensor | None,
+    early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None, *options: Any,
+) -> Problem | str:  # fmt: skip
+    settings, (shard, needs, overwrite) = split_settings(options)
+    inputs = {"x": x, "w": w, "bias": bias, "target": target, "weight": weight}
+    saved = inputs | {"stats": stats, "totals": totals}
+    early = EarlyGradients(early_dx, early_dw, early_dbias, tail)
+    scalars = problems.backward_scalars(settings, shard, w.shape[0])
+    return heads.head_backward_problem(upstream, saved, early, needs, overwrite, scalars)
 
 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    early = outputs[4:] if heads.can_finish(outputs[4:7], needs) else (None,) * 4
-    return (*tensors, *outputs[1:3], *early), (*options[:5], (), tuple(needs[:3]), True)
+    *settings, _dtype, _keeps, _early = options
+    _loss, stats, totals, _valid, *gradients = outputs
+    needs_dx, needs_dw, needs_dbias, *_ = needs
+    early = EarlyGradients(*gradients)
+    if not heads.covers(early, needs_dx, needs_dw, needs_dbias):
+        early = NO_EARLY_GRADIENTS
+    return (*tensors, stats, totals, *early), (*settings, (), (needs_dx, needs_dw, needs_dbias), True)
 
 
 def _example(hidden: Tensor, dim: int, classes: int = 32000, **keywords: Any) -> Tensors:

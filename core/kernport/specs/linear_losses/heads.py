@@ -1,17 +1,17 @@
-"""What the losses that are fused with an output head share.
+"""What the fused linear losses share: the LM head, and its gradients.
 
-A forward may compute gradients *early*, for an upstream gradient of 1 and a sum over the tokens, while it has
-the logits. Its last four outputs are those of the input, the weight and the bias, and the `tail`. The
-backward then only scales them. Without them it computes the logits again.
+While it has a chunk's logits, the forward may compute the head's gradients *early*, for an upstream gradient
+of 1 and a sum over the tokens. These are its last four outputs, the `EarlyGradients`. The backward then only
+scales them. Without them it recomputes the logits.
 
-The weight's gradient is rounded to half precision at most one and a half times. Either it is kept in float32,
-or it covers only the first half of the tokens: the `tail` is then the logits' gradient for the rest, with
-rows of `padded_width`, and the backward adds its product before it rounds.
+The weight gradient is rounded to half precision at most one and a half times. Either it is accumulated in
+float32, or it covers only the first half of the tokens. The `tail` then holds the logits' gradient for the
+other half, in rows of `padded_width`, and the backward adds their wgrad GEMM before it rounds.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,15 +32,35 @@ from kernport.specs.rows import STATISTICS, flat
 from kernport.tuning.sizes import padded_width
 
 EARLY_SCHEMA = "Tensor? early_input, Tensor? early_weight, Tensor? early_bias, Tensor? tail"
-LATE = (False, False, False)
+NOT_EARLY = (False, False, False)
+"""The option `early` has a flag each for the gradients of the input, the weight and the bias."""
 
-_EARLY_NAMES = ("early_dx", "early_dw", "early_dbias", "tail")
-# Up to here, products wait for the weight to arrive, and a fourth costs less than a pass over its gradient.
-_FEW_TOKENS = 512
+# Up to here the GEMMs are bound by reading the weight, so a fourth costs less than a pass over its gradient.
+_MAX_MEMORY_BOUND_TOKENS = 512
+
+
+class Head(NamedTuple):
+    """The operands of `linear`."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Any = None
+
+
+class EarlyGradients(NamedTuple):
+    """The fields have the names by which kernels know these tensors."""
+
+    early_dx: Any = None
+    early_dw: Any = None
+    early_dbias: Any = None
+    tail: Any = None
+
+
+NO_EARLY_GRADIENTS = EarlyGradients()
 
 
 def autocast_head(*tensors: Any) -> Tensors:
-    """As autocast treats the arguments of `linear`."""
+    """Casts the tensors as autocast casts the arguments of `linear`."""
     return tuple(t.to(torch.get_autocast_dtype(t.device.type)) if is_autocast(t) else t for t in tensors)
 
 
@@ -59,9 +79,9 @@ def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 def choose_early(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
-    """float16 waits for the backward, because without the upstream loss scale its gradients underflow."""
-    if input.dtype == torch.float16 or _count_tokens(input) <= _FEW_TOKENS:
-        return LATE
+    """The option `early`. It is off in fp16, whose gradients underflow without the upstream loss scale."""
+    if input.dtype == torch.float16 or _count_tokens(input) <= _MAX_MEMORY_BOUND_TOKENS:
+        return NOT_EARLY
     return wants_gradient(input), wants_gradient(weight), wants_gradient(bias)
 
 
@@ -70,64 +90,64 @@ def _count_tokens(input: Tensor) -> int:
 
 
 def _tail_rows(input: Tensor) -> int:
-    """Half the tokens, as long as their logits are smaller than a float32 gradient of the weight."""
+    """Half the tokens, as long as their logits take less memory than a float32 weight gradient."""
     tokens = _count_tokens(input)
     return (tokens + 1) // 2 if input.dtype.itemsize == 2 and tokens <= 4 * input.shape[-1] else 0
 
 
 def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[str, TensorInfo | None]:
-    classes, tail_rows = weight.shape[0], _tail_rows(input) if early[1] else 0
-    layouts = (
-        dense_like(input, early[0]),
-        TensorInfo.dense(weight.shape, weight.dtype if tail_rows else torch.float32) if early[1] else None,
-        TensorInfo.dense([classes], torch.float32) if early[2] else None,
-        TensorInfo.dense([tail_rows, padded_width(classes)], input.dtype) if tail_rows else None,
-    )
-    return dict(zip(_EARLY_NAMES, layouts, strict=True))
+    has_dx, has_dw, has_dbias = early
+    classes, tail_rows = weight.shape[0], _tail_rows(input) if has_dw else 0
+    dw_dtype = weight.dtype if tail_rows else torch.float32
+    return EarlyGradients(
+        early_dx=dense_like(input, has_dx),
+        early_dw=TensorInfo.dense(weight.shape, dw_dtype) if has_dw else None,
+        early_dbias=TensorInfo.dense([classes], torch.float32) if has_dbias else None,
+        tail=TensorInfo.dense([tail_rows, padded_width(classes)], input.dtype) if tail_rows else None,
+    )._asdict()
 
 
-def early_reference(gradient: Tensor, input: Tensor, weight: Tensor, early: Sequence[bool]) -> Tensors:
-    """`gradient` is that of the logits."""
-    rows, x = as_matrix(gradient).to(input.dtype), as_matrix(input)
-    dx = (rows @ weight).view(input.shape) if early[0] else None
+def early_reference(dlogits: Tensor, input: Tensor, weight: Tensor, early: Sequence[bool]) -> EarlyGradients:
+    has_dx, has_dw, has_dbias = early
+    dlogits, x, classes = as_matrix(dlogits).to(input.dtype), as_matrix(input), weight.shape[0]
+    dx = (dlogits @ weight).view(input.shape) if has_dx else None
     dw = tail = None
-    if early[1] and (tail_rows := _tail_rows(input)):
-        dw = rows[:-tail_rows].T @ x[:-tail_rows]
-        tail = torch.nn.functional.pad(
-            rows[-tail_rows:], (0, padded_width(weight.shape[0]) - weight.shape[0])
-        )
-    elif early[1]:
+    if has_dw and (tail_rows := _tail_rows(input)):
+        dw = dlogits[:-tail_rows].T @ x[:-tail_rows]
+        tail = torch.nn.functional.pad(dlogits[-tail_rows:], (0, padded_width(classes) - classes))
+    elif has_dw:
         with torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
-            dw = widened(rows).T @ widened(x)
-    return dx, dw, widened(rows).sum(0) if early[2] else None, tail
+            dw = widened(dlogits).T @ widened(x)
+    return EarlyGradients(dx, dw, widened(dlogits).sum(0) if has_dbias else None, tail)
 
 
-def can_finish(early: Tensors, needs: Sequence[bool]) -> bool:
+def covers(early: EarlyGradients, needs_dx: bool, needs_dw: bool, needs_dbias: bool = False) -> bool:
     """Whether the forward computed every gradient that is needed."""
-    return all(kept is not None for kept, needed in zip(early, needs, strict=False) if needed)
+    return not (
+        (needs_dx and early.early_dx is None)
+        or (needs_dw and early.early_dw is None)
+        or (needs_dbias and early.early_dbias is None)
+    )
 
 
-def finished_reference(
-    scale: Tensor, early: Tensors, head: Tensors, needs: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of the head's input, weight and bias, from the early ones."""
-    dx, dw, dbias, tail = early
-    if needs[1] and tail is not None:
-        dw = dw + widened(tail[:, : dw.shape[0]]).T @ widened(as_matrix(head[0])[-tail.shape[0] :])
+def scale_early_gradients(scale: Tensor, early: EarlyGradients, head: Head, needs: Sequence[bool]) -> Tensors:
+    """The head's gradients from the early ones: one for each of `needs`, which may omit the bias."""
+    (dx, dw, dbias, tail), (_, needs_dw, *_) = early, needs
+    if needs_dw and tail is not None:
+        dw = dw + widened(tail[:, : dw.shape[0]]).T @ widened(as_matrix(head.input)[-tail.shape[0] :])
     return tuple(
         as_gradient_of(tensor, scale * widened(gradient)) if needed else None
         for tensor, gradient, needed in zip(head, (dx, dw, dbias), needs, strict=False)
     )
 
 
-def head_gradients(gradient: Tensor, head: Tensors, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    """The same from the logits' gradient. This is the differentiable way."""
-    input, weight = head[:2]
-    rows = as_matrix(gradient).to(input.dtype)
+def head_gradients(dlogits: Tensor, head: Head, needs: Sequence[bool]) -> Tensors:
+    """The same from the logits' gradient. Unlike the early gradients, these can be differentiated again."""
+    dlogits = as_matrix(dlogits).to(head.input.dtype)
     formulas: list[Callable[[], Tensor]] = [
-        lambda: (rows @ weight).view(input.shape),
-        lambda: rows.T @ as_matrix(input),
-        lambda: rows.sum(0),
+        lambda: (dlogits @ head.weight).view(head.input.shape),
+        lambda: dlogits.T @ as_matrix(head.input),
+        lambda: dlogits.sum(0),
     ]
     return tuple(
         as_gradient_of(tensor, formula()) if needed else None
@@ -138,7 +158,7 @@ def head_gradients(gradient: Tensor, head: Tensors, needs: Sequence[bool]) -> tu
 def head_problem(
     inputs: Mapping[str, Tensor | None], outputs: Mapping[str, TensorInfo | None], **fields: Any
 ) -> Problem:
-    """The inputs include `x` and `w`. Weights keep their strides, which are the matrix product's affair."""
+    """The inputs include `x` and `w`. Weights keep their strides, which the GEMM handles."""
     present = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     weights = {name: TensorInfo.of(t) for name, t in present.items() if name.removeprefix("teacher_") == "w"}
     copied = [name for name, tensor in present.items() if name not in weights and not tensor.is_contiguous()]
@@ -158,18 +178,18 @@ def head_problem(
 def head_backward_problem(
     upstream: Tensor,
     saved: Mapping[str, Tensor | None],
-    early: Tensors,
+    early: EarlyGradients,
     needs: Sequence[bool],
     overwrite: bool,
     scalars: Mapping[str, Any],
 ) -> Problem | str:
-    """`needs` is for the first of the `saved`. With `overwrite`, early gradients are scaled in place."""
+    """`needs` covers the leading `saved` tensors. `overwrite` scales the early gradients in place."""
     if saved["stats"] is None:
         return NOTHING_KEPT
     outputs = {
         f"d{name}": dense_like(saved[name], needed) for name, needed in zip(saved, needs, strict=False)
     }
-    kept = dict(zip(_EARLY_NAMES, early, strict=True))
+    kept = early._asdict()
     reused = {
         name: f"early_{name}"
         for name, info in outputs.items()

@@ -1,15 +1,20 @@
 """linear_jsd.
 
-The forward hands its backward the inputs, `totals` as jsd does, the early gradients of heads.py, and `stats`:
-float32, [rows, 2, 4]. For the student and then the teacher, they are the largest logit over the temperature,
-the logarithm of the sum of exp(that - largest), the row's sum of the slopes in its log-probabilities, and the
-other model's log-probability of a dominant class, or 1 where that is not kept. In KL(A || B), A's
-slopes are the terms themselves: the softmax cancels the rest.
+The forward saves its inputs, `totals` as jsd does, the early gradients of heads.py, and `stats`, a float32
+[rows, 2, 4]. For the student and then the teacher, with the logits divided by the temperature, it holds:
+
+- the row max;
+- the log of the sum of exp(logit - row max);
+- delta: the row sum of the gradient of the model's log-probabilities;
+- the other model's log-probability of this model's dominant class, or 1 where that is not saved.
+
+In KL(A || B), the gradient of A's log-probabilities is taken to be the terms themselves, because the
+softmax's backward cancels the rest.
 """
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -43,10 +48,20 @@ from kernport.specs.divergences.jensen_shannon import (
     plain_jsd,
 )
 from kernport.specs.linear_losses import heads, samples
+from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, EarlyGradients, Head
 
-_NAMES = ("x", "w", "teacher_x", "teacher_w", "labels")
 _TENSORS_SCHEMA = "Tensor input, Tensor weight, Tensor teacher_input, Tensor teacher_weight, Tensor? labels"
 _SETTINGS_SCHEMA = "float beta, int ignore_index, float temperature"
+
+
+class _Inputs(NamedTuple):
+    """The fields have the names by which kernels know these tensors."""
+
+    x: Tensor
+    w: Tensor
+    teacher_x: Tensor
+    teacher_w: Tensor
+    labels: Tensor | None
 
 
 def _linear_jsd(
@@ -66,34 +81,31 @@ def _linear_jsd(
     The inputs are [..., hidden], and the models may differ in hidden size. `low_memory` holds far fewer
     logits still, and computes them twice.
     """
-    tensors = student_input, student_weight, teacher_input, teacher_weight
-    _check(*tensors, labels, beta, ignore_index, temperature)
-    student, teacher = (logits.log_softmax(-1) for logits in _tempered_logits(tensors, temperature))
+    inputs = _Inputs(student_input, student_weight, teacher_input, teacher_weight, labels)
+    _check(inputs, beta, temperature)
+    student, teacher = (logits.log_softmax(-1) for logits in _scaled_logits(inputs, temperature))
     loss = plain_jsd(student, teacher, beta, labels, ignore_index)
     return loss.to(loss_dtype(student_input, student_input))
 
 
-def _check(
-    input: Tensor, weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor, labels: Tensor | None,
-    beta: float, ignore_index: int, temperature: float,
-) -> None:  # fmt: skip
-    heads.check_head("linear_jsd", input, weight)
-    heads.check_head("linear_jsd", teacher_input, teacher_weight)
-    student, teacher = (
-        (*input.shape[:-1], weight.shape[0]),
-        (*teacher_input.shape[:-1], teacher_weight.shape[0]),
-    )
+def _check(inputs: _Inputs, beta: float, temperature: float) -> None:
+    heads.check_head("linear_jsd", inputs.x, inputs.w)
+    heads.check_head("linear_jsd", inputs.teacher_x, inputs.teacher_w)
+    student = *inputs.x.shape[:-1], inputs.w.shape[0]
+    teacher = *inputs.teacher_x.shape[:-1], inputs.teacher_w.shape[0]
     if student != teacher:
         raise RuntimeError(
             f"linear_jsd expects logits of one shape, but gets {list(student)} and {list(teacher)}"
         )
     if not temperature > 0:
         raise ValueError(f"linear_jsd expects a positive temperature, but got {temperature}")
-    check_jsd_settings("linear_jsd", input.shape[:-1], beta, labels)
+    check_jsd_settings("linear_jsd", inputs.x.shape[:-1], beta, inputs.labels)
 
 
-def _tempered_logits(tensors: Tensors, temperature: float) -> list[Tensor]:
-    return [widened(F.linear(*head)) / temperature for head in (tensors[:2], tensors[2:4])]
+def _scaled_logits(inputs: _Inputs, temperature: float) -> list[Tensor]:
+    """The student's and the teacher's."""
+    models = (inputs.x, inputs.w), (inputs.teacher_x, inputs.teacher_w)
+    return [widened(F.linear(x, w)) / temperature for x, w in models]
 
 
 def _arguments(
@@ -113,64 +125,75 @@ def _arguments(
     beta, temperature = as_constant("beta", beta), as_constant("temperature", temperature)
     ignore_index = operator.index(ignore_index)
     x, w, *teacher = heads.autocast_head(student_input, student_weight, teacher_input, teacher_weight)
-    early = heads.LATE if low_memory or wants_gradient(*teacher) else heads.choose_early(x, w, None)
+    early = heads.NOT_EARLY if low_memory or wants_gradient(*teacher) else heads.choose_early(x, w, None)
     dtype, keeps = loss_dtype(student_input, student_input), wants_gradient(x, w, *teacher)
     return (x, w, *teacher, labels), (float(beta), ignore_index, float(temperature), dtype, keeps, early)
 
 
 def _logit_gradients(
-    scale: Tensor,
-    logits: Sequence[Tensor],
-    labels: Tensor | None,
-    beta: float,
-    ignore_index: int,
-    temperature: float,
-) -> list[tuple[Tensor, Tensor]]:
-    """For each model: the gradient of its logits, and the row sums of that of its log-probabilities."""
-    student, teacher = (tempered.log_softmax(-1) for tempered in logits)
-    slopes = jsd_gradients(scale, student, teacher, labels, beta, ignore_index, normalized=True)
-    sums = [slope.sum(-1, keepdim=True) for slope in slopes]
-    return [
-        ((slope - logs.exp() * row_sum) / temperature, row_sum)
-        for slope, logs, row_sum in zip(slopes, (student, teacher), sums, strict=True)
+    scale: Tensor, logits: Sequence[Tensor], labels: Tensor | None,
+    beta: float, ignore_index: int, temperature: float,
+) -> tuple[list[Tensor], list[Tensor]]:  # fmt: skip
+    """Both models' gradients of their logits, and both models' deltas."""
+    log_q, log_p = (scaled.log_softmax(-1) for scaled in logits)
+    gradients = jsd_gradients(scale, log_q, log_p, labels, beta, ignore_index, normalized=True)
+    deltas = [gradient.sum(-1, keepdim=True) for gradient in gradients]
+    dlogits = [
+        (gradient - log_probs.exp() * delta) / temperature
+        for gradient, log_probs, delta in zip(gradients, (log_q, log_p), deltas, strict=True)
     ]
+    return dlogits, deltas
 
 
-def _forward(*arguments: Any) -> Tensors:
-    tensors, labels, (*settings, dtype, keeps, early) = arguments[:4], arguments[4], arguments[5:]
-    beta, ignore_index, temperature = settings
-    _check(*arguments[:8])
-    logits = _tempered_logits(tensors, temperature)
-    loss = plain_jsd(logits[0].log_softmax(-1), logits[1].log_softmax(-1), beta, labels, ignore_index)
-    logits = [tempered.detach() for tempered in logits]
-    stats, gradients = None, (None,) * 4
+def _forward(
+    x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, labels: Tensor | None,
+    beta: float, ignore_index: int, temperature: float, dtype: torch.dtype, keeps: bool,
+    early: Sequence[bool],
+) -> Tensors:  # fmt: skip
+    inputs = _Inputs(x, w, teacher_x, teacher_w, labels)
+    _check(inputs, beta, temperature)
+    student, teacher = _scaled_logits(inputs, temperature)
+    loss = plain_jsd(student.log_softmax(-1), teacher.log_softmax(-1), beta, labels, ignore_index)
+    student, teacher = student.detach(), teacher.detach()
+    stats, gradients = None, NO_EARLY_GRADIENTS
     if keeps:
-        models, columns = _logit_gradients(logits[0].new_ones(()), logits, labels, *settings), []
-        for own, other, (_, row_sum) in zip(logits, logits[::-1], models, strict=True):
-            peak = paired = row_sum
+        (dlogits, _), deltas = _logit_gradients(
+            student.new_ones(()), (student, teacher), labels, beta, ignore_index, temperature
+        )
+        columns = []
+        for own, other, delta in zip((student, teacher), (teacher, student), deltas, strict=True):
+            row_max = paired = delta
             if own.shape[-1]:
-                peak, position = own.max(-1, keepdim=True)
-                paired = other.log_softmax(-1).gather(-1, position)
-            columns += [peak, (own - peak).logsumexp(-1, keepdim=True), row_sum, paired]
+                row_max, argmax = own.max(-1, keepdim=True)
+                paired = other.log_softmax(-1).gather(-1, argmax)
+            columns += [row_max, (own - row_max).logsumexp(-1, keepdim=True), delta, paired]
         stats = torch.cat(columns, -1).float().view(-1, 2, 4)
-        gradients = heads.early_reference(models[0][0], tensors[0].detach(), tensors[1].detach(), early)
-    return (
-        loss.to(dtype),
-        stats,
-        count_labeled(logits[0], labels, ignore_index).float().view(1),
-        *gradients,
-    )
+        gradients = heads.early_reference(dlogits, x.detach(), w.detach(), early)
+    return loss.to(dtype), stats, count_labeled(student, labels, ignore_index).float().view(1), *gradients
 
 
-def _backward(upstream: Tensor, *rest: Any) -> Tensors:
-    tensors, (labels, _, totals), early, (*settings, needs, _) = rest[:4], rest[4:7], rest[7:11], rest[11:]
-    scale = widened(upstream) / totals[0].clamp(min=1)
-    if heads.can_finish((*early[:2], None, None), needs) and not torch.is_grad_enabled():
-        return *heads.finished_reference(scale, early, tensors[:2], needs), None, None
-    student, teacher = _logit_gradients(scale, _tempered_logits(tensors, settings[2]), labels, *settings)
+def _covers(early: EarlyGradients, needs: Sequence[bool]) -> bool:
+    """Only the student has early gradients."""
+    needs_dx, needs_dw, *teacher_needs = needs
+    return heads.covers(early, needs_dx, needs_dw) and not any(teacher_needs)
+
+
+def _backward(
+    upstream: Tensor, x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, labels: Tensor | None,
+    stats: Tensor | None, totals: Tensor,
+    early_dx: Tensor | None, early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None,
+    beta: float, ignore_index: int, temperature: float, needs: Sequence[bool], overwrite: bool,
+) -> Tensors:  # fmt: skip
+    needs_dx, needs_dw, *teacher_needs = needs
+    early = EarlyGradients(early_dx, early_dw, early_dbias, tail)
+    scale = widened(upstream) / totals.squeeze(0).clamp(min=1)
+    if _covers(early, needs) and not torch.is_grad_enabled():
+        return *heads.scale_early_gradients(scale, early, Head(x, w), (needs_dx, needs_dw)), None, None
+    logits = _scaled_logits(_Inputs(x, w, teacher_x, teacher_w, labels), temperature)
+    (dlogits, teacher_dlogits), _ = _logit_gradients(scale, logits, labels, beta, ignore_index, temperature)
     return (
-        *heads.head_gradients(student[0], tensors[:2], needs[:2]),
-        *heads.head_gradients(teacher[0], tensors[2:], needs[2:]),
+        *heads.head_gradients(dlogits, Head(x, w), (needs_dx, needs_dw)),
+        *heads.head_gradients(teacher_dlogits, Head(teacher_x, teacher_w), teacher_needs),
     )
 
 
@@ -178,32 +201,48 @@ def _scalars(beta: float, ignore_index: int, temperature: float) -> dict[str, An
     return {"REDUCTION": "mean", "beta": beta, "ignore_index": ignore_index, "temperature": temperature}
 
 
-def _describe(*arguments: Any) -> Problem:
-    (input, weight), (*settings, dtype, keeps, early) = arguments[:2], arguments[5:]
-    _check(*arguments[:8])
+def _describe(
+    x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, labels: Tensor | None,
+    beta: float, ignore_index: int, temperature: float, dtype: torch.dtype, keeps: bool,
+    early: Sequence[bool],
+) -> Problem:  # fmt: skip
+    inputs = _Inputs(x, w, teacher_x, teacher_w, labels)
+    _check(inputs, beta, temperature)
     return heads.head_problem(
-        dict(zip(_NAMES, arguments, strict=False)),
+        inputs._asdict(),
         {
             "loss": TensorInfo.dense((), dtype),
-            "stats": TensorInfo.dense([input.shape[:-1].numel(), 2, 4], torch.float32) if keeps else None,
+            "stats": TensorInfo.dense([x.shape[:-1].numel(), 2, 4], torch.float32) if keeps else None,
             "totals": TensorInfo.dense([1], torch.float32),
-            **heads.early_outputs(input, weight, early),
+            **heads.early_outputs(x, w, early),
         },
-        scalars=_scalars(*settings),
+        scalars=_scalars(beta, ignore_index, temperature),
     )
 
 
-def _describe_backward(upstream: Tensor, *rest: Any) -> Problem | str:
-    saved, early, (*settings, needs, overwrite) = rest[:7], rest[7:11], rest[11:]
-    inputs = dict(zip((*_NAMES, "stats", "totals"), saved, strict=True))
-    return heads.head_backward_problem(upstream, inputs, early, needs, overwrite, _scalars(*settings))
+def _describe_backward(
+    upstream: Tensor, x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, labels: Tensor | None,
+    stats: Tensor | None, totals: Tensor,
+    early_dx: Tensor | None, early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None,
+    beta: float, ignore_index: int, temperature: float, needs: Sequence[bool], overwrite: bool,
+) -> Problem | str:  # fmt: skip
+    saved = _Inputs(x, w, teacher_x, teacher_w, labels)._asdict() | {"stats": stats, "totals": totals}
+    early = EarlyGradients(early_dx, early_dw, early_dbias, tail)
+    scalars = _scalars(beta, ignore_index, temperature)
+    return heads.head_backward_problem(upstream, saved, early, needs, overwrite, scalars)
 
 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    early = outputs[3:] if heads.can_finish((*outputs[3:5], None, None), needs) else (None,) * 4
-    return (*tensors, *outputs[1:3], *early), (*options[:3], tuple(needs[:4]), True)
+    *settings, _dtype, _keeps, _early = options
+    _loss, stats, totals, *gradients = outputs
+    needs_dx, needs_dw, needs_teacher_dx, needs_teacher_dw, *_ = needs
+    needs = needs_dx, needs_dw, needs_teacher_dx, needs_teacher_dw
+    early = EarlyGradients(*gradients)
+    if not _covers(early, needs):
+        early = NO_EARLY_GRADIENTS
+    return (*tensors, stats, totals, *early), (*settings, needs, True)
 
 
 def _example(hidden: Tensor, dim: int, classes: int = 32000, **keywords: Any) -> Tensors:

@@ -1,6 +1,7 @@
 """The inputs on which every backend's fused linear losses are checked.
 
-Over 512 tokens, gradients are computed early: with a tail up to four times the hidden size, else in float32.
+Above 512 tokens, the forward computes the gradients. It leaves a tail while the tokens number at most four
+times the hidden size; beyond that, it accumulates the weight gradient in float32.
 """
 
 from typing import Any
