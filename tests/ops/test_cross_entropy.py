@@ -45,7 +45,7 @@ def test_softcap_and_z_loss_have_the_documented_meaning(device, loss):
 
 @either
 @pytest.mark.parametrize("rows", [3, 520])
-def test_no_label_counts(device, loss, rows):
+def test_all_labels_ignored_give_a_nan_loss_and_a_zero_gradient(device, loss, rows):
     logits, target = logits_and_target(device, rows, 8)
     result = loss(logits, target.fill_(-100))
     result.backward()
@@ -57,7 +57,7 @@ def test_no_label_counts(device, loss, rows):
 @pytest.mark.parametrize("stray", [4, -1, 2**32 + 1])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_label_out_of_range_raises_pytorchs_error_and_is_never_read(loss, chip, stray, reduction):
-    # A stray read would be the simulator's KernelError instead.
+    # An out-of-bounds read would be the simulator's KernelError instead.
     with (
         kernport.simulate(chip),
         kernport.strict(),
@@ -70,9 +70,13 @@ def test_label_out_of_range_raises_pytorchs_error_and_is_never_read(loss, chip, 
 def test_micro_batches_add_up_to_one_batch(device, loss):
     logits, target = logits_and_target(device)
     target[:2] = -100
-    parts = sum(loss(logits[rows], target[rows], reduction="sum") / 4 for rows in (slice(3), slice(3, 6)))
+    accumulated = sum(
+        loss(logits[rows], target[rows], reduction="sum") / 4 for rows in (slice(3), slice(3, 6))
+    )
     whole = F.cross_entropy(logits, target)
-    assert_close((parts, torch.autograd.grad(parts, logits)), (whole, torch.autograd.grad(whole, logits)))
+    assert_close(
+        (accumulated, torch.autograd.grad(accumulated, logits)), (whole, torch.autograd.grad(whole, logits))
+    )
 
 
 def test_underflow_keeps_the_loss_finite(device):
@@ -180,8 +184,8 @@ def test_each_shape_of_tile_matches_pytorch(plans, device, classes):
     call = *logits_and_target(device, 70 if classes < 2000 else 1, classes), {"label_smoothing": 0.1}
     with scoped(limits={"cores": 1}):
         assert compare_with_pytorch("cross_entropy", call) == []
-    threads_a_row = 32 * plans[0].config.num_warps / plans[0].config.meta["BLOCK_ROWS"]
-    assert threads_a_row <= 8 if classes < 2000 else threads_a_row == 1024
+    threads_per_row = 32 * plans[0].config.num_warps / plans[0].config.meta["BLOCK_ROWS"]
+    assert threads_per_row <= 8 if classes < 2000 else threads_per_row == 1024
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,13 @@ def test_underflow_gives_no_loss_no_gradient_and_no_nan(device, beta):
     student, teacher = (torch.tensor([[0.0, low]], device=device, requires_grad=True) for low in (-120, -110))
     loss = jsd(student, teacher, beta)
     loss.backward()
-    # At either end it is a plain KL, whose slope is the probability itself.
-    slope = {0: -1, 1: 1}.get(beta, 0)
-    assert (loss.item(), student.grad.tolist(), teacher.grad.tolist()) == (0, [[slope, 0]], [[-slope, 0]])
+    # At either end it is a plain KL, whose gradient is the probability itself.
+    gradient = {0: -1, 1: 1}.get(beta, 0)
+    assert (loss.item(), student.grad.tolist(), teacher.grad.tolist()) == (
+        0,
+        [[gradient, 0]],
+        [[-gradient, 0]],
+    )
 
 
 def test_beta_weighs_the_teacher_and_its_ends_are_forward_and_reverse_kl(device):
@@ -61,7 +65,7 @@ def test_mean_is_over_the_counted_rows_whatever_the_others_hold(device):
     assert student.grad[1::2].count_nonzero() == 0
 
 
-def test_no_label_counts(device):
+def test_all_labels_ignored_give_a_nan_loss_and_a_zero_gradient(device):
     student = torch.zeros(2, 4, device=device, requires_grad=True)
     loss = jsd(student, student.detach() - 1, labels=torch.full([2], -100, device=device))
     loss.backward()

@@ -1,6 +1,7 @@
 """linear_cross_entropy and linear_jsd: their memory, their work and their precision."""
 
 import inspect
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -19,24 +20,26 @@ BF16 = torch.bfloat16
 either = pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_jsd"])
 
 
+class Gemm(NamedTuple):
+    rows: int
+    columns: int
+    multiplications: int
+
+
 @pytest.fixture
-def products(monkeypatch):
-    """The (rows, columns, multiplications) of each product of logits, and of each for a gradient."""
-    found = {"project": [], "gradient": []}
+def gemms(monkeypatch):
+    """The GEMMs for the logits, and those for a gradient."""
+    found = {"logits": [], "gradient": []}
 
-    def spy(module, name, sizes):
+    def spy(module, name, kind, sizes):
         original = getattr(module, name)
-        monkeypatch.setattr(
-            module, name, lambda *a, **k: found[name.split("_")[-1]].append(sizes(*a)) or original(*a, **k)
-        )
+        monkeypatch.setattr(module, name, lambda *a, **k: found[kind].append(sizes(*a)) or original(*a, **k))
 
-    spy(schedules, "project", lambda x, w, bias, out: (*out.shape, out.numel() * x.shape[1]))
-    for module, name in (
-        (schedules, "input_gradient"),
-        (schedules, "weight_gradient"),
-        (scaled, "weight_gradient"),
-    ):
-        spy(module, name, lambda out, logits, other: (*out.shape, logits.numel() * other.shape[1]))
+    spy(
+        schedules, "logits_gemm", "logits", lambda x, w, bias, out: Gemm(*out.shape, out.numel() * x.shape[1])
+    )
+    for module, name in (schedules, "dgrad_gemm"), (schedules, "wgrad_gemm"), (scaled, "wgrad_gemm"):
+        spy(module, name, "gradient", lambda out, dlogits, b: Gemm(*out.shape, dlogits.numel() * b.shape[1]))
     return found
 
 
@@ -65,20 +68,18 @@ def test_takes_the_arguments_of_pytorchs_own(device):
     ]
     named = example("linear_cross_entropy", device) | {"options": torch.nn.LinearCrossEntropyOptions()}
     assert_close(linear_cross_entropy(**named), F.linear_cross_entropy(**named))
-    further = torch.randn(3, 8), torch.randn(5, 2, 8), torch.randint(5, [3, 2])
+    k_dimensional = torch.randn(3, 8), torch.randn(5, 2, 8), torch.randint(5, [3, 2])
     with kernport.strict(False):
-        assert_close(linear_cross_entropy(*further), F.linear_cross_entropy(*further))
+        assert_close(linear_cross_entropy(*k_dimensional), F.linear_cross_entropy(*k_dimensional))
 
 
 @either
 @pytest.mark.parametrize("rows", [2, 9, 516, 600])
 @pytest.mark.parametrize("low_memory", [False, True])
-def test_never_holds_all_the_logits(device, products, op, rows, low_memory):
+def test_never_holds_all_the_logits(device, gemms, op, rows, low_memory):
     named = example(op, device, rows, BF16, TEACHER)
     getattr(kernport.ops, op)(**named, low_memory=low_memory).backward()
-    assert (
-        0 < max(tokens * classes for tokens, classes, _ in products["project"]) <= rows * 16
-    )  # of 21 classes
+    assert 0 < max(gemm.rows * gemm.columns for gemm in gemms["logits"]) <= rows * 16  # of 21 classes
 
 
 @pytest.mark.parametrize(
@@ -92,22 +93,22 @@ def test_never_holds_all_the_logits(device, products, op, rows, low_memory):
         (("linear_weight",), {"reduction": "none"}, 2, 1),
     ],
 )
-def test_does_no_work_for_what_is_frozen(plans, device, products, frozen, keywords, projections, gradients):
+def test_does_no_work_for_what_is_frozen(plans, device, gemms, frozen, keywords, projections, gradients):
     linear_cross_entropy(
         **example("linear_cross_entropy", device, 516, BF16, frozen), **keywords
     ).sum().backward()
     in_kernel = 0.5 * plans[1].kernel.endswith("fused_tail")
-    assert [sum(work for *_, work in calls) / (516 * 21 * 136) for calls in products.values()] == [
+    assert [sum(gemm.multiplications for gemm in calls) / (516 * 21 * 136) for calls in gemms.values()] == [
         projections,
         gradients - in_kernel,
     ]
 
 
 @either
-def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, products, op):
+def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, gemms, op):
     with torch.no_grad():
         getattr(kernport.ops, op)(**example(op, device, 516, BF16, TEACHER))
-    assert (products["gradient"], len(products["project"]) > 0) == ([], True)
+    assert (gemms["gradient"], len(gemms["logits"]) > 0) == ([], True)
     assert max(output.span for output in plans[0].problem.outputs if output) <= 2
 
 
@@ -149,7 +150,7 @@ def test_float16_keeps_small_gradients_under_a_loss_scale(device):
 
 
 @either
-def test_early_gradients_are_scaled_where_they_lie(plans, device, op):
+def test_early_gradients_are_scaled_in_place(plans, device, op):
     named = example(op, device, 516, BF16, TEACHER)
     torch.autograd.grad(getattr(kernport.ops, op)(**named), leaves_of(named))
     assert plans[1].problem.reused == {"dx": "early_dx", "dw": "early_dw"}
@@ -183,7 +184,7 @@ def test_forward_keeps_the_documented_memory_at_llama_size(low_memory, mebibytes
 
 
 @pytest.mark.parametrize("low_memory", [False, True])
-def test_odd_vocabulary_keeps_its_large_products_aligned(device, monkeypatch, low_memory):
+def test_odd_vocabulary_keeps_its_large_gemms_aligned(device, monkeypatch, low_memory):
     named, sizes, mm = example("linear_cross_entropy", device, 520), set(), torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out: sizes.update(a.shape, b.shape) or mm(a, b, out=out))
     linear_cross_entropy(**named | {"linear_bias": None}, low_memory=low_memory).backward()
@@ -201,7 +202,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_float32_gradient_follows_the_logits_that_the_backward_computed(device, monkeypatch, loss):
-    """All logits lie between 64 and 128. So one step is the same shift for all, which a softmax cancels."""
+    """All logits lie between 64 and 128. So one ulp is the same shift for all, which a softmax cancels."""
     x, weight, *teacher = (torch.randn(rows, 24, device=device) / 2 for rows in (5, 21, 5, 21))
     for tensor in x, weight, *teacher:
         tensor[:, 0] = 10
@@ -266,7 +267,7 @@ def test_ignored_token_that_is_not_finite_spoils_no_more_than_in_pytorch(device,
 def test_padding_of_the_logits_stays_out_of_the_gradient(device):
     padded = torch.full([258, 64], torch.nan, dtype=BF16, device=device)
     gradient, total = padded[:, :21].fill_(1), padded.new_empty(258, 136)
-    schedules.input_gradient(total, gradient, padded.new_ones(21, 136))
+    schedules.dgrad_gemm(total, gradient, padded.new_ones(21, 136))
     assert total.unique().tolist() == [21]
 
 

@@ -91,13 +91,13 @@ def foreign_checkpoint(call):
 
 
 def with_logits_rounded_otherwise(monkeypatch, loss, leaves):
-    """The gradients as they are, and where the backward gets every logit one step higher."""
-    plain, project = torch.autograd.grad(loss, leaves, retain_graph=True), schedules.project
+    """The gradients as they are, and with every recomputed logit one ulp higher."""
+    plain, logits_gemm = torch.autograd.grad(loss, leaves, retain_graph=True), schedules.logits_gemm
 
-    def project_a_step_higher(x, weight, bias, out):
-        project(x, weight, bias, out)
+    def logits_one_ulp_higher(x, weight, bias, out):
+        logits_gemm(x, weight, bias, out)
         out.nextafter_(out + 1)
 
     with monkeypatch.context() as patch:
-        patch.setattr(schedules, "project", project_a_step_higher)
+        patch.setattr(schedules, "logits_gemm", logits_one_ulp_higher)
         return plain, torch.autograd.grad(loss, leaves)

@@ -1,6 +1,7 @@
-"""The linear losses' backward on Hopper: the tail's product, the sum and the scaling in one launch.
+"""The linear losses' backward on Hopper: the tail's wgrad GEMM, whose epilogue adds the early gradient and
+scales the sum.
 
-The weight's gradient is read once and written once. A library's product would go through float32 in memory.
+The weight gradient is read once and written once. A library GEMM would need a float32 round trip to memory.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import triton.language as tl
 from kernport import Bind, Config, Footprint, Launch, ceil_div
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.linear_losses.scaled import Scaled, gradient_scale, scale_flags
-from kernport.kernels.linear_losses.schedules import Named, PartRunner, tail_shape
+from kernport.kernels.linear_losses.schedules import ChunkRunner, NamedTensors, tail_shape
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.tuning import powers_of_two
@@ -20,7 +21,7 @@ _VECTOR = 8
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_tokens", "n_classes"])
-def finish_weight_gradient(
+def tail_wgrad(
     upstream_ptr: tl.tensor, totals_ptr: tl.tensor, tail_ptr: tl.tensor, x_ptr: tl.tensor,
     early_ptr: tl.tensor, dw_ptr: tl.tensor,
     n_tiles: tl.tensor, n_tokens: tl.tensor, n_classes: tl.tensor, hidden: tl.tensor, tail_stride: tl.tensor,
@@ -29,22 +30,22 @@ def finish_weight_gradient(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     scale, hidden = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED), known_multiple(hidden, VECTOR)
-    # Neighbouring programs share their classes, so the tail comes from memory only once.
-    across = tl.cdiv(hidden, BLOCK_HIDDEN)
+    # Neighbouring programs share their classes, so the tail is read from DRAM only once.
+    hidden_tiles = tl.cdiv(hidden, BLOCK_HIDDEN)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        classes = tile // across * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)[:, None]
-        cols = tile % across * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
-        sums = tl.zeros([BLOCK_CLASSES, BLOCK_HIDDEN], tl.float32)
-        for first in range(0, n_tokens, BLOCK_TOKENS):
-            tokens = (first + tl.arange(0, BLOCK_TOKENS)).to(INDEX)
+        classes = tile // hidden_tiles * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)[:, None]
+        cols = tile % hidden_tiles * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
+        acc = tl.zeros([BLOCK_CLASSES, BLOCK_HIDDEN], tl.float32)
+        for start in range(0, n_tokens, BLOCK_TOKENS):
+            tokens = (start + tl.arange(0, BLOCK_TOKENS)).to(INDEX)
             # Up to the padded width, which keeps the mask to whole vectors.
-            in_tail = (tokens[None, :] < n_tokens) & (classes < tail_stride)
-            tail = tl.load(tail_ptr + tokens[None, :] * tail_stride + classes, in_tail, 0.0)
-            in_x = (tokens[:, None] < n_tokens) & (cols < hidden)
-            sums = tl.dot(tail, tl.load(x_ptr + tokens[:, None] * hidden + cols, in_x, 0.0), sums)
-        at, mask = classes * hidden + cols, (classes < n_classes) & (cols < hidden)
-        tl.store(dw_ptr + at, scale * (sums + load_wide(early_ptr + at, mask)), mask)
+            tail_mask = (tokens[None, :] < n_tokens) & (classes < tail_stride)
+            tail = tl.load(tail_ptr + tokens[None, :] * tail_stride + classes, tail_mask, 0.0)
+            x_mask = (tokens[:, None] < n_tokens) & (cols < hidden)
+            acc = tl.dot(tail, tl.load(x_ptr + tokens[:, None] * hidden + cols, x_mask, 0.0), acc)
+        offsets, mask = classes * hidden + cols, (classes < n_classes) & (cols < hidden)
+        tl.store(dw_ptr + offsets, scale * (acc + load_wide(early_ptr + offsets, mask)), mask)
 
 
 class FusedTail(Scaled):
@@ -57,15 +58,15 @@ class FusedTail(Scaled):
         return None if aligned and launch.sizes["hidden"] % _VECTOR == 0 else "the rows are not aligned"
 
     def configs(self, launch: Launch) -> list[Config]:
-        product = {"BLOCK_CLASSES": 128, "BLOCK_HIDDEN": 256, "BLOCK_TOKENS": 32}
-        return [Config(meta={**product, "BLOCK_N": 4096, "PROGRAMS_PER_CORE": 0}, num_warps=8, num_stages=5)]
+        gemm = {"BLOCK_CLASSES": 128, "BLOCK_HIDDEN": 256, "BLOCK_TOKENS": 32}
+        return [Config(meta={**gemm, "BLOCK_N": 4096, "PROGRAMS_PER_CORE": 0}, num_warps=8, num_stages=5)]
 
     def cannot_use(self, launch: Launch, config: Config) -> str | None:
         is_small = min(*self.tile(launch, config), config.meta["BLOCK_TOKENS"]) < 16
         return "a matrix product needs at least 16 along each side" if is_small else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {}  # a product cannot shrink at will; where this one does not fit, `Scaled` runs
+        return {}  # a GEMM tile cannot shrink freely; where this one does not fit, `Scaled` runs
 
     def inner_axis(self, launch: Launch) -> str | None:
         return None
@@ -79,15 +80,15 @@ class FusedTail(Scaled):
             held=4 * launch.tile_elements(config), loaded=operands * launch.tensor("x").dtype.itemsize
         )
 
-    def bind_tail(self, launch: Launch, config: Config, bind: Bind) -> PartRunner:
+    def bind_tail(self, launch: Launch, config: Config, bind: Bind) -> ChunkRunner:
         n_classes, hidden = launch.sizes["width"], launch.sizes["hidden"]
         block_classes, block_hidden = self.tile(launch, config)
         n_tokens, stride = tail_shape(launch)
         grid, loop_args = limited_grid(
             launch, config, ceil_div(n_classes, block_classes) * ceil_div(hidden, block_hidden)
         )
-        finish = bind(
-            finish_weight_gradient,
+        wgrad = bind(
+            tail_wgrad,
             grid,
             [launch.tensor(name) for name in ("upstream", "totals", "tail", "x", "early_dw", "dw")],
             **loop_args,
@@ -100,8 +101,8 @@ class FusedTail(Scaled):
             INDEX=index_type(launch),
         )
 
-        def run(named: Named) -> None:
+        def run(named: NamedTensors) -> None:
             x = named["x"].view(-1, hidden)[-n_tokens:]
-            finish(named["upstream"], named["totals"], named["tail"], x, named["early_dw"], named["dw"])
+            wgrad(named["upstream"], named["totals"], named["tail"], x, named["early_dw"], named["dw"])
 
         return run

@@ -1,4 +1,4 @@
-"""cross_entropy. A core walks along its tile of rows once each way, and reduces each block as a whole."""
+"""cross_entropy. A core makes one pass each way over its tile of rows, with an online softmax over blocks."""
 
 from collections.abc import Mapping
 
@@ -8,13 +8,13 @@ import triton.language as tl
 from kernport import Bind, Config, Footprint, Launch, Runner
 from kernport.kernels.cross_entropy.formulas import (
     class_weights,
-    finish_rows,
     load_logits,
+    load_stats_and_scales,
     load_targets,
     logit_gradient,
-    row_factors,
-    smoothing_origin,
-    store_part,
+    loss_epilogue,
+    smoothing_shift,
+    store_partials,
     target_weights,
 )
 from kernport.kernels.cross_entropy.launches import bind_forward, live_tiles, loss_flags
@@ -35,38 +35,39 @@ from kernport_mlu.row_tiles import (
 @triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index"])
 def column_loop_forward(
     x_ptr: tl.tensor, target_ptr: tl.tensor, weight_ptr: tl.tensor,
-    losses_ptr: tl.tensor, stats_ptr: tl.tensor, parts_ptr: tl.tensor,
+    losses_ptr: tl.tensor, stats_ptr: tl.tensor, partials_ptr: tl.tensor,
     n_tiles: tl.tensor, tiles_per_group: tl.tensor, tile_rows: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
-    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_SMOOTHING: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     AXIS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     zeros = tl.expand_dims(tl.zeros([BLOCK_ROWS], tl.float32), AXIS)
     losses, z_losses, weights, counts = zeros, zeros, zeros, zeros
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         index, x_rows = group * n_rows + rows, x_ptr + group * x_group_stride + rows * x_row_stride
-        target, counted, count = load_targets(target_ptr, index, in_use, ignore_index, width)
-        picked = load_logits(x_rows + target * x_col_stride, counted, softcap, CAPS, "")
-        peak, total, gap, mass = zeros + LOWEST, zeros, zeros, zeros
-        for first in range(0, width, BLOCK_N):
-            cols = columns_from(first, BLOCK_N, AXIS, INDEX)
-            # One copy for the whole tile, ignored rows and all.
-            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
-            peak, total = online_softmax_row_step(x, peak, total, AXIS)
-            if SMOOTHS:
-                shares = class_weights(weight_ptr, cols, cols < width)
-                gaps = tl.where(cols < width, shares * (smoothing_origin(picked) - x), 0.0)
-                gap, mass = gap + tl.sum(gaps, AXIS, keep_dims=True), mass + tl.sum(shares)
+        target, counted, count = load_targets(target_ptr, index, row_mask, ignore_index, width)
+        target_logit = load_logits(x_rows + target * x_col_stride, counted, softcap, HAS_SOFTCAP, "")
+        row_max, sum_exp, shifted_sum, weight_sum = zeros + LOWEST, zeros, zeros, zeros
+        for start in range(0, width, BLOCK_N):
+            cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+            # One copy for the whole tile, including its ignored rows.
+            x = load_logits(x_rows + cols * x_col_stride, row_mask & (cols < width), softcap, HAS_SOFTCAP, "")
+            row_max, sum_exp = online_softmax_row_step(x, row_max, sum_exp, AXIS)
+            if HAS_SMOOTHING:
+                class_weight = class_weights(weight_ptr, cols, cols < width)
+                shifted = tl.where(cols < width, class_weight * (smoothing_shift(target_logit) - x), 0.0)
+                shifted_sum += tl.sum(shifted, AXIS, keep_dims=True)
+                weight_sum += tl.sum(class_weight)
         target_weight = target_weights(weight_ptr, target, counted)
-        loss, z = finish_rows(
-            losses_ptr, stats_ptr, index, in_use, counted, picked, target_weight, peak, total, gap, mass,
-            width, smoothing, z_loss, SMOOTHS,
+        loss, z = loss_epilogue(
+            losses_ptr, stats_ptr, index, row_mask, counted, target_logit, target_weight, row_max, sum_exp,
+            shifted_sum, weight_sum, width, smoothing, z_loss, HAS_SMOOTHING,
         )  # fmt: skip
         losses, z_losses = losses + loss, z_losses + z
         weights, counts = weights + target_weight, counts + count
-    store_part(parts_ptr, losses, z_losses, weights, counts)
+    store_partials(partials_ptr, losses, z_losses, weights, counts)
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_ROWS, "ignore_index", "first_class"])
@@ -78,25 +79,27 @@ def column_loop_backward(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     dx_group_stride: tl.tensor, dx_row_stride: tl.tensor, dx_col_stride: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
-    CAPS: tl.constexpr, SMOOTHS: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_SMOOTHING: tl.constexpr, MEAN: tl.constexpr, PER_ROW: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        group, rows, in_use = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
+        group, rows, row_mask = locate_tile(tile, tiles_per_group, tile_rows, n_rows, BLOCK_ROWS, AXIS, INDEX)
         x_rows = x_ptr + group * x_group_stride + rows * x_row_stride
         dx_rows = (x_ptr if dx_ptr is None else dx_ptr) + group * dx_group_stride + rows * dx_row_stride
-        target, counted, _ = load_targets(target_ptr, group * n_rows + rows, in_use, ignore_index, n_classes)
-        peak, log_total, picked, scale, factor = row_factors(
-            upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, in_use, z_loss, MEAN, PER_ROW
+        target, counted, _ = load_targets(
+            target_ptr, group * n_rows + rows, row_mask, ignore_index, n_classes
         )
-        for first in range(0, width, BLOCK_N):
-            cols = columns_from(first, BLOCK_N, AXIS, INDEX)
-            x = load_logits(x_rows + cols * x_col_stride, in_use & (cols < width), softcap, CAPS, "")
+        row_max, log_sum, target_logit, scale, prob_scale = load_stats_and_scales(
+            upstream_ptr, stats_ptr, totals_ptr, group * n_rows + rows, row_mask, z_loss, MEAN, PER_ROW
+        )
+        for start in range(0, width, BLOCK_N):
+            cols = columns_from(start, BLOCK_N, AXIS, INDEX)
+            x = load_logits(x_rows + cols * x_col_stride, row_mask & (cols < width), softcap, HAS_SOFTCAP, "")
             dx = logit_gradient(
-                x, first_class + cols, cols < width, weight_ptr, target, counted, peak, log_total, picked,
-                scale, factor, n_classes, smoothing, softcap, CAPS, SMOOTHS,
+                x, first_class + cols, cols < width, weight_ptr, target, counted, row_max, log_sum,
+                target_logit, scale, prob_scale, n_classes, smoothing, softcap, HAS_SOFTCAP, HAS_SMOOTHING,
             )  # fmt: skip
-            tl.store(dx_rows + cols * dx_col_stride, dx, in_use & (cols < width))
+            tl.store(dx_rows + cols * dx_col_stride, dx, row_mask & (cols < width))
 
 
 class ColumnLoop(PerCore):
@@ -119,8 +122,8 @@ class ColumnLoop(PerCore):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        grid, dealt = balanced_grid(launch, config)
-        arguments = {**dealt, **launch.scalars, **loss_flags(launch)}
+        grid, tile_args = balanced_grid(launch, config)
+        arguments = {**tile_args, **launch.scalars, **loss_flags(launch)}
         if launch.kernel.backward:
             bind = through_its_input(launch, bind, "dx")
             return bind(column_loop_backward, grid, all_tensors(launch), **arguments)

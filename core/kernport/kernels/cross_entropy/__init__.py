@@ -1,1 +1,1 @@
-"""cross_entropy: the arithmetic of a row, its host side, and the portable schedule with its tiles."""
+"""cross_entropy: the per-row arithmetic, the shared host code, and the portable schedule with its tiles."""

@@ -1,1 +1,1 @@
-"""kl_div and jsd: one pass each way."""
+"""kl_div and jsd: one elementwise pass each way. A second launch reduces the forward's partial sums."""

@@ -1,4 +1,4 @@
-"""jsd. Ignored rows are not read, where the device can skip them."""
+"""jsd. Each pass reads both inputs once, and skips ignored rows where the device can mask them out."""
 
 from typing import Any
 
@@ -21,25 +21,25 @@ from kernport.kernels.softmaxes.formulas import exp_for_sum
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Launch, Runner
 
-# A log-probability of -inf counts as this, where 0 * inf would give NaN.
-_IMPOSSIBLE = tl.constexpr(-1e30)
+# A log-probability of -inf is clamped to this, because 0 * inf would give NaN.
+_MIN_LOG_PROB = tl.constexpr(-1e30)
 
 
 def mixture_arguments(launch: Launch) -> dict[str, Any]:
-    """Those of `divergence_terms`, from `beta`."""
+    """The scalar arguments of `divergence_terms`. A `beta` of 0 is the forward KL, and 1 the reverse KL."""
     beta = launch.scalars["beta"]
     return {
-        "teacher_share": beta,
-        "student_share": 1 - beta,
+        "teacher_coef": beta,
+        "student_coef": 1 - beta,
         "FORM": {0: "forward", 1: "reverse"}.get(beta, "mixed"),
     }
 
 
 @triton.jit
 def divergence_terms(
-    log_q: tl.tensor, log_p: tl.tensor, student_share: tl.tensor, teacher_share: tl.tensor, FORM: tl.constexpr
+    log_q: tl.tensor, log_p: tl.tensor, student_coef: tl.tensor, teacher_coef: tl.tensor, FORM: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Each class's term, and its slopes in the student's `log_q` and the teacher's `log_p`."""
+    """Each class's term, and its gradients with respect to the student's `log_q` and teacher's `log_p`."""
     if FORM == "forward":
         p = tl.exp(log_p)
         terms = tl.where(p == 0, 0.0, p * (log_p - log_q))
@@ -49,50 +49,46 @@ def divergence_terms(
         terms = tl.where(q == 0, 0.0, q * (log_q - log_p))
         return terms, terms + q, -q
     else:
-        # In units of the larger probability, the mixture cannot underflow, and one of the two is 1.
-        lead = tl.where(log_q < _IMPOSSIBLE, _IMPOSSIBLE, log_q) - tl.where(
-            log_p < _IMPOSSIBLE, _IMPOSSIBLE, log_p
-        )
-        unit, ratio = exp_for_sum(tl.maximum(log_q, log_p)), exp_for_sum(-tl.abs(lead))
-        q, p = student_share * tl.where(lead < 0, ratio, 1.0), teacher_share * tl.where(lead < 0, 1.0, ratio)
+        # Relative to the larger probability, one of the two is 1, so the mixture cannot underflow.
+        clamped_q = tl.where(log_q < _MIN_LOG_PROB, _MIN_LOG_PROB, log_q)
+        log_ratio = clamped_q - tl.where(log_p < _MIN_LOG_PROB, _MIN_LOG_PROB, log_p)
+        max_prob, ratio = exp_for_sum(tl.maximum(log_q, log_p)), exp_for_sum(-tl.abs(log_ratio))
+        q = student_coef * tl.where(log_ratio < 0, ratio, 1.0)
+        p = teacher_coef * tl.where(log_ratio < 0, 1.0, ratio)
         log_m = tl.log(q + p)
-        student, teacher = (
-            unit * q * (tl.minimum(lead, 0.0) - log_m),
-            unit * p * (tl.minimum(-lead, 0.0) - log_m),
-        )
-        return student + teacher, student, teacher
+        dlog_q = max_prob * q * (tl.minimum(log_ratio, 0.0) - log_m)
+        dlog_p = max_prob * p * (tl.minimum(-log_ratio, 0.0) - log_m)
+        return dlog_q + dlog_p, dlog_q, dlog_p
 
 
 @triton.jit
 def counted_rows(
-    labels_ptr: tl.tensor, index: tl.tensor, in_use: tl.tensor, ignore_index: tl.tensor
+    labels_ptr: tl.tensor, index: tl.tensor, row_mask: tl.tensor, ignore_index: tl.tensor
 ) -> tl.tensor:
-    """The rows in use whose label is not ignored."""
+    """The rows of `row_mask` whose label is not ignored."""
     if labels_ptr is not None:
-        in_use &= tl.load(labels_ptr + index, in_use, 0) != ignore_index
-    return in_use
+        row_mask &= tl.load(labels_ptr + index, row_mask, 0) != ignore_index
+    return row_mask
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
 def jsd_forward(
-    x_ptr: tl.tensor, target_ptr: tl.tensor, labels_ptr: tl.tensor, parts_ptr: tl.tensor,
+    x_ptr: tl.tensor, target_ptr: tl.tensor, labels_ptr: tl.tensor, partials_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     target_group_stride: tl.tensor, target_row_stride: tl.tensor,
-    student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
+    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor,
     FORM: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    sums, end_sums = (
-        tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32),
-        tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32),
-    )
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    edge_acc = tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32)
     counts = tl.zeros([BLOCK_ROWS, 1], tl.float32)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         group, rows, block = locate_block(
             pick_tile(trip, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
         )
-        unpeeled = group * x_group_stride + rows * x_row_stride
+        row_offsets = group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         target_rows = target_ptr + row_starts(
             group, rows, target_group_stride, target_row_stride, VECTOR, PEEL
@@ -100,17 +96,17 @@ def jsd_forward(
         counted = counted_rows(labels_ptr, group * n_rows + rows, rows < n_rows, ignore_index)
         counts += tl.where(counted & (block == 0), 1.0, 0.0)
         for piece in tl.static_range(1 + PEEL):
-            cols, _, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            cols, _, mask = piece_columns(row_offsets, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             log_q = load_predicated(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             log_p = load_predicated(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             mask &= counted
-            terms, _, _ = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
+            terms, _, _ = divergence_terms(log_q, log_p, student_coef, teacher_coef, FORM)
             if piece == 0:
-                sums += tl.where(mask, terms, 0.0)
+                acc += tl.where(mask, terms, 0.0)
             else:
-                end_sums += tl.where(mask, terms, 0.0)
-    tl.store(parts_ptr + 2 * tl.program_id(0), tl.sum(sums) + (tl.sum(end_sums) if PEEL else 0.0))
-    tl.store(parts_ptr + 2 * tl.program_id(0) + 1, tl.sum(counts))
+                edge_acc += tl.where(mask, terms, 0.0)
+    tl.store(partials_ptr + 2 * tl.program_id(0), tl.sum(acc) + (tl.sum(edge_acc) if PEEL else 0.0))
+    tl.store(partials_ptr + 2 * tl.program_id(0) + 1, tl.sum(counts))
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
@@ -120,7 +116,7 @@ def jsd_backward(
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor,
     target_group_stride: tl.tensor, target_row_stride: tl.tensor,
-    student_share: tl.tensor, teacher_share: tl.tensor, ignore_index: tl.tensor,
+    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor,
     FORM: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -137,12 +133,12 @@ def jsd_backward(
             cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             log_q = load_predicated(x_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
             log_p = load_predicated(target_rows + cols, mask, rows < n_rows, counted, 0.0, SKIPS)
-            _, student, teacher = divergence_terms(log_q, log_p, student_share, teacher_share, FORM)
-            at = dense_starts(index, width, VECTOR, PEEL) + cols
+            _, dlog_q, dlog_p = divergence_terms(log_q, log_p, student_coef, teacher_coef, FORM)
+            offsets = dense_starts(index, width, VECTOR, PEEL) + cols
             if dx_ptr is not None:
-                tl.store(dx_ptr + at, scale * student, mask & (rows < n_rows))
+                tl.store(dx_ptr + offsets, scale * dlog_q, mask & (rows < n_rows))
             if dtarget_ptr is not None:
-                tl.store(dtarget_ptr + at, scale * teacher, mask & (rows < n_rows))
+                tl.store(dtarget_ptr + offsets, scale * dlog_p, mask & (rows < n_rows))
 
 
 class Jsd(Blockwise):

@@ -28,22 +28,20 @@ def kl_forward(
     REDUCES: tl.constexpr, LOG_TARGET: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr, PEEL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` is each program's part of the sum, or else every term."""
-    sums, end_sums = (
-        tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32),
-        tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32),
-    )
+    """`out` gets each program's partial sum if it `REDUCES`, and otherwise every term."""
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32)
+    edge_acc = tl.zeros([BLOCK_ROWS, 2 * VECTOR], tl.float32)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         group, rows, block = locate_block(
             pick_tile(trip, n_tiles, False, INDEX), n_blocks, n_rows, BLOCK_ROWS
         )
-        unpeeled = group * x_group_stride + rows * x_row_stride
+        row_offsets = group * x_group_stride + rows * x_row_stride
         x_rows = x_ptr + row_starts(group, rows, x_group_stride, x_row_stride, VECTOR, PEEL)
         target_rows = target_ptr + row_starts(
             group, rows, target_group_stride, target_row_stride, VECTOR, PEEL
         )
         for piece in tl.static_range(1 + PEEL):
-            cols, _, mask = piece_columns(unpeeled, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
+            cols, _, mask = piece_columns(row_offsets, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             mask &= rows < n_rows
             x, target = load_wide(x_rows + cols, mask), load_wide(target_rows + cols, mask)
             if LOG_TARGET:
@@ -55,11 +53,11 @@ def kl_forward(
                     out_ptr + dense_starts(group * n_rows + rows, width, VECTOR, PEEL) + cols, terms, mask
                 )
             elif piece == 0:
-                sums += terms
+                acc += terms
             else:
-                end_sums += terms
+                edge_acc += terms
     if REDUCES:
-        tl.store(out_ptr + tl.program_id(0), tl.sum(sums) + (tl.sum(end_sums) if PEEL else 0.0))
+        tl.store(out_ptr + tl.program_id(0), tl.sum(acc) + (tl.sum(edge_acc) if PEEL else 0.0))
 
 
 @triton.jit(do_not_specialize=VARY_WITH_SIZE)
@@ -83,20 +81,21 @@ def kl_backward(
         for piece in tl.static_range(1 + PEEL):
             cols, _, mask = piece_columns(index * width, block, width, piece, BLOCK_N, VECTOR, PEEL, INDEX)
             mask &= rows < n_rows
-            at, target = dense_starts(index, width, VECTOR, PEEL) + cols, load_wide(target_rows + cols, mask)
+            offsets, target = (
+                dense_starts(index, width, VECTOR, PEEL) + cols,
+                load_wide(target_rows + cols, mask),
+            )
             if REDUCES:
                 scale = tl.load(upstream_ptr).to(tl.float32) / divisor
             else:
                 scale = load_wide(upstream_ptr + upstream_starts + cols, mask)
-            probability = tl.exp(target) if LOG_TARGET else target
+            prob = tl.exp(target) if LOG_TARGET else target
             if dtarget_ptr is not None:
                 x = load_wide(x_ptr + x_starts + cols, mask)
-                slope = (
-                    probability * (target - x + 1.0) if LOG_TARGET else tl.log(target) + target / target - x
-                )
-                tl.store(dtarget_ptr + at, scale * slope, mask)
+                derivative = prob * (target - x + 1.0) if LOG_TARGET else tl.log(target) + target / target - x
+                tl.store(dtarget_ptr + offsets, scale * derivative, mask)
             if dx_ptr is not None:
-                tl.store(dx_ptr + at, -scale * probability, mask)
+                tl.store(dx_ptr + offsets, -scale * prob, mask)
 
 
 class KlDiv(Blockwise):

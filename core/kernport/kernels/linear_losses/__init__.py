@@ -1,1 +1,1 @@
-"""Losses that are fused with their output head: matrix products around kernels for a part of the logits."""
+"""Fused linear losses: the library's GEMMs around Triton kernels for one chunk of the logits at a time."""

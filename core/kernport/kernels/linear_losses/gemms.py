@@ -1,4 +1,4 @@
-"""The matrix products, which the vendor's library does best."""
+"""The head's three GEMMs: forward, dgrad and wgrad. They go to the vendor's library, which is fastest."""
 
 from functools import cache
 from typing import Any
@@ -9,60 +9,58 @@ from torch import Tensor
 _torch: Any = torch  # `out_dtype` is newer than the oldest PyTorch that this runs on
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def logits_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Writes the logits to `out`."""
-    for classes in _aligned_parts(len(weight)):
+    for classes in _aligned_slices(len(weight)):
         if bias is None:
             torch.mm(x, weight[classes].T, out=out[:, classes])
         else:
             torch.addmm(bias[classes], x, weight[classes].T, out=out[:, classes])
 
 
-def input_gradient(total: Tensor, gradient: Tensor, weight: Tensor, *, adds: bool = False) -> None:
-    """`gradient` is that of the logits. `total` may be float32 for half operands."""
-    for step, classes in enumerate(_aligned_parts(len(weight))):
-        part = gradient[:, classes]
-        if part.is_cpu:  # with AMX, a bfloat16 product lets in a NaN from the padding after an odd row
-            part = part.contiguous()
-        _multiply(total, part, weight[classes], adds or step > 0)
+def dgrad_gemm(out: Tensor, dlogits: Tensor, weight: Tensor, *, accumulate: bool = False) -> None:
+    """The input's gradient. `out` may be float32 for fp16 and bf16 operands."""
+    for step, classes in enumerate(_aligned_slices(len(weight))):
+        a = dlogits[:, classes]
+        if a.is_cpu:  # with AMX, a bf16 GEMM picks up a NaN from the padding after an odd row
+            a = a.contiguous()
+        _gemm(out, a, weight[classes], accumulate or step > 0)
 
 
-def weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, *, adds: bool = False) -> None:
-    """As `input_gradient`, for the weight. With `adds`, both add to what `total` holds."""
-    for classes in _aligned_parts(len(total)):
-        _multiply(total[classes], gradient[:, classes].T, x, adds)
+def wgrad_gemm(out: Tensor, dlogits: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
+    """The weight's gradient. As in `dgrad_gemm`, `accumulate` adds it to what `out` holds."""
+    for classes in _aligned_slices(len(out)):
+        _gemm(out[classes], dlogits[:, classes].T, x, accumulate)
 
 
-def _aligned_parts(n_classes: int) -> list[slice]:
-    """A count like 50257 would get kernels that are seven times slower, so its few last classes go apart.
+def _aligned_slices(n_classes: int) -> list[slice]:
+    """A vocabulary like 50257 gets GEMM kernels that are seven times slower, so its remainder is split off.
 
-    They come first, so that adding the large part to theirs is the only rounding that matters.
+    The remainder comes first, so that the only rounding that matters is the one after the large GEMM.
     """
-    whole = n_classes // 8 * 8
-    return [slice(whole, n_classes), slice(whole)] if 0 < whole < n_classes else [slice(n_classes)]
+    aligned = n_classes // 8 * 8
+    return [slice(aligned, n_classes), slice(aligned)] if 0 < aligned < n_classes else [slice(n_classes)]
 
 
-def _multiply(total: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
-    """A product for a float32 `total` is never rounded to the operands' dtype."""
-    if total.dtype != left.dtype and _can_widen(total.device, left.dtype):
-        _torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
-    elif total.is_cpu and len(total) < 4:  # on some CPUs, MKL sums so few rows with twice the error
-        total.copy_(torch.addmm(total.double(), left.double(), right.double(), beta=int(adds)))
-    elif adds:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+def _gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """With a float32 `out`, the result is never rounded to the operands' dtype."""
+    if out.dtype != a.dtype and _has_out_dtype(out.device, a.dtype):
+        _torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    elif out.is_cpu and len(out) < 4:  # on some CPUs, MKL sums so few rows with twice the error
+        out.copy_(torch.addmm(out.double(), a.double(), b.double(), beta=int(accumulate)))
+    elif accumulate:
+        out.addmm_(a.to(out.dtype), b.to(out.dtype))
     else:
-        torch.mm(left.to(total.dtype), right.to(total.dtype), out=total)
+        torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)
 
 
 @cache
-def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this PyTorch has such a product here. Otherwise the operands are widened, which is slower."""
-    operand, total = (
-        torch.zeros(16, 16, dtype=dtype, device=device),
-        torch.zeros(16, 16, device=device).float(),
-    )
+def _has_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this device has GEMMs into float32. If not, the operands are upcast, which is slower."""
+    operand = torch.zeros(16, 16, dtype=dtype, device=device)
+    out = torch.zeros(16, 16, device=device).float()
     try:
-        _torch.addmm(total, operand, operand, out_dtype=total.dtype, out=total)
+        _torch.addmm(out, operand, operand, out_dtype=out.dtype, out=out)
     except (RuntimeError, TypeError):
         return False
     return True
