@@ -20,12 +20,13 @@ from kernport.specs.cross_entropy.problems import split_settings
 from kernport.tuning.sizes import ceil_div
 
 OPS = ("cross_entropy", "linear_cross_entropy")
+_NO_PARAMETERS: Tensors = None, None
 
 
 def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Options) -> Any:
     *head, target, weight = tensors
     input, *parameters = head
-    linear_weight, bias = parameters or (None, None)
+    linear_weight, bias = parameters or _NO_PARAMETERS
     settings, (dtype, *_) = split_settings(options)
     if not share_a_mesh(head) or input.dtype not in FLOAT_DTYPES or dtype not in FLOAT_DTYPES:
         return NotImplemented
