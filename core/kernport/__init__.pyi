@@ -67,6 +67,7 @@ from .registry import portable_kernels as portable_kernels
 from .registry import use_backend as use_backend
 from .tuning.sizes import ceil_div as ceil_div
 from .tuning.sizes import clamp_to_power_of_two as clamp_to_power_of_two
+from .tuning.sizes import gcd as gcd
 from .tuning.sizes import next_power_of_two as next_power_of_two
 
 __version__: str

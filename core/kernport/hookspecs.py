@@ -36,7 +36,7 @@ def kernport_known_devices() -> Mapping[str, DeviceProfile]:
 
 @hookspec(firstresult=True)
 def kernport_runtime(profile: DeviceProfile) -> Runtime:
-    """The vendor's plumbing. The default uses `torch.<device type>`."""
+    """How to drive the vendor's torch and Triton. The default uses `torch.<device type>`."""
 
 
 @hookspec(firstresult=True)

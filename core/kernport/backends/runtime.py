@@ -30,7 +30,7 @@ def builds_gpu_kernels(device_type: str) -> bool:
 
 
 class Runtime:
-    """The default plumbing, on `torch.<device type>`. A plugin overrides what its vendor does otherwise."""
+    """Devices, streams, launches and timing, on `torch.<device type>`. A plugin overrides what differs."""
 
     profile: DeviceProfile
     direct_launch = False

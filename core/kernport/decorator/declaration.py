@@ -89,7 +89,7 @@ def declare(
 
 def _default_tile(function: Any, constants: Sequence[str], axes: Mapping[str, str]) -> list[str]:
     tile = [name for name in constants if name.startswith("BLOCK") or name in axes]
-    # Three are usually a matrix product's, whose tile is not their product.
+    # Three are usually a matmul's M, N and K, whose tile is not their product.
     if not (axes or tile) or len(tile) > 2:
         raise ValueError(
             f"the tile of {function.fn.__name__} is unclear, with {len(tile)} parameters named BLOCK*; "

@@ -46,7 +46,7 @@ def portable(
     tile: the parameters that make up the tile, the one along memory last. By default, those named `BLOCK*`.
     configs: the candidates, best first. A launch option that the device lacks is left out.
     live_tiles: how many float32 tiles the kernel has at once. By default, one more than it has tensors.
-    loops: programs take tiles in turn along the grid's first axis, so that the backend may launch fewer.
+    loops: it has a grid-stride loop along the grid's first axis, so the backend may launch fewer programs.
     """
 
     def decorate(jitted: Any) -> PortableKernel:

@@ -116,7 +116,7 @@ class CallSchedule(Schedule):
         # A GPU computes one element after the other, so only what it holds takes whole tiles.
         live = declared or (2 if launch.memory_model.has_threads else len(launch.tensors) + 1)
         held = max(1, live // 2)
-        # A product's operands are not this tile, so only the compiler knows what its pipeline takes.
+        # A matmul's operands are not this tile, so only the compiler knows what its pipeline takes.
         moved = 0 if self.declaration.uses_dot else sum(dtype.itemsize for dtype in launch.dtypes)
         return Footprint(
             held=4 * held * elements, temporary=4 * (live - held) * elements, loaded=moved * elements

@@ -74,7 +74,8 @@ def _look_up(
     cache: dict[Hashable, Any], subject: Hashable, token: str, tensors: Tensors, options: Options
 ) -> tuple[_Key | None, Any, bool]:
     """The call's key, its entry or None, and whether selection has to run for it."""
-    kind, numbers = [subject, token], [options]
+    kind: list[Hashable] = [subject, token]
+    numbers: list[Any] = [options]
     try:
         for tensor in tensors:
             if tensor is None:

@@ -5,7 +5,6 @@ always does. With `PEEL`, each row is peeled into an aligned body and its unalig
 and offsets count from the start of the body. The kernel must then handle the edges separately.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +28,7 @@ from kernport.kernels.tiles import block_columns, known_multiple, locate_rows
 from kernport.kernels.vectors import body_start, peel_row, row_phases
 from kernport.records import Config, Footprint, Grid, Launch, Schedule
 from kernport.tuning import powers_of_two
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 __all__ = ["dense_starts", "load_wide", "row_starts"]
 
@@ -125,7 +124,7 @@ def common_vector(launch: Launch) -> int:
     strides = [info.strides for info in row_tensors(launch)]
     if any(col != 1 for _, _, col in strides):
         return 1
-    return math.gcd(_VECTOR, launch.sizes["width"], *(math.gcd(group, row) for group, row, _ in strides))
+    return gcd(_VECTOR, launch.sizes["width"], *(gcd(group, row) for group, row, _ in strides))
 
 
 def block_arguments(launch: Launch) -> dict[str, Any]:

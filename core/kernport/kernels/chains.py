@@ -58,9 +58,8 @@ class Chain:
     ) -> None:  # fmt: skip
         """Appends a launch of the Triton `function` over `n_tiles` tiles, on the grid of `rows.limited_grid`.
 
-        `tensors` names the function's leading parameters, two or more. None, or a name that the call lacks,
-        passes None. A pair of a name and a layout passes that tensor with another layout, such as a TMA
-        `Descriptor`.
+        `tensors` names the function's leading parameters. None, or a name that the call lacks, passes None.
+        A pair of a name and a layout passes that tensor with another layout, such as a TMA `Descriptor`.
 
         The other parameters come by name from `arguments` and the config's keys, and may include `n_tiles`,
         `PERSISTENT`, `INDEX` and `ANY_MASKS` (the profile's `any_masks`). A `PROGRAMS_PER_CORE` among the
@@ -78,7 +77,10 @@ class Chain:
         index = tl.int64 if is_large or self.launch.needs_int64 else tl.int32
         any_masks = self.launch.profile.any_masks
         run = self._bind(function, grid, infos, **loop_args, INDEX=index, ANY_MASKS=any_masks, **arguments)
-        self._launches.append((run, itemgetter(*(positions.get(name, 0) for name, _ in pairs))))
+        first, *others = (positions.get(name, 0) for name, _ in pairs)
+        # For a single index, `itemgetter` would give the tensor itself.
+        select = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+        self._launches.append((run, select))
 
     def runner(self) -> Runner:
         """The `Runner`: it takes the stage's tensors, allocates the scratch, and launches in order."""

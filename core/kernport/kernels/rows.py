@@ -4,13 +4,12 @@ The op works along `width`. `groups` and `rows` are two batch axes, and each ten
 `launch.sizes` has the three sizes. `all_tensors`, `index_type` and `limited_grid` serve any other op too.
 """
 
-import math
 from typing import Any
 
 import triton.language as tl
 
 from kernport.records import Config, Grid, Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 __all__ = [
     "all_tensors", "count_rows", "count_tiles", "index_type", "limited_grid", "moved_bytes", "row_arguments",
@@ -69,7 +68,7 @@ def row_vector(launch: Launch) -> int:
     strides = [info.strides for info in row_tensors(launch)]
     if any(row != 1 for _, row, _ in strides):
         return 1
-    return math.gcd(8, launch.sizes["rows"], *(math.gcd(group, col) for group, _, col in strides))
+    return gcd(8, launch.sizes["rows"], *(gcd(group, col) for group, _, col in strides))
 
 
 def rows_for_bytes(launch: Launch, run_bytes: int) -> int:

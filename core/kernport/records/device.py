@@ -42,9 +42,9 @@ class DeviceProfile:
     """Whether a load or store honours any mask. If not, a mask may only bound the axes of a tile, and the
     portable kernels neither skip ignored rows nor peel unaligned ends."""
     has_tf32: bool = False
-    """Whether `tl.dot` takes `input_precision="tf32"`. If not, float32 products keep every bit."""
+    """Whether `tl.dot` takes `input_precision="tf32"`. If not, float32 matmuls keep every bit."""
     dots_read_shared: bool = False
-    """Whether the matrix units read operands straight from shared memory, which leaves registers to sums."""
+    """Whether the matrix units read operands straight from shared memory, as Hopper's WGMMA does."""
     matrix_cores: int | None = None
     """How many units run the programs that have a `tl.dot`, where those are not the `cores`."""
 

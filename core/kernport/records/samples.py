@@ -45,7 +45,7 @@ class Tolerance:
     factor: float = 2.0
     half_roundings: float = 1.0
     float_roundings: float = 8.0
-    """More than for half types, where the last rounding hides the order of the float32 sums."""
+    """More than for fp16 and bf16, where the last rounding hides the order of the float32 sums."""
 
 
 @dataclass(frozen=True, kw_only=True)

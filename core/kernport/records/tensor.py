@@ -56,7 +56,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Descriptor(TensorInfo):
-    """A tensor that a kernel gets as one of Triton's tensor descriptors, which need Triton 3.6.
+    """A tensor that a kernel gets as a tensor descriptor, for TMA loads and stores. It needs Triton 3.6.
 
     Its shape and strides may be any view that starts at the tensor's first element.
     """

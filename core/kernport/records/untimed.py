@@ -12,7 +12,7 @@ class Untimed(str):
     aten: tuple[str, ...]
 
 
-def behind_the_library(kernels: Iterable[Kernel], *aten: str) -> list[Kernel]:
+def library_by_default(kernels: Iterable[Kernel], *aten: str) -> list[Kernel]:
     """Until a plugin that has timed them gives a verdict of its own. A backward follows its forward."""
     verdict = Untimed("presumably, because nobody has timed this kernel on such hardware")
     verdict.aten = aten

@@ -105,8 +105,8 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             reuse_types()
             use_plain_operators()
             _route_helper_calls()
-            _mend_arithmetic(builder)
-            _mend_reductions()
+            _fix_arithmetic(builder)
+            _fix_reductions()
             _guard_memory(builder, tensors)
             yield
 
@@ -138,7 +138,7 @@ def _route_helper_calls() -> None:
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
 
 
-def _mend_arithmetic(builder: Any) -> None:
+def _fix_arithmetic(builder: Any) -> None:
     """The interpreter keeps bfloat16 and fp8 as integers: it casts them wrongly, and computes on the bits."""
     cast, binary = builder.cast_impl, builder.binary_op
 
@@ -153,27 +153,27 @@ def _mend_arithmetic(builder: Any) -> None:
         rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def mended_cast(source: Any, target: Any) -> Any:
+    def fixed_cast(source: Any, target: Any) -> Any:
         if dtype := _FLOAT8.get(target.scalar.name):
             rounded = torch.tensor(widen(source).data).to(dtype)
             return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
         return narrow(widen(source).data) if target.scalar == tl.bfloat16 else cast(widen(source), target)
 
-    def mended_binary(left: Any, right: Any, operator: Any) -> Any:
+    def fixed_binary(left: Any, right: Any, operator: Any) -> Any:
         result = binary(widen(left), widen(right), operator)
         if result.data.dtype == bool:  # it keeps the operands' type, which spoils a scalar used as a mask
             return interpreter.TensorHandle(result.data, tl.int1)
         return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
-    def mended_dot(a: Any, b: Any, sums: Any, *_: Any) -> Any:
+    def fixed_dot(a: Any, b: Any, sums: Any, *_: Any) -> Any:
         # In float32, some CPUs' BLAS rounds a product and its transpose differently, as no chip does.
         product = np.matmul(widen(a).data, widen(b).data, dtype=np.float64).astype(sums.data.dtype)
         return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
-    builder.cast_impl = mended_cast
-    builder.create_fp_to_fp = lambda source, target, rounding: mended_cast(source, target)
-    builder.binary_op = mended_binary
-    builder.create_dot = mended_dot
+    builder.cast_impl = fixed_cast
+    builder.create_fp_to_fp = lambda source, target, rounding: fixed_cast(source, target)
+    builder.binary_op = fixed_binary
+    builder.create_dot = fixed_dot
     builder.get_int1_ty = lambda: tl.int1
     builder.get_int1 = lambda value: interpreter.TensorHandle(np.array([value], dtype=bool), tl.int1)
     builder.get_bf16 = lambda value: narrow([value])
@@ -182,7 +182,7 @@ def _mend_arithmetic(builder: Any) -> None:
     tl.dtype.to_ir = lambda dtype, builder: dtype if dtype.name in _FLOAT8 else to_ir(dtype, builder)
 
 
-def _mend_reductions() -> None:
+def _fix_reductions() -> None:
     """For a function that it does not know, the interpreter makes one call an element. And Triton 3.2's
     leaves a sum of int32 as NumPy's int64, which a store then writes whole."""
     one_by_one, to_tensor = interpreter.ReduceOps.generic_reduce, interpreter.ReduceOps.to_tensor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import re
@@ -143,7 +142,7 @@ class Symbol:
     __or__, __ror__ = _arithmetic("|", operator.or_)
     __lshift__, __rlshift__ = _arithmetic("<<", operator.lshift)
     __rshift__, __rrshift__ = _arithmetic(">>", operator.rshift)
-    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
@@ -207,26 +206,51 @@ def pinned(value: Any) -> Any:
     return tuple(map(pinned, value)) if has_symbol(value) else value
 
 
-def guarded(function: Callable[P, R]) -> Callable[P, R]:
-    """For a pure function of numbers that has few results. A trace holds wherever the result is the same.
+def lifted(function: Callable[P, R]) -> Callable[P, R]:
+    """For a pure function that would pin its arguments, as C code does. Its numbers come back as symbols."""
+    return _as_one_step(function, lambda trace, call, result: _symbols(trace, trace.assign(call), result))
 
-    Without this, a C function would pin its arguments, and a search would guard each of its comparisons.
+
+def guarded(function: Callable[P, R]) -> Callable[P, R]:
+    """The same for one with few results, which stay plain. A trace holds wherever the result is the same.
+
+    This also spares a search a guard for each of its comparisons.
     """
 
-    @functools.wraps(function)
+    def record(trace: Trace, call: str, result: Any) -> Any:
+        trace.guard(f"{call} == {trace.source_of(result)}")
+        return result
+
+    return _as_one_step(function, record)
+
+
+def _as_one_step(function: Callable[P, R], record: Callable[[Trace, str, R], R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         trace = _trace_of((*args, *kwargs.values())) if _thread.is_tracing else None
         if trace is None:
             return function(*args, **kwargs)
-        result = function(*map(example, args), **{name: example(value) for name, value in kwargs.items()})
+        try:
+            result = function(*map(example, args), **{name: example(value) for name, value in kwargs.items()})
+        except Exception as error:  # no guard would cover the caller's handler
+            raise Untraceable(repr(error)) from error
         given = [*map(trace.source_of, args), *(f"{k}={trace.source_of(v)}" for k, v in kwargs.items())]
-        trace.guard(f"{trace.source_of(function)}({', '.join(given)}) == {trace.source_of(result)}")
-        return result
+        return record(trace, f"{trace.source_of(function)}({', '.join(given)})", result)
 
     return call
+
+
+def _symbols(trace: Trace, variable: str, value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return Symbol(trace, variable, value)
+    trace.guard(f"len({variable}) == {len(value)}")
+    return tuple(_symbols(trace, trace.assign(f"{variable}[{at}]"), item) for at, item in enumerate(value))
 
 
 def _trace_of(value: Any) -> Trace | None:
     if type(value) is Symbol:
         return value.trace
     return next(filter(None, map(_trace_of, value)), None) if isinstance(value, tuple) else None
+
+
+as_float: Callable[[Any], float] = lifted(float)
+as_int: Callable[[Any], int] = lifted(int)

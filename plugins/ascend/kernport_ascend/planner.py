@@ -24,7 +24,7 @@ _FLAGS = (
     "--enable-memory-display",
     # Otherwise it meets an overflow by quietly trying again without the double buffers.
     "--enable-tuning-mode",
-    # With threads, it crashes at random on matrix products.
+    # With threads, it crashes at random on matmuls.
     "--mlir-disable-threading",
 )
 

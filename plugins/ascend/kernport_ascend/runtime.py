@@ -1,4 +1,4 @@
-"""Ascend's plumbing."""
+"""How to drive Ascend's torch and Triton."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""CUDA's plumbing."""
+"""How to drive CUDA's torch and Triton."""
 
 import os
 import re

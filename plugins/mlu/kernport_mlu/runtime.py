@@ -1,4 +1,4 @@
-"""Cambricon's plumbing."""
+"""How to drive Cambricon's torch and Triton."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""ROCm's plumbing."""
+"""How to drive ROCm's torch and Triton."""
 
 import os
 import re

@@ -11,7 +11,8 @@ from kernport.kernels.attention.mask_bounds import N_BOUNDS, find_mask_bounds
 from kernport.kernels.dots import rounds_to_tf32
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Grid, Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.symbolic.numbers import as_int
+from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 _BY_ROWS = ("q", "k", "v", "y", "dy", "dq", "dk", "dv")
 _MASK_AXES = ("outer", "inner", "head", "row", "key")
@@ -73,7 +74,7 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         for position, axis in enumerate(("batch", "head", "row"))
     }
     *across, along = mask_strides = _mask_strides(launch)
-    mask_vector = math.gcd(16, sizes["keys"], *across) if along == 1 else 1
+    mask_vector = gcd(16, sizes["keys"], *across) if along == 1 else 1
     return {
         **strides,
         **{f"mask_{axis}_stride": stride for axis, stride in zip(_MASK_AXES, mask_strides, strict=True)},
@@ -88,7 +89,7 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         "HEAD_DIM_V": sizes["v_width"],
         "SKIP_EMPTY": launch.memory_model.has_threads,
         "TF32": rounds_to_tf32(launch),
-        "VECTOR": math.gcd(8, *strides.values()),
+        "VECTOR": gcd(8, *strides.values()),
         "MASK_VECTOR": mask_vector if mask_vector >= 8 else 1,
         "INDEX": _index_type(launch),
     }
@@ -112,7 +113,7 @@ def attention_grid(
     n_batch_heads = sizes["batch"] * sizes["heads"] // heads_per_tile
     if launch.scalars["CAUSAL"]:
         head_bytes = streamed_rows * (sizes["k_width"] + sizes["v_width"]) * launch.tensor("q").dtype.itemsize
-        section = max(1, min(n_batch_heads, int(_L2_FRACTION * launch.profile.cache_bytes / head_bytes)))
+        section = max(1, min(n_batch_heads, as_int(_L2_FRACTION * launch.profile.cache_bytes / head_bytes)))
     grid, loop_args = limited_grid(
         launch, config, count_tiles(launch, config, heads_per_tile, held_rows) * n_splits
     )

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from kernport.records import Launch
-from kernport.tuning.sizes import ceil_div
+from kernport.tuning.sizes import ceil_div, gcd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Axis:
     """The dilation's inverse modulo `period`, which gives a phase's first tap."""
 
     def transposed(self) -> "Axis":
-        common = math.gcd(self.stride, self.dilation)
+        common = gcd(self.stride, self.dilation)
         period, dilation = self.stride // common, self.dilation // common
         return Axis(
             in_size=self.out_size,

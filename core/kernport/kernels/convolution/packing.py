@@ -22,7 +22,7 @@ from kernport.kernels.convolution.addressing import (
 from kernport.kernels.dots import nearest_tf32
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 _VECTOR_BYTES = 16
 _MAX_ELEMENTS = 8192
@@ -88,7 +88,7 @@ def copy_tile_elements(launch: Launch, limit: int) -> int:
 
 def vector_width(info: TensorInfo, run: int) -> int:
     """The elements per vectorized access, for aligned contiguous runs of this length."""
-    return math.gcd(_VECTOR_BYTES // info.dtype.itemsize, run)
+    return gcd(_VECTOR_BYTES // info.dtype.itemsize, run)
 
 
 def grouped(info: TensorInfo, groups: int, dim: int = 1) -> TensorInfo:
@@ -133,12 +133,10 @@ def add_copy(chain: Chain, source: str, view: TensorInfo, target: Operand) -> No
     along_pixels = not next_channel or (col_stride or row_stride or image_stride) < next_channel
     if along_pixels:
         is_contiguous = (row_stride, col_stride) == (width * (height > 1), int(width > 1))
-        run = math.gcd(hw, image_stride, group_stride, channel_stride)
+        run = gcd(hw, image_stride, group_stride, channel_stride)
     else:
         is_contiguous = (group_stride, channel_stride) == (target.channels * (groups > 1), int(channels > 1))
-        run = (
-            math.gcd(all_channels, image_stride, row_stride, col_stride) if channels == target.channels else 1
-        )
+        run = gcd(all_channels, image_stride, row_stride, col_stride) if channels == target.channels else 1
     vector = vector_width(view, run) if is_contiguous and view.aligned else 1
     limit = _MAX_ELEMENTS if vector > 1 else _MAX_ELEMENTS // 2
     elements = copy_tile_elements(chain.launch, limit) // (1 + target.nchw)

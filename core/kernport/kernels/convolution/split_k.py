@@ -1,6 +1,5 @@
 """Split-K for wgrad and the bias's gradient, which sum over all pixels: partials, and their reduction."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +11,7 @@ from kernport.kernels.convolution.addressing import block_of, masked_load, unrav
 from kernport.kernels.convolution.packing import copy_tile_elements
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import TensorInfo
-from kernport.tuning.sizes import ceil_div
+from kernport.tuning.sizes import ceil_div, gcd
 
 _MAX_ELEMENTS = 4096
 _MIN_STEPS = 4
@@ -86,7 +85,7 @@ def add_reduction(chain: Chain, partials: str, name: str, channels: int, strides
         padded=padded,
         channels=channels,
         **dict(zip(("filter_stride", "tap_stride", "channel_stride"), strides, strict=True)),
-        VECTOR=math.gcd(4, channels, padded),
+        VECTOR=gcd(4, channels, padded),
         BLOCK_SPLITS=block_splits,
         BLOCK_OUT=elements // block_splits,
     )

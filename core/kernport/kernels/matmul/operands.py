@@ -15,7 +15,7 @@ from kernport.kernels.dots import nearest_tf32, rounds_to_tf32
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
-from kernport.tuning.sizes import ceil_div, padded_width
+from kernport.tuning.sizes import ceil_div, gcd, padded_width
 
 _MIN_REUSE = 256
 _MIN_MACS_PER_CORE = 2**20
@@ -89,7 +89,7 @@ def in_memory_order(matrices: TensorInfo) -> TensorInfo:
 def vector_width(matrices: TensorInfo) -> int:
     """The most elements, up to 16 bytes, that divide the contiguous dim and the other strides."""
     rows = in_memory_order(matrices)
-    return math.gcd(16 // rows.dtype.itemsize, rows.shape[2], *rows.strides[:2])
+    return gcd(16 // rows.dtype.itemsize, rows.shape[2], *rows.strides[:2])
 
 
 def is_vectorizable(matrices: TensorInfo) -> bool:

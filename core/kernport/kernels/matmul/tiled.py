@@ -28,7 +28,7 @@ from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import ConfigKey, powers_of_two
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 _MAX_STAGES = 4
 
@@ -228,7 +228,7 @@ class Tiled(Schedule):
             "B_TRANSPOSED": is_transposed(b),
             "A_VECTOR": vector_width(a),
             "B_VECTOR": vector_width(b),
-            "Y_VECTOR": math.gcd(16 // launch.tensor("y").dtype.itemsize, launch.sizes["columns"]),
+            "Y_VECTOR": gcd(16 // launch.tensor("y").dtype.itemsize, launch.sizes["columns"]),
             "EVEN_K": launch.sizes["depth"] % config.meta["BLOCK_K"] == 0,
             "PRECISION": choose_precision(launch),
         }

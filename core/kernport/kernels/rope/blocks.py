@@ -4,7 +4,6 @@ A tile is [tokens, heads, one block of each half of the head dim], so its heads 
 The backward is the same kernel with the `TRANSPOSED` rotation.
 """
 
-import math
 from collections.abc import Mapping
 
 import triton
@@ -15,7 +14,7 @@ from kernport.kernels.rows import all_tensors, elements_that_fit, index_type, li
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning import powers_of_two
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 _TILE_PAIRS = 1024
 _MAX_HEADS = 8
@@ -151,6 +150,6 @@ class Rotary(Schedule):
             HALF=sizes["half"],
             TRANSPOSED=launch.kernel.backward,
             BROADCAST_TABLES=launch.memory_model.has_threads,
-            VECTOR=math.gcd(8, *strides.values()),
+            VECTOR=gcd(8, *strides.values()),
             INDEX=index_type(launch),
         )

@@ -21,7 +21,7 @@ from kernport.records import (
     dtype_name,
     kernel_family,
 )
-from kernport.records.untimed import behind_the_library
+from kernport.records.untimed import library_by_default
 from kernport.specs.attention import formulas, problems, samples, strides
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, is_floating, wants_gradient
@@ -208,7 +208,7 @@ scaled_dot_product_attention = define(
         results=1,
         present=_present,
         falls_back_whole=True,
-        kernels=behind_the_library(_KERNELS, "bmm", "bmm.out"),
+        kernels=library_by_default(_KERNELS, "bmm", "bmm.out"),
         aten=[
             AtenOp(name=_NAME, arguments=strides.from_aten, work=_work, same_strides=strides.matches_pytorch)
         ],

@@ -28,7 +28,7 @@ from kernport.records import (
     dtype_name,
     kernel_family,
 )
-from kernport.records.untimed import behind_the_library
+from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, another_like, is_floating, settled
 from kernport.specs.convolution import samples
@@ -304,7 +304,7 @@ conv2d = define(
             save=_save,
         ),
         falls_back_whole=True,
-        kernels=behind_the_library(_KERNELS, *_LIBRARY_OPS),
+        kernels=library_by_default(_KERNELS, *_LIBRARY_OPS),
         aten=[
             AtenOp(name=name, arguments=by_position(*_PARAMETERS), work=_work, same_strides=_same_strides)
             for name in ("conv2d", "conv2d.padding")

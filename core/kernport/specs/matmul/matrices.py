@@ -21,7 +21,7 @@ from kernport.records import (
     Tensors,
     kernel_family,
 )
-from kernport.records.untimed import behind_the_library
+from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, another_like, has_gpu_kernels, is_floating, wants_gradient
 from kernport.specs.indexing.shapes import kron
@@ -247,7 +247,7 @@ mm = define(
         arguments=_arguments,
         forward=_matmul_stage(_mm, 2),
         formula=_FORMULA,
-        kernels=behind_the_library(
+        kernels=library_by_default(
             kernel_family("mm", stages="forward", uses_dot=True, tiled=TILED), "mm", "mm.out"
         ),
         aten=_overloads("mm", "input", "mat2"),
@@ -270,7 +270,7 @@ bmm = define(
         arguments=_arguments,
         forward=_matmul_stage(_bmm, 3),
         formula=_FORMULA,
-        kernels=behind_the_library(
+        kernels=library_by_default(
             kernel_family("bmm", stages="forward", uses_dot=True, tiled=TILED), "bmm", "bmm.out"
         ),
         aten=_overloads("bmm", "input", "mat2"),
@@ -296,7 +296,7 @@ addmm = define(
             describe=_describe_addmm,
         ),
         formula=Formula(save=_save_addmm, gradients=_addmm_gradients),
-        kernels=behind_the_library(
+        kernels=library_by_default(
             kernel_family("addmm", stages="forward", uses_dot=True, tiled=TILED), "addmm", "addmm.out"
         ),
         aten=_overloads("addmm", "input", "mat1", "mat2", work=lambda _, *rest, **__: matmul_work(*rest)),
@@ -314,7 +314,7 @@ mv = define(
         arguments=_mv_arguments,
         forward=Stage(schema="(Tensor input, Tensor vec) -> Tensor", reference=_mv, describe=_describe_mv),
         formula=Formula(save=_save, gradients=_mv_gradients),
-        kernels=behind_the_library(
+        kernels=library_by_default(
             kernel_family("mv", stages="forward", streamed="kernport.kernels.matmul.gemv:Streamed"),
             "mv",
             "addmv",

@@ -15,7 +15,7 @@ from kernport.records import (
     Stage,
     kernel_family,
 )
-from kernport.records.untimed import behind_the_library
+from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, has_gpu_kernels, is_floating, wants_gradient, widened
 from kernport.specs.matmul import samples
@@ -150,7 +150,7 @@ scaled_mm = define(
             reference=_staged,
             describe=_describe,
         ),
-        kernels=behind_the_library(
+        kernels=library_by_default(
             kernel_family("scaled_mm", stages="forward", dtypes=FLOAT8_DTYPES, uses_dot=True, tiled=TILED),
             "_scaled_mm",
         ),

@@ -48,6 +48,7 @@ from kernport.specs.common import (
 from kernport.specs.norms import samples
 from kernport.specs.rows import ordered_problem
 from kernport.specs.walks import IRREGULAR
+from kernport.symbolic.numbers import as_float
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -272,7 +273,7 @@ def _describe(
         },
         by_rows=("x", "residual", "y", "sum"),
         last_dims=len(shape),
-        scalars={"CENTERS": centers, "eps": float(eps), "offset": float(offset)},
+        scalars={"CENTERS": centers, "eps": as_float(eps), "offset": as_float(offset)},
     )
 
 
@@ -292,7 +293,7 @@ def _describe_backward(
         },
         by_rows=("dy", "dsum", "x", "dx"),
         last_dims=len(shape),
-        scalars={"CENTERS": centers, "offset": float(offset)},
+        scalars={"CENTERS": centers, "offset": as_float(offset)},
     )
 
 

@@ -5,7 +5,6 @@ shared memory, and half of it would be padding. Here a row is a few narrow tiles
 warp, so shuffles reduce it. Each element is read once and written once.
 """
 
-import math
 from collections.abc import Mapping
 
 import triton
@@ -20,6 +19,7 @@ from kernport import (
     Schedule,
     ceil_div,
     clamp_to_power_of_two,
+    gcd,
     next_power_of_two,
 )
 from kernport.kernels.rows import count_rows, count_tiles, row_arguments, row_tensors, rows_per_core
@@ -166,4 +166,4 @@ def _vector(launch: Launch) -> int:
     if not all(info.aligned for info in infos):
         return 1
     widest = 16 // max(dtype.itemsize for dtype in launch.dtypes)
-    return math.gcd(widest, launch.sizes["width"], *(stride for info in infos for stride in info.strides[:2]))
+    return gcd(widest, launch.sizes["width"], *(stride for info in infos for stride in info.strides[:2]))

@@ -4,14 +4,13 @@ The first launch writes each split's partial max and sum of exp to scratch. In t
 rows' partials in a fixed order, and writes its splits of the result.
 """
 
-import math
 from collections.abc import Mapping
 
 import torch
 import triton
 import triton.language as tl
 
-from kernport import Bind, Config, Launch, Runner, TensorInfo, ceil_div, next_power_of_two
+from kernport import Bind, Config, Launch, Runner, TensorInfo, ceil_div, gcd, next_power_of_two
 from kernport.kernels.rows import count_rows, count_tiles, row_tensors
 from kernport.kernels.softmaxes.formulas import LOWEST, is_log, merge_statistics
 from kernport_mlu.row_tiles import (
@@ -157,6 +156,6 @@ class Partials(TwoPass):
 def _count_splits(launch: Launch) -> int:
     """The fewest splits that divide the work evenly among the cores, unless they would be too small."""
     cores, block_rows = launch.profile.cores, aligned_tile(launch)[0]
-    even = cores // math.gcd(cores, count_tiles(launch, block_rows))
+    even = cores // gcd(cores, count_tiles(launch, block_rows))
     elements = launch.sizes["width"] * min(block_rows, launch.sizes["rows"])
     return max(1, min(even, elements // min_elements_per_core(launch)))
