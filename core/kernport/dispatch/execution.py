@@ -53,8 +53,8 @@ def find_run(
     wrap: Callable[[Run], Run] | None = None,
 ) -> Run:
     """The function for such tensors, after `wrap`. It is left under `shortcut` too, for the next call."""
-    key, run, is_new = _look_up(plan_cache.plans, stage, token, tensors, options)
-    if run is None:
+    key, run = _look_up(plan_cache.plans, stage, token, tensors, options)
+    if is_new := run is None:
         run, key = _settle(plan_cache.plans, key, partial(_runnable, spec, stage, token), tensors, options)
     wrapped = wrap(run) if wrap else run
     if key:
@@ -64,7 +64,7 @@ def find_run(
 
 def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> bool:
     """Whether a kernel would run this forward."""
-    key, found, _ = _look_up(caches.answers, spec, token, tensors, options)
+    key, found = _look_up(caches.answers, spec, token, tensors, options)
     if key and found is None:
         found, _ = _settle(caches.answers, key, partial(_has_kernel, spec, token), tensors, options)
     return bool(found)
@@ -72,8 +72,8 @@ def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Op
 
 def _look_up(
     cache: dict[Hashable, Any], subject: Hashable, token: str, tensors: Tensors, options: Options
-) -> tuple[_Key | None, Any, bool]:
-    """The call's key, its entry or None, and whether selection has to run for it."""
+) -> tuple[_Key | None, Any]:
+    """The call's key, and its entry from the cache or from a template. None is for selection to settle."""
     kind: list[Hashable] = [subject, token]
     numbers: list[Any] = [options]
     try:
@@ -90,10 +90,8 @@ def _look_up(
         if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
             found = cache.get(key := ((*kind, formats), key[1]))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
-        return None, None, True
-    if found is None and (found := templates.instantiate(*key)) is not None:
-        caches.keep(cache, key, found)
-    return key, found, found is None
+        return None, None
+    return key, templates.instantiate(*key) if found is None else found
 
 
 def _settle(

@@ -113,14 +113,15 @@ def _straight_launch(
     """`grid` and `values` are expressions in the `parameters` and the `constants`."""
     run, given = runtime.launcher(binary)
     handles = _named("handle", given)
+    launch = f"run({listed([*grid, 'current_stream(index)', *handles, *values])})"
     return unrolled(
         f"""
         def unrolled({listed(parameters)}):
             if current_device() == index:
-                run({listed([*grid, "current_stream(index)", *handles, *values])})
+                {launch}
             else:
                 with device_guard(index):
-                    unrolled({listed(parameters)})
+                    {launch}
         """,
         run=run,
         index=index,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from types import BuiltinFunctionType
 from typing import Any
@@ -34,6 +34,7 @@ Settle = Callable[[Tensors, Options], tuple[Plan, Any]]
 """Plans a call, and gives what the caller keeps of that."""
 
 _MAX_TEMPLATES = 32
+_MAX_RECENT = 32
 _EAGER_TRACES = 4
 _IMMUTABLE = (
     int, float, complex, str, range, type(None), type, itemgetter, BuiltinFunctionType, torch.device,
@@ -50,6 +51,8 @@ class _Family:
     pattern: Any
     """The latest call's numbers, with `_VARIES` for each that has ever changed."""
     templates: tuple[Callable[[Numbers], Any], ...] = ()
+    recent: dict[Numbers, Any] = field(default_factory=dict)
+    """A few instances, for the other layers of a step. More would only burden the garbage collector."""
     misses: int = 0
     """Since a template last served."""
 
@@ -59,13 +62,19 @@ families: dict[Hashable, _Family] = caches.new_cache()
 
 def instantiate(kind: Hashable, numbers: Numbers) -> Any:
     """What `settle` would give for this call, or None if no template holds for it."""
-    if family := families.get(kind):
-        for template in (templates := family.templates):
-            if (found := template(numbers)) is not None:
-                family.misses = 0
-                if template is not templates[0]:  # a lost update only costs a template
-                    family.templates = template, *[other for other in templates if other is not template]
-                return found
+    if not (family := families.get(kind)):
+        return None
+    if (found := family.recent.get(numbers)) is not None:
+        return found
+    # No lock: a lost update only costs a template or an instance.
+    for template in (templates := family.templates):
+        if (found := template(numbers)) is not None:
+            if template is not templates[0]:
+                family.templates = template, *[other for other in templates if other is not template]
+            if len(family.recent) >= _MAX_RECENT:
+                family.recent.clear()
+            family.recent[numbers], family.misses = found, 0
+            return found
     return None
 
 
