@@ -29,7 +29,7 @@ from kernport.records import (
     merged,
 )
 from kernport.tuning import powers_of_two
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 VARY_WITH_SIZE = ["n_tiles", "n_blocks"]
 # The unaligned tail of a row is shorter than one vector: at most 16 elements, of one byte.
@@ -174,11 +174,11 @@ def walk_arguments(
             multiples += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
     for side, axes in ("rows", walk.rows), ("cols", walk.cols):
         arguments |= _numbered(side, [axis.size for axis in axes[:0:-1]], 2)
-    vector = math.gcd(_MAX_TAIL.value, *multiples) if has_vector_loads(launch) else 1
+    vector = gcd(_MAX_TAIL.value, *multiples) if has_vector_loads(launch) else 1
     has_tail = peels_tail and walk.width % vector != 0
     is_large = launch.needs_int64 or walk.n_rows * walk.width >= 2**30
     return arguments | {
-        "VECTOR": vector if has_tail else math.gcd(vector, walk.width),
+        "VECTOR": vector if has_tail else gcd(vector, walk.width),
         "HAS_TAIL": has_tail,
         "INDEX": tl.int64 if is_large else tl.int32,
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
@@ -13,12 +14,15 @@ from torch.utils._pytree import tree_leaves
 
 from kernport.dispatch.interception import is_eager
 from kernport.records import FLOAT_DTYPES, Options, Problem, TensorInfo, Tensors, Walk, axes_of
+from kernport.symbolic.numbers import lifted
 
 REAL_DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 IRREGULAR = "PyTorch reads these arguments in a way of its own"
 TOO_MANY_AXES = "its dims do not merge into three runs of rows and three of columns"
 
 SQUARE = (8192, 8192)
+
+_broadcast_shapes = lifted(np.broadcast_shapes)
 
 Staged = tuple[Tensors, Options] | str
 Layouts = Mapping[str, TensorInfo | None]
@@ -79,14 +83,11 @@ def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:
-    """`torch.broadcast_shapes` takes a second to import what it needs."""
-    found = []
-    for back in range(max(map(len, shapes)), 0, -1):
-        sizes = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
-        if len(sizes) > 1:
-            return None
-        found.append(sizes.pop() if sizes else 1)
-    return found
+    """None if they do not broadcast. NumPy's, because torch's takes a second to import SymPy."""
+    try:
+        return list(_broadcast_shapes(*map(tuple, shapes)))
+    except ValueError:
+        return None
 
 
 def by_position(*names: str) -> Callable[..., dict[str, Any] | None]:

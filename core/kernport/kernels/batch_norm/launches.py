@@ -1,6 +1,5 @@
 """The host side: the kernels' arguments, and the chain of launches that makes up a call."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from kernport.kernels.batch_norm.epilogue import merge_partials, sum_groups
 from kernport.kernels.batch_norm.normalize import FIRST_CHUNK, MAX_CHUNK, normalize
 from kernport.kernels.chains import Chain
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 _AXES = "group", "channel", "row", "col"
 _INPUTS = "x", "dy", "weight", "bias", "mean", "variance"
@@ -49,7 +48,7 @@ def vectors(launch: Launch) -> dict[str, int]:
     strides, sizes = launch.scalars["strides"].values(), launch.sizes
     along_channels, along_cols = (any(steps[axis] == 1 for steps in strides) for axis in (1, 3))
     others = (step for steps in strides for axis, step in enumerate(steps) if step != 1 or axis % 2 == 0)
-    vector = math.gcd(_VECTOR, sizes["channels"] * along_channels, sizes["width"] * along_cols, *others)
+    vector = gcd(_VECTOR, sizes["channels"] * along_channels, sizes["width"] * along_cols, *others)
     return {
         "VECTOR": vector,
         "CHANNEL_VECTOR": vector if along_channels else 1,

@@ -27,6 +27,7 @@ from kernport.kernels.walks import (
     walk_arguments,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, axes_of
+from kernport.symbolic.numbers import as_float
 from kernport.tuning import ConfigKey
 
 # From these sizes on, sorting the indices costs less than one atomic per element.
@@ -34,7 +35,7 @@ _SORTED_WIDTH = 32
 _SORTED_ELEMENTS = 2**23
 
 
-@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "bound"])
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "bound"])
 def gather_scatter(
     table_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, valid_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
@@ -123,7 +124,7 @@ class _GatherScatter(WalkSchedule):
         walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
         row_strides = scalars["steps"] if _indexes_rows(launch) else []
         arguments = walk_arguments(launch, walk, "table", "index", "values", extra_offsets=row_strides)
-        arguments |= {"MODE": mode, "WRAPS": scalars["wraps"], "alpha": float(scalars.get("alpha", 1))}
+        arguments |= {"MODE": mode, "WRAPS": scalars["wraps"], "alpha": as_float(scalars.get("alpha", 1))}
         is_single = len(indices) == 1
         arguments |= {"bound": scalars["bounds"][0], "step": scalars["steps"][0] if is_single else 1}
         index, valid = (indices[0], launch.tensors["valid"]) if is_single else (key_layout(launch), None)

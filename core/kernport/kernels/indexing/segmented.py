@@ -28,6 +28,7 @@ from kernport.kernels.walks import (
     widen,
 )
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
+from kernport.symbolic.numbers import as_float, guarded
 from kernport.tuning.sizes import next_power_of_two
 
 _MIN_CHUNK = 32
@@ -152,6 +153,11 @@ def _max_of(column: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(column, 1), 0)
 
 
+@guarded
+def _chunk_length(n_keys: int) -> int:
+    return max(_MIN_CHUNK, next_power_of_two(math.isqrt(n_keys)))
+
+
 class Sorted(WalkSchedule):
     def default_block(self, launch: Launch) -> int:
         # A tile takes as long as its longest segment, so a narrow tile should have few rows.
@@ -169,13 +175,13 @@ class Sorted(WalkSchedule):
         x, source, y = map(launch.tensor, ("x", "source", "y"))
         walk, scalars, keys = self.walk(launch), launch.scalars, key_layout(launch)
         order = TensorInfo.dense(keys.shape, torch.int64)
-        chunk = max(_MIN_CHUNK, next_power_of_two(math.isqrt(walk.n_rows)))
+        chunk = _chunk_length(walk.n_rows)
         any_masks = launch.profile.any_masks
         keyed = scalars["keyed"][0]
         key_steps = [*scalars["steps"], *(axis.strides["table"] for axis in (*keyed.rows, *keyed.cols))]
         arguments = walk_arguments(launch, walk, "values", "table", extra_offsets=key_steps) | {
             "chunk": chunk,
-            "alpha": float(scalars["alpha"]) if y.dtype.is_floating_point else int(scalars["alpha"]),
+            "alpha": as_float(scalars["alpha"]) if y.dtype.is_floating_point else int(scalars["alpha"]),
             "ACCUMULATE": scalars["accumulates"],
             "IS_BOOL": y.dtype == torch.bool,
             "ANY_MASKS": any_masks,

@@ -23,6 +23,7 @@ from kernport.kernels.walks import (
     widen,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.symbolic.numbers import as_float
 
 
 @triton.jit
@@ -150,9 +151,9 @@ class Spread(Reduction):
         b_layouts, find_b = self._bind_source(launch, config, bind, b_source)
         a_info, b_info, *_ = a_layouts + b_layouts
         arguments = walk_arguments(launch, walk, "x", "dx", peels_tail=True) | {
-            "order": float(scalars["order"]) if rule == "power" else 0.0,
-            "scale": float(scalars["scale"]),
-            "count": float(launch.sizes["width"]),
+            "order": as_float(scalars["order"]) if rule == "power" else 0.0,
+            "scale": as_float(scalars["scale"]),
+            "count": as_float(launch.sizes["width"]),
             "RULE": rule,
             "AXIS": int(AccessPattern.of(launch).is_inner),
         }

@@ -14,6 +14,7 @@ from kernport.kernels.reductions.vectorized import reduce_vectors
 from kernport.kernels.rows import limited_grid
 from kernport.kernels.walks import WalkSchedule, has_vector_loads, walk_arguments
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo, Walk, dtype_name
+from kernport.symbolic.numbers import as_float
 from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
@@ -140,8 +141,8 @@ class Reduction(WalkSchedule):
             "n_kept_tiles": tiling.kept_tiles,
             "n_iters": n_iters,
             "n_splits": n_splits,
-            "order": float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,
-            "scale": float(scalars["scale"]),
+            "order": as_float(scalars["order"]) if abs(scalars["order"]) < 1e38 else 0.0,
+            "scale": as_float(scalars["scale"]),
             "AXIS": int(access.is_inner),
             "BLOCK_ROWS": tiling.block_rows,
             "BLOCK_N": tiling.block_n,

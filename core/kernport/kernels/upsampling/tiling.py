@@ -15,7 +15,7 @@ from kernport.kernels.upsampling.pixels import SIZES
 from kernport.kernels.walks import has_vector_loads
 from kernport.records import Config, Footprint, Grid, Launch, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
 BATCH, CHANNELS, HEIGHT, WIDTH = range(4)
 LANES = 128
@@ -55,7 +55,7 @@ class Gather:
         if last in self.resized or self.strides[last] != 1:
             return 1
         steps = [self.strides[dim] for dim in outer if self.shape[dim] > 1 or dim in self.resized]
-        return math.gcd(self.vector, self.shape[last], *steps)
+        return gcd(self.vector, self.shape[last], *steps)
 
     @property
     def has_runs(self) -> bool:
@@ -86,7 +86,7 @@ class Gather:
         n, c, height, width = self.shape
         if self.channels_last or c > 1:
             return self
-        group = math.gcd(n, vector // math.gcd(vector, height * width))
+        group = gcd(n, vector // gcd(vector, height * width))
         strides = group * self.strides[0], self.strides[0], *self.strides[2:]
         return replace(self, shape=(n // group, group, height, width), strides=strides)
 
@@ -137,7 +137,7 @@ def choose_tiling(
         run, store_vector = 1, min(store_vector, gather.vector)
         gather = gather.grouped(store_vector)
         split = _choose_split(gather, store_vector)
-        vector = math.gcd(store_vector, gather.sides(split)[1])
+        vector = gcd(store_vector, gather.sides(split)[1])
     n_rows, n_cols = gather.sides(split)
     columns = clamp_to_power_of_two(lanes * vector, 1, min(elements, next_power_of_two(n_cols)))
     while columns > max(64, 8 * vector) and -n_cols % columns > n_cols // 4:
@@ -154,7 +154,7 @@ def _choose_split(gather: Gather, vector: int) -> int:
     """The most rows that leave whole vectors, since the rows share the columns' index arithmetic."""
     first, *others = [split for split in (3, 2) if gather.sides(split)[1] >= _MIN_COLUMNS] + [1]
     splits = [first, *(split for split in others if gather.sides(split)[0] >= _MIN_ROWS)]
-    return max(splits, key=lambda split: math.gcd(vector, gather.sides(split)[1]))
+    return max(splits, key=lambda split: gcd(vector, gather.sides(split)[1]))
 
 
 def source_and_result(launch: Launch) -> tuple[TensorInfo, TensorInfo]:

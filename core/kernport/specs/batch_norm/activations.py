@@ -40,6 +40,7 @@ from kernport.specs.common import (
     widened,
 )
 from kernport.specs.walks import IRREGULAR, Staged, has_plain_strides, refused
+from kernport.symbolic.numbers import as_float
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -227,7 +228,9 @@ def _describe(per_sample: bool, input: Tensor, *others: Any) -> Problem | str:
         return "the channels' running statistics share memory"
     has_groups = per_sample and training
     saved = (
-        TensorInfo.dense([len(input) if has_groups else 1, input.shape[1]], torch.float32) if keeps else None
+        TensorInfo.dense([input.shape[0] if has_groups else 1, input.shape[1]], torch.float32)
+        if keeps
+        else None
     )
     outputs = {"out": _layout_like(input, not per_sample), "first": saved, "second": saved}
     return _problem({"x": input, **named}, outputs, per_sample, training, eps, momentum)
@@ -260,8 +263,8 @@ def _problem(
         group_dim=0 if per_sample and training else None,
         CENTERS=True,
         GIVEN=not training,
-        eps=float(eps),
-        momentum=float(momentum),
+        eps=as_float(eps),
+        momentum=as_float(momentum),
     )
 
 

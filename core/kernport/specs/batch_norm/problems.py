@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernport.records import Axis, Problem, TensorInfo, axes_of
 from kernport.records.walk import merged
+from kernport.symbolic.numbers import as_float
 
 RUNNING = "running_mean", "running_var"
 
@@ -53,7 +54,7 @@ def channel_problem(
         sizes={"groups": group.size, "channels": channel.size, "rows": row.size, "width": col.size},
         tensors=layouts,
         outputs=tuple(outputs.values()),
-        scalars={"strides": strides, "interleaved": interleaved, "divisor": float(divisor), **scalars},
+        scalars={"strides": strides, "interleaved": interleaved, "divisor": as_float(divisor), **scalars},
         copied=tuple(copied),
     )
 

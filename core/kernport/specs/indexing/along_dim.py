@@ -160,7 +160,7 @@ def _is_valid_alpha(dtype: torch.dtype, alpha: float) -> bool:
     """Whether PyTorch's cast of `alpha` to the dtype keeps its value."""
     if dtype.is_floating_point or dtype.is_complex:
         return abs(alpha) <= torch.finfo(dtype).max
-    if dtype == torch.bool or type(alpha) is not int:
+    if dtype == torch.bool or isinstance(alpha, (bool, float)):
         return alpha == 1
     return torch.iinfo(dtype).min <= alpha <= torch.iinfo(dtype).max
 

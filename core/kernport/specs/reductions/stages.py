@@ -61,7 +61,7 @@ class ReductionInfo:
 
 
 Resolve = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], ReductionInfo | str]
-"""From the input, `dims`, the reduction's length, `dtype` and the parameter; or why no kernel accepts it."""
+"""From a tensor of the input's dtype, `dims`, the reduction's length, `dtype` and the parameter; or why not."""
 
 
 def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parameter: float = 0.0) -> Staged:
@@ -183,7 +183,7 @@ def backward_stage(
 
     def describe(*arguments: Any) -> Problem | str:
         *upstream, input, result, shape, dtype, dims, parameter = arguments
-        like, reduced = torch.empty(shape, dtype=dtype, device="meta"), reduced_dims(len(shape), dims)
+        like, reduced = torch.empty(0, dtype=dtype, device="meta"), reduced_dims(len(shape), dims)
         found = resolve(like, dims, reduction_length(shape, reduced), upstream[0].dtype, parameter)
         if isinstance(found, str):
             return found
