@@ -61,7 +61,7 @@ class ReductionInfo:
 
 
 Resolve = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], ReductionInfo | str]
-"""From a tensor of the input's dtype, `dims`, the reduction's length, `dtype` and the parameter; or why not."""
+"""From a tensor of the input's dtype, `dims`, the reduction's length, `dtype` and the parameter."""
 
 
 def staged(input: Any, dim: Any, keepdim: Any = False, dtype: Any = None, parameter: float = 0.0) -> Staged:
