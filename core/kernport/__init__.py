@@ -11,5 +11,5 @@ __version__ = "0.2.0"
 # `__init__.pyi` lists the public names. Each is imported on first use, to keep this import quick.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-# Except the ops: tracers must find them registered, and checkpoints must carry the scope from the start.
-from kernport import ops  # noqa: E402, F401
+# Except what hooks into torch on import: the ops for tracers, the scope for checkpoints, and DTensor's rules.
+from kernport import integrations, ops  # noqa: E402, F401

@@ -22,6 +22,7 @@ from kernport.dispatch.warm_path import kernel_call
 from kernport.launch.binding import list_bindings
 from kernport.planning import templates
 from kernport.planning.selection import select
+from kernport.records import as_tuple
 from kernport.symbolic.rebuilding import parts_of
 from kernport.testing import compare_with_pytorch
 from kernport.testing.calls import Call, example_call
@@ -156,6 +157,28 @@ def test_results_are_right_at_each_new_size_and_scalar(device, selections):
         x = torch.randn(rows, 64, device=device)
         assert compare_with_pytorch("rms_norm", (x, (64,), weight, rows * 1e-3)) == []
     assert len(selections) == 2 * 3  # for each stage: the first call, the second, and its trace
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("_gigabytes")
+@pytest.mark.parametrize("op", token_calls(META))
+def test_template_launches_give_selections_bits(op, selections):
+    def results(call):
+        outputs = as_tuple(call())
+        inputs = [x for x in call.args if getattr(x, "requires_grad", False)]
+        return [*outputs, *(torch.autograd.grad(outputs, inputs, outputs) if inputs else ())]
+
+    make, counts = token_calls(torch.device("cuda"))[op], [2100, 2101, 2103, 2112, 2129, 2240, 2304, 2333]
+    with kernport.strict():
+        for count in counts:
+            results(make(count + 64))
+        before = len(selections)
+        instantiated = [results(make(count)) for count in counts]
+        assert len(selections) - before < len(counts)
+        for count, found in zip(counts, instantiated, strict=True):
+            caches.clear()
+            assert_close(found, results(make(count)), rtol=0, atol=0)
 
 
 def test_size_that_triton_specializes_otherwise_gets_no_earlier_binary():

@@ -115,14 +115,15 @@ class Scaled(Schedule):
             if not (add_tail and name == "dw")
         }
         may_divide_by_zero = "dx" in scale_runners and all(scale_flags(launch).values())
+        names, ignore_index = tuple(launch.tensors), launch.scalars["ignore_index"]
 
         def run(*tensors: Any) -> None:
-            named = dict(zip(launch.tensors, tensors, strict=True))
+            named = dict(zip(names, tensors, strict=True))
             for name, scale in scale_runners.items():
                 scale(named["upstream"], named["totals"], named[f"early_{name}"], None, named[name])
             if may_divide_by_zero:  # an ignored token's gradient stays zero, as in PyTorch
-                is_ignored = named["target"].view(-1, 1) == launch.scalars["ignore_index"]
-                named["dx"].view(launch.sizes["rows"], -1).masked_fill_(is_ignored, 0)
+                is_ignored = named["target"].view(-1, 1) == ignore_index
+                named["dx"].view(len(is_ignored), -1).masked_fill_(is_ignored, 0)
             if add_tail:
                 add_tail(named)
 

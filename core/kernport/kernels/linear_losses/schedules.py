@@ -11,9 +11,8 @@ logits. Either way a chunk's gradient overwrites its logits, so one buffer for e
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +24,8 @@ from kernport.kernels.rows import rows_per_core
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 from kernport.tuning import ConfigKey
 from kernport.tuning.sizes import ceil_div, padded_width
+
+T = TypeVar("T")
 
 NamedTensors = Mapping[str, Any]
 """The call's tensors by name. Those with a value for each token are flattened and sliced to the chunk."""
@@ -115,23 +116,22 @@ class ChunkedForward(LinearLoss):
         early = has_early_gradients(launch)
         has_gradient_pass = early and not self.fuses_gradient(launch, config)
 
-        @cache
         def bind_chunk(rows: int) -> _ChunkRunners:
             chunk = self.chunk_launch(launch, rows, n_classes, stride)
             gradient = self.bind_gradient(chunk, config, bind, 0, n_classes) if has_gradient_pass else None
             return _ChunkRunners(*self.bind_loss(chunk, config, bind), gradient)
 
-        runners = [bind_chunk(end - start) for start, end in chunks]
+        runners = _bind_chunks(chunks, bind_chunk)
         *offsets, n_partials = 0, *accumulate(runner.n_partials for runner in runners)
         layout, reduction = loss_partials(n_partials, self.n_sums), launch.scalars["REDUCTION"]
         reduce_loss = bind_reduce_loss(
             launch, config, bind, layout, reduces=reduction != "none", mean=reduction == "mean"
         )
         allocate, max_rows = bind.allocator(layout), _longest(chunks)
-        per_token = _per_token(launch)
+        names, per_token = tuple(launch.tensors), _per_token(launch)
 
         def run(*tensors: Any) -> None:
-            named, partials = dict(zip(launch.tensors, tensors, strict=True)), allocate()
+            named, partials = dict(zip(names, tensors, strict=True)), allocate()
             heads, tail = _heads(named, self.models, n_tokens), named["tail"]
             buffers = [
                 tail if tail is not None and model == "" else head.x.new_empty(max_rows, stride)
@@ -172,7 +172,6 @@ class RecomputedBackward(LinearLoss):
         stride = padded_width(width)
         chunks = _even_chunks(n_tokens, max(_MIN_CHUNK_TOKENS, 2 * config.meta["HELD_LOGITS"] // stride))
 
-        @cache
         def bind_chunk(rows: int) -> ChunkRunner:
             chunk = self.chunk_launch(launch, rows, width, stride)
             run_gradient = self.bind_gradient(chunk, config, bind, first_class, n_classes)
@@ -189,11 +188,11 @@ class RecomputedBackward(LinearLoss):
 
             return run_chunk
 
-        runners, per_token = [bind_chunk(end - start) for start, end in chunks], _per_token(launch)
-        max_rows = _longest(chunks)
+        runners, per_token = _bind_chunks(chunks, bind_chunk), _per_token(launch)
+        names, max_rows = tuple(launch.tensors), _longest(chunks)
 
         def run(*tensors: Any) -> None:
-            named = dict(zip(launch.tensors, tensors, strict=True))
+            named = dict(zip(names, tensors, strict=True))
             heads = _heads(named, self.models, n_tokens)
             buffers = [head.x.new_empty(max_rows, stride) for head in heads]
             for (start, end), run_gradient in zip(chunks, runners, strict=True):
@@ -211,7 +210,7 @@ class RecomputedBackward(LinearLoss):
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         # With fewer classes, the GEMMs would be bound by the traffic of the float32 input gradient.
         chunks = _even_chunks(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
-        stride = padded_width(_longest(chunks))
+        names, stride = tuple(launch.tensors), padded_width(_longest(chunks))
         runners = [
             self.bind_gradient(
                 self.chunk_launch(launch, n_tokens, end - start, stride),
@@ -224,7 +223,7 @@ class RecomputedBackward(LinearLoss):
         ]
 
         def run(*tensors: Any) -> None:
-            named = dict(zip(launch.tensors, tensors, strict=True))
+            named = dict(zip(names, tensors, strict=True))
             heads = _heads(named, self.models, n_tokens)
             buffers = [head.x.new_empty(n_tokens, stride) for head in heads]
             sums = {model: _float32_accumulator(named[f"d{model}x"], n_tokens) for model in self.models}
@@ -272,7 +271,13 @@ def _chunk_size(count: int, most: int) -> int:
 
 def _even_chunks(count: int, most: int) -> list[tuple[int, int]]:
     size = _chunk_size(count, most)
-    return [(start, min(start + size, count)) for start in range(0, count, size)]
+    return [(index * size, min((index + 1) * size, count)) for index in range(ceil_div(count, size))]
+
+
+def _bind_chunks(chunks: Sequence[tuple[int, int]], bind_chunk: Callable[[int], T]) -> list[T]:
+    """A runner for each. Neighbours of one length share theirs."""
+    runs = [(rows, len(list(run))) for rows, run in groupby(end - start for start, end in chunks)]
+    return [runner for rows, count in runs for runner in [bind_chunk(rows)] * count]
 
 
 def _longest(chunks: Sequence[tuple[int, int]]) -> int:

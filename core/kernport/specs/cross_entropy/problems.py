@@ -9,6 +9,7 @@ from torch import Tensor
 from kernport.records import Options, TensorInfo, Tensors
 from kernport.specs.common import as_constant, is_floating, wants_gradient
 from kernport.specs.validity import VALID, is_invalid
+from kernport.symbolic.numbers import as_float
 
 SETTINGS_SCHEMA = "str reduction, int ignore_index, float smoothing, float softcap, float z_loss"
 
@@ -60,9 +61,9 @@ def scalars_of(settings: Settings) -> dict[str, Any]:
     return {
         "REDUCTION": settings.reduction,
         "ignore_index": settings.ignore_index,
-        "smoothing": float(settings.smoothing),
-        "softcap": float(settings.softcap),
-        "z_loss": float(settings.z_loss),
+        "smoothing": as_float(settings.smoothing),
+        "softcap": as_float(settings.softcap),
+        "z_loss": as_float(settings.z_loss),
     }
 
 

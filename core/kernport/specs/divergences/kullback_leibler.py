@@ -32,6 +32,7 @@ from kernport.specs.common import (
 from kernport.specs.divergences import samples
 from kernport.specs.rows import elementwise_problem
 from kernport.specs.walks import if_plain
+from kernport.symbolic.numbers import as_float
 
 
 def _kl_div(
@@ -116,7 +117,7 @@ def _backward(
 
 
 def _scalars(target: Tensor, reduction: str, log_target: bool) -> dict[str, Any]:
-    divisor = float(_divisor(target, reduction))
+    divisor = as_float(_divisor(target, reduction))
     return {"REDUCES": reduction != "none", "LOG_TARGET": log_target, "divisor": divisor}
 
 
