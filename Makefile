@@ -16,7 +16,7 @@ EDITABLE_PLUGINS := $(PLUGINS:%=--editable %)
 PYTEST := -m pytest -n auto --maxprocesses 12 --dist loadgroup
 ASCEND := .venv/ascend
 
-.PHONY: demo test test-slow test-timed memcheck test-outside test-oldest test-newest check-ascend lint reference
+.PHONY: demo test test-slow test-timed memcheck test-outside test-oldest test-newest check-ascend format lint reference
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -35,7 +35,8 @@ test-timed: $(READY)
 memcheck: $(READY)
 	$(RUN) tests/support/memcheck.py $(OP)
 
-# The README, the tutorial and the example plugins, from built packages in an environment of their own.
+# The README, the tutorial, the examples, the last release's too, and each plugin's own tests: from built packages
+# in an environment of their own.
 test-outside: $(READY)
 	$(RUN) -m pytest tests/outside
 
@@ -53,7 +54,7 @@ test-newest: .venv/newest/.ready
 	$(if $(SWAP),$(@D)/bin/pip install --quiet --no-deps $(SWAP))
 	touch $@
 
-# The op reference, the list of the public API, and the ops' type stub.
+# The references of the ops and of the kernel kit, the list of the stable API, and the ops' type stub.
 reference: $(READY)
 	$(RUN) tools/regenerate.py
 
@@ -68,6 +69,10 @@ $(ASCEND)/.ready: pyproject.toml plugins/ascend/pyproject.toml
 	$(ASCEND)/bin/pip install --quiet triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
 	$(ASCEND)/bin/pip install --quiet --editable . --editable plugins/ascend
 	touch $@
+
+format: $(READY)
+	$(RUN) -m ruff check --fix-only .
+	$(RUN) -m ruff format .
 
 lint: $(READY)
 	$(RUN) -m ruff check .
