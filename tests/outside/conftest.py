@@ -46,6 +46,19 @@ class Machine:
         """A page's code blocks, each with its language."""
         return re.findall(r"```(\w+)\n(.*?)```", (self.clone / page).read_text(), re.DOTALL)
 
+    def walkthrough(self, page):
+        """A script that writes a page's files and runs its commands, and the output that the page shows."""
+        steps, shown = [], []
+        for language, text in self.blocks(page):
+            if language == "sh":
+                steps.append(text)
+            elif language == "text":
+                shown += text.splitlines()
+            else:
+                path, continued = re.match(r"# ([^\s,]+)(, continued)?", text).groups()
+                steps.append(f"cat {'>>' if continued else '>'} {path} <<'END'\n{text}END\n")
+        return "".join(steps), shown
+
     def uninstall_kernport(self):
         if ours := [name for name in self.packages() if name.startswith("kernport")]:
             self.run(f"pip uninstall --yes {' '.join(ours)}")

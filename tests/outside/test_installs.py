@@ -8,6 +8,17 @@ import zipfile
 import pytest
 
 DEVICES = {"ascend": "ascend910b", "cuda": "h100", "mlu": "mlu590", "rocm": "mi300x"}
+# Among the plugins' own, as patterns for `pytest -k`. One test on each stand-in device is left in.
+LONG_TESTS = [
+    "slow",
+    "test_any_",
+    "every_width",
+    "row_kernel_matches",
+    "benchmark_shapes",
+    "for_any_kernel",
+    "(test_mlu_kernels and not cores)",
+    "(test_mlu_device and not tensors_reach)",
+]
 CHECK_Y = "\ntorch.testing.assert_close(y, x.log_softmax(-1))\n"
 
 
@@ -78,6 +89,22 @@ def test_single_plugin_runs_its_kernel_until_it_is_uninstalled(with_core, backen
     assert machine.packages() == before
     output = first_program(machine)
     assert ("reference (plain PyTorch)" in output, "BackendInfo" in output) == (True, False)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_plugins_own_tests_need_only_the_installed_core_and_that_plugin(with_core, backend):
+    """A quick part of them, from its sdist. `make test` runs them all, in the checkout."""
+    machine = with_core
+    machine.run(f"""
+        pip install "$(echo dist/kernport_{backend}-*.whl)[test]"
+        mkdir {backend} && tar -xf dist/kernport_{backend}-*.tar.gz -C {backend} --strip-components 1
+        rm -r {backend}/kernport_{backend}*
+    """)
+    assert statuses(machine) == {backend: "no-device"}
+    of_the_kit = f"{DEVICES[backend]}-softmax-float16"
+    output = machine.run(f"pytest {backend} -k 'not ({' or '.join(LONG_TESTS)}) or {of_the_kit}'")
+    assert re.search(rf"{backend} on {DEVICES[backend]} \(simulated\): \d+ passed, 0 failed", output)
+    assert "skipped" not in output.splitlines()[-1]
 
 
 @pytest.mark.parametrize("source", ["sdists", "git"])

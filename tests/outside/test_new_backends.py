@@ -20,16 +20,8 @@ def test_new_backend_installs_and_passes_the_kit_unedited(with_core):
 
 
 def test_tutorial_works_as_written(with_core):
-    blocks = with_core.blocks("docs/tutorial.md")
-    steps = []
-    for language, text in blocks:
-        if language == "sh":
-            steps.append(text)
-        elif language != "text":
-            path, continued = re.match(r"# ([^\s,]+)(, continued)?", text).groups()
-            steps.append(f"cat {'>>' if continued else '>'} {path} <<'END'\n{text}END\n")
-    output = with_core.run("".join(steps))
-    shown = [line for language, text in blocks if language == "text" for line in text.splitlines()]
+    script, shown = with_core.walkthrough("docs/tutorial.md")
+    output = with_core.run(script)
     assert [line for line in shown if line not in output] == []
     assert "\nok\n" in output
 

@@ -1,0 +1,1 @@
+pytest_plugins = ["kernport.testing.pytest_plugin"]

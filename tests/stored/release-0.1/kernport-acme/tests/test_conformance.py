@@ -1,0 +1,1 @@
+kernport_conformance = "acme"
