@@ -1,33 +1,37 @@
-"""Lists all that a program or a plugin may rely on, one name a line."""
+"""Lists the stable tier: all that a program or a plugin may rely on from one release to the next."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
-import pkgutil
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import typer.main
 
 import kernport
-from kernport import hookspecs, kernels
+from kernport import hookspecs
 from kernport.cli import app
-from kernport.records import Launch, OpSpec, Problem, Stage
+from kernport.records import Launch, Problem, Stage
 from kernport.registry import known_ownerships
 from kernport.testing import pytest_plugin
 from kernport.testing.calls import example_call, sample_call
 from kernport.testing.targets import SMALL_CHIP, Target
+from kit_reference import kit_modules
 
 HEADER = """\
-# The public API. What is not listed may change; what is listed stays, or CHANGELOG.md has the step.
-# `make reference` writes this file. tests/test_json_keys.py has the keys of the commands' JSON.
+# The stable tier. What is listed stays, or CHANGELOG.md has the upgrade step. So do the ops' signatures,
+# which op-reference.md has, and the keys of the commands' JSON, which tests/cli/test_json_keys.py has.
+# Other names under kernport.kernels may change with the minor version, and all the rest at any time.
+# `make reference` writes this file. Braces expand as in a shell: `{sum,mean}_inner` is two names.
 """
-_PACKAGES = ("kernport", "kernport.ops", "kernport.nn", "kernport.tuning", "kernport.testing")
+_PACKAGES = ("kernport", "kernport.nn", "kernport.tuning", "kernport.testing")
 _MADE_BY_THE_CORE = kernport.Bind, kernport.PortableKernel
 _DUNDERS = ("__call__", "__getitem__")
 # The core's own modules share these, so they cannot have an underscore.
@@ -38,27 +42,37 @@ _INTERNAL = {
 }
 
 
+class _Entry(NamedTuple):
+    """A line about an op, such as `kernel cuda/` `softmax` `_resident` `: BLOCK_N, HELD`."""
+
+    kind: str
+    op: str
+    suffix: str
+    contents: str
+
+
 def render() -> str:
     sections = {
         "Names": [line for name in _PACKAGES for line in _module_lines(importlib.import_module(name))],
         "The pytest plugin": [f"pytest_plugins {pytest_plugin.__name__}: {pytest_plugin.SWITCH}"],
-        "Helpers for kernels": [line for module in helper_modules() for line in _module_lines(module)],
+        "The kernel kit, which kernel-kit.md documents": [
+            line for module in kit_modules() for line in _module_lines(module)
+        ],
         "Hooks": [
             f"hook {name}{_signature(hook)}"
             for name, hook in vars(hookspecs).items()
             if name.startswith("kernport_")
         ],
-        "Commands": [*_command_lines(), *_variable_lines()],
-        "Stages, and kernels with their config keys": [
-            line for name in kernport.ops.__all__ for line in _op_lines(kernport.get_op(name).spec)
-        ],
+        "Commands": [*_command_lines(), _variable_line()],
+        "Each stage's schema, tensors, sizes and scalars": _op_lines(_stage_entries),
+        "Kernels, with their config keys": _op_lines(_kernel_entries),
     }
     return HEADER + "".join("\n".join(["", f"# {title}", *lines, ""]) for title, lines in sections.items())
 
 
 def lost_lines(pinned: str, current: str) -> list[str]:
     """The pinned lines that are gone, or whose users would break."""
-    now = dict(map(_parts, _entries(current)))
+    now = dict(map(_parts, entries(current)))
 
     def is_kept(line: str) -> bool:
         name, before = _parts(line)
@@ -71,17 +85,37 @@ def lost_lines(pinned: str, current: str) -> list[str]:
         are_optional = all("=" in part or "*" in part for part in after if part not in before)
         return after[: len(positional)] == positional and are_optional
 
-    return [line for line in _entries(pinned) if not is_kept(line)]
+    return [line for line in entries(pinned) if not is_kept(line)]
 
 
-def helper_modules() -> list[ModuleType]:
-    found = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
-    modules = [importlib.import_module(module.name) for module in found]
-    return [module for module in modules if hasattr(module, "__all__")]
+def entries(text: str) -> list[str]:
+    """The list's lines with their braces expanded, so one for each name."""
+    lines = [line for line in text.splitlines() if line and not line.startswith("#")]
+    return [entry for line in lines for entry in _expanded(line)]
 
 
-def _entries(text: str) -> list[str]:
-    return [line for line in text.splitlines() if line and not line.startswith("#")]
+def op_signatures(op_reference: str) -> str:
+    """The signatures on that page, as lines of this list."""
+    blocks = re.findall(r"```text\n(.*?)```", op_reference, re.DOTALL)
+    return "".join(f"kernport.ops.{' '.join(block.split())}\n" for block in blocks)
+
+
+def _expanded(line: str) -> Iterator[str]:
+    pieces = re.split(r"\{(.*?)\}", line)
+    choices = [piece.split(",") if at % 2 else [piece] for at, piece in enumerate(pieces)]
+    return map("".join, itertools.product(*choices))
+
+
+def _braced(choices: Sequence[str]) -> str:
+    return choices[0] if len(choices) == 1 else f"{{{','.join(choices)}}}"
+
+
+def _merged(listed: Iterable[_Entry], field: str) -> list[_Entry]:
+    """Makes one entry of those that differ only in this field."""
+    groups: dict[_Entry, list[str]] = defaultdict(list)
+    for entry in listed:
+        groups[entry._replace(**{field: ""})].append(getattr(entry, field))
+    return [entry._replace(**{field: _braced(choices)}) for entry, choices in groups.items()]
 
 
 def _parts(line: str) -> tuple[str, list[str]]:
@@ -95,8 +129,6 @@ def _module_lines(module: ModuleType) -> Iterator[str]:
 
 
 def _lines(name: str, value: Any) -> Iterator[str]:
-    if name in _INTERNAL:
-        return
     if inspect.isclass(value) and value.__module__.startswith("kernport"):
         yield from _class_lines(name, value)
     elif inspect.isroutine(function := getattr(value, "fn", value)):  # a Triton function wraps its `fn`
@@ -123,11 +155,16 @@ def _class_lines(name: str, cls: type) -> Iterator[str]:
     members -= {field.name for field in fields}
     if issubclass(cls, kernport.Schedule) and cls is not kernport.Schedule:
         members -= vars(kernport.Schedule).keys()
+    attributes = []
     for member in sorted(members):
-        if member in _DUNDERS or not member.startswith("_"):
+        if (member in _DUNDERS or not member.startswith("_")) and f"{name}.{member}" not in _INTERNAL:
             value = inspect.getattr_static(cls, member, None)
-            is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
-            yield from _lines(f"{name}.{member}", getattr(cls, member) if is_method else None)
+            if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
+                yield f"{name}.{member}{_signature(getattr(cls, member))}"
+            else:
+                attributes.append(member)
+    if attributes:
+        yield f"{name}.{_braced(attributes)}"
 
 
 def _field_default(field: dataclasses.Field[Any]) -> str:
@@ -167,50 +204,61 @@ def _command_lines() -> Iterator[str]:
         yield f"command {name}: {', '.join(flag if flag[0] == '-' else flag.upper() for flag in flags)}"
 
 
-def _variable_lines() -> Iterator[str]:
+def _variable_line() -> str:
     sources = "".join(path.read_text("utf-8") for path in Path(kernport.__file__).parent.rglob("*.py"))
-    return (f"variable {name}" for name in sorted(set(re.findall(r'"(KERNPORT_\w+)"', sources))))
+    return "variable KERNPORT_" + _braced(sorted(set(re.findall(r'"KERNPORT_(\w+)"', sources))))
 
 
-def _op_lines(spec: OpSpec[..., Any]) -> Iterator[str]:
-    problems = list(_problems(spec))
-    for stage, name in (spec.forward, spec.name), (spec.backward, f"{spec.name}_backward"):
+def _op_lines(entries_of: Callable[[str], Iterable[_Entry]]) -> list[str]:
+    listed = [entry for op in kernport.ops.__all__ for entry in entries_of(op)]
+    return ["".join(entry) for entry in _merged(_merged(listed, "op"), "suffix")]
+
+
+def _stage_entries(op: str) -> Iterator[_Entry]:
+    spec = kernport.get_op(op).spec
+    for stage, suffix in (spec.forward, ""), (spec.backward, "_backward"):
         if stage:
-            yield f"stage {name}{stage.schema}"
+            yield _Entry("stage ", op, suffix, stage.schema)
             for field in "tensors", "sizes", "scalars":
-                named = (getattr(problem, field) for owner, problem in problems if owner is stage)
-                yield from _listing(f"{field} {name}", (key for names in named for key in names))
-    keys: dict[str, set[str]] = defaultdict(set)
+                named = (getattr(problem, field) for owner, problem in _problems(op) if owner is stage)
+                if keys := dict.fromkeys(key for names in named for key in names):
+                    yield _Entry(f"{field} ", op, suffix, f": {', '.join(keys)}")
+
+
+def _kernel_entries(op: str) -> Iterator[_Entry]:
+    spec = kernport.get_op(op).spec
+    keys: dict[tuple[str, str], set[str]] = defaultdict(set)
     for ownership in known_ownerships().values():
         profiles = ownership.profile, dataclasses.replace(ownership.profile, **SMALL_CHIP)
         for plugin, kernel in ownership.kernels():
             if kernel.op == spec.name:
                 stage = spec.backward if kernel.backward else spec.forward
-                keys[kernel.name if kernel.portable else f"{plugin.name}/{kernel.name}"].update(
+                keys["" if kernel.portable else f"{plugin.name}/", kernel.name].update(
                     key
-                    for owner, problem in problems
+                    for owner, problem in _problems(op)
                     for profile in profiles * (owner is stage)
                     for key in _config_keys(kernel, profile, problem)
                 )
-    for name in sorted(keys):
-        yield f"kernel {name}: {', '.join(sorted(keys[name]))}".removesuffix(": ")
+    for (vendor, name), used in sorted(keys.items()):
+        assert name.startswith(op), f"{name} does not start with its op's name"
+        contents = f": {', '.join(sorted(used))}" if used else ""
+        yield _Entry(f"kernel {vendor}", op, name.removeprefix(op), contents)
 
 
-def _listing(title: str, names: Iterable[str]) -> Iterator[str]:
-    if distinct := list(dict.fromkeys(names)):
-        yield f"{title}: {', '.join(distinct)}"
-
-
-def _problems(spec: OpSpec[..., Any]) -> Iterator[tuple[Stage | None, Problem]]:
+@functools.cache
+def _problems(op: str) -> list[tuple[Stage | None, Problem]]:
     """Those of the benchmarks and the samples. They are the same on any device."""
-    target = Target(backend="cuda", simulated="h100")
+    spec, target = kernport.get_op(op).spec, Target(backend="cuda", simulated="h100")
     dtypes = spec.kernels[0].dtypes
     dtype = torch.float32 if torch.float32 in dtypes else dtypes[0]
     calls = [example_call(spec, benchmark) for benchmark in spec.benchmarks]
-    for call in calls + [sample_call(spec, sample, dtype) for sample in spec.samples]:
-        for plan in call.plans(target):
-            if plan.problem:
-                yield spec.backward if plan.backward else spec.forward, plan.problem
+    calls += [sample_call(spec, sample, dtype) for sample in spec.samples]
+    return [
+        (spec.backward if plan.backward else spec.forward, plan.problem)
+        for call in calls
+        for plan in call.plans(target)
+        if plan.problem
+    ]
 
 
 def _config_keys(kernel: kernport.Kernel, profile: kernport.DeviceProfile, problem: Problem) -> list[str]:
