@@ -1,8 +1,8 @@
 """The host's cost of a call whose count of tokens, or whose learning rate, differs at every step.
 
-    python benchmarks/changing_sizes.py [--steps 1000] [--json]
+    python benchmarks/changing_sizes.py [--steps 2000] [--alone] [--json]
 
-It needs an accelerator. Each call is timed alone on an idle device, in microseconds.
+It needs an accelerator, and prints microseconds a call.
 """
 
 import argparse
@@ -22,8 +22,9 @@ from kernport import ops
 
 TOKENS = range(1024, 8193)
 HIDDEN, HEADS, HEAD_DIM, INTERMEDIATE, CLASSES = 2048, 16, 128, 8192, 32000
+BATCH = 16
 
-Call = Callable[[], Any]
+Call = partial[Any]
 
 
 def token_calls(device: torch.device) -> dict[str, Callable[[int], Call]]:
@@ -73,46 +74,61 @@ def scalar_calls(device: torch.device) -> dict[str, Callable[[float], Call]]:
     }
 
 
-def timed(call: Call) -> tuple[float, Any]:
-    torch.accelerator.synchronize()
-    start = time.perf_counter()
-    result = call()
-    return 1e6 * (time.perf_counter() - start), result
+def timed(calls: Sequence[Callable[[], Any]], batch: int) -> tuple[list[float], list[Any]]:
+    times, results = [], []
+    for done, call in enumerate(calls):
+        if done % batch == 0:
+            torch.accelerator.synchronize()
+        start = time.perf_counter()
+        results.append(call())
+        times.append(1e6 * (time.perf_counter() - start))
+    return times, results
 
 
-def step(call: Call) -> list[float]:
-    """The forward's time and, if it has one, the backward's."""
-    forward, results = timed(call)
+def backward_of(call: Call, results: Any) -> Callable[[], None] | None:
     outputs = [y for y in (results if isinstance(results, tuple) else [results]) if y.requires_grad]
-    if not outputs:
-        return [forward]
-    assert isinstance(call, partial)
     inputs = [x for x in call.args if getattr(x, "requires_grad", False)]
-    upstream = [torch.empty_like(y) for y in outputs]
-    return [forward, timed(partial(torch.autograd.grad, outputs, inputs, upstream))[0]]
+
+    def backward() -> None:
+        torch.autograd.grad(outputs, inputs, outputs)
+
+    return backward if outputs else None
 
 
-def measure(name: str, make: Callable[[Any], Call], values: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """Only the first step is left out, so the mean has every plan and trace that the others needed."""
-    step(make(values[0]))
+def steps(make: Callable[[Any], Call], values: Sequence[Any], batch: int) -> dict[str, list[float]]:
+    """By stage, each step's time. A few forwards run back to back, and then their backwards."""
+    times: dict[str, list[float]] = {"forward": [], "backward": []}
+    for start in range(0, len(values), BATCH):
+        calls = list(map(make, values[start : start + BATCH]))
+        forwards, results = timed(calls, batch)
+        times["forward"] += forwards
+        times["backward"] += timed(list(filter(None, map(backward_of, calls, results))), batch)[0]
+    return times
+
+
+def measure(
+    name: str, make: Callable[[Any], Call], values: Sequence[Any], batch: int
+) -> Iterator[dict[str, Any]]:
+    """Only the first value is left out, so the mean includes every later plan, trace and compile."""
+    steps(make, [values[0]] * BATCH, batch)
     compiled: list[object] = []
     triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["key"])
-    changing = [step(make(value)) for value in values[1:]]
-    repeated = [step(make(values[0])) for _ in values]
-    for stage, title in enumerate(("forward", "backward")[: len(changing[0])]):
-        times = [each[stage] for each in changing]
-        yield {
-            "call": f"{name}, {title}",
-            "repeated": statistics.median(each[stage] for each in repeated),
-            "changing": statistics.median(times),
-            "changing, mean": statistics.mean(times),
-            "compiles": len(compiled),
-        }
+    changing, repeated = steps(make, values[1:], batch), steps(make, [values[0]] * len(values), batch)
+    for stage, times in changing.items():
+        if times:
+            yield {
+                "call": f"{name}, {stage}",
+                "repeated": statistics.median(repeated[stage]),
+                "changing": statistics.median(times),
+                "changing, mean": statistics.mean(times),
+                "compiles": len(compiled),
+            }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--alone", action="store_true", help="wait for the device before each call")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     device = torch.accelerator.current_accelerator(check_available=True)
@@ -120,11 +136,14 @@ def main() -> None:
         raise SystemExit("This benchmark needs an accelerator.")
     counts = random.Random(0).sample(TOKENS, arguments.steps)
     rates = [3e-4 * (1 - done / arguments.steps) for done in range(arguments.steps)]
-    work = [(*item, counts) for item in token_calls(device).items()]
+    calls = token_calls(device)
+    work = [(*item, counts) for item in calls.items()]
+    # For scale: the linear losses call it, and cuBLAS too has to plan for a new shape.
+    work.append(("torch.mm", lambda n: partial(torch.mm, *calls["mm"](n).args), counts))
     # The backward runs on this thread, so that waking autograd's own adds no noise.
     with kernport.strict(), torch.autograd.set_multithreading_enabled(False):
         for name, make, values in [*work, *((*item, rates) for item in scalar_calls(device).items())]:
-            for row in measure(name, make, values):
+            for row in measure(name, make, values, 1 if arguments.alone else BATCH):
                 cells = [f"{key} {value:.0f}" for key, value in row.items() if key != "call"]
                 print(
                     json.dumps(row) if arguments.json else f"{row['call']:42}" + "; ".join(cells), flush=True

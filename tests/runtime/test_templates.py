@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -13,19 +13,20 @@ from torch.testing import assert_close
 
 import kernport
 from changing_sizes import TOKENS, scalar_calls, token_calls
-from fakes import KNOWS_A_CHIP, VENDOR, hook, kernels
+from fakes import KNOWS_A_CHIP, VENDOR, chip, hook, kernels
 from kernport import Runtime, Schedule, ops
 from kernport.backends import caches
 from kernport.backends.scope import current_scope
 from kernport.dispatch import execution
 from kernport.dispatch.warm_path import kernel_call
+from kernport.launch import launcher
 from kernport.launch.binding import list_bindings
-from kernport.planning import templates
+from kernport.planning import selection, templates
 from kernport.planning.selection import select
 from kernport.records import as_tuple
 from kernport.symbolic.rebuilding import parts_of
 from kernport.testing import compare_with_pytorch
-from kernport.testing.calls import Call, example_call
+from kernport.testing.calls import Call, example_call, sample_call
 from kernport.testing.compilation import plan_builds
 from kernport.testing.targets import Target
 
@@ -51,7 +52,9 @@ def selections(monkeypatch):
 def stages_of(op, *args):
     """The forward and any backward of a call on meta tensors, each with its tensors and options."""
     spec = kernport.get_op(op).spec if isinstance(op, str) else op
-    tensors, options = spec.arguments(**spec.by_name(args))
+    if isinstance(staged := spec.arguments(**spec.by_name(args)), str):
+        return
+    tensors, options = staged
     yield spec, spec.forward, tensors, options
     problem = spec.forward.describe(*tensors, *options)
     needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
@@ -66,10 +69,17 @@ def settle(spec, stage, tensors, options):
     return plan, (plan, plan.launch and kernel_call(plan, CPU, None))
 
 
+def key_of(stage, tensors, options):
+    kind = stage, *(tensor is not None and (tensor.dim(), tensor.dtype) for tensor in tensors)
+    return kind, (
+        options,
+        *(None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors),
+    )
+
+
 def is_served(spec, stage, tensors, options):
     """Whether a template holds for the call. If so, what it builds must be what selection builds."""
-    kind = stage, *(tensor is not None and (tensor.dim(), tensor.dtype) for tensor in tensors)
-    numbers = options, *(None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors)
+    kind, numbers = key_of(stage, tensors, options)
     found, (plan, selected) = templates.instantiate(kind, numbers), settle(spec, stage, tensors, options)
     if found is None:
         templates.learn(kind, numbers, tensors, partial(settle, spec, stage), plan, selected)
@@ -121,6 +131,29 @@ def test_template_builds_what_selection_would_as_each_dim_changes(op, device):
                         )
                     served += [is_served(*stage) for stage in stages]
     assert any(served)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", kernport.ops.__all__)
+def test_every_sample_can_be_traced_with_all_its_numbers_as_symbols(op, device):
+    def others(value):
+        return tuple(map(others, value)) if isinstance(value, tuple) else object()
+
+    spec, untraced = kernport.get_op(op).spec, []
+    for sample in spec.samples:
+        with kernport.simulate(device), kernport.strict():
+            call = sample_call(spec, sample, spec.kernels[0].dtypes[0])
+            for _, stage, tensors, options in stages_of(spec, *call.args):
+                caches.clear()
+                kind, numbers = key_of(stage, tensors, options)
+                templates.learn(kind, others(numbers), tensors, None, None, None)
+                if (
+                    settle(spec, stage, tensors, options)[0].launch and sample.name != "0-d"
+                ):  # it has no number
+                    served = [is_served(spec, stage, tensors, options) for _ in range(2)]
+                    untraced += [sample.name] * (served != [False, True])
+    assert untraced == []
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -181,6 +214,23 @@ def test_template_launches_give_selections_bits(op, selections):
             assert_close(found, results(make(count)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_patched_model_trains_on_changing_lengths_without_selection(device, selections, mixed):
+    tiny_models = pytest.importorskip("tiny_models")
+    model, _ = tiny_models.with_patched_copy("llama", device)
+
+    def step(tokens):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            return tiny_models.loss_and_gradients(model, tiny_models.batch(device, tokens=tokens))
+
+    for tokens in 17, 18, 19:
+        step(tokens)
+    before, instantiated = len(selections), step(20)
+    assert len(selections) == before > 0
+    caches.clear()
+    assert_close(instantiated, step(20), rtol=0, atol=0)
+
+
 def test_size_that_triton_specializes_otherwise_gets_no_earlier_binary():
     def binaries(rows):
         x = torch.empty(rows, 8, device=META).t()
@@ -192,6 +242,21 @@ def test_size_that_triton_specializes_otherwise_gets_no_earlier_binary():
     with kernport.simulate("h100"), kernport.strict():
         found = [binaries(rows) for rows in (4128, 4160, 4192, 4200)]
     assert found == [(False, True), (False, True), (True, True), (False, False)]
+
+
+@pytest.mark.parametrize("op", ["mm", "scaled_dot_product_attention", "rms_norm"])
+def test_direct_launch_gets_each_calls_own_grid_scalars_and_descriptors(op, monkeypatch):
+    class Direct(Runtime):
+        direct_launch = True
+        current_device = current_stream = staticmethod(lambda *_: 0)
+
+    binary, runtime = SimpleNamespace(run=print, function=1, packed_metadata=()), Direct(chip())
+    monkeypatch.setattr(launcher, "_compiled", lambda *_: binary)
+    monkeypatch.setattr(selection, "_load_simulated", partial(launcher.load_on_device, runtime, 0))
+    with kernport.simulate("h100"), kernport.strict():
+        calls = map(token_calls(META)[op], (4130, 4131, 4133))
+        served = [all([is_served(*stage) for stage in stages_of(op, *c.args, c.keywords)]) for c in calls]  # noqa: C419
+    assert served == [False, False, True]
 
 
 def test_bad_call_still_raises_pytorchs_error(device):

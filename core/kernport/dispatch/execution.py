@@ -86,12 +86,17 @@ def _look_up(
             alignment, is_lazy = address & 15 if address else None, tensor.is_neg() or tensor.is_conj()
             kind.append((len(shape), tensor.dtype, tensor.device, alignment, is_lazy))
             numbers.append((shape, tensor.stride()))
-        found = cache.get(key := (tuple(kind), tuple(numbers)))
+        found = _entry(cache, key := (tuple(kind), tuple(numbers)))
         if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
-            found = cache.get(key := ((*kind, formats), key[1]))
+            found = _entry(cache, key := ((*kind, formats), key[1]))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
         return None, None
-    return key, templates.instantiate(*key) if found is None else found
+    return key, found
+
+
+def _entry(cache: dict[Hashable, Any], key: _Key) -> Any:
+    found = cache.get(key)
+    return templates.instantiate(*key) if found is None else found
 
 
 def _settle(

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from kernport.kernels.rows import count_rows, row_arguments, row_tensors
 from kernport.records import Launch
+from kernport.symbolic.numbers import pinned
 
 _MAX_WIDTH = 2**30
 
@@ -78,7 +79,7 @@ def vector_arguments(launch: Launch) -> dict[str, Any]:
 
 def row_phases(launch: Launch, elements: int) -> set[tuple[int, int]]:
     """The tensors' group and row strides modulo `elements`: one entry if all are misaligned alike."""
-    return {(info.strides[0] % elements, info.strides[1] % elements) for info in row_tensors(launch)}
+    return {pinned((info.strides[0] % elements, info.strides[1] % elements)) for info in row_tensors(launch)}
 
 
 def _peels(launch: Launch) -> bool:

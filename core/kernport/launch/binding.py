@@ -51,6 +51,7 @@ def describer(info: Descriptor) -> Callable[[Any], Any]:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     fields = vars(TensorDescriptor(_StandIn(info), list(info.shape), list(info.strides), list(info.block)))
+    del fields["base"]
 
     def describe(tensor: Any) -> Any:
         descriptor = object.__new__(TensorDescriptor)

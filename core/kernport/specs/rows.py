@@ -5,6 +5,7 @@ without a copy.
 """
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ def wrap_dim(dim: int, ndim: int) -> int:
         raise IndexError(
             f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
         )
-    return dim % rank
+    return operator.index(dim % rank)  # a plain int, also in a traced plan
 
 
 def row_problem(inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.dtype], dim: int) -> Problem:

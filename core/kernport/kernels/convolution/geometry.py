@@ -1,7 +1,7 @@
 """Which inputs each output reads, in fprop and in dgrad."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from kernport.records import Launch
 from kernport.tuning.sizes import ceil_div, gcd
@@ -36,7 +36,7 @@ class Axis:
             origin=-self.origin,
             dilation=-dilation,
             period=period,
-            inverse=pow(dilation, -1, period),
+            inverse=pow(int(dilation), -1, int(period)),
         )
 
 
@@ -109,7 +109,7 @@ class Geometry:
 
     def arguments(self) -> dict[str, int]:
         """A kernel's scalars, including `row_<field>` and `col_<field>` for each field of an `Axis`."""
-        axes = {"row": asdict(self.rows), "col": asdict(self.cols)}
+        axes = {"row": vars(self.rows), "col": vars(self.cols)}
         return {
             **{f"{axis}_{name}": value for axis, fields in axes.items() for name, value in fields.items()},
             "n_images": self.images,

@@ -31,7 +31,7 @@ def mixture_arguments(launch: Launch) -> dict[str, Any]:
     return {
         "teacher_coef": beta,
         "student_coef": 1 - beta,
-        "FORM": {0: "forward", 1: "reverse"}.get(beta, "mixed"),
+        "FORM": "forward" if beta == 0 else "reverse" if beta == 1 else "mixed",
     }
 
 

@@ -95,7 +95,7 @@ class Scaled(Schedule):
         layout = TensorInfo.dense([min(slab, n_classes), hidden], torch.float32)
         bind_slab = cache(lambda classes: _bind_scale(launch, config, bind, "dw", classes * hidden, layout))
         bounds = [(start, min(start + slab, n_classes)) for start in range(0, n_classes, slab)]
-        slabs = [(start, end, bind_slab(end - start)) for start, end in bounds]
+        slabs = [(start, end, bind_slab(int(end - start))) for start, end in bounds]
         allocate = bind.allocator(layout)
 
         def run(named: NamedTensors) -> None:

@@ -20,6 +20,7 @@ import triton.language as tl
 from kernport.kernels.finite import finite_part
 from kernport.kernels.walks import as_scalar
 from kernport.records import Launch
+from kernport.symbolic.numbers import pinned
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.int32: tl.int32, torch.int64: tl.int64}
 
@@ -90,7 +91,7 @@ _NORMS = {
 def find_combiner(launch: Launch) -> Combiner:
     op = launch.kernel.op
     if op == "vector_norm":
-        return _NORMS.get(launch.scalars["order"], Combiner("add", "power", "root"))
+        return _NORMS.get(pinned(launch.scalars["order"]), Combiner("add", "power", "root"))
     if op in ("max", "min") and launch.tensors["second"]:
         return Combiner(f"first_{op}")
     if op in ("sum", "prod") and launch.scalars["dtype"] == torch.bool:

@@ -61,7 +61,11 @@ NO_EARLY_GRADIENTS = EarlyGradients()
 
 def autocast_head(*tensors: Any) -> Tensors:
     """Casts the tensors as autocast casts the arguments of `linear`."""
-    return tuple(t.to(torch.get_autocast_dtype(t.device.type)) if is_autocast(t) else t for t in tensors)
+    return tuple(t.to(_autocast_dtype(t)) if is_autocast(t) else t for t in tensors)
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(tensor.device.type) if is_autocast(tensor) else tensor.dtype
 
 
 def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -73,7 +77,7 @@ def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = Non
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise RuntimeError(f"{op} expects a bias [{weight.shape[0]}], but got {list(bias.shape)}")
-    dtypes = [tensor.dtype for tensor in autocast_head(input, weight, bias) if tensor is not None]
+    dtypes = [_autocast_dtype(tensor) for tensor in (input, weight, bias) if tensor is not None]
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise RuntimeError(f"{op} expects an input and its head to have one dtype, but got {dtypes}")
 
