@@ -22,7 +22,7 @@ from kernport import ops
 
 TOKENS = range(1024, 8193)
 HIDDEN, HEADS, HEAD_DIM, INTERMEDIATE, CLASSES = 2048, 16, 128, 8192, 32000
-BATCH = 16
+BATCH = 8
 
 Call = partial[Any]
 
@@ -137,6 +137,7 @@ def main() -> None:
     counts = random.Random(0).sample(TOKENS, arguments.steps)
     rates = [3e-4 * (1 - done / arguments.steps) for done in range(arguments.steps)]
     calls = token_calls(device)
+    torch.empty(2**33, dtype=torch.uint8, device=device)  # the allocator keeps it, and so never grows later
     work = [(*item, counts) for item in calls.items()]
     # For scale: the linear losses call it, and cuBLAS too has to plan for a new shape.
     work.append(("torch.mm", lambda n: partial(torch.mm, *calls["mm"](n).args), counts))

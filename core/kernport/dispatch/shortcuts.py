@@ -17,14 +17,14 @@ _turns = itertools.cycle([False] * 60 + [True])  # a prime, so as not to fall in
 
 
 def add_shortcut(key: Hashable, tensors: Tensors, run: Callable[..., object], *, is_new: bool) -> None:
-    """An old plan displaces another only now and then.
+    """Any plan but one fresh from selection gets a shortcut only now and then.
 
-    Calls with many shapes then do not keep rebuilding checks, and a decoding step's plan comes back after
-    the prompts' plans have pushed it out.
+    Calls with many shapes or scalars then do not keep building checks, and a decoding step's plan comes back
+    after the prompts' plans have pushed it out.
     """
-    others = plan_cache.shortcuts.get(key, ())
-    if (is_new or len(others) < _MAX_SHORTCUTS or next(_turns)) and (matches := _matcher(tensors)):
-        caches.keep(plan_cache.shortcuts, key, ((matches, run), *others[: _MAX_SHORTCUTS - 1]))
+    if (is_new or next(_turns)) and (matches := _matcher(tensors)):
+        others = plan_cache.shortcuts.get(key, ())[: _MAX_SHORTCUTS - 1]
+        caches.keep(plan_cache.shortcuts, key, ((matches, run), *others))
 
 
 def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
