@@ -70,12 +70,16 @@ def test_gpu_that_runs_out_of_memory_raises_pytorchs_error_and_loses_nothing(dev
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads the memory from /proc")
-def test_a_hundred_thousand_shapes_take_no_more_memory_than_twenty_thousand():
+@pytest.mark.parametrize("templates", [False, True])
+def test_a_hundred_thousand_shapes_take_no_more_memory_than_twenty_thousand(templates):
+    script = Path(__file__).parents[1] / "support" / "many_shapes.py"
     source = (
-        f"import runpy; runpy.run_path({str(Path(__file__).parents[1] / 'support' / 'many_shapes.py')!r})"
+        "" if templates else "import kernport; kernport.planning.templates.Family.learn = lambda *_: None; "
     )
-    resident_mib, plans = json.loads(run_python(source, timeout=900))
-    assert plans == 4096
+    resident_mib, plans = json.loads(
+        run_python(f"{source}import runpy; runpy.run_path({str(script)!r})", 900)
+    )
+    assert plans < 1000 if templates else plans == 4096
     assert resident_mib[-1] - resident_mib[0] < 32  # a kept plan takes over 4 KiB, so 80,000 take over 300
 
 

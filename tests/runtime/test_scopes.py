@@ -12,6 +12,7 @@ from kernport.backends import caches
 from kernport.backends.plugin import Plugin
 from kernport.ops import softmax
 from kernport.planning import plan_cache
+from kernport.planning.templates import Family
 from kernport.testing import observe
 
 X = torch.randn(2, 16)
@@ -122,12 +123,13 @@ def test_warm_call_asks_no_plugin_and_takes_no_lock(device, monkeypatch):
     softmax(x, -1)
     monkeypatch.delattr(Plugin, "ask")
     if device.type != "cpu":  # the interpreter does take it
-        monkeypatch.delattr(plan_cache, "lock")
+        monkeypatch.delattr(caches, "lock")
     assert_close(softmax(x + 1, -1), torch.softmax(x, -1))
 
 
 def test_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(caches, "MAX_ENTRIES", 8)
+    monkeypatch.setattr(Family, "learn", lambda *_: None)  # so that every width is planned in full
     caches.clear()
     for width in range(1, 30):
         assert softmax(torch.zeros(width), 0)[0].item() == pytest.approx(1 / width)

@@ -1,18 +1,20 @@
 """A traced function gives what the function itself would, or nothing."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernport.launch.codegen import unrolled
-from kernport.symbolic.numbers import Symbol, Untraceable, guarded, tracing
+from kernport.symbolic.numbers import Symbol, guarded
 from kernport.symbolic.rebuilding import rebuild
 from kernport.symbolic.tensors import SymbolicTensor
+from kernport.symbolic.trace import Untraceable, tracing
 
 
 def traced(function, value):
@@ -34,6 +36,32 @@ def test_other_value_gives_the_functions_result_or_fails_a_guard(first, second):
     assert template(second) in (None, tiles(second))
 
 
+NUMBERS = st.integers(-40, 40)
+OPERATORS = "+", "-", "*", "//", "%", "&", "<", "<=", "==", "!=", ">", ">="
+EXPRESSIONS = st.recursive(
+    st.just("n") | st.integers(-9, 9).map("({})".format),
+    lambda inner: (
+        st.tuples(inner, st.sampled_from(OPERATORS), inner).map(lambda parts: f"({' '.join(parts)})")
+        | st.tuples(st.sampled_from(["-{}", "abs({})", "({}).bit_length()", "bool({})"]), inner).map(
+            lambda parts: parts[0].format(parts[1])
+        )
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=1500)
+@given(EXPRESSIONS, NUMBERS)
+def test_folded_guards_admit_no_value_that_takes_another_path(expression, first):
+    function = eval(f"lambda n: ({expression},)")
+    with suppress(ZeroDivisionError):
+        template = traced(function, first)
+        assert template(first) == function(first)
+        for other in range(-45, 46):
+            with suppress(ZeroDivisionError):
+                assert template(other) in (None, function(other))
+
+
 def test_value_on_the_same_path_passes_the_guards():
     assert traced(tiles, 600)(600 + 4 * 7) == tiles(628)
 
@@ -44,6 +72,10 @@ def test_value_on_the_same_path_passes_the_guards():
 def test_c_code_that_reads_a_symbol_pins_it(read):
     template = traced(lambda n: (read(n),), 12)
     assert (template(12), template(20)) == ((read(12),), None)
+
+
+def test_pinned_nan_admits_no_number():
+    assert traced(lambda x: (float(x),), math.nan)(1.0) is None
 
 
 def test_symbol_never_enters_a_cache():

@@ -21,8 +21,9 @@ from kernport.dispatch import execution
 from kernport.dispatch.warm_path import kernel_call
 from kernport.launch import launcher
 from kernport.launch.binding import list_bindings
-from kernport.planning import selection, templates
+from kernport.planning import plan_cache, selection
 from kernport.planning.selection import select
+from kernport.planning.templates import Family
 from kernport.records import as_tuple
 from kernport.symbolic.rebuilding import parts_of
 from kernport.testing import compare_with_pytorch
@@ -80,9 +81,10 @@ def key_of(stage, tensors, options):
 def is_served(spec, stage, tensors, options):
     """Whether a template holds for the call. If so, what it builds must be what selection builds."""
     kind, numbers = key_of(stage, tensors, options)
-    found, (plan, selected) = templates.instantiate(kind, numbers), settle(spec, stage, tensors, options)
+    family = plan_cache.families.setdefault(kind, Family(numbers))
+    found, (plan, selected) = family.instantiate(numbers), settle(spec, stage, tensors, options)
     if found is None:
-        templates.learn(kind, numbers, tensors, partial(settle, spec, stage), plan, selected)
+        family.learn(numbers, tensors, partial(settle, spec, stage), plan, selected)
     else:
         assert_alike(found, selected, set())
     return found is not None
@@ -147,7 +149,7 @@ def test_every_sample_can_be_traced_with_all_its_numbers_as_symbols(op, device):
             for _, stage, tensors, options in stages_of(spec, *call.args):
                 caches.clear()
                 kind, numbers = key_of(stage, tensors, options)
-                templates.learn(kind, others(numbers), tensors, None, None, None)
+                plan_cache.families[kind] = Family(others(numbers))
                 if (
                     settle(spec, stage, tensors, options)[0].launch and sample.name != "0-d"
                 ):  # it has no number

@@ -15,7 +15,7 @@ from kernport.backends import caches
 from kernport.backends.runtime import Runtime
 from kernport.errors import BrokenBackendError, PluginWarning, summarize
 from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
-from kernport.symbolic.numbers import Untraceable, is_tracing
+from kernport.symbolic.trace import Untraceable, is_tracing
 
 
 def _sequence_of(kind: type) -> Callable[[Any], bool]:

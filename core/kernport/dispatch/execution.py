@@ -8,26 +8,24 @@ from typing import Any
 
 import torch
 
-from kernport.backends import caches
 from kernport.backends.formats import internal_formats
 from kernport.backends.scope import Scope
 from kernport.dispatch.shortcuts import add_shortcut
 from kernport.dispatch.warm_path import kernel_call
 from kernport.errors import NoKernelError
 from kernport.launch.allocation import poisoning_allocator
-from kernport.planning import plan_cache, templates
+from kernport.planning import plan_cache
 from kernport.planning.observation import observation_of, recorded
 from kernport.planning.plan import Plan
+from kernport.planning.plan_cache import Key, Settled
 from kernport.planning.selection import select
-from kernport.planning.templates import Numbers, Settle
+from kernport.planning.templates import Settle
 from kernport.records import Needless, OpSpec, Options, Stage, Tensors
-from kernport.symbolic.numbers import is_tracing
+from kernport.symbolic.trace import is_tracing
 
 _find_shortcuts = plan_cache.shortcuts.get
 
 Run = Callable[..., Any]
-_Key = tuple[Hashable, Numbers]
-"""What the calls of a template share, and their numbers."""
 
 
 def execute(spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
@@ -50,31 +48,32 @@ def find_run(
     options: Options,
     *,
     shortcut: Hashable,
-    wrap: Callable[[Run], Run] | None = None,
+    wrap: Callable[[Settled], Run] | None = None,
 ) -> Run:
     """The function for such tensors, after `wrap`. It is left under `shortcut` too, for the next call."""
-    key, run = _look_up(plan_cache.plans, stage, token, tensors, options)
-    if is_new := run is None:
-        run, key = _settle(plan_cache.plans, key, partial(_runnable, spec, stage, token), tensors, options)
-    wrapped = wrap(run) if wrap else run
+    key, settled = _look_up(stage, token, tensors, options)
+    is_new = settled is None
+    if settled is None:
+        key, settled = _settle(key, partial(_planned, spec, stage, token), tensors, options)
+    run = wrap(settled) if wrap else settled.run
     if key:
-        add_shortcut(shortcut, tensors, wrapped, is_new=is_new)
-    return wrapped
+        add_shortcut(shortcut, tensors, run, is_new=is_new)
+    return run
 
 
 def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> bool:
-    """Whether a kernel would run this forward."""
-    key, found = _look_up(caches.answers, spec, token, tensors, options)
-    if key and found is None:
-        found, _ = _settle(caches.answers, key, partial(_has_kernel, spec, token), tensors, options)
-    return bool(found)
+    """Whether a kernel would run this forward, in a scope that is not strict."""
+    key, settled = _look_up(spec.forward, token, tensors, options)
+    if key and settled is None:
+        _, settled = _settle(key, partial(_planned, spec, spec.forward, token), tensors, options)
+    return settled is not None and settled.has_kernel
 
 
 def _look_up(
-    cache: dict[Hashable, Any], subject: Hashable, token: str, tensors: Tensors, options: Options
-) -> tuple[_Key | None, Any]:
-    """The call's key, and its entry from the cache or from a template. None is for selection to settle."""
-    kind: list[Hashable] = [subject, token]
+    stage: Stage, token: str, tensors: Tensors, options: Options
+) -> tuple[Key | None, Settled | None]:
+    """The call's key, and what the cache or a template has for it."""
+    kind: list[Hashable] = [stage, token]
     numbers: list[Any] = [options]
     try:
         for tensor in tensors:
@@ -86,30 +85,23 @@ def _look_up(
             alignment, is_lazy = address & 15 if address else None, tensor.is_neg() or tensor.is_conj()
             kind.append((len(shape), tensor.dtype, tensor.device, alignment, is_lazy))
             numbers.append((shape, tensor.stride()))
-        found = _entry(cache, key := (tuple(kind), tuple(numbers)))
+        found = plan_cache.find(key := (tuple(kind), tuple(numbers)))
         if found is None and (formats := internal_formats(tensors)):  # only such a device pays for these
-            found = _entry(cache, key := ((*kind, formats), key[1]))
+            found = plan_cache.find(key := ((*kind, formats), key[1]))
     except (RuntimeError, TypeError):  # no storage or strides, or an option that cannot be hashed
         return None, None
     return key, found
 
 
-def _entry(cache: dict[Hashable, Any], key: _Key) -> Any:
-    found = cache.get(key)
-    return templates.instantiate(*key) if found is None else found
-
-
 def _settle(
-    cache: dict[Hashable, Any], key: _Key | None, settle: Settle, tensors: Tensors, options: Options
-) -> tuple[Any, _Key | None]:
-    """The call's entry, and its key if it was kept."""
-    plan, entry = settle(tensors, options)
+    key: Key | None, settle: Settle, tensors: Tensors, options: Options
+) -> tuple[Key | None, Settled]:
+    """Runs selection. It gives the key back if the result was kept."""
+    plan, settled = settle(tensors, options)
     if not key or plan.provisional:
-        return entry, None
-    caches.keep(cache, key, entry)
-    if plan.problem:
-        templates.learn(*key, tensors, settle, plan, entry)
-    return entry, key
+        return None, settled
+    plan_cache.keep(key, settled).learn(key[1], tensors, settle, plan, settled)
+    return key, settled
 
 
 def plan_for(
@@ -141,15 +133,10 @@ def no_kernel_error(plan: Plan) -> NoKernelError:
     return NoKernelError(f"{name} has no kernel under strict(): {plan.reason}{details}")
 
 
-def _has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Options) -> tuple[Plan, bool]:
-    plan = plan_for(spec, spec.forward, Scope.decode(token), tensors, options)
-    return plan, plan.launch is not None
-
-
 @torch.no_grad()
-def _runnable(
+def _planned(
     spec: OpSpec[..., Any], stage: Stage, token: str, tensors: Tensors, options: Options
-) -> tuple[Plan, Run]:
+) -> tuple[Plan, Settled]:
     scope = Scope.decode(token)
     plan = plan_for(spec, stage, scope, tensors, options, may_time=True)
     observation = observation_of(scope)
@@ -163,7 +150,7 @@ def _runnable(
         run = partial(reference_call, stage, options)
     if scope.observer:
         run = recorded(scope, plan, run)
-    return plan, run
+    return plan, Settled(run, has_kernel=plan.launch is not None)
 
 
 def reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:

@@ -18,7 +18,7 @@ from torch._C._autograd import _get_current_graph_task_keep_graph as _graph_is_k
 from torch.compiler import is_dynamo_compiling
 
 from kernport.backends.scope import Scope, current_token
-from kernport.dispatch.execution import Run, execute, find_run, has_kernel, no_kernel_error, reference_call
+from kernport.dispatch.execution import Run, execute, find_run, no_kernel_error, reference_call
 from kernport.dispatch.interception import (
     has_only_reference,
     has_subclass,
@@ -34,6 +34,7 @@ from kernport.dispatch.sealing import sealed
 from kernport.dispatch.updates import Updates
 from kernport.planning import plan_cache
 from kernport.planning.plan import Plan
+from kernport.planning.plan_cache import Settled
 from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors, as_tuple
 
 P = ParamSpec("P")
@@ -108,38 +109,34 @@ class Operator(Generic[P, R]):
                     return results
         if is_watched(tensors):
             run = functools.partial(self._traced, self.spec.forward, token, options=options)
-            return self._public_run(lambda *tensors: run(tensors), token, tensors, options)(*tensors)
+            registered = Settled(lambda *tensors: run(tensors), has_kernel=False)
+            return self._public_run(token, tensors, options, registered)(*tensors)
         outputs = self._traced(self.spec.forward, token, tensors, options)
         results = outputs if self._visible is None else outputs[self._visible]
         return self.spec.present(results, options) if self.spec.present else results
 
     def _eager_run(self, token: str, tensors: Tensors, options: Options) -> Run:
-        def wrap(run: Run) -> Run:
-            counted = self._updates.counting(run) if self._updates else run
-            return self._public_run(counted, token, tensors, options)
+        def wrap(settled: Settled) -> Run:
+            if self._updates:
+                settled = settled._replace(run=self._updates.counting(settled.run))
+            return self._public_run(token, tensors, options, settled)
 
         key = self.spec, token, options, torch.is_grad_enabled(), len(tensors)
         return find_run(self.spec, self.spec.forward, token, tensors, options, shortcut=key, wrap=wrap)
 
-    def _public_run(self, run: Run, token: str, tensors: Tensors, options: Options) -> Run:
-        """The forward stage's `run`, with autograd and with the results that the caller gets."""
-        spec, visible, present = self.spec, self._visible, self.spec.present
-        wants_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        has_backward = spec.is_differentiable and wants_gradient and torch.is_grad_enabled()
+    def _public_run(self, token: str, tensors: Tensors, options: Options, settled: Settled) -> Run:
+        """The forward stage's run, with autograd and with the results that the caller gets."""
+        spec, visible, present, run = self.spec, self._visible, self.spec.present, settled.run
+        has_backward = spec.is_differentiable and _wants_gradient(tensors)
         may_fall_back = has_backward and spec.falls_back_whole
-
-        def recorded() -> Run:
-            # The reference and the registered op both bring their own backward.
-            is_recorded = may_fall_back and (
-                is_intercepted() or not has_kernel(spec, token, tensors, options)
-            )
-            if has_backward and not is_recorded:
-                apply, call = self._apply, (run, options, token)
-                return lambda *tensors: apply(*tensors, call)
-            return run if visible is None else lambda *tensors: run(*tensors)[visible]
-
-        updated = self._updates.positions if self._updates else ()
-        results = sealed(recorded(), updated) if may_fall_back else recorded()
+        # The reference and the registered op both bring their own backward.
+        if has_backward and (settled.has_kernel or not may_fall_back):
+            apply, call = self._apply, (run, options, token)
+            results: Run = lambda *tensors: apply(*tensors, call)  # noqa: E731
+        else:
+            results = run if visible is None else lambda *tensors: run(*tensors)[visible]
+        if may_fall_back:
+            results = sealed(results, self._updates.positions if self._updates else ())
         return (lambda *tensors: present(results(*tensors), options)) if present else results
 
     def _autograd_apply(self) -> Any:
@@ -249,6 +246,13 @@ class Operator(Generic[P, R]):
         needs_grad, others = self._tensor_arguments.split(ctx.needs_input_grad)
         backward = self._backward if self.spec.backward else self._by_formula
         return (*self._tensor_arguments.grouped(backward(ctx, needs_grad, upstream)), *[None] * len(others))
+
+
+def _wants_gradient(tensors: Tensors) -> bool:
+    for tensor in tensors:  # a generator would cost twice as much
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:

@@ -35,9 +35,12 @@ def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
         return None
     names, kinds = numbered("tensor", len(tensors)), numbered("kind", len(tensors))
     given = [name for name, tensor in zip(names, tensors, strict=True) if tensor is not None]
+    telling = next((at for at, tensor in enumerate(tensors) if tensor is not None and tensor.dim()), None)
     # The guards come last, because they abort the process on a tensor that has no sizes or strides.
     conditions = [
         *(f"type({name}) is {kind}" for name, kind in zip(names, kinds, strict=True)),
+        # Most calls of another size fail here, before the costly checks.
+        *([] if telling is None else [f"{names[telling]}.numel() == numel"]),
         *(f"(address := {name}.data_ptr()) and not (address & 15 or {name}.is_nested)" for name in given),
         f"guards({listed(given)})",
     ]
@@ -52,6 +55,7 @@ def _matcher(tensors: Tensors) -> Callable[..., bool] | None:
                 return False
         """,
         guards=TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+        numel=None if telling is None else tensors[telling].numel(),
         read_formats=read_formats,
         formats=read_formats and read_formats(present),
         **dict(zip(kinds, map(type, tensors), strict=True)),

@@ -13,7 +13,8 @@ import torch
 
 from kernport.errors import KernelError
 from kernport.records import Config, Descriptor, DeviceProfile, Grid, Launch, Runner, TensorInfo
-from kernport.symbolic.numbers import example, is_tracing, pinned
+from kernport.symbolic.numbers import example, pinned
+from kernport.symbolic.trace import is_tracing
 from kernport.tuning.limits import check_config, check_grid
 
 
@@ -122,7 +123,7 @@ def _with_one_binary(binding: Binding) -> Binding:
 def integer_kind(value: int, *, specialized: bool = True) -> tuple[bool, ...]:
     """Integer arguments that agree in this share a binary."""
     width = -(2**31) <= value < 2**31, value >= 2**63
-    return (*width, value == 1, value & 15 == 0) if specialized else width
+    return (*width, value == 1, value % 16 == 0) if specialized else width
 
 
 def is_constexpr(parameter: inspect.Parameter) -> bool:

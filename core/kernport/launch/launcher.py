@@ -13,7 +13,7 @@ from kernport.backends.runtime import Runtime
 from kernport.launch.binding import Binding, describer
 from kernport.launch.codegen import listed, numbered, unrolled
 from kernport.records import Descriptor, Grid, Runner
-from kernport.symbolic.numbers import is_tracing
+from kernport.symbolic.trace import is_tracing
 
 # The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
 DIRECT_LAUNCH_TRITONS = {(3, minor) for minor in range(3, 10)}

@@ -1,10 +1,38 @@
 """Settled calls, as the functions that run them."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from kernport.backends.caches import new_cache
+from kernport.backends import caches
+from kernport.planning.templates import Family, Numbers
 
-plans: dict[Hashable, Callable[..., Any]] = new_cache()
-shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., Any]], ...]] = new_cache()
-"""For a call's options, a few of those plans, each behind a check of the tensors."""
+Key = tuple[Hashable, Numbers]
+"""What the calls of a `Family` share, and one call's numbers."""
+
+
+class Settled(NamedTuple):
+    run: Callable[..., Any]
+    has_kernel: bool
+
+
+families: dict[Hashable, Family] = caches.new_cache()
+plans: dict[Hashable, Settled] = caches.new_cache()
+"""Those that selection made, by family and numbers."""
+shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., Any]], ...]] = caches.new_cache()
+"""For a call's options, a few plans, each behind a check of the tensors."""
+
+
+def find(key: Key) -> Settled | None:
+    kind, numbers = key
+    if (family := families.get(kind)) is None:
+        return None
+    return plans.get((family, numbers)) or family.instantiate(numbers)
+
+
+def keep(key: Key, settled: Settled) -> Family:
+    kind, numbers = key
+    with caches.lock:
+        if not (family := families.get(kind)):
+            caches.keep(families, kind, family := Family(numbers))
+        caches.keep(plans, (family, numbers), settled)
+    return family

@@ -8,8 +8,7 @@ would. Where a guard fails, such as at the next power of two, selection runs and
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from operator import itemgetter
 from types import BuiltinFunctionType
 from typing import Any
@@ -23,9 +22,10 @@ from kernport.launch.binding import list_bindings
 from kernport.launch.codegen import listed, unrolled
 from kernport.planning.plan import Plan
 from kernport.records import Config, DeviceProfile, Kernel, Options, Schedule, Stage, Tensors
-from kernport.symbolic.numbers import Symbol, Trace, Untraceable, tracing
+from kernport.symbolic.numbers import Symbol
 from kernport.symbolic.rebuilding import rebuild
 from kernport.symbolic.tensors import Shape, SymbolicTensor
+from kernport.symbolic.trace import Trace, Untraceable, tracing
 from kernport.tuning.autotuner import Tuning
 
 Numbers = tuple[Any, ...]
@@ -44,58 +44,53 @@ _VARIES = object()
 _logger = logging.getLogger("kernport")
 
 
-@dataclass
-class _Family:
-    """Calls to one stage, in one scope, on tensors of the same ranks, dtypes, devices and alignments."""
+class Family:
+    """Calls to one stage, in one scope, on tensors of the same ranks, dtypes, devices and alignments.
 
-    pattern: Any
-    """The latest call's numbers, with `_VARIES` for each that has ever changed."""
-    templates: tuple[Callable[[Numbers], Any], ...] = ()
-    recent: dict[Numbers, Any] = field(default_factory=dict)
-    """A few instances, for the other layers of a step. More would only burden the garbage collector."""
-    misses: int = 0
-    """Since a template last served."""
+    Reading takes no lock: a lost update only costs a template or an instance.
+    """
 
+    def __init__(self, numbers: Numbers) -> None:
+        self._pattern: Any = numbers
+        """The latest call's numbers, with `_VARIES` for each that has ever changed."""
+        self._templates: tuple[Callable[[Numbers], Any], ...] = ()
+        self._recent: dict[Numbers, Any] = {}
+        """A few instances, for the other layers of a step. More would only burden the garbage collector."""
+        self._misses = 0
+        """Since a template last served."""
 
-families: dict[Hashable, _Family] = caches.new_cache()
-
-
-def instantiate(kind: Hashable, numbers: Numbers) -> Any:
-    """What `settle` would give for this call, or None if no template holds for it."""
-    if not (family := families.get(kind)):
-        return None
-    if (found := family.recent.get(numbers)) is not None:
-        return found
-    # No lock: a lost update only costs a template or an instance.
-    for template in (templates := family.templates):
-        if (found := template(numbers)) is not None:
-            if template is not templates[0]:
-                family.templates = template, *[other for other in templates if other is not template]
-            if len(family.recent) >= _MAX_RECENT:
-                family.recent.clear()
-            family.recent[numbers], family.misses = found, 0
+    def instantiate(self, numbers: Numbers) -> Any:
+        """What `settle` would give for this call, or None if no template holds for it."""
+        if (found := self._recent.get(numbers)) is not None:
             return found
-    return None
+        for template in (templates := self._templates):
+            if (found := template(numbers)) is not None:
+                if template is not templates[0]:
+                    self._templates = template, *[other for other in templates if other is not template]
+                if len(self._recent) >= _MAX_RECENT:
+                    self._recent.clear()
+                self._recent[numbers], self._misses = found, 0
+                return found
+        return None
 
-
-def learn(kind: Hashable, numbers: Numbers, tensors: Tensors, settle: Settle, plan: Plan, kept: Any) -> None:
-    """After a miss. `plan` and `kept` are what `settle` gave for the call itself."""
-    with caches.lock:
-        if not (family := families.get(kind)):
-            caches.keep(families, kind, _Family(numbers))
+    def learn(self, numbers: Numbers, tensors: Tensors, settle: Settle, plan: Plan, kept: Any) -> None:
+        """After a miss. `plan` and `kept` are what `settle` gave for the call itself."""
+        if not plan.problem:  # an empty tensor, or a call that no kernel could take
             return
-        family.pattern = _merged(family.pattern, numbers)
-        family.misses += 1
-        # A trace costs several plans, so back off where templates do not get used.
-        is_due = family.misses <= _EAGER_TRACES or family.misses.bit_count() == 1
-        if not (is_due and _varies(family.pattern)):
-            return
-        try:
-            template = _traced(family.pattern, numbers, tensors, settle, plan, kept)
-        except (Exception, Untraceable) as error:  # the call has its plan, so this only costs later ones time
-            _logger.debug("%s gets no plan template: %r", plan.op, error, exc_info=True)
-        else:
-            family.templates = template, *family.templates[: _MAX_TEMPLATES - 1]
+        with caches.lock:
+            self._pattern = _merged(self._pattern, numbers)
+            if not _varies(self._pattern):
+                return
+            self._misses += 1
+            # A trace costs several plans, so back off where templates do not get used.
+            if self._misses > _EAGER_TRACES and self._misses.bit_count() > 1:
+                return
+            try:
+                template = _traced(self._pattern, numbers, tensors, settle, plan, kept)
+            except (Exception, Untraceable) as error:  # the call has its plan, so this costs only time
+                _logger.debug("%s gets no plan template: %r", plan.op, error, exc_info=True)
+            else:
+                self._templates = template, *self._templates[: _MAX_TEMPLATES - 1]
 
 
 def _merged(pattern: Any, value: Any) -> Any:
@@ -135,7 +130,7 @@ def _symbolic(trace: Trace, variable: str, pattern: Any, value: Any) -> Any:
         trace.guard(f"type({variable}) is {type(value).__name__}")
         return Symbol(trace, variable, value)
     if not _varies(pattern):
-        trace.guard(f"{variable} == {trace.source_of(value)}")
+        trace.guard(f"{variable} == {trace.constant(value)}")
         return value
     variables = [trace.new_variable() for _ in value]
     trace.emit(f"{listed(variables)}= {variable}")

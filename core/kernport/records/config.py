@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
-from kernport.symbolic.numbers import is_tracing, pinned
+from kernport.symbolic.numbers import pinned
+from kernport.symbolic.trace import is_tracing
 
 # Far past any real size, and still safe in a pruner's floating-point arithmetic.
 _MOST = 2**40

@@ -1,108 +1,55 @@
-"""Numbers that record what is computed from them, and each branch that their value decides."""
+"""Numbers that record what is computed from them, and each branch that their value decides.
+
+An integer is kept as `scale * base + offset`. Planning mostly scales a size and compares it with limits, and
+all of that folds into one range check on the size.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from kernport.symbolic.trace import Trace, Untraceable, is_tracing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_VARIABLE = re.compile(r"\bv\d+\b")
-
-
-class Untraceable(BaseException):
-    """Ends a trace. It is no `Exception`, so that the traced code neither catches it nor gets the blame."""
-
-
-class _Thread(threading.local):
-    is_tracing = False
-
-
-_thread = _Thread()
-
-
-def is_tracing() -> bool:
-    return _thread.is_tracing
-
-
-@contextmanager
-def tracing() -> Iterator[Trace]:
-    outer, _thread.is_tracing = _thread.is_tracing, True
-    try:
-        yield Trace()
-    finally:
-        _thread.is_tracing = outer
-
-
-class Trace:
-    """Straight-line Python in SSA form. A guard returns None, so the rest runs only on the traced path."""
-
-    def __init__(self) -> None:
-        self.constants: dict[str, Any] = {}
-        self._lines: dict[str, str | None] = {}
-        """Each with the variable that it defines, if it may be dropped when nothing reads that."""
-        self._variables: dict[str, str] = {}
-        self._count = 0
-
-    def new_variable(self) -> str:
-        self._count += 1
-        return f"v{self._count}"
-
-    def emit(self, statement: str) -> None:
-        self._lines[statement] = None
-
-    def guard(self, condition: str, holds: bool = True) -> None:
-        self.emit(f"if {'not ' * holds}({condition}): return None")
-
-    def assign(self, expression: str) -> str:
-        """The variable that has the value of a pure expression, which is computed only once."""
-        if expression not in self._variables:
-            variable = self._variables[expression] = self.new_variable()
-            self._lines[f"{variable} = {expression}"] = variable
-        return self._variables[expression]
-
-    def source_of(self, value: Any) -> str:
-        """For a symbol, a tuple that may hold some, or a constant."""
-        if type(value) is Symbol:
-            return value.variable
-        if type(value) in (int, bool, type(None)) or (type(value) is float and math.isfinite(value)):
-            return f"({value!r})"
-        if isinstance(value, tuple) and has_symbol(value):
-            return f"({''.join(f'{self.source_of(item)}, ' for item in value)})"
-        self.constants[f"c{id(value)}"] = value
-        return f"c{id(value)}"
-
-    def body(self) -> list[str]:
-        """Without dead code."""
-        kept, read = list[str](), set[str]()
-        for line, variable in reversed(self._lines.items()):
-            if variable is None or variable in read:
-                kept.append(line)
-                read.update(_VARIABLE.findall(line))
-        return kept[::-1]
-
 
 def _arithmetic(
-    sign: str, compute: Callable[[Any, Any], Any], identity: int | None = None
+    sign: str, compute: Callable[[Any, Any], Any]
 ) -> tuple[Callable[[Symbol, Any], Any], Callable[[Symbol, Any], Any]]:
+    """An operator's method, and its reflected one."""
+
     def apply(trace: Trace, left: Any, right: Any) -> Any:
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
             return NotImplemented
-        if type(right) is int and right == identity and isinstance(left, int):
-            return left
         value = compute(example(left), example(right))
-        return Symbol(trace, trace.assign(f"{trace.source_of(left)} {sign} {trace.source_of(right)}"), value)
+        if (folded := _folded(sign, left, right, value)) is not None:
+            return folded
+        return Symbol(trace, trace.assign(f"{source(trace, left)} {sign} {source(trace, right)}"), value)
 
-    def reflected(self: Symbol, other: Any) -> Any:
-        return apply(self.trace, self, other) if sign in ("+", "*") else apply(self.trace, other, self)
+    return lambda self, other: apply(self.trace, self, other), lambda self, other: apply(
+        self.trace, other, self
+    )
 
-    return lambda self, other: apply(self.trace, self, other), reflected
+
+def _folded(sign: str, left: Any, right: Any, value: Any) -> Any:
+    """The result, if it is an affine form in the operands' one base, or a plain int."""
+    symbols = [operand for operand in (left, right) if type(operand) is Symbol]
+    if any(isinstance(operand, float) for operand in (left, right)) or symbols[0].base != symbols[-1].base:
+        return None
+    (a, b), (c, d) = ((x.scale, x.offset) if type(x) is Symbol else (0, x) for x in (left, right))
+    if sign in ("+", "-"):
+        scale, offset = (a + c, b + d) if sign == "+" else (a - c, b - d)
+    elif sign == "*" and not (a and c):
+        scale, offset = a * d + b * c, b * d
+    elif sign in ("//", "%") and not c and a % d == 0:
+        scale, offset = (a // d, b // d) if sign == "//" else (0, b % d)
+    else:
+        return None
+    return Symbol(symbols[0].trace, symbols[0].base, value, scale, offset) if scale else value
 
 
 def _comparison(sign: str, compare: Callable[[Any, Any], bool]) -> Callable[[Symbol, Any], Any]:
@@ -110,7 +57,17 @@ def _comparison(sign: str, compare: Callable[[Any, Any], bool]) -> Callable[[Sym
         if not isinstance(other, int | float):
             return NotImplemented
         holds = compare(self.value, example(other))
-        self.trace.guard(f"{self.variable} {sign} {self.trace.source_of(other)}", holds)
+        difference = _folded("-", self, other, self.value - example(other))
+        if difference is None:
+            self.trace.guard(f"{source(self.trace, self)} {sign} {source(self.trace, other)}", holds)
+        elif type(difference) is Symbol:
+            # The signs of the difference, next to the example's, for which the answer is the same.
+            alike = [side for side in (-1, 0, 1) if compare(side, 0) == holds]
+            if alike == [-1, 1]:
+                alike = [1 if difference.value > 0 else -1]
+            difference.confine(
+                -math.inf if alike[0] < 0 else alike[0], math.inf if alike[-1] > 0 else alike[-1]
+            )
         return holds
 
     return method
@@ -122,19 +79,30 @@ class Symbol:
     It is no subclass of those, so C code can read it only through a method here, which pins its value.
     """
 
-    __slots__ = ("trace", "value", "variable")
+    __slots__ = ("base", "offset", "scale", "trace", "value")
 
-    def __init__(self, trace: Trace, variable: str, value: Any) -> None:
-        self.trace, self.variable, self.value = trace, variable, value
+    def __init__(self, trace: Trace, base: str, value: Any, scale: int = 1, offset: int = 0) -> None:
+        self.trace, self.base, self.value, self.scale, self.offset = trace, base, value, scale, offset
+
+    def confine(self, least: Any, most: Any) -> None:
+        """Guards that this integer lies between two others, of which either may be infinite."""
+        scale, low, high = self.scale, least - self.offset, most - self.offset
+        if scale < 0:
+            scale, low, high = -scale, -high, -low
+        self.trace.confine(
+            self.base,
+            low if low == -math.inf else -(-low // scale),
+            high if high == math.inf else high // scale,
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)  # for `isinstance`
 
-    __add__, __radd__ = _arithmetic("+", operator.add, 0)
-    __sub__, __rsub__ = _arithmetic("-", operator.sub, 0)
-    __mul__, __rmul__ = _arithmetic("*", operator.mul, 1)
-    __floordiv__, __rfloordiv__ = _arithmetic("//", operator.floordiv, 1)
+    __add__, __radd__ = _arithmetic("+", operator.add)
+    __sub__, __rsub__ = _arithmetic("-", operator.sub)
+    __mul__, __rmul__ = _arithmetic("*", operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic("//", operator.floordiv)
     __truediv__, __rtruediv__ = _arithmetic("/", operator.truediv)
     __mod__, __rmod__ = _arithmetic("%", operator.mod)
     __pow__, __rpow__ = _arithmetic("**", operator.pow)
@@ -146,23 +114,22 @@ class Symbol:
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
-    def __neg__(self) -> Symbol:
-        return Symbol(self.trace, self.trace.assign(f"-{self.variable}"), -self.value)
+    def __neg__(self) -> Any:
+        return self * -1
 
-    def __abs__(self) -> Symbol:
-        return Symbol(self.trace, self.trace.assign(f"abs({self.variable})"), abs(self.value))
+    def __abs__(self) -> Any:
+        return lifted(abs)(self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __bool__(self) -> bool:
-        self.trace.guard(self.variable, bool(self.value))
-        return bool(self.value)
+        return bool(self != 0)
 
     def bit_length(self) -> int:
         """A plain int, so that a trace holds from one power of two to the next."""
         bits: int = self.value.bit_length()
-        self.trace.guard(f"{self.variable}.bit_length() == {bits}")
+        (self if self.value >= 0 else -self).confine(2**bits // 2, 2**bits - 1)
         return bits
 
     def __index__(self) -> int:
@@ -187,6 +154,16 @@ class Symbol:
         raise Untraceable("a cache that is keyed on a symbol would hand symbols to later calls")
 
 
+def source(trace: Trace, value: Any) -> str:
+    """The expression for a symbol, a tuple that may hold some, or a constant."""
+    if type(value) is Symbol:
+        scaled = value.base if value.scale == 1 else trace.assign(f"{value.base} * {value.scale}")
+        return trace.assign(f"{scaled} + {value.offset}") if value.offset else scaled
+    if has_symbol(value):
+        return f"({''.join(f'{source(trace, item)}, ' for item in value)})"
+    return trace.constant(value)
+
+
 def has_symbol(value: Any) -> bool:
     return type(value) is Symbol or (isinstance(value, tuple) and any(map(has_symbol, value)))
 
@@ -201,7 +178,10 @@ def example(value: Any) -> Any:
 def pinned(value: Any) -> Any:
     """The same, and the trace then holds only for this value."""
     if type(value) is Symbol:
-        value.trace.guard(f"{value.variable} == {value.trace.source_of(value.value)}")
+        if type(value.value) is int:
+            value.confine(value.value, value.value)
+        else:
+            value.trace.guard(f"{value.base} == {value.trace.constant(value.value)}")
         return value.value
     return tuple(map(pinned, value)) if has_symbol(value) else value
 
@@ -218,7 +198,7 @@ def guarded(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     def record(trace: Trace, call: str, result: Any) -> Any:
-        trace.guard(f"{call} == {trace.source_of(result)}")
+        trace.guard(f"{call} == {trace.constant(result)}")
         return result
 
     return _as_one_step(function, record)
@@ -226,15 +206,18 @@ def guarded(function: Callable[P, R]) -> Callable[P, R]:
 
 def _as_one_step(function: Callable[P, R], record: Callable[[Trace, str, R], R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        trace = _trace_of((*args, *kwargs.values())) if _thread.is_tracing else None
+        trace = _trace_of((*args, *kwargs.values())) if is_tracing() else None
         if trace is None:
             return function(*args, **kwargs)
         try:
             result = function(*map(example, args), **{name: example(value) for name, value in kwargs.items()})
         except Exception as error:  # no guard would cover the caller's handler
             raise Untraceable(repr(error)) from error
-        given = [*map(trace.source_of, args), *(f"{k}={trace.source_of(v)}" for k, v in kwargs.items())]
-        return record(trace, f"{trace.source_of(function)}({', '.join(given)})", result)
+        given = [
+            *(source(trace, value) for value in args),
+            *(f"{k}={source(trace, v)}" for k, v in kwargs.items()),
+        ]
+        return record(trace, f"{trace.constant(function)}({', '.join(given)})", result)
 
     return call
 

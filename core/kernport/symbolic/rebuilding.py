@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from kernport.symbolic.numbers import Symbol, Trace, Untraceable
+from kernport.symbolic.numbers import Symbol, source
 from kernport.symbolic.tensors import Shape
+from kernport.symbolic.trace import Trace, Untraceable
 
 
 def rebuild(trace: Trace, traced: Any, concrete: Any, immutable: tuple[type, ...]) -> str:
@@ -98,7 +99,7 @@ class _Emitter:
     def emit(self, value: Any) -> str:
         trace, key = self._trace, id(value)
         if type(value) is Symbol or key not in self._rebuilt:
-            return trace.source_of(value)
+            return source(trace, value)
         if key in self._unfinished:
             raise Untraceable("the plan holds a cycle")
         if key not in self._variables:
@@ -110,12 +111,12 @@ class _Emitter:
         return self._variables[key]
 
     def _expression(self, value: Any, variable: str) -> str:
-        kind, constant, parts = type(value), self._trace.source_of, parts_of(value) or []
+        kind, constant, parts = type(value), self._trace.constant, parts_of(value) or []
         if kind is CellType and parts and id(parts[0]) in self._unfinished:
             self._unfinished[id(parts[0])].append(variable)
             return f"{constant(CellType)}()"
         sources = list(map(self.emit, parts))
-        listed = "".join(f"{source}, " for source in sources)
+        listed = "".join(f"{part}, " for part in sources)
         if kind is tuple:
             return f"({listed})"
         if kind in (list, set, Shape):
@@ -132,7 +133,7 @@ class _Emitter:
             return f"{constant(kind)}({constant(value.__func__)}, {listed})"
         keys = list(value if kind is dict else value.keywords if kind is partial else vars(value))
         positional, named = sources[: len(sources) - len(keys)], sources[len(sources) - len(keys) :]
-        items = ", ".join(f"{constant(key)}: {source}" for key, source in zip(keys, named, strict=True))
+        items = ", ".join(f"{constant(key)}: {part}" for key, part in zip(keys, named, strict=True))
         if kind is partial:
             return f"{constant(kind)}({', '.join(positional)}, **{{{items}}})"
         return f"{{{items}}}" if kind is dict else f"{constant(_record)}({constant(kind)}, {{{items}}})"

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from kernport.symbolic.numbers import Untraceable
+from kernport.symbolic.trace import Untraceable
 
 # All calls that share a trace agree in these.
 _STATIC = frozenset({

@@ -85,13 +85,18 @@ class CudaRuntime(Runtime):
 
     def allocator(self, layout: TensorInfo, device: torch.device) -> Callable[[], torch.Tensor]:
         """Inductor's allocation skips the dispatcher, at half the cost, but knows only the current device."""
-        ordinary = super().allocator(layout, device)
         direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         if direct is None:
-            return ordinary
+            return super().allocator(layout, device)
         current_device, index = self.current_device, device.index
         shape, strides, dtype = layout.shape, layout.strides, layout.dtype
-        return lambda: direct(shape, strides, dtype) if current_device() == index else ordinary()
+
+        def allocate() -> torch.Tensor:
+            if current_device() == index:
+                return direct(shape, strides, dtype)  # type: ignore[no-any-return]
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        return allocate
 
     def compile_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
