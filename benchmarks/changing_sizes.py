@@ -1,6 +1,6 @@
 """The host's cost of a call whose count of tokens, or whose learning rate, differs at every step.
 
-    python benchmarks/changing_sizes.py [--steps 2000] [--alone] [--json]
+    python benchmarks/changing_sizes.py [--steps 1000] [--alone] [--json]
 
 It needs an accelerator, and prints microseconds a call.
 """
@@ -113,7 +113,9 @@ def measure(
     steps(make, [values[0]] * BATCH, batch)
     compiled: list[object] = []
     triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["key"])
-    changing, repeated = steps(make, values[1:], batch), steps(make, [values[0]] * len(values), batch)
+    changing = steps(make, values[1:], batch)
+    # Kernport has forgotten these values by now, but a library such as cuBLAS remembers its own plans.
+    again, repeated = steps(make, values[1:], batch), steps(make, [values[0]] * len(values), batch)
     for stage, times in changing.items():
         if times:
             yield {
@@ -121,13 +123,14 @@ def measure(
                 "repeated": statistics.median(repeated[stage]),
                 "changing": statistics.median(times),
                 "changing, mean": statistics.mean(times),
+                "second pass": statistics.median(again[stage]),
                 "compiles": len(compiled),
             }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--alone", action="store_true", help="wait for the device before each call")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
