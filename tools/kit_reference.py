@@ -77,7 +77,7 @@ def _declaration(node: ast.stmt) -> str:
         returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
         lines.append(_header(f"def {node.name}", _parameters(node), returns))
     else:
-        lines = [ast.unparse(node)]
+        lines = [ast.unparse(node).replace("'", '"')]  # as ruff formats it
     return "\n".join(["```python", *lines, "```"])
 
 

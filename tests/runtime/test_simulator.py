@@ -26,7 +26,7 @@ def install_kernel(install, fault, config="Config()"):
     ("config", "limits", "message"),
     [
         ("Config(num_warps=32)", {}, "2048 threads are over chip's limit of 1024"),
-        ("Config(num_warps=3)", {}, "no power of two"),
+        ("Config(num_warps=3)", {}, "not a power of two"),
         ("Config(meta={'BYTES': 65537})", {}, "65537 on-chip bytes"),
         ("Config(options={'maxnreg': 64})", {}, "no launch option maxnreg"),
         ("Config()", {"max_grid": (4, 1, 1)}, r"grid \(5,\) is over"),

@@ -23,10 +23,11 @@ shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., Any]], 
 
 
 def find(key: Key) -> Settled | None:
+    """It raises `TypeError` for an option that cannot be hashed."""
     kind, numbers = key
-    if (family := families.get(kind)) is None:
-        return None
-    return plans.get((family, numbers)) or family.instantiate(numbers)
+    family = families.get(kind)
+    found = plans.get((family, numbers))
+    return family.instantiate(numbers) if found is None and family else found
 
 
 def keep(key: Key, settled: Settled) -> Family:

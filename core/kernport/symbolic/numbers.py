@@ -30,9 +30,7 @@ def _arithmetic(
             return folded
         return Symbol(trace, trace.assign(f"{source(trace, left)} {sign} {source(trace, right)}"), value)
 
-    return lambda self, other: apply(self.trace, self, other), lambda self, other: apply(
-        self.trace, other, self
-    )
+    return (lambda x, other: apply(x.trace, x, other)), (lambda x, other: apply(x.trace, other, x))
 
 
 def _folded(sign: str, left: Any, right: Any, value: Any) -> Any:
