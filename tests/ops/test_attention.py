@@ -166,6 +166,14 @@ def test_gradient_of_a_broadcast_half_precision_mask_is_rounded_once(device, sha
     assert_close(gradients[0].double(), gradients[1], rtol=2**-8, atol=1e-5)
 
 
+@pytest.mark.parametrize("queries", [1, 8])
+def test_few_queries_keep_their_accuracy_where_one_of_many_keys_dominates(device, queries):
+    key = torch.randn(1, 300, 64).to(device, torch.float16)
+    mask = (torch.rand(1, queries, 300) > 0.25) | torch.eye(queries, 300, dtype=torch.bool)
+    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels lose that accuracy too
+        assert compare_with_pytorch(OP, (key[:, :queries].clone(), key, key.clone(), mask.to(device))) == []
+
+
 def test_gradients_of_few_keys_are_split_over_many_queries(device):
     assert (
         compare_with_pytorch(OP, (*inputs(device, (1, 4, 160, 16), (1, 1, 5, 16)), {"enable_gqa": True}))

@@ -26,6 +26,7 @@ from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _MIN_ROWS_PER_SPLIT = 256
 _FEW_KEYS = 128
+_FEW_QUERIES = 16
 _COMBINED_SPLITS = 16
 _PROGRAMS_PER_CORE = 2
 
@@ -227,21 +228,26 @@ class TiledBackward(Attention):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         sizes, (block_m, block_n) = launch.sizes, self.tile(launch, config)
-        q, dy = self._sources(launch, block_m, "q", "dy")
+        # With few queries, delta's rounding errors do not average out in dK, so the dQ launch refines it.
+        # The registers for that come from a tile no taller than the padded queries.
+        has_few_queries = sizes["queries"] <= _FEW_QUERIES
+        dq_config = config.with_meta(BLOCK_M=min(block_m, block_n)) if has_few_queries else config
+        q, dy = self._sources(launch, dq_config.meta["BLOCK_M"], "q", "dy")
         *_, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
         n_steps = ceil_div(sizes["queries"], block_n)
         layout = TensorInfo.dense(
             [sizes["batch"] * sizes["heads"], N_ROW_STATS.value, n_steps, block_n], torch.float32
         )
         scalars = {**attention_arguments(launch), "BLOCK_N": block_n, "n_padded": n_steps * block_n}
-        grid, tiles = attention_grid(launch, config, 1, n_steps * block_n, sizes["keys"] / sizes["group"])
+        grid, tiles = attention_grid(launch, dq_config, 1, n_steps * block_n, sizes["keys"] / sizes["group"])
         bounds, find_bounds = bind_mask_bounds(launch, config, bind, holds_keys=False)
         k, v = self._sources(launch, block_n, "k", "v")
         tensors = [dy, q, k, v, mask, bounds, y, stats, layout, dq, dmask]
         # Few keys make refining cheap and a dominant key likely. Users of fp32 want accuracy.
         n_seen = min(sizes["keys"], sizes["queries"]) if launch.scalars["CAUSAL"] else sizes["keys"]
         scalars["REFINES"] = n_seen <= _FEW_KEYS or launch.tensor("q").dtype == torch.float32
-        run_dq = bind(attention_backward_dq, grid, tensors, **scalars, **tiles)
+        own = {"REFINES": scalars["REFINES"] or has_few_queries, "BLOCK_M": dq_config.meta["BLOCK_M"]}
+        run_dq = bind(attention_backward_dq, grid, tensors, **scalars | own, **tiles)
         allocate = bind.allocator(layout)
         run_dkdv = self._bind_dkdv(launch, config, bind, layout, scalars) if dk or dv else None
 
