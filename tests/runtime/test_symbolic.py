@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import itemgetter
 
 import pytest
 import torch
@@ -103,6 +104,12 @@ def test_closures_records_and_containers_are_built_around_the_new_value():
         return run
 
     assert traced(prepare, 10)(41)() == prepare(41)() == ([40, 41], {"rows": 41}, 42)
+
+
+def test_symbol_inside_a_c_object_is_replaced_or_ends_the_trace():
+    assert traced(lambda n: itemgetter(slice(1, n), n), 2)(3)("abcd") == ("bc", "d")
+    with pytest.raises(Untraceable):
+        traced(lambda n: {"rows": n}.get, 2)
 
 
 def test_state_that_a_runner_keeps_is_its_own():

@@ -4,7 +4,6 @@ import random
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 from types import FunctionType, SimpleNamespace
 
 import pytest
@@ -96,7 +95,7 @@ def assert_alike(ours, theirs, seen):
         return
     seen.add((id(ours), id(theirs)))
     assert type(ours) is type(theirs)
-    if isinstance(ours, Runtime | Schedule | kernport.Kernel | itemgetter):  # made anew for each plan
+    if isinstance(ours, Runtime | Schedule | kernport.Kernel):  # made anew for each plan
         assert getattr(ours, "name", None) == getattr(theirs, "name", None)
     elif (parts := parts_of(ours)) is None:
         assert ours == theirs

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from operator import itemgetter
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -37,8 +35,8 @@ _MAX_TEMPLATES = 32
 _MAX_RECENT = 32
 _EAGER_TRACES = 4
 _IMMUTABLE = (
-    int, float, complex, str, range, type(None), type, itemgetter, BuiltinFunctionType, torch.device,
-    torch.dtype, Config, DeviceProfile, Kernel, Runtime, Schedule, Scope, Stage, Tuning,
+    int, float, complex, str, range, type(None), type, torch.device, torch.dtype,
+    Config, DeviceProfile, Kernel, Runtime, Schedule, Scope, Stage, Tuning,
 )  # fmt: skip
 _VARIES = object()
 _logger = logging.getLogger("kernport")

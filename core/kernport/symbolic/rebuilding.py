@@ -8,7 +8,8 @@ import dis
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType
+from operator import itemgetter
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -46,6 +47,10 @@ def parts_of(value: Any) -> list[Any] | None:
         return [value.func, *value.args, *value.keywords.values()]
     if kind is MethodType:
         return [value.__self__]
+    if kind is BuiltinFunctionType:  # a method such as `sizes.get` would hide the symbols in its object
+        return [] if isinstance(value.__self__, ModuleType | None) else None
+    if kind in (itemgetter, slice):
+        return list(value.__reduce__()[1])
     if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         return list(vars(value).values())
     return None
@@ -127,7 +132,7 @@ class _Emitter:
             defaults, *cells = sources
             code, namespace = constant(value.__code__), constant(value.__globals__)
             return f"{constant(kind)}({code}, {namespace}, None, {defaults}, ({', '.join([*cells, ''])}))"
-        if kind is CellType:
+        if kind in (CellType, itemgetter, slice):
             return f"{constant(kind)}({listed})"
         if kind is MethodType:
             return f"{constant(kind)}({constant(value.__func__)}, {listed})"

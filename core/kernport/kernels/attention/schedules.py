@@ -229,9 +229,10 @@ class TiledBackward(Attention):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         sizes, (block_m, block_n) = launch.sizes, self.tile(launch, config)
         # With few queries, delta's rounding errors do not average out in dK, so the dQ launch refines it.
-        # The registers for that come from a tile no taller than the padded queries.
+        # Where operands pass through registers, that would spill, unless the tile sheds its padding rows.
         has_few_queries = sizes["queries"] <= _FEW_QUERIES
-        dq_config = config.with_meta(BLOCK_M=min(block_m, block_n)) if has_few_queries else config
+        sheds_rows = has_few_queries and not launch.profile.dots_read_shared
+        dq_config = config.with_meta(BLOCK_M=min(block_m, block_n)) if sheds_rows else config
         q, dy = self._sources(launch, dq_config.meta["BLOCK_M"], "q", "dy")
         *_, mask, y, stats, dq, dk, dv, dmask = launch.tensors.values()
         n_steps = ceil_div(sizes["queries"], block_n)
