@@ -72,6 +72,7 @@ def test_bound_of_a_lone_causal_query_excuses_only_float32_rounding(monkeypatch,
     options = {"is_causal": True, "scale": None, "enable_gqa": True}
     call, operator = (make(16, 1, 24), make(8, 301, 24), make(8, 301, 24), options), find_operator(op)
     monkeypatch.setattr("kernport.kernels.attention.schedules._FEW_KEYS", 0)
+    monkeypatch.setattr("kernport.kernels.attention.schedules._FEW_QUERIES", 0)
 
     def leaks(function, /, **named):
         return function(**named) + 1e-4 * (named["query"] - named["query"].detach())
