@@ -13,6 +13,7 @@ from kernport.backends import caches
 from kernport.backends.scope import current_token
 from kernport.decorator.declaration import NOT_GIVEN, Declaration, GridRule, declare
 from kernport.decorator.planning import settle
+from kernport.launch.binding import integer_kind
 from kernport.launch.codegen import listed, unrolled
 from kernport.planning import plan_cache
 from kernport.planning.plan import Plan
@@ -115,7 +116,7 @@ def _launch_function(declaration: Declaration) -> Callable[..., Plan]:
 def _kind(value: Any) -> object:
     """All that Triton specializes on, and a tensor's size to within a factor of two."""
     if type(value) is int:
-        return value == 1, value & 15 == 0, -(2**31) <= value < 2**31, value >= 2**63
+        return integer_kind(value)
     if isinstance(value, torch.Tensor):
         size = value.untyped_storage().nbytes().bit_length()
         return type(value), value.dtype, value.device, value.data_ptr() & 15 == 0, size

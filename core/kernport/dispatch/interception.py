@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
@@ -49,6 +49,14 @@ def has_subclass(tensors: Tensors) -> bool:
         and type(tensor).__name__ != "AsyncCollectiveTensor"
         for tensor in tensors
     )
+
+
+def wants_gradient(*tensors: Any) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
 
 
 def is_eager(tensors: Tensors) -> bool:

@@ -28,6 +28,7 @@ from kernport.dispatch.interception import (
     is_strict,
     is_watched,
     needs_reference,
+    wants_gradient,
 )
 from kernport.dispatch.schemas import TensorArguments
 from kernport.dispatch.sealing import sealed
@@ -127,7 +128,7 @@ class Operator(Generic[P, R]):
     def _public_run(self, token: str, tensors: Tensors, options: Options, settled: Settled) -> Run:
         """The forward stage's run, with autograd and with the results that the caller gets."""
         spec, visible, present, run = self.spec, self._visible, self.spec.present, settled.run
-        has_backward = spec.is_differentiable and _wants_gradient(tensors)
+        has_backward = spec.is_differentiable and wants_gradient(*tensors)
         may_fall_back = has_backward and spec.falls_back_whole
         # The reference and the registered op both bring their own backward.
         if has_backward and (settled.has_kernel or not may_fall_back):
@@ -246,13 +247,6 @@ class Operator(Generic[P, R]):
         needs_grad, others = self._tensor_arguments.split(ctx.needs_input_grad)
         backward = self._backward if self.spec.backward else self._by_formula
         return (*self._tensor_arguments.grouped(backward(ctx, needs_grad, upstream)), *[None] * len(others))
-
-
-def _wants_gradient(tensors: Tensors) -> bool:
-    for tensor in tensors:  # a generator would cost twice as much
-        if tensor is not None and tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:

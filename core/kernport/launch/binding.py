@@ -122,8 +122,12 @@ def _with_one_binary(binding: Binding) -> Binding:
 
 def integer_kind(value: int, *, specialized: bool = True) -> tuple[bool, ...]:
     """Integer arguments that agree in this share a binary."""
-    width = -(2**31) <= value < 2**31, value >= 2**63
-    return (*width, value == 1, value % 16 == 0) if specialized else width
+    return (
+        -(2**31) <= value < 2**31,
+        value >= 2**63,
+        specialized and value == 1,
+        specialized and value % 16 == 0,
+    )
 
 
 def is_constexpr(parameter: inspect.Parameter) -> bool:

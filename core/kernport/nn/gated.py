@@ -17,7 +17,7 @@ from kernport.nn.inspection import is_plain_linear
 from kernport.ops import geglu, swiglu
 from kernport.specs.catalog import built_in
 from kernport.specs.common import as_matrix
-from kernport.specs.linear_losses.heads import autocast_head
+from kernport.specs.precision import lowered
 
 OPS = {"silu": "swiglu", "gelu_tanh": "geglu", "gelu": "geglu"}
 """The op for each activation."""
@@ -55,7 +55,7 @@ def project_gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Tenso
     if torch.is_grad_enabled() and as_in_forward(
         down, is_eager((gate, up)) and is_plain_linear(down) and down.weight.requires_grad
     ):
-        weight, bias = autocast_head(down.weight, down.bias)
+        weight, bias = lowered(down.weight, down.bias)
         if gate.dtype == up.dtype == weight.dtype:
             rows: Tensor = _project(gate, up, weight, bias, activation)
             # A view made inside the function could not be changed in place.

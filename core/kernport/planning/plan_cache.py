@@ -16,8 +16,8 @@ class Settled(NamedTuple):
 
 
 families: dict[Hashable, Family] = caches.new_cache()
-plans: dict[Hashable, Settled] = caches.new_cache()
-"""Those that selection made, by family and numbers."""
+plans: dict[Hashable, Any] = caches.new_cache()
+"""What selection made: an op's `Settled` by family and numbers, or a decorated kernel's launch function."""
 shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., Any]], ...]] = caches.new_cache()
 """For a call's options, a few plans, each behind a check of the tensors."""
 
@@ -26,7 +26,7 @@ def find(key: Key) -> Settled | None:
     """It raises `TypeError` for an option that cannot be hashed."""
     kind, numbers = key
     family = families.get(kind)
-    found = plans.get((family, numbers))
+    found: Settled | None = plans.get((family, numbers))
     return family.instantiate(numbers) if found is None and family else found
 
 

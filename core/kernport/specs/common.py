@@ -8,7 +8,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from kernport.backends.device_runtime import runtime_of
 from kernport.backends.runtime import builds_gpu_kernels
-from kernport.dispatch.interception import constant_while_tracing
+from kernport.dispatch.interception import constant_while_tracing, wants_gradient
 from kernport.records import FLOAT_DTYPES, TensorInfo
 
 NOT_FLOATING = "an input is not a floating-point tensor"
@@ -46,14 +46,6 @@ def loss_dtype(input: torch.Tensor, other: torch.Tensor) -> torch.dtype:
     """Autocast gives every loss in float32, on the CPU too."""
     dtype = torch.promote_types(input.dtype, other.dtype)
     return torch.promote_types(dtype, torch.float32) if is_autocast(input) else dtype
-
-
-def wants_gradient(*tensors: Any) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if getattr(tensor, "requires_grad", False):
-                return True
-    return False
 
 
 def as_constant(name: str, value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     FLOAT_DTYPES,
     AtenOp,
@@ -24,7 +25,7 @@ from kernport.records import (
 from kernport.records.untimed import library_by_default
 from kernport.specs.attention import formulas, problems, samples, strides
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, is_floating, wants_gradient
+from kernport.specs.common import NOT_FLOATING, is_floating
 from kernport.specs.precision import allows_tf32, lowered
 from kernport.specs.walks import IRREGULAR, Staged
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     AtenOp,
     Backward,
@@ -36,7 +37,6 @@ from kernport.specs.common import (
     as_constant,
     dense_like,
     is_floating,
-    wants_gradient,
     widened,
 )
 from kernport.specs.walks import IRREGULAR, Staged, has_plain_strides, refused

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     AtenOp,
     Backward,
@@ -32,7 +33,6 @@ from kernport.specs.common import (
     dense_like,
     is_autocast,
     is_floating,
-    wants_gradient,
     widened,
 )
 from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, if_plain, refused

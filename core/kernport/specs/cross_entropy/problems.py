@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import Options, TensorInfo, Tensors
-from kernport.specs.common import as_constant, is_floating, wants_gradient
+from kernport.specs.common import as_constant, is_floating
 from kernport.specs.validity import VALID, is_invalid
 from kernport.symbolic.numbers import as_float
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     AtenOp,
     Backward,
@@ -28,7 +29,6 @@ from kernport.specs.common import (
     is_floating,
     loss_dtype,
     settled,
-    wants_gradient,
 )
 from kernport.specs.cross_entropy import samples
 from kernport.specs.cross_entropy.formulas import (

@@ -8,20 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, Tensors, kernel_family
 from kernport.specs.catalog import define
-from kernport.specs.common import (
-    NOT_FLOATING,
-    as_matrix,
-    check_result_dtype,
-    is_floating,
-    loss_dtype,
-    wants_gradient,
-)
+from kernport.specs.common import NOT_FLOATING, as_matrix, check_result_dtype, is_floating, loss_dtype
 from kernport.specs.cross_entropy import formulas, problems
 from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA, split_settings
 from kernport.specs.linear_losses import heads, samples
 from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, EarlyGradients, Head
+from kernport.specs.precision import lowered
 
 _NAME = "linear_cross_entropy"
 _TENSORS_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight"
@@ -108,7 +103,7 @@ def _arguments(
         return "the linear weight has further dims of classes"
     if input.dim() == 1 and target.shape == (1,):
         target = target[0]
-    head = heads.autocast_head(input, linear_weight, linear_bias)
+    head = lowered(input, linear_weight, linear_bias)
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
     early = (

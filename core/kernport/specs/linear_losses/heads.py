@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import Problem, TensorInfo, Tensors
 from kernport.specs.common import (
     NOTHING_KEPT,
@@ -25,7 +26,6 @@ from kernport.specs.common import (
     check_floating,
     dense_like,
     is_autocast,
-    wants_gradient,
     widened,
 )
 from kernport.specs.rows import STATISTICS, flat
@@ -57,11 +57,6 @@ class EarlyGradients(NamedTuple):
 
 
 NO_EARLY_GRADIENTS = EarlyGradients()
-
-
-def autocast_head(*tensors: Any) -> Tensors:
-    """Casts the tensors as autocast casts the arguments of `linear`."""
-    return tuple(t.to(_autocast_dtype(t)) if is_autocast(t) else t for t in tensors)
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     Backward,
     Benchmark,
@@ -32,15 +33,7 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
-from kernport.specs.common import (
-    NOT_FLOATING,
-    another_like,
-    as_constant,
-    is_floating,
-    loss_dtype,
-    wants_gradient,
-    widened,
-)
+from kernport.specs.common import NOT_FLOATING, another_like, as_constant, is_floating, loss_dtype, widened
 from kernport.specs.divergences.jensen_shannon import (
     check_jsd_settings,
     count_labeled,
@@ -49,6 +42,7 @@ from kernport.specs.divergences.jensen_shannon import (
 )
 from kernport.specs.linear_losses import heads, samples
 from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, EarlyGradients, Head
+from kernport.specs.precision import lowered
 
 _TENSORS_SCHEMA = "Tensor input, Tensor weight, Tensor teacher_input, Tensor teacher_weight, Tensor? labels"
 _SETTINGS_SCHEMA = "float beta, int ignore_index, float temperature"
@@ -124,7 +118,7 @@ def _arguments(
         return NOT_FLOATING
     beta, temperature = as_constant("beta", beta), as_constant("temperature", temperature)
     ignore_index = operator.index(ignore_index)
-    x, w, *teacher = heads.autocast_head(student_input, student_weight, teacher_input, teacher_weight)
+    x, w, *teacher = lowered(student_input, student_weight, teacher_input, teacher_weight)
     early = heads.NOT_EARLY if low_memory or wants_gradient(*teacher) else heads.choose_early(x, w, None)
     dtype, keeps = loss_dtype(student_input, student_input), wants_gradient(x, w, *teacher)
     return (x, w, *teacher, labels), (float(beta), ignore_index, float(temperature), dtype, keeps, early)

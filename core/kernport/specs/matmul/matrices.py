@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     AtenOp,
     Benchmark,
@@ -23,7 +24,7 @@ from kernport.records import (
 )
 from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, another_like, has_gpu_kernels, is_floating, wants_gradient
+from kernport.specs.common import NOT_FLOATING, another_like, has_gpu_kernels, is_floating
 from kernport.specs.indexing.shapes import kron
 from kernport.specs.matmul import samples
 from kernport.specs.matmul.problems import TILED, matmul_problem, matmul_work, problem_of

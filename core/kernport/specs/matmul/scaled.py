@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     FLOAT8_DTYPES,
     FLOAT_DTYPES,
@@ -17,7 +18,7 @@ from kernport.records import (
 )
 from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, has_gpu_kernels, is_floating, wants_gradient, widened
+from kernport.specs.common import NOT_FLOATING, has_gpu_kernels, is_floating, widened
 from kernport.specs.matmul import samples
 from kernport.specs.matmul.problems import TILED, matmul_problem, matmul_work
 from kernport.specs.walks import Staged, by_position

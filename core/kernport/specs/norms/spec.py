@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch._prims_common import suggest_memory_format
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     AtenOp,
     Backward,
@@ -42,7 +43,6 @@ from kernport.specs.common import (
     dense_like,
     is_autocast,
     is_floating,
-    wants_gradient,
     widened,
 )
 from kernport.specs.norms import samples

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import FLOAT_DTYPES, AtenOp, OpSpec, Tensors
 from kernport.specs.catalog import define
-from kernport.specs.common import is_autocast, wants_gradient, widened
+from kernport.specs.common import is_autocast, widened
 from kernport.specs.reductions import samples
 from kernport.specs.reductions.extremes import split_among_ties
 from kernport.specs.reductions.stages import (

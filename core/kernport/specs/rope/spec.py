@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import (
     Backward,
     Benchmark,
@@ -26,7 +27,6 @@ from kernport.specs.common import (
     check_same_shape,
     is_floating,
     settled,
-    wants_gradient,
 )
 from kernport.specs.rope import samples
 
