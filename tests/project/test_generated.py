@@ -104,6 +104,11 @@ def unstable_names(paths):
     return used - stable
 
 
+def test_scan_finds_the_names_that_plugins_and_examples_use():
+    sources = [*ROOT.glob("plugins/*/kernport_*/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    assert len({name for path in sources for name in names_used(path)}) > 100
+
+
 def test_examples_and_the_template_use_only_stable_names():
     template = (ROOT / "core/kernport/cli/template/package").glob("*.py.in")
     assert unstable_names([*ROOT.glob("examples/**/*.py"), *template]) == {"kernport.ops.squared_relu"}
