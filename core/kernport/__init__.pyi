@@ -44,6 +44,7 @@ from .records import Formula as Formula
 from .records import Grid as Grid
 from .records import Kernel as Kernel
 from .records import Launch as Launch
+from .records import Lowering as Lowering
 from .records import MemoryModel as MemoryModel
 from .records import OpSpec as OpSpec
 from .records import Problem as Problem

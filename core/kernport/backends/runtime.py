@@ -39,6 +39,9 @@ class Runtime:
     That halves the host cost of a call. Otherwise launches go through `kernel[grid](...)`.
     """
 
+    has_operator_library = True
+    """Whether the vendor's torch computes ATen's ops. If it only allocates and copies, `enable()` does."""
+
     def __init__(self, profile: DeviceProfile) -> None:
         self.profile = profile
 

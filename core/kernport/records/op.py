@@ -114,6 +114,17 @@ class AtenOp:
     so. If not, ATen keeps the call, unless it has no kernel."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Lowering:
+    """One of ATen's ops in terms of this op. `enable()` uses it only where there is no operator library."""
+
+    name: str
+    """With its overload, such as "cat" or "sort.stable". Its in-place and `out=` forms follow from it."""
+    call: Callable[..., Any]
+    """From ATen's arguments, without trailing defaults, to its results. `NotImplemented` declines the call.
+    It runs below autograd and autocast."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OpSpec(Generic[P, R]):
     """Drives dispatch, autograd, the registry, conformance and benchmarks. No backend can change it."""
@@ -148,6 +159,7 @@ class OpSpec(Generic[P, R]):
     kernels: Sequence[Kernel] = ()
     """The portable kernels, best first."""
     aten: Sequence[AtenOp] = ()
+    lowerings: Sequence[Lowering] = ()
     samples: Sequence[Sample] = ()
     error_samples: Sequence[ErrorSample] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
