@@ -30,6 +30,7 @@ CALLS = {
     "argmin": lambda ops, x, index: ops.argmin(x),
     "batch_norm": lambda ops, x, index: ops.batch_norm(x, None, None, x[0], x[1], True),
     "bmm": lambda ops, x, index: ops.bmm(images(x)[0], images(x)[0].mT),
+    "cat": lambda ops, x, index: ops.cat([x, 2 * x[:, :3]], -1),
     "conj_physical": lambda ops, x, index: torch.view_as_real(ops.conj_physical(torch.complex(x, 2 * x))),
     "conv2d": lambda ops, x, index: ops.conv2d(images(x), x[:2].view(2, 1, 4, 2), x[2, :2], 1, 1, 1, 2),
     "count_nonzero": lambda ops, x, index: ops.count_nonzero(x > 0, 1),

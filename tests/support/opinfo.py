@@ -43,6 +43,7 @@ _FUNCTIONAL = (
 NAMES = {
     **{op: op for op in _SAME_NAME.split()},
     **{op: f"nn.functional.{op}" for op in _FUNCTIONAL.split()},
+    **{op: op for op in ("cat",)},
     "max": "max",
     "min": "min",
     "vector_norm": "linalg.vector_norm",

@@ -64,6 +64,11 @@ class Walk:
     def fits(self) -> bool:
         return max(len(self.rows), len(self.cols)) <= MAX_AXES
 
+    @property
+    def has_contiguous_rows(self) -> bool:
+        """In every operand."""
+        return len(self.cols) <= 1 and all(step == 1 for axis in self.cols for step in axis.strides.values())
+
     def moves_in(self, operand: str) -> bool:
         """Whether any step leads to another element of it."""
         return any(axis.strides[operand] for axis in (*self.rows, *self.cols))

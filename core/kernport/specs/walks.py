@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
+from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 from torch.utils._pytree import tree_leaves
 
 from kernport.dispatch.interception import is_eager
@@ -98,6 +98,12 @@ def by_position(*names: str) -> Callable[..., dict[str, Any] | None]:
 def has_plain_strides(tensor: Tensor) -> bool:
     """Contiguous even along dims of size 1, from whose strides PyTorch infers a memory format."""
     return tensor.stride() == make_contiguous_strides_for(tensor.shape)
+
+
+def suggested_order(tensor: Tensor) -> list[int]:
+    """The dims, outermost in memory first, of a result that ATen gives this tensor's memory format."""
+    dims = list(range(tensor.dim()))
+    return dims if suggest_memory_format(tensor) == torch.contiguous_format else [0, *dims[2:], 1]
 
 
 def if_plain(*names: str) -> Callable[[dict[str, Any]], bool]:

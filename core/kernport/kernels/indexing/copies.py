@@ -129,7 +129,7 @@ class Conjugate(WalkSchedule):
 
 
 class Pieces(WalkSchedule):
-    """Copies each input to its own region of the output. Later ones overwrite earlier ones."""
+    """Copies each input to a region of the output, one per launch. Later ones overwrite earlier ones."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         *pieces, y = map(launch.tensor, launch.tensors)

@@ -39,6 +39,24 @@ VSTACK = [
     ),
 ]
 VSTACK_ERRORS = [error("another width", lambda make: ([make(2, 8), make(2, 7)],))]
+CAT = [
+    sample("odd lengths", lambda make: ([make(5), shifted(make, 2100), make(1)],)),
+    sample(
+        "halves of transposed heads",
+        lambda make: ((make(2, 3, 5, 16), make(2, 5, 3, 32).transpose(1, 2)[..., :16]), -1),
+        upstream="strided",
+    ),
+    sample("a middle dim, mixed strides", lambda make: ([make(2, 3, 7), make(2, 7, 4).mT, make(2, 1, 7)], 1)),
+    sample("channels last", lambda make: ([make(2, 3, 4, c).movedim(-1, 1) for c in (8, 2, 6)], 1)),
+    sample("promoted", lambda make: ([integers(make, torch.int8, 3, 2), make(3, 8), make(3, 1) > 0], 1)),
+    sample("empty pieces", lambda make: ([make(0), make(3, 2), make(3, 0)], -1)),
+]
+CAT_ERRORS = [
+    error("another height", lambda make: ([make(2, 8), make(3, 8)], 1)),
+    error("another rank", lambda make: ([make(2, 8), make(8)],)),
+    error("a scalar", lambda make: ([make(2), make()],)),
+    error("dim out of range", lambda make: ([make(2, 8)], 2)),
+]
 KRON = [
     sample("matrices", lambda make: (make(3, 5), make(6, 4).t())),
     sample("three dims", lambda make: (make(2, 3, 2), make(3, 2, 3))),

@@ -1,9 +1,7 @@
-"""select_scatter, vstack, kron and conj_physical."""
+"""select_scatter, kron and conj_physical."""
 
 import math
 from collections.abc import Sequence
-from functools import reduce
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -27,6 +25,7 @@ from kernport.records import (
 from kernport.specs.catalog import define
 from kernport.specs.common import another_like
 from kernport.specs.indexing import shape_samples as samples
+from kernport.specs.indexing.pieces import Shapes, pieces_problem
 from kernport.specs.indexing.problems import broadcast_zeros
 from kernport.specs.reductions.sums import sum as sum_over
 from kernport.specs.rows import wrap_dim
@@ -54,11 +53,6 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     return torch.select_scatter(input, src, dim, index)
 
 
-def _vstack(tensors: Sequence[Tensor]) -> Tensor:
-    """The tensors one below the other, as `torch.vstack`. A vector is one row."""
-    return torch.vstack(tensors)  # type: ignore[arg-type]
-
-
 def _kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product, as `torch.kron`, for any strides."""
     return torch.kron(*(_row_major(x) if isinstance(x, Tensor) else x for x in (input, other)))
@@ -78,11 +72,6 @@ def _select_scatter_arguments(input: Tensor, src: Tensor, dim: int, index: int) 
     int_dim, int_index = as_integer(dim), as_integer(index)
     is_regular = isinstance(input, Tensor) and isinstance(src, Tensor) and int_dim is not None
     return ((input, src), (int_dim, int_index)) if is_regular and int_index is not None else IRREGULAR
-
-
-def _all_tensors(tensors: Any) -> Staged:
-    is_regular = isinstance(tensors, (list, tuple)) and all(isinstance(tensor, Tensor) for tensor in tensors)
-    return (tuple(tensors), ()) if is_regular and tensors else IRREGULAR
 
 
 def _kron_arguments(input: Tensor, other: Tensor) -> Staged:
@@ -113,42 +102,12 @@ def _describe_select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -
     ):
         return refused(_select_scatter, input, src, dim, index)
     y = TensorInfo.dense(shape, input.dtype)
-    regions = [(shape, y.strides), (src.shape, y.strides[:dim] + y.strides[dim + 1 :])]
-    return _pieces_problem((input, src), y, regions, [0, index % shape[dim] * y.strides[dim]])
+    shapes, regions = (shape, src.shape), (y.strides, y.strides[:dim] + y.strides[dim + 1 :])
 
+    def find_walks(strides: Shapes) -> list[Walk]:
+        return [Walk.over(axes_of(shapes[at], x=strides[at], y=regions[at])) for at in (0, 1)]
 
-def _as_rows(shape: Sequence[int]) -> tuple[int, ...]:
-    return (*[1] * (2 - len(shape)), *shape)
-
-
-def _describe_vstack(*tensors: Tensor) -> Problem | str:
-    shapes = [_as_rows(tensor.shape) for tensor in tensors]
-    if any(shape[1:] != shapes[0][1:] for shape in shapes):
-        return refused(_vstack, tensors)
-    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    y = TensorInfo.dense([sum(shape[0] for shape in shapes), *shapes[0][1:]], dtype)
-    starts = [0, *accumulate(tensor.numel() for tensor in tensors[:-1])]
-    return _pieces_problem(tensors, y, [(shape, y.strides) for shape in shapes], starts)
-
-
-def _pieces_problem(
-    pieces: Sequence[Tensor], y: TensorInfo, regions: Sequence[Any], starts: Sequence[int]
-) -> Problem | str:
-    """A region is a piece's shape, and the output's strides along its dims."""
-    inputs = {f"x{number}": piece for number, piece in enumerate(pieces)}
-
-    def scalars(layouts: Layouts) -> dict[str, Any]:
-        walks = tuple(
-            Walk.over(axes_of(shape, x=broadcast_strides(layouts, name, shape), y=strides))
-            for name, (shape, strides) in zip(inputs, regions, strict=True)
-        )
-        return {
-            "walk": max(walks, key=lambda walk: walk.n_rows * walk.width),
-            "pieces": walks,
-            "starts": starts,
-        }
-
-    return walk_problem(inputs, {"y": y}, scalars)
+    return pieces_problem((input, src), y, shapes, [0, index % shape[dim] * y.strides[dim]], find_walks)
 
 
 def _interleaved(first: Sequence[int], second: Sequence[int], filler: int = 1) -> list[int]:
@@ -180,12 +139,6 @@ def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim:
     if not needs_input:
         return None, dsrc
     return call(select_scatter, upstream, broadcast_zeros(upstream, dsrc.shape), dim, index), dsrc
-
-
-def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, bool]) -> Tensors:
-    parts = upstream.split([_as_rows(shape)[0] for shape, _ in pieces])
-    pairs = zip(parts, pieces, strict=True)
-    return tuple([(part if is_complex else part.real).reshape(shape) for part, (shape, is_complex) in pairs])
 
 
 def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tensor) -> Tensors:
@@ -239,38 +192,6 @@ select_scatter = define(
         benchmarks=[Benchmark(shape=SQUARE)],
         traffic=lambda input, *_: (2 * input.nbytes,) * 2,
         example=lambda tensor, dim: (tensor, another_like(tensor.select(dim, 0)), dim, 0),
-    )
-)
-vstack = define(
-    OpSpec(
-        name="vstack",
-        reference=_vstack,
-        arguments=_all_tensors,
-        forward=Stage(
-            schema="(Tensor[] tensors) -> Tensor",
-            reference=lambda *tensors: torch.vstack(tensors).contiguous(),
-            describe=_describe_vstack,
-        ),
-        formula=Formula(
-            save=lambda tensors, *_: ((), tuple([(tensor.shape, tensor.is_complex()) for tensor in tensors])),
-            gradients=_vstack_gradients,
-        ),
-        kernels=kernel_family(
-            "vstack", stages="forward", dtypes=REAL_DTYPES, pieces="kernport.kernels.indexing.copies:Pieces"
-        ),
-        aten=[
-            AtenOp(
-                name="vstack",
-                arguments=by_position("tensors"),
-                same_strides=if_plain("tensors"),
-                work=lambda tensors: (tensors[0].device, min(map(Tensor.numel, tensors))),
-            )
-        ],
-        samples=samples.VSTACK,
-        error_samples=samples.VSTACK_ERRORS,
-        benchmarks=[Benchmark(shape=(4096, 8192))],
-        traffic=lambda tensors: (2 * sum(tensor.nbytes for tensor in tensors), 0),
-        example=lambda tensor, dim: ([tensor, another_like(tensor)],),
     )
 )
 kron = define(
