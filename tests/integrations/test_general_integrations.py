@@ -17,7 +17,7 @@ def ran(plans):
     return {plan.op for plan in plans if plan.kernel}
 
 
-@pytest.mark.parametrize("op", sorted(CALLS.keys() - {"moe_sum"}))
+@pytest.mark.parametrize("op", [op for op in sorted(CALLS) if kernport.get_op(op).spec.aten])
 def test_enable_sends_unchanged_torch_code_to_the_kernel(device, op):
     call, inputs = partial(CALLS[op], TORCH), arguments(device)
     expected = with_gradient(call, *inputs)

@@ -392,3 +392,14 @@ def test_randperm_is_a_permutation_in_any_integer_dtype(chip, data):
     with kernport.simulate(chip), kernport.strict():
         order = ops.randperm(n, dtype=dtype, device=DEVICE)
     assert (order.dtype, sorted(order.tolist())) == (dtype, list(range(n)))
+
+
+@drawn
+def test_cat_matches_pytorch(chip, data):
+    shape = data.draw(shapes(1, 5, may_be_empty=False, most=400))
+    dim, pieces = data.draw(one_dim(shape)), []
+    piece_dtypes = st.sampled_from(data.draw(st.lists(real_dtypes, min_size=1, max_size=2)))
+    for length in data.draw(st.lists(st.sampled_from([2, 1, 16, 5, 0, None]), min_size=1, max_size=5)):
+        shape[dim] = length
+        pieces.append(data.draw(tensors([0] if length is None else shape, data.draw(piece_dtypes))))
+    check(chip, data, "cat", pieces, dim)

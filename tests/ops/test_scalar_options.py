@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import kernport
 from kernport import nn
@@ -33,7 +34,7 @@ def small_call(spec, name):
     """The smallest sample with something to compute, and of those one that has the option."""
     make = tensor_maker(torch.float32, "cpu")
     calls = [spec.by_name(sample.arguments(make)) for sample in spec.samples]
-    sizes = [next(iter(named.values())) for named in calls]
+    sizes = [tree_leaves(next(iter(named.values())))[0] for named in calls]
     _, _, at = min(
         (calls[at].get(name) is None, first.numel() if torch.is_tensor(first) else first, at)
         for at, first in enumerate(sizes)

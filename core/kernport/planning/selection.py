@@ -51,7 +51,8 @@ def select(
     """Unless it `may_time` candidates, it reads only the layout of `tensors`, so meta tensors can serve."""
     problem = stage.describe(*tensors, *options)
     plan = Plan(op=spec.name, backward=stage is spec.backward)
-    if any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
+    takes_empty = isinstance(problem, Problem) and problem.takes_empty
+    if not takes_empty and any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
         return replace(plan, reason=_EMPTY)
     if isinstance(problem, str):
         return replace(plan, reason=problem)

@@ -47,6 +47,8 @@ class Problem:
     """The outputs that are written over an input, and that input."""
     accumulators: Collection[str] = ()
     """The tensors that are float32 whatever the op's dtype, so that a kernel need not list that for them."""
+    takes_empty: bool = False
+    """Whether it gets a kernel even if an input is empty. Otherwise such a call goes to the reference."""
     verify: Callable[[Tensors, Tensors], None] | None = None
     """Gets the inputs and outputs after each launch, and fails for bad values, such as a stray label."""
     counted: Callable[[int], TensorInfo] | None = None

@@ -160,7 +160,8 @@ class Concatenation(WalkSchedule):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         regions = zip(launch.scalars["pieces"], launch.scalars["starts"], strict=True)
         pieces = [_Piece(at, launch.tensor(f"x{at}"), *region) for at, region in enumerate(regions)]
-        copies = [_bind_group(launch, config, bind, group) for group in _groups(launch, pieces)]
+        groups = _groups(launch, [piece for piece in pieces if 0 not in piece.layout.shape])
+        copies = [_bind_group(launch, config, bind, group) for group in groups]
 
         def run(*tensors: Any) -> None:
             for copy in copies:

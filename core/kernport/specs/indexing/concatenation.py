@@ -62,8 +62,8 @@ def _is_skipped(shape: Sequence[int]) -> bool:
     return len(shape) == 1 and shape[0] == 0
 
 
-def _cat_result(tensors: Sequence[Tensor], dim: int) -> tuple[TensorInfo, int, list[int]]:
-    """The result's layout, the wrapped `dim`, and the order of the dims in memory."""
+def _describe_cat(*arguments: Any) -> Problem | str:
+    *tensors, dim = arguments
     for number, tensor in enumerate(tensors):
         if not tensor.dim():
             raise RuntimeError(f"zero-dimensional tensor (at position {number}) cannot be concatenated")
@@ -84,28 +84,10 @@ def _cat_result(tensors: Sequence[Tensor], dim: int) -> tuple[TensorInfo, int, l
     order = suggested_order(tensors[0])
     if any(suggested_order(tensor) != order for tensor in tensors[1:]):
         order = list(range(len(first)))
-    joined = [*first[:dim], sum(shape[dim] for shape in shapes.values()), *first[dim + 1 :]]
-    return TensorInfo.dense(joined, _promoted(tensors), order), dim, order
-
-
-def _describe_cat(*arguments: Any) -> Problem | str:
-    *tensors, dim = arguments
-    layout = _cat_result(tensors, dim)
-    if any(tensor.numel() == 0 for tensor in tensors):
-        return "a tensor is empty"
-    return concatenation_problem(tensors, [tensor.shape for tensor in tensors], *layout)
-
-
-def _lower_cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Empty pieces get no kernel, but they count for the checks, the dtype and the layout."""
-    filled = [tensor for tensor in tensors if tensor.numel()]
-    if len(filled) == len(tensors):
-        return cat(tensors, dim)
-    layout = _cat_result(tensors, dim)[0]
-    if not filled:
-        return layout.empty(tensors[0].device)
-    result = cat([tensor.to(layout.dtype) for tensor in filled], dim)
-    return result if result.stride() == layout.strides else layout.empty(result.device).copy_(result)
+    lengths = [0 if _is_skipped(tensor.shape) else tensor.shape[dim] for tensor in tensors]
+    *regions, joined = ((*first[:dim], length, *first[dim + 1 :]) for length in (*lengths, sum(lengths)))
+    y = TensorInfo.dense(joined, _promoted(tensors), order)
+    return concatenation_problem(tensors, regions, y, dim, order)
 
 
 def _as_rows(shape: Sequence[int]) -> tuple[int, ...]:
@@ -151,7 +133,7 @@ cat = define(
         ),
         formula=Formula(save=_save_shapes, gradients=_cat_gradients),
         kernels=kernel_family("cat", stages="forward", dtypes=REAL_DTYPES, pieces=_SCHEDULE),
-        lowerings=[Lowering(name="cat", call=_lower_cat)],
+        lowerings=[Lowering(name="cat", call=lambda tensors, dim=0: cat(tensors, dim))],
         samples=samples.CAT,
         error_samples=samples.CAT_ERRORS,
         benchmarks=[

@@ -28,7 +28,7 @@ def pieces_problem(
         largest = max(walks, key=lambda walk: walk.n_rows * walk.width)
         return {"walk": largest, "pieces": walks, "starts": starts}
 
-    return walk_problem(inputs, {"y": y}, scalars)
+    return walk_problem(inputs, {"y": y}, scalars, takes_empty=0 not in y.shape)
 
 
 def concatenation_problem(
