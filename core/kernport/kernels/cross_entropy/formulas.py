@@ -8,24 +8,14 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
+from kernport.kernels.elementary import tanh
 from kernport.kernels.partial_sums import INVALID_LABEL
 from kernport.kernels.softmaxes.formulas import PADDING
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero, where 1 - exp(-2 x) cancels, it is five terms of Lambert's continued fraction."""
-    square, decay = x * x, tl.exp2(tl.abs(x) * -2.8853900817779268)
-    is_small = square < 0.36
-    numerator = tl.where(
-        is_small, x * (945.0 + square * (105.0 + square)), tl.where(x < 0, decay - 1.0, 1.0 - decay)
-    )
-    return numerator / tl.where(is_small, 945.0 + square * (420.0 + square * 15.0), 1.0 + decay)
-
-
-@triton.jit
 def _softcap(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    return softcap * _tanh(x * (1.0 / softcap))
+    return softcap * tanh(x * (1.0 / softcap))
 
 
 @triton.jit

@@ -1,0 +1,62 @@
+"""The elementary functions against float64, over the whole range of float32."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kernport.kernels import elementary
+from kernport.simulator.interpreter import interpret
+from layouts import HAS_GPU
+from ulps import operands, ulp_errors
+
+BINARY = {"atan2", "copysign", "fmod", "hypot", "power"}
+IN_TORCH = {"power": "pow", "rint": "round"}
+ULPS = dict.fromkeys(elementary.__all__, 4) | {"erfc": 6, "power": 5}
+ULPS |= dict.fromkeys(["copysign", "fmod", "rint", "signbit", "trunc"], 0)
+
+
+@triton.jit
+def _apply(x_ptr, y_ptr, out_ptr, n, FUNCTION: tl.constexpr, BINARY: tl.constexpr, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, y = tl.load(x_ptr + offsets, offsets < n), tl.load(y_ptr + offsets, offsets < n)
+    result = FUNCTION(x, y) if BINARY else FUNCTION(x)
+    tl.store(out_ptr + offsets, result.to(tl.float32), offsets < n)
+
+
+def evaluate(name, *inputs):
+    inputs = [x.to("cuda" if HAS_GPU else "cpu") for x in inputs]
+    out, block = torch.empty_like(inputs[0]), 512 if HAS_GPU else 2**16
+    arguments = inputs[0], inputs[-1], out, len(out), getattr(elementary, name), name in BINARY, block
+    grid = triton.cdiv(len(out), block), 1, 1
+    _apply[grid](*arguments) if HAS_GPU else interpret(_apply, grid, arguments)
+    return out.cpu()
+
+
+def worst_error(name, count):
+    inputs = operands(1 + (name in BINARY), count)
+    exact = getattr(torch, IN_TORCH.get(name, name))(*(x.double() for x in inputs)).double()
+    actual = evaluate(name, *inputs)
+    error, at = ulp_errors(actual, exact).max(0)
+    return error.item(), f"{name}{[x[at].item() for x in inputs]} is {exact[at]}, not {actual[at]}"
+
+
+@pytest.mark.parametrize("name", elementary.__all__)
+def test_function_is_within_a_few_ulp_and_has_the_special_values_of_c99(name):
+    error, where = worst_error(name, 2**21 if HAS_GPU else 2**15)
+    assert error <= ULPS[name], where
+
+
+@pytest.mark.parametrize(("name", "x"), [("exp", 0), ("cosh", 0), ("erfc", 0), ("tanh", 20)])
+def test_result_is_exactly_one_where_it_should_be(name, x):
+    assert evaluate(name, torch.tensor([float(x)])).item() == 1
+
+
+def test_whole_powers_of_small_integers_are_exact():
+    x, y = torch.cartesian_prod(torch.arange(-12.0, 13), torch.arange(7.0)).T.contiguous()
+    assert torch.equal(evaluate("power", x, y), (x.long() ** y.long()).float())
+
+
+def test_log10_of_a_power_of_ten_is_an_integer():
+    exponents = torch.arange(-37, 39)
+    assert torch.equal(evaluate("log10", (10 ** exponents.double()).float()), exponents.float())
