@@ -16,7 +16,8 @@ Function = Callable[..., Any]
 OURS = "kernport"
 
 # These have less host overhead than their wrappers in `torch.nn.functional`.
-_BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax")
+# The references of sort and topk do more than PyTorch does, to settle the order of ties.
+_BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax", "sort", "topk")
 # FlagGems has a function for each of an op's overloads.
 _GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
 _GEMS_COMPOSITES = ("conv2d", "instance_norm", "scaled_dot_product_attention", "weight_norm")

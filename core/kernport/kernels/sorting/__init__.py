@@ -1,0 +1,1 @@
+"""sort and topk: a bitonic network within a tile, and merge-path merges across tiles."""

@@ -1,0 +1,192 @@
+"""The host side of sort and topk."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from kernport.kernels.rows import count_rows, elements_that_fit, limited_grid, row_arguments, tile_grid
+from kernport.kernels.sorting.passes import chunk_minima, merge_runs, sort_tiles
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.tuning import powers_of_two
+from kernport.tuning.sizes import ceil_div, next_power_of_two
+
+_PROBES = 16
+_SHORT_COLUMNS = 2**16
+"""As many as a 32-bit word can tell apart."""
+_WORDS = {torch.int32: tl.int32, torch.int64: tl.int64}
+
+
+class Merged(Schedule):
+    """A merge sort. A row that fits a tile is read once and written once.
+
+    A longer one takes log2(width / BLOCK) more passes, each of which reads and writes a word per element.
+    """
+
+    config_keys = powers_of_two("BLOCK")
+
+    def configs(self, launch: Launch) -> list[Config]:
+        one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": launch.memory_model.grid_cap})
+        width = next_power_of_two(launch.sizes["width"])
+        wanted = max(width, 1024) if width <= 4096 else 1024
+        return [one.with_meta(BLOCK=elements_that_fit(launch, one, wanted))]
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        rows = ceil_div(count_rows(launch), launch.profile.cores)
+        return {"BLOCK": rows * next_power_of_two(launch.sizes["width"])}
+
+    def inner_axis(self, launch: Launch) -> str | None:
+        return "BLOCK"
+
+    def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
+        return _tile(launch, config, launch.sizes["width"])
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        elements, itemsize = config.meta["BLOCK"], launch.tensor("x").dtype.itemsize
+        return launch.memory_model.footprint(
+            held=(12 if _is_paired(launch) else 8) * elements,
+            live=4 * elements,
+            intermediates=192 * elements,
+            loaded=itemsize * elements,
+            stored=(itemsize + 8) * elements,
+        )
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        sort = _bind_sort(launch, config, bind)
+        return lambda x, values, indices: sort(x, None, values, indices)
+
+
+class Filtered(Merged):
+    """topk of few among many. The best k elements lie in the k chunks whose own best elements are best.
+
+    One pass reads the input for those. Then two small sorts, each of about sqrt(k * width) elements a row,
+    pick the k chunks and the k elements among them.
+    """
+
+    def cannot(self, launch: Launch) -> str | None:
+        width, k = launch.sizes["width"], launch.sizes["k"]
+        return "a filter would drop too little" if width <= 256 or width < 16 * k else None
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        x, (groups, rows, width, k) = launch.tensor("x"), launch.sizes.values()
+        block_rows, block_n = self.tile(launch, config)
+        chunk = min(1 << ((width // k).bit_length() // 2), block_n)
+        n_chunks, n_blocks = ceil_div(width, chunk), ceil_div(width, block_n)
+        key = {4: torch.int32, 8: torch.int64}.get(x.dtype.itemsize, torch.int16)
+        minima = TensorInfo.dense([groups, rows, n_chunks], key)
+        chunks = TensorInfo.dense([groups, rows, k], torch.int64)
+
+        grid, loop = tile_grid(launch, config, block_rows, n_blocks)
+        find_minima = bind(
+            chunk_minima, grid, [x, minima], **row_arguments(launch), **loop,
+            n_blocks=n_blocks, n_chunks=n_chunks, flip=_flip(launch),
+            BLOCK_ROWS=block_rows, BLOCK_N=block_n, CHUNK=chunk,
+        )  # fmt: skip
+        of_minima = replace(
+            launch,
+            sizes={**launch.sizes, "width": n_chunks},
+            tensors={"x": minima, "values": None, "indices": chunks},
+            scalars={"descending": False},
+        )
+        pick_chunks = _bind_sort(of_minima, config, bind)
+        pick_elements = _bind_sort(launch, config, bind, chunks, chunk)
+        new_minima, new_chunks = bind.allocator(minima), bind.allocator(chunks)
+
+        def run(x: Any, values: Any, indices: Any) -> None:
+            minima, chunks = new_minima(), new_chunks()
+            find_minima(x, minima)
+            pick_chunks(minima, None, None, chunks)
+            pick_elements(x, chunks, values, indices)
+
+        return run
+
+
+def _flip(launch: Launch) -> int:
+    return -1 if launch.scalars["descending"] else 0
+
+
+def _is_paired(launch: Launch) -> bool:
+    return launch.tensor("x").dtype.itemsize == 8 or launch.sizes["width"] >= 2**30
+
+
+def _tile(launch: Launch, config: Config, length: int) -> tuple[int, int]:
+    block = config.meta["BLOCK"]
+    block_n = min(block, next_power_of_two(length))
+    if launch.sizes["groups"] == 1 and launch.memory_model.has_threads:  # a new batch size compiles nothing
+        return block // block_n, block_n
+    return min(block // block_n, next_power_of_two(launch.sizes["rows"])), block_n
+
+
+def _bind_sort(
+    launch: Launch, config: Config, bind: Bind, chunks: TensorInfo | None = None, chunk: int = 1
+) -> Runner:
+    """The runner takes `x, chunks, values, indices`. With `chunks`, it sorts only the columns in those."""
+    x, values, indices = launch.tensor("x"), launch.tensors["values"], launch.tensor("indices")
+    width, k, n_rows = x.shape[2], indices.shape[2], count_rows(launch)
+    length = k * chunk if chunks else width
+    block_rows, block_n = _tile(launch, config, length)
+    n_blocks = ceil_div(length, block_n)
+    padded_width, kept = n_blocks * block_n, ceil_div(k, block_n) * block_n
+    is_paired = _is_paired(launch)
+    is_large = launch.needs_int64 or n_rows * padded_width >= 2**30
+    column = torch.int64 if is_large else torch.int32
+
+    def scratch(run: int) -> list[TensorInfo | None]:
+        """The words of runs of this length, and their columns if those lie apart."""
+        span = width if chunks else run
+        word = (
+            torch.int32 if x.dtype.itemsize <= 2 and span <= _SHORT_COLUMNS and not is_paired else torch.int64
+        )
+        shape = [n_rows, padded_width]
+        return [TensorInfo.dense(shape, word), TensorInfo.dense(shape, column) if is_paired else None]
+
+    arguments = row_arguments(launch) | {
+        **dict(zip(("y_group_stride", "y_row_stride", "y_col_stride"), indices.strides, strict=True)),
+        "k": k,
+        "n_chunks": k,
+        "flip": _flip(launch),
+        "LEVELS": block_n.bit_length() - 1,
+        "PAIRED": is_paired,
+        "ANY_MASKS": launch.profile.any_masks,
+        "INDEX": _WORDS[column],
+    }
+
+    def bind_pass(function: Any, tiles: Any, sources: Any, run: int, **scalars: Any) -> Any:
+        (grid, loop), layouts = tiles, scratch(run)
+        targets = [*layouts, None, None] if run < padded_width else [None, None, values, indices]
+        word = _WORDS[layouts[0].dtype]
+        launcher = bind(function, grid, [x, *sources, *targets], **arguments, **loop, **scalars, WORD=word)
+        return launcher, [info and bind.allocator(info) for info in targets[:2]]
+
+    tiles = tile_grid(launch, config, block_rows, n_blocks)
+    passes = [
+        bind_pass(sort_tiles, tiles, [chunks], block_n, n_blocks=n_blocks, BLOCK_ROWS=block_rows, CHUNK=chunk)
+    ]
+    run = block_n
+    while run < padded_width:
+        per_pair = min(2 * run, kept) // block_n
+        per_row = padded_width // (2 * run) * per_pair + min(padded_width % (2 * run), kept) // block_n
+        first_step = 1
+        while first_step * _PROBES < min(run, kept):
+            first_step *= _PROBES
+        passes.append(
+            bind_pass(
+                merge_runs, limited_grid(launch, config, n_rows * per_row), scratch(run), 2 * run,
+                n_blocks=per_row, padded_width=padded_width, run_length=run, kept=kept,
+                tiles_per_pair=per_pair, first_step=first_step, PROBES=_PROBES,
+            )
+        )  # fmt: skip
+        run *= 2
+    *inner, (last, _) = passes
+
+    def sort(x: Any, chunks: Any, values: Any, indices: Any) -> None:
+        sources = [chunks]
+        for launcher, allocators in inner:
+            targets = [allocate and allocate() for allocate in allocators]
+            launcher(x, *sources, *targets, None, None)
+            sources = targets
+        last(x, *sources, None, None, values, indices)
+
+    return sort
