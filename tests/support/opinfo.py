@@ -34,6 +34,7 @@ ONLY_FOR = {torch.complex64: "conj_physical", torch.float8_e4m3fn: "scaled_mm"}
 _SAME_NAME = (
     "all amax any argmax argmin conj_physical count_nonzero gather index_add index_put index_select kron "
     "log_softmax masked_fill masked_select mean nonzero prod scatter select_scatter softmax sum triu "
+    "sort topk "
     "var_mean vstack addmm bmm mm mv"
 )
 _FUNCTIONAL = (
