@@ -44,9 +44,9 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     result = (1.0 + expm1_near_zero(rest * LN2)) * from_bits((first + 127) << 23)
     result *= from_bits((k.to(tl.int32) - first + 127) << 23)
     result = tl.where((size == 1.0) | (y == 0.0), 1.0, tl.where(y == 1.0, size, result))
-    whole = trunc(y) == y
-    result = tl.where(whole & (trunc(0.5 * y) != 0.5 * y), copysign(result, x), result)
-    return tl.where((x < 0.0) & (size < float("inf")) & ~whole, float("nan"), result)
+    odd = (trunc(y) == y) & (trunc(0.5 * y) != 0.5 * y)
+    result = tl.where(odd, copysign(result, x), result)
+    return tl.where((x < 0.0) & (size < float("inf")) & (trunc(y) != y), float("nan"), result)
 
 
 @triton.jit
