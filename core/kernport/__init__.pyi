@@ -12,6 +12,7 @@ from .errors import BrokenBackendError as BrokenBackendError
 from .errors import KernelError as KernelError
 from .errors import KernportError as KernportError
 from .errors import LaunchLimitError as LaunchLimitError
+from .errors import MissingOpError as MissingOpError
 from .errors import NameClashError as NameClashError
 from .errors import NoKernelError as NoKernelError
 from .errors import PluginWarning as PluginWarning

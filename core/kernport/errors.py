@@ -24,6 +24,18 @@ class NoKernelError(KernportError, RuntimeError):
     """Under `strict()`, a call would have gone to the reference."""
 
 
+class MissingOpError(KernportError, NotImplementedError):
+    """On a device that has no operator library, nothing serves a call of one of PyTorch's ops."""
+
+    op = ""
+    """Such as "aten::histc"."""
+    caller: str | None = None
+    """The op whose decomposition or kernel needs it, if it was not called directly."""
+
+    def __str__(self) -> str:
+        return (f"{self.caller} needs {self.op}, and " if self.caller else "") + super().__str__()
+
+
 class KernelError(KernportError, RuntimeError):
     """A kernel failed to load, compile or run."""
 

@@ -48,7 +48,12 @@ class Ownership:
 
     def _for_this_device(self, kernel: Kernel) -> Kernel:
         verdict = kernel.library_is_faster
-        if isinstance(verdict, Untimed) and not _has_library(self.runtime().dispatch_key, verdict.aten):
+        if not (verdict or kernel.seldom_faster):
+            return kernel
+        runtime = self.runtime()
+        if not runtime.has_operator_library or (
+            isinstance(verdict, Untimed) and not _has_library(runtime.dispatch_key, verdict.aten)
+        ):
             return replace(kernel, library_is_faster=None, seldom_faster=False)
         return kernel
 

@@ -76,7 +76,7 @@ def is_intercepted() -> bool:
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
-        or forward_ad._current_level >= 0
+        or (forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
     )
 
 

@@ -12,9 +12,11 @@ from kernport.backends import scope as scopes
 from kernport.backends.discovery import present_devices
 from kernport.backends.ownership import find_server
 from kernport.errors import KernportError
+from kernport.integrations.bare import bare_keys, serve
 from kernport.integrations.overrides import has_original, register
 from kernport.records import AtenOp, Kernel, OpSpec
 from kernport.records.untimed import Untimed
+from kernport.specs import catalog
 from kernport.specs.catalog import find_operator, operators
 
 
@@ -55,6 +57,8 @@ def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str 
 
     As a context manager, it lasts until the block ends. An inner call adds its `ops` to the outer ones, and
     removes those in `exclude`. Random ops stay PyTorch's unless `ops` names them.
+
+    On a device that has no operator library it serves every call, with all ops but those in `exclude`.
     """
     if not hasattr(torch.library, "get_kernel"):
         raise KernportError(f"enable() needs torch 2.9 or newer, and this is {torch.__version__}")
@@ -62,7 +66,8 @@ def enable(ops: Iterable[str] | str | None = None, exclude: Iterable[str] | str 
     # A random op changes its own result, and every later draw.
     by_default = frozenset(name for name, spec in in_aten.items() if not spec.is_random)
     chosen = by_default if ops is None else _op_names(ops)
-    if others := sorted(chosen - in_aten.keys()):
+    lowered = {name for name in chosen if find_operator(name).spec.lowerings} if bare_keys() else set()
+    if others := sorted(chosen - in_aten.keys() - lowered):
         raise ValueError(
             f"ATen has no op that {others[0]} stands for; call kernport.ops.{others[0]}, "
             f"or choose from {', '.join(sorted(in_aten))}"
@@ -89,6 +94,14 @@ def _enabled_ops() -> frozenset[str]:
     return ops
 
 
+def _serve_bare_devices() -> None:
+    with _lock:
+        excluded: frozenset[str] = frozenset()
+        for enabled in _stack:
+            excluded = ((excluded - enabled._ops) if enabled._are_named else frozenset()) | enabled._excluded
+        serve([each for name, each in operators().items() if name not in excluded] if _stack else None)
+
+
 def _update_stack(stack: list[Enabled]) -> None:
     before = _stack.copy()
     try:
@@ -107,6 +120,7 @@ def _set_stack(stack: list[Enabled]) -> None:
     ops = _enabled_ops()
     for entry in [entry for entry in _libraries if entry.op not in ops]:
         _libraries.pop(entry)._destroy()
+    _serve_bare_devices()
 
 
 def _register_for_scope() -> None:
@@ -129,6 +143,8 @@ def _needed_overrides(spec: OpSpec[..., Any], scope: scopes.Scope) -> Iterator[t
     """Each ATen overload to override, with its dispatch key."""
     for device in present_devices():
         ownership = find_server(spec.name, device, scope)
+        if ownership and not (ownership.simulated or ownership.runtime().has_operator_library):
+            continue
         if ownership and (kernels := ownership.forward_kernels(spec.name)):
             key = "CPU" if ownership.simulated else ownership.runtime().dispatch_key
             may_run = scope.strict or any(map(_may_run, kernels))
@@ -143,3 +159,4 @@ def _may_run(kernel: Kernel) -> bool:
 
 
 scopes.watchers.append(_register_for_scope)
+catalog.watchers.append(_serve_bare_devices)

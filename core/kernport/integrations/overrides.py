@@ -123,7 +123,7 @@ def _takes(
     operator: Operator[..., Any], policy: _Policy, named: dict[str, Any], fallback: AtenOp | None
 ) -> bool:
     """Whether Kernport takes the call. `fallback` is the ATen op, if ATen has a kernel for it."""
-    if not is_eager(_tensors_among(named.values())) or _may_be_replayed():
+    if not is_eager(tensors_among(named.values())) or _may_be_replayed():
         return False
     if fallback and fallback.same_strides and not fallback.same_strides(named):
         return False
@@ -138,10 +138,10 @@ def _takes(
 
 
 def _is_recorded(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_among(args))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_among(args))
 
 
-def _tensors_among(values: Iterable[Any]) -> tuple[Tensor, ...]:
+def tensors_among(values: Iterable[Any]) -> tuple[Tensor, ...]:
     items = (item for value in values for item in (value if type(value) is list else [value]))
     return tuple(item for item in items if isinstance(item, Tensor))
 

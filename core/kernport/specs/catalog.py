@@ -19,6 +19,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 built_in: dict[str, Operator[..., Any]] = {}
+watchers: list[Callable[[], None]] = []
+"""Whoever adds an op after the core's and the plugins' have loaded calls each of these."""
 
 
 def define(spec: OpSpec[P, R]) -> Callable[P, R]:

@@ -1,0 +1,75 @@
+"""The ops that are no kernel's work and that PyTorch does not decompose: views, and reads by the host."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernport.integrations.bare.forms import Call
+from kernport.integrations.bare.overloads import find_overload
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_METADATA_OPS = (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"),
+)
+
+DEVICE_OPS = frozenset({
+    *_METADATA_OPS, "empty.memory_format", "empty_strided", "empty_like", "empty_permuted", "new_empty",
+    "new_empty_strided", "resize_", "_unsafe_view", "_copy_from", "_local_scalar_dense", "record_stream",
+})  # fmt: skip
+"""Allocation, views and reads."""
+
+
+def _on_metadata(name: str, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's kernel, which touches no data."""
+    op = find_overload(name)
+    assert op
+    return op.redispatch(_CPU, *args, **kwargs)
+
+
+def _set_storage(self: Tensor, source: torch.UntypedStorage) -> Tensor:
+    return self.set_(source, 0, (source.nbytes() // self.itemsize,), (1,))
+
+
+def _set_tensor(self: Tensor, source: Tensor) -> Tensor:
+    return self.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+
+
+def _equal(self: Tensor, other: Tensor) -> bool:
+    return self.shape == other.shape and bool((self == other).all())
+
+
+def _assert(self: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
+    if not self:
+        raise RuntimeError(message)
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    for gradient in gradients:
+        found_inf.masked_fill_(~gradient.isfinite().all(), 1.0)
+        gradient.mul_(inv_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, steps: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    overflowed, grown = found_inf.reshape(()) != 0, scale * growth
+    is_due = steps + 1 == interval
+    kept = torch.where(is_due & grown.isfinite(), grown, scale)
+    steps.copy_((steps + 1).masked_fill(is_due | overflowed, 0))
+    return scale.copy_(torch.where(overflowed, scale * backoff, kept))
+
+
+BASICS: dict[str, Call] = {
+    **{name: partial(_on_metadata, name) for name in _METADATA_OPS},
+    "set_.source_Storage": _set_storage,
+    "set_.source_Tensor": _set_tensor,
+    "set_": lambda self: _set_tensor(self, self.new_empty(0)),
+    "_local_scalar_dense": lambda self: self.cpu().item(),
+    "equal": _equal,
+    "_assert_async": _assert,
+    "_assert_async.msg": _assert,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_amp_update_scale_": _update_scale,
+}

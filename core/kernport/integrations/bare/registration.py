@@ -1,0 +1,150 @@
+"""Keeps the dispatcher's kernels for each bare device in step with the enabled ops."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, _tensor_str
+from torch._C import DispatchKeySet, _dispatch_has_backend_fallback, _parse_dispatch_key
+from torch._ops import OpOverload
+from torch.library import Library, fallthrough_kernel
+
+from kernport.backends.device_runtime import runtime_of
+from kernport.backends.discovery import present_devices
+from kernport.backends.runtime import builds_gpu_kernels
+from kernport.dispatch.operator import Operator
+from kernport.integrations.bare.autocast import autocast_kernels
+from kernport.integrations.bare.composites import above_lowering, composite_kernel
+from kernport.integrations.bare.copies import copy_route
+from kernport.integrations.bare.forms import Call
+from kernport.integrations.bare.leaves import leaf_kernel
+from kernport.integrations.bare.overloads import has_composite_kernel, has_kernel_for, is_composite
+from kernport.integrations.bare.routes import Routes, kernel_routes
+
+_COPY = torch.ops.aten.copy_.default
+_format_values = _tensor_str._tensor_str
+
+
+class _Server:
+    """The registrations on one device type's dispatch keys."""
+
+    def __init__(self, key: str, device_type: str) -> None:
+        self.device_type, self._key, self._keyset = device_type, key, DispatchKeySet(_parse_dispatch_key(key))
+        self._has_own_fallback = _dispatch_has_backend_fallback(_parse_dispatch_key(key))
+        self._registered: dict[OpOverload, tuple[Any, Library]] = {}
+        self._fallbacks, self._rules = Library("_", "IMPL"), Library("aten", "IMPL")
+
+    def open(self) -> None:
+        if not self._has_own_fallback:
+            self._fallbacks.fallback(lambda op, *args, **kwargs: _fallback(op)(*args, **kwargs), self._key)
+        autocast = _parse_dispatch_key(f"Autocast{self._key}")
+        if autocast is not None and not _dispatch_has_backend_fallback(autocast):
+            self._fallbacks.fallback(fallthrough_kernel, autocast.name)
+            for op, kernel in autocast_kernels(self.device_type):
+                if not has_kernel_for(op, autocast.name):
+                    self._rules.impl(op, kernel, autocast.name)
+
+    def update(self, routes: Routes) -> None:
+        wanted: dict[OpOverload, Any] = {**routes.leaves, **routes.composites, _COPY: ()}
+        for op in [op for op, (route, _) in self._registered.items() if wanted.get(op) != route]:
+            self._registered.pop(op)[1]._destroy()
+        for op in wanted.keys() - self._registered.keys():
+            kernels, library = self._kernels(op, routes), Library("aten", "IMPL")
+            self._registered[op] = wanted[op], library
+            for key, kernel, with_keyset in kernels:
+                library.impl(op, kernel, key, with_keyset=with_keyset, allow_override=True)
+
+    def close(self) -> None:
+        for library in *(library for _, library in self._registered.values()), self._rules, self._fallbacks:
+            library._destroy()
+
+    def _kernels(self, op: OpOverload, routes: Routes) -> list[tuple[str, Call, bool]]:
+        """Each with its dispatch key, and whether it takes the key set."""
+        key, autograd = self._key, f"Autograd{self._key}"
+        if op in routes.composites:
+            return [
+                (
+                    each,
+                    composite_kernel(*routes.composites[op], _kernel_at(op, each), records=each != key),
+                    True,
+                )
+                for each in (autograd, key)
+            ]
+        original = self._original(op)
+        if op is _COPY:
+            assert original
+            return [(key, leaf_kernel(op, [copy_route(original)], self._own_copy(original)), False)]
+        leaf = key, leaf_kernel(op, [route.call for route in routes.leaves[op]], original), False
+        if is_composite(op):
+            return [(autograd, above_lowering(op, _kernel_at(op, autograd)), True), leaf]
+        return [leaf]
+
+    def _own_copy(self, original: Call) -> Call | None:
+        """Only PyTorch's own GPU kernels are known to cast and to follow strides."""
+        return original if builds_gpu_kernels(self.device_type) else None
+
+    def _original(self, op: OpOverload) -> Call | None:
+        if not (self._has_own_fallback or has_kernel_for(op, self._key) or has_composite_kernel(op)):
+            return None
+        kernel, keyset = _kernel_at(op, self._key), self._keyset
+        tensors = [at for at, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+        return lambda *args, **kwargs: kernel(keyset, *_with_tensors(args, tensors), **kwargs)
+
+
+def _kernel_at(op: OpOverload, key: str) -> Call:
+    call: Call = torch.library.get_kernel(op, key).call_boxed
+    return call
+
+
+def _with_tensors(args: tuple[Any, ...], positions: list[int]) -> Iterable[Any]:
+    """The dispatcher unwraps the 2 of `x * 2`, and Python cannot wrap it again. A 0-d tensor promotes alike."""
+    numbers = [at for at in positions if at < len(args) and isinstance(args[at], (int, float, complex))]
+    if not numbers:
+        return args
+    values, like = list(args), next((arg for arg in args if isinstance(arg, Tensor)), 0)
+    for at in numbers:
+        dtype = torch.result_type(like, values[at])
+        if dtype in (torch.float16, torch.bfloat16) and isinstance(like, Tensor) and like.dim():
+            dtype = torch.float32  # in which the op computes
+        values[at] = torch.tensor(values[at], dtype=dtype, device="cpu")
+    return values
+
+
+@cache
+def _fallback(op: OpOverload) -> Call:
+    return leaf_kernel(op, (), None)
+
+
+def _format_on_host(tensor: Tensor, indent: int) -> Any:
+    """PyTorch would work out the format on the device, in float64."""
+    is_bare = any(tensor.device.type == server.device_type for server in _servers.values())
+    return _format_values(tensor.cpu() if is_bare else tensor, indent)  # type: ignore[no-untyped-call]
+
+
+_servers: dict[str, _Server] = {}
+
+
+def bare_keys() -> dict[str, str]:
+    """The dispatch key of each device type here that has no operator library, and that type."""
+    runtimes = {device.type: runtime_of(device) for device in present_devices() if device.type != "cpu"}
+    return {
+        each.dispatch_key: name for name, each in runtimes.items() if each and not each.has_operator_library
+    }
+
+
+def serve(ops: Collection[Operator[..., Any]] | None) -> None:
+    """Serve every bare device with these ops, and PyTorch's decompositions. None ends that."""
+    keys = {} if ops is None else bare_keys()
+    for key in _servers.keys() - keys.keys():
+        _servers.pop(key).close()
+    if keys or _tensor_str._tensor_str is _format_on_host:
+        _tensor_str._tensor_str = _format_on_host if keys else _format_values  # type: ignore[assignment]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key, device_type in keys.items():
+            if key not in _servers:
+                _servers[key] = _Server(key, device_type)
+                _servers[key].open()
+            _servers[key].update(kernel_routes(ops or ()))
