@@ -11,7 +11,13 @@ from kernport.integrations.bare.overloads import find_overload
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _METADATA_OPS = (
-    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"),
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "is_set_to",
 )
 
 DEVICE_OPS = frozenset({
@@ -67,6 +73,7 @@ BASICS: dict[str, Call] = {
     "set_.source_Tensor": _set_tensor,
     "set_": lambda self: _set_tensor(self, self.new_empty(0)),
     "_local_scalar_dense": lambda self: self.cpu().item(),
+    "_fused_sdp_choice": lambda *args, **kwargs: int(torch._C._SDPBackend.MATH),
     "equal": _equal,
     "_assert_async": _assert,
     "_assert_async.msg": _assert,

@@ -31,6 +31,8 @@ def is_composite(op: OpOverload) -> bool:
 
 
 def has_composite_kernel(op: OpOverload) -> bool:
+    if op.name().endswith("_overrideable"):  # its kernel only raises
+        return False
     return has_kernel_for(op, COMPOSITE, "CompositeExplicitAutograd") or is_structured(op)
 
 

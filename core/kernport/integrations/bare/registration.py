@@ -99,7 +99,7 @@ def _kernel_at(op: OpOverload, key: str) -> Call:
 
 
 def _with_tensors(args: tuple[Any, ...], positions: list[int]) -> Iterable[Any]:
-    """The dispatcher unwraps the 2 of `x * 2`, and Python cannot wrap it again. A 0-d tensor promotes alike."""
+    """The dispatcher unwraps the 2 of `x * 2`, and Python cannot wrap it again. A 0-d tensor is close."""
     numbers = [at for at in positions if at < len(args) and isinstance(args[at], (int, float, complex))]
     if not numbers:
         return args

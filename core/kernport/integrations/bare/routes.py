@@ -109,7 +109,7 @@ def _routes_with(ops: tuple[Operator[..., Any], ...]) -> Routes:
 def route_of(op: OpOverload | str, with_kernels: Collection[str] | None = None) -> Route:
     """It needs no device. `with_kernels` names the ops that a backend has kernels for, by default all.
 
-    It judges the overload, not a call: a kernel may refuse a dtype, and a decomposition may need a missing op.
+    It judges the overload, not a call: a kernel may refuse a dtype, or a decomposition need a missing op.
     """
     found = find_overload(op) if isinstance(op, str) else op
     if found is None:

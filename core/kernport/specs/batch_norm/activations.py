@@ -19,6 +19,7 @@ from kernport.records import (
     AtenOp,
     Backward,
     Benchmark,
+    Lowering,
     OpSpec,
     Options,
     Problem,
@@ -39,6 +40,7 @@ from kernport.specs.common import (
     is_floating,
     widened,
 )
+from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.walks import IRREGULAR, Staged, has_plain_strides, refused
 from kernport.symbolic.numbers import as_float
 
@@ -277,6 +279,33 @@ def _save(
     return (input, weight, mean, variance), (training, eps, needs_input, needs_weight, bias_dtype)
 
 
+def _native_batch_norm(
+    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool,
+    momentum: float, eps: float,
+) -> Any:  # fmt: skip
+    """Beside the output, the mean and rstd that it used."""
+    staged = _batch_norm_arguments(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if isinstance(staged, str):
+        return NotImplemented
+    tensors, (*options, _keeps) = staged
+    output, mean, variance = run_forward("batch_norm", tensors, (*options, True))
+    return output, mean[0], (variance[0] + eps).rsqrt()
+
+
+def _native_batch_norm_backward(
+    upstream: Tensor, input: Tensor, weight: Any, running_mean: Any, running_var: Any, mean: Any, rstd: Any,
+    training: bool, eps: float, needs: Sequence[bool],
+) -> Any:  # fmt: skip
+    needs_input, needs_weight, needs_bias = needs
+    if weight is None and (needs_weight or needs_bias):
+        return NotImplemented
+    # The kernel adds eps to the variance, and an rstd already holds it.
+    mean, variance, eps = (mean, rstd.float() ** -2, 0.0) if training else (running_mean, running_var, eps)
+    tensors = upstream, input, weight, *(each.float().contiguous()[None] for each in (mean, variance))
+    options = training, eps, needs_input, needs_weight, weight.dtype if needs_bias else None
+    return run_backward("batch_norm", tensors, options)
+
+
 def _example(x: Tensor, dim: int, training: bool = True, channels_last: bool = False) -> tuple[Any, ...]:
     """With float32 parameters, as under autocast."""
     if channels_last:
@@ -334,6 +363,10 @@ batch_norm = define(
         "batch_norm",
         _batch_norm,
         _batch_norm_arguments,
+        lowerings=[
+            Lowering(name="native_batch_norm", call=_native_batch_norm),
+            Lowering(name="native_batch_norm_backward", call=_native_batch_norm_backward),
+        ],
         benchmarks=[
             Benchmark(shape=(64, 128, 56, 56)),
             Benchmark(shape=(64, 128, 56, 56), variant={"channels_last": True}),

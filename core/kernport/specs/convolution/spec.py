@@ -32,6 +32,7 @@ from kernport.records.untimed import library_by_default
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, another_like, is_floating, settled
 from kernport.specs.convolution import samples
+from kernport.specs.convolution.lowerings import LOWERINGS
 from kernport.specs.precision import allows_tf32, lowered
 from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, refused
 
@@ -309,6 +310,7 @@ conv2d = define(
             AtenOp(name=name, arguments=by_position(*_PARAMETERS), work=_work, same_strides=_same_strides)
             for name in ("conv2d", "conv2d.padding")
         ],
+        lowerings=LOWERINGS,
         samples=samples.SAMPLES,
         error_samples=samples.ERROR_SAMPLES,
         benchmarks=[

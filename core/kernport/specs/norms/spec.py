@@ -21,6 +21,7 @@ from kernport.records import (
     AtenOp,
     Backward,
     Benchmark,
+    Lowering,
     OpSpec,
     Options,
     Problem,
@@ -45,6 +46,7 @@ from kernport.specs.common import (
     is_floating,
     widened,
 )
+from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.norms import samples
 from kernport.specs.rows import ordered_problem
 from kernport.specs.walks import IRREGULAR
@@ -345,6 +347,28 @@ def _spec(
     )
 
 
+def _native_layer_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensors:
+    """The mean and rstd are float32, as on a GPU."""
+    options = tuple(shape), eps, 0.0, None, True
+    output, _, stats = run_forward("layer_norm", (input, None, weight, bias), options)
+    return output, *(
+        column.contiguous().view(*input.shape[: -len(shape)], *[1] * len(shape)) for column in stats.T
+    )
+
+
+def _native_layer_norm_backward(
+    upstream: Tensor, input: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, weight: Tensor | None,
+    bias: Tensor | None, needs: Sequence[bool],
+) -> Any:  # fmt: skip
+    needs_input, needs_weight, needs_bias = needs
+    stats = torch.stack([mean.flatten(), rstd.flatten()], 1).float()
+    bias_dtype = bias.dtype if needs_bias and bias is not None else None
+    options = tuple(shape), 0.0, 0.0, needs_input, needs_weight, bias_dtype
+    return run_backward("layer_norm", (upstream, None, input, weight, stats), options)
+
+
 def _parameter(x: Tensor) -> Tensor:
     return another_like(x, x.shape[-1])
 
@@ -355,6 +379,10 @@ layer_norm = define(
         _layer_norm,
         _layer_norm_arguments,
         aten=[AtenOp(name="layer_norm", arguments=partial(_from_aten, ("weight", "bias", "eps")))],
+        lowerings=[
+            Lowering(name="native_layer_norm", call=_native_layer_norm),
+            Lowering(name="native_layer_norm_backward", call=_native_layer_norm_backward),
+        ],
         example=lambda x, dim: (x, (x.shape[-1],), _parameter(x), _parameter(x), 1e-5),
         benchmarks=[
             Benchmark(shape=(4096, 1024), dtype=torch.float32, wall_time=True),

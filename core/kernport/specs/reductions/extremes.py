@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from kernport.records import AtenOp, OpSpec
+from kernport.records import AtenOp, Lowering, OpSpec
 from kernport.specs.catalog import define
 from kernport.specs.reductions import samples
 from kernport.specs.reductions.stages import (
@@ -17,6 +17,7 @@ from kernport.specs.reductions.stages import (
     along_dim,
     backward_stage,
     forward_stage,
+    reduced_dims,
     reduction_kernels,
     reduction_traffic,
     staged,
@@ -94,7 +95,21 @@ def _extreme_gradient(
     return upstream.new_zeros(shape).scatter(dims[0], result, upstream) if dims else upstream
 
 
-def _extreme_spec(name: str, reference: Callable[P, Any]) -> OpSpec[P, Any]:
+def _amin(input: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    """The minimum along one dim after another, or of all at once."""
+    dims = sorted(reduced_dims(input.dim(), dim), reverse=True)
+    if len(set(dims)) < len(dims):
+        return NotImplemented
+    if len(dims) == input.dim():
+        return min(input).reshape([1] * input.dim() * keepdim)
+    for along in dims:
+        input = min(input, along, keepdim).values
+    return input
+
+
+def _extreme_spec(
+    name: str, reference: Callable[P, Any], lowerings: Sequence[Lowering] = ()
+) -> OpSpec[P, Any]:
     function, named_tuple = getattr(torch, name), getattr(torch.return_types, name)
 
     def forward(input: Tensor, dims: Any, keepdim: bool, *_: Any) -> Any:
@@ -114,6 +129,7 @@ def _extreme_spec(name: str, reference: Callable[P, Any]) -> OpSpec[P, Any]:
         present=lambda outputs, _: outputs[0] if outputs[1] is None else named_tuple(outputs),
         kernels=reduction_kernels(name, backward=True),
         aten=[AtenOp(name=name + overload, arguments=IN_ORDER) for overload in ("", ".dim")],
+        lowerings=lowerings,
         samples=[*samples.ARG_EXTREMES, samples.OF_BOOLS],
         error_samples=samples.NO_EXTREME,
         benchmarks=ALONG_ROWS,
@@ -162,6 +178,6 @@ amax = define(
     )
 )
 max = define(_extreme_spec("max", _max))
-min = define(_extreme_spec("min", _min))
+min = define(_extreme_spec("min", _min, [Lowering(name="amin", call=_amin)]))
 argmax = define(_arg_spec("argmax", _argmax))
 argmin = define(_arg_spec("argmin", _argmin))

@@ -1,6 +1,7 @@
 """var_mean and vector_norm."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from kernport.dispatch.interception import wants_gradient
-from kernport.records import FLOAT_DTYPES, AtenOp, OpSpec, Tensors
+from kernport.records import FLOAT_DTYPES, AtenOp, Lowering, OpSpec, Tensors
 from kernport.specs.catalog import define
 from kernport.specs.common import is_autocast, widened
 from kernport.specs.reductions import samples
@@ -21,6 +22,7 @@ from kernport.specs.reductions.stages import (
     along_dim,
     backward_stage,
     forward_stage,
+    reduced_dims,
     reduction_kernels,
     reduction_length,
     reduction_traffic,
@@ -142,6 +144,17 @@ def _norm_gradient(
     return (x.sgn() * ratio ** (order - 1) * upstream).masked_fill(is_zero, 0)
 
 
+def _lowered_var_mean(
+    input: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    count = reduction_length(input.shape, reduced_dims(input.dim(), dim))
+    if count > (1 if correction is None else correction):
+        return var_mean(input, dim, keepdim=keepdim, correction=correction)
+    variance, mean = var_mean(input, dim, keepdim=keepdim, correction=0)
+    warnings.warn("var(): degrees of freedom is <= 0.", stacklevel=2)
+    return variance / 0, mean
+
+
 var_mean = define(
     OpSpec(
         name="var_mean",
@@ -157,6 +170,12 @@ var_mean = define(
         results=2,
         kernels=reduction_kernels("var_mean", FLOAT_DTYPES, backward=True),
         aten=[AtenOp(name="var_mean.correction", arguments=by_position("input", "dim"))],
+        lowerings=[
+            Lowering(name="var_mean.correction", call=_lowered_var_mean),
+            Lowering(
+                name="var.correction", call=lambda *args, **kwargs: _lowered_var_mean(*args, **kwargs)[0]
+            ),
+        ],
         samples=samples.VAR_MEAN,
         error_samples=[*samples.BAD_DIMS, samples.OF_INTEGERS],
         benchmarks=ALONG_ROWS,

@@ -13,6 +13,7 @@ from kernport.records import (
     AtenOp,
     Backward,
     Benchmark,
+    Lowering,
     OpSpec,
     Options,
     Problem,
@@ -22,6 +23,7 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.common import is_autocast
+from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.rows import row_problem
 from kernport.specs.softmaxes.samples import ERROR_SAMPLES, SAMPLES
 
@@ -100,6 +102,18 @@ def _traffic(
     return input.nbytes + output_bytes, 2 * output_bytes + input.nbytes
 
 
+def _lowerings(name: str) -> list[Lowering]:
+    def forward(input: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+        return run_forward(name, (input,), (dim, torch.float32 if half_to_float else None))
+
+    def backward(upstream: torch.Tensor, output: torch.Tensor, dim: int, dtype: torch.dtype) -> Any:
+        if upstream.shape != output.shape:
+            return NotImplemented
+        return run_backward(name, (upstream, output), (dim, dtype))
+
+    return [Lowering(name=f"_{name}", call=forward), Lowering(name=f"_{name}_backward_data", call=backward)]
+
+
 def _spec(
     name: str, reference: Callable[P, torch.Tensor], gradient: Any, benchmarks: Sequence[Benchmark]
 ) -> OpSpec[P, torch.Tensor]:
@@ -125,6 +139,7 @@ def _spec(
         ),
         kernels=kernel_family(name, **_SCHEDULES),
         aten=[AtenOp(name=f"{name}.int", arguments=_from_aten)],
+        lowerings=_lowerings(name),
         samples=SAMPLES,
         error_samples=ERROR_SAMPLES,
         benchmarks=benchmarks,

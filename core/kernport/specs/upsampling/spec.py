@@ -14,6 +14,7 @@ from kernport.records import (
     AtenOp,
     Backward,
     Benchmark,
+    Lowering,
     OpSpec,
     Options,
     Problem,
@@ -24,6 +25,7 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.common import as_constant, has_gpu_kernels, is_autocast
+from kernport.specs.lowering import run_backward
 from kernport.specs.upsampling import pixel_scales, samples
 from kernport.specs.upsampling.pixel_scales import Scale
 from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, refused
@@ -211,6 +213,16 @@ def _aten_ops(name: str, flags: Sequence[str], elements_per_core: int) -> list[A
     ]
 
 
+def _backward_lowering(name: str, aten_name: str, flags: Sequence[str]) -> Lowering:
+    def call(upstream: Tensor, size: Sequence[int], shape: Sequence[int], *others: Any) -> Any:
+        if list(upstream.shape) != [*shape[:2], *size] or len(shape) != 4:
+            return NotImplemented
+        with_scales = (*others, None, None)[: len(flags) + 2]
+        return run_backward(name, (upstream,), (tuple(shape), upstream.dtype, True, *with_scales))
+
+    return Lowering(name=f"{aten_name}_backward", call=call)
+
+
 def _example(
     tensor: Tensor, dim: int, size: int | None = None, channels_last: bool = False
 ) -> tuple[Any, ...]:
@@ -246,6 +258,7 @@ def _spec(
             save=partial(_save, always_permutes),
         ),
         aten=_aten_ops(aten_name, flags, elements_per_core),
+        lowerings=[_backward_lowering(name, aten_name, flags)],
         error_samples=samples.ERRORS,
         small_shape=(2, 4, 16, 16),
         example=_example,
