@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense
 
 from kernport.integrations.bare.forms import Call
 from kernport.specs.catalog import core_operators
@@ -63,7 +62,7 @@ def copy_route(move: Call) -> Call:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or bool(is_non_overlapping_and_dense(tensor))
+    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense.default(tensor))
 
 
 def _are_alike(dst: Tensor, src: Tensor) -> bool:
