@@ -9,9 +9,10 @@ import torch
 from hypothesis.internal.conjecture import providers
 
 import kernport
+from child_process import ChildRunner
 from kernport.backends import discovery
 from kernport.cli import main
-from kernport.testing import observe
+from kernport.testing import bare_device, observe
 from layouts import HAS_GPU
 
 _numbers = itertools.count()
@@ -21,6 +22,10 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 # Hypothesis would also draw the constants of whichever modules this worker happens to have imported.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(ChildRunner(fixture="bare"))
 
 
 def pytest_runtest_setup(item):
@@ -45,6 +50,14 @@ def device():
     """The GPU, or else a simulated H100. Every call in the test must run a kernel."""
     with kernport.simulate(None if HAS_GPU else "h100"), kernport.strict():
         yield torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def bare(request):
+    """`bare_device("mlu590")`, or the name that an indirect parameter gives. The test runs in a child."""
+    if not hasattr(torch._C, "_acc"):
+        pytest.skip("this torch has no devices written in Python")
+    return bare_device(getattr(request, "param", "mlu590"))
 
 
 @pytest.fixture

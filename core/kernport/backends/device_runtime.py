@@ -20,3 +20,9 @@ def runtime_of(device: torch.device, simulated: str | None = None) -> Runtime | 
             caches.keep(caches.answers, question, answer)
     runtime: Runtime | None = answer[0]
     return runtime
+
+
+def has_operator_library(device: torch.device) -> bool:
+    """False only where the device's backend says so."""
+    runtime = None if device.type in ("cpu", "meta") else runtime_of(device)
+    return runtime is None or runtime.has_operator_library

@@ -18,6 +18,8 @@ from kernport.records import DeviceProfile
 REFERENCE = "reference"
 
 _plugins: list[Plugin] | None = None
+bare_devices: dict[str, str] = {}
+"""By torch's device type, the known device that `kernport.testing.bare_device` simulates there."""
 
 
 def plugins() -> Sequence[Plugin]:

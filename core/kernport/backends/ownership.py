@@ -9,10 +9,16 @@ from functools import cache, partial
 
 import torch
 
-from kernport.backends.discovery import REFERENCE, find_known_device, find_plugin, working_plugins
+from kernport.backends.discovery import (
+    REFERENCE,
+    bare_devices,
+    find_known_device,
+    find_plugin,
+    working_plugins,
+)
 from kernport.backends.op_names import op_meant_by, with_meant_op
 from kernport.backends.plugin import Plugin
-from kernport.backends.runtime import Runtime
+from kernport.backends.runtime import BareRuntime, Runtime
 from kernport.backends.scope import Scope
 from kernport.errors import BrokenBackendError, LaunchLimitError
 from kernport.records import DeviceProfile, Kernel
@@ -38,13 +44,15 @@ class Ownership:
         return cls(owner=owner, profile=profile, plugins=plugins, simulated=simulated, observer=observer)
 
     def runtime(self) -> Runtime:
+        if self.simulated and self.profile.device_type in bare_devices:
+            return BareRuntime(self.profile)
         return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
 
     def kernels(self) -> list[tuple[Plugin, Kernel]]:
         found = [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
-        return (
-            found if self.simulated else [(plugin, self._for_this_device(kernel)) for plugin, kernel in found]
-        )
+        if self.simulated and self.profile.device_type not in bare_devices:
+            return found
+        return [(plugin, self._for_this_device(kernel)) for plugin, kernel in found]
 
     def _for_this_device(self, kernel: Kernel) -> Kernel:
         verdict = kernel.library_is_faster
@@ -95,6 +103,11 @@ def find_ownership(device: torch.device, scope: Scope, backend: str | None = Non
         with suppress(BrokenBackendError):
             owner, profile = find_known_device(scope.simulate)
             return owned(owner, replace(profile, **scope.limits), simulated=True)
+    if device.type in bare_devices:
+        with suppress(BrokenBackendError):
+            owner, profile = find_known_device(bare_devices[device.type])
+            limits = {} if scope.simulate else scope.limits
+            return owned(owner, replace(profile, device_type=device.type, **limits), simulated=True)
     owners = [plugin for plugin in working_plugins() if not plugin.backend.extends]
     for owner in sorted(owners, key=lambda plugin: preferred not in _with_extensions(plugin)):
         if profile := owner.ask("kernport_match_device", device=device):

@@ -163,3 +163,9 @@ class Runtime:
         call()
         self.module.synchronize()
         return time.perf_counter() - start
+
+
+class BareRuntime(Runtime):
+    """For `kernport.testing.bare_device`, where the owner's own would ask for its vendor's torch."""
+
+    has_operator_library = False

@@ -1,4 +1,4 @@
-"""A real device type in torch, whose memory is the host's. ATen's ops run on CPU tensors that share it.
+"""A stand-in for a vendor's torch with an operator library. ATen's ops run on CPU tensors that share it.
 
 Registering it cannot be undone, so a test does that in a subprocess: `run_with_stand_in` starts one, in which
 a module stands in for the vendor's torch package and calls `register`.
@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-CPU, CPU_KEY = torch.device("cpu"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+from kernport.testing.host_memory import CPU, DeviceModule, on_device, on_host, register_device_type
+
 aten_calls: list[str] = []
 launches: list[dict[str, Any]] = []
-_memory: list[torch.Tensor] = []  # never freed, because the device's storages do not own it
 _libraries: list[torch.library.Library] = []
 _scrambled: dict[int, torch.Tensor] = {}
 """By address, the storages that are in an internal format. Only ATen's ops see through it."""
@@ -47,28 +47,23 @@ class _Compiled:
 
 def register(name: str, properties: Callable[[int], object], jit: Callable[..., None]) -> None:
     """`jit(function, grid, arguments, options)` raises what the vendor's Triton would."""
-    # Only a torch that has `torch._C._acc` has these.
-    from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
     from triton.runtime.jit import JITFunction
 
     from kernport.simulator.interpreter import interpret
 
-    class Module(_DummyBackendModule):
+    class Module(DeviceModule):
         guards = 0
         get_device_properties = staticmethod(properties)
 
         @contextmanager
-        def device(self, index: int) -> Iterator[None]:
+        def device(self, index: object) -> Iterator[None]:
             assert index == 0
             self.guards += 1
             yield
             self.guards -= 1
 
-        def synchronize(self, device: object = None) -> None:
-            pass
-
     module = Module()
-    _setup_privateuseone_for_python_backend(name, module)
+    register_device_type(name, module)
     _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
     _libraries[0].fallback(_run_on_host, "PrivateUse1")
     _libraries[1].impl("_copy_from", _copy, "PrivateUse1")
@@ -88,28 +83,10 @@ def register(name: str, properties: Callable[[int], object], jit: Callable[..., 
     JITFunction.run = run
 
 
-def _reinterpreted(tensor: torch.Tensor, device: torch.device) -> Any:
-    storage = tensor.untyped_storage()
-    shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
-    if device != CPU:
-        blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
-    else:
-        blank = torch.empty(0, dtype=tensor.dtype)
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU_KEY, blank, shared, *layout)
-
-
 def _on_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
-        return _reinterpreted(value, CPU)
+    if isinstance(value, torch.Tensor):
+        return on_host(value)
     return CPU if isinstance(value, torch.device) else value
-
-
-def _on_device(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    _memory.append(value)
-    return _reinterpreted(value, torch.device(torch._C._get_privateuse1_backend_name(), 0))
 
 
 def scramble(tensor: torch.Tensor) -> None:
@@ -135,7 +112,7 @@ def _unscrambled() -> Iterator[None]:
 def _run_on_host(op: Any, *args: Any, **kwargs: Any) -> Any:
     aten_calls.append(op._schema.name)
     result = op(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
-    return args[0] if op._schema.name.endswith("_") else tree_map(_on_device, result)
+    return args[0] if op._schema.name.endswith("_") else tree_map_only(torch.Tensor, on_device, result)
 
 
 @_unscrambled()
