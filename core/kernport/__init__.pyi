@@ -8,6 +8,7 @@ from .backends.scope import simulate as simulate
 from .backends.scope import strict as strict
 from .decorator import PortableKernel as PortableKernel
 from .decorator import portable as portable
+from .decorator.pointwise import pointwise as pointwise
 from .errors import BrokenBackendError as BrokenBackendError
 from .errors import KernelError as KernelError
 from .errors import KernportError as KernportError

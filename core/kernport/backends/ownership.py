@@ -25,6 +25,9 @@ from kernport.records import DeviceProfile, Kernel
 from kernport.records.untimed import Untimed
 from kernport.tuning.tables import Table
 
+users_kernels: list[Kernel] = []
+"""Those of a program's own ops. Every backend runs them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ownership:
@@ -48,8 +51,10 @@ class Ownership:
             return BareRuntime(self.profile)
         return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
 
-    def kernels(self) -> list[tuple[Plugin, Kernel]]:
+    def kernels(self, op: str | None = None) -> list[tuple[Plugin, Kernel]]:
         found = [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
+        found = [(plugin, kernel) for plugin, kernel in found if op in (None, kernel.op)]
+        found += [(self.owner, kernel) for kernel in users_kernels if op in (None, kernel.op)]
         if self.simulated and self.profile.device_type not in bare_devices:
             return found
         return [(plugin, self._for_this_device(kernel)) for plugin, kernel in found]
@@ -66,7 +71,7 @@ class Ownership:
         return kernel
 
     def forward_kernels(self, op: str) -> list[Kernel]:
-        return [kernel for _, kernel in self.kernels() if kernel.op == op and not kernel.backward]
+        return [kernel for _, kernel in self.kernels(op) if not kernel.backward]
 
     def table_for(self, plugin: Plugin, kernel: Kernel) -> Table:
         """Where two ops of one name each have a kernel of this name, a table means only one of them."""

@@ -70,6 +70,8 @@ class Operator(Generic[P, R]):
                 self._forward_op, self._traced_backward, setup_context=self._traced_save, lib=_library
             )
         self.function = self._public_function()
+        if spec.wrap:
+            self.function = spec.wrap(spec, self.function)
         _operators[self.function] = self
 
     def _public_function(self) -> Callable[P, R]:

@@ -168,7 +168,7 @@ def walk_arguments(
     arguments: dict[str, Any] = {"n_rows": walk.n_rows, "width": walk.width}
     multiples = list(extra_offsets)
     for name in operands:
-        row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
+        row_strides, col_strides = side_strides(walk.rows, name), side_strides(walk.cols, name)
         arguments |= stride_arguments(walk, name)
         if col_strides:
             multiples += [*row_strides, *col_strides[1:], *[walk.cols[-1].size] * (len(col_strides) > 1)]
@@ -186,11 +186,11 @@ def walk_arguments(
 
 def stride_arguments(walk: Walk, name: str) -> dict[str, int | None]:
     """One operand's strides. Call it directly for an unvectorized operand, which must not limit `VECTOR`."""
-    row_strides, col_strides = _side_strides(walk.rows, name), _side_strides(walk.cols, name)
+    row_strides, col_strides = side_strides(walk.rows, name), side_strides(walk.cols, name)
     return _numbered(f"{name}_r", row_strides, 3) | _numbered(f"{name}_c", col_strides, 3)
 
 
-def _side_strides(axes: Sequence[Axis], name: str) -> list[int]:
+def side_strides(axes: Sequence[Axis], name: str) -> list[int]:
     own = [Axis(size=axis.size, strides={name: axis.strides.get(name, 0)}) for axis in axes]
     strides = [axis.strides[name] for axis in reversed(own)]
     if not any(strides):
@@ -207,7 +207,7 @@ def tile_shape(launch: Launch, walk: Walk, elements: int, max_columns: int | Non
     columns = min(elements, max_columns or elements)
     if not walk.rows:  # independent of the width, so that a new length needs no recompile
         return 1, elements
-    if _is_transposing(walk):
+    if is_transposing(walk):
         columns = min(columns, elements // min(next_power_of_two(walk.n_rows), math.isqrt(elements)))
     columns = clamp_to_power_of_two(columns, 1, next_power_of_two(walk.width))
     while columns > 128 and -walk.width % columns > walk.width // 4:
@@ -217,7 +217,7 @@ def tile_shape(launch: Launch, walk: Walk, elements: int, max_columns: int | Non
     return min(elements // columns, next_power_of_two(walk.n_rows), _MAX_SCRATCHPAD_ROWS), columns
 
 
-def _is_transposing(walk: Walk) -> bool:
+def is_transposing(walk: Walk) -> bool:
     row_strides, col_strides = (axes[-1].strides if axes else {} for axes in (walk.rows, walk.cols))
     return any(0 < row_strides.get(name, 0) < stride for name, stride in col_strides.items())
 

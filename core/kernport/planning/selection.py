@@ -121,8 +121,8 @@ class _Search:
         if importlib.util.find_spec("triton") is None:
             return self._settled(reason="Triton is not installed")
         problem, profile = self._problem, self._ownership.profile
-        for plugin, kernel in self._ownership.kernels():
-            if (kernel.op, kernel.backward) != (self._plan.op, self._plan.backward):
+        for plugin, kernel in self._ownership.kernels(self._plan.op):
+            if kernel.backward != self._plan.backward:
                 continue
             launch = Launch(
                 kernel=kernel,

@@ -144,6 +144,8 @@ class OpSpec(Generic[P, R]):
     """How many of the forward's outputs the caller gets, where further ones serve only the backward."""
     present: Callable[[Any, Options], Any] | None = None
     """From those and the options to what the reference returns, such as a named tuple."""
+    wrap: Callable[[OpSpec[..., Any], Callable[..., Any]], Callable[..., Any]] | None = None
+    """From the spec and its function to the one that users get, which may have further forms."""
     falls_back_whole: bool = False
     """An eager call whose forward gets no kernel is differentiated by PyTorch too, whose own backward is
     faster or smaller than the backward's reference."""

@@ -1,8 +1,9 @@
-"""Every op by name: the core's, then those that plugins add."""
+"""Every op by name: the core's, then those that plugins and programs add."""
 
 import importlib
 import os
 import pkgutil
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from kernport.backends import caches
 from kernport.backends.discovery import working_plugins
 from kernport.backends.op_names import name_of, registered_names, taken_by_core
+from kernport.backends.ownership import users_kernels
 from kernport.dispatch.operator import Operator
 from kernport.errors import NameClashError, summarize, unknown_name
 from kernport.records import OpSpec
@@ -19,6 +21,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 built_in: dict[str, Operator[..., Any]] = {}
+_users: dict[str, Operator[..., Any]] = {}
+"""By `module::name`."""
+_definitions: Counter[tuple[str, str]] = Counter()
 watchers: list[Callable[[], None]] = []
 """Whoever adds an op after the core's and the plugins' have loaded calls each of these."""
 
@@ -32,6 +37,22 @@ def define(spec: OpSpec[P, R]) -> Callable[P, R]:
     return operator.function
 
 
+def define_for_user(module: str, name: str, spec_in: Callable[[str], OpSpec[P, R]]) -> Callable[P, R]:
+    """Add a program's own op as `module::name`, with kernels for every backend. `spec_in` gets that prefix.
+
+    PyTorch registers a name only once, so the prefix of a second definition is numbered, as in a notebook.
+    """
+    with caches.lock:
+        _definitions[module, name] += 1
+        count = _definitions[module, name]
+        operator = Operator(spec_in(module if count == 1 else f"{module}#{count}"))
+        _users[f"{module}::{name}"] = operator
+        users_kernels.extend(operator.spec.kernels)
+    for watcher in watchers:
+        watcher()
+    return operator.function
+
+
 @cache
 def core_operators() -> Mapping[str, Operator[..., Any]]:
     for module in pkgutil.walk_packages([os.path.dirname(__file__)], f"{__package__}."):
@@ -42,15 +63,16 @@ def core_operators() -> Mapping[str, Operator[..., Any]]:
 def operators() -> dict[str, Operator[..., Any]]:
     """Each once, under its bare name or, where it shares that, as `backend::name`."""
     found = dict(core_operators())
-    found |= {operator.spec.name: operator for operator in _plugins_operators().values()}
+    found |= {operator.spec.name: operator for operator in _added_operators().values()}
     return dict(sorted(found.items()))
 
 
 def find_operator(name: str) -> Operator[..., Any]:
     if name in core_operators():
         return built_in[name]
-    added = _plugins_operators()
-    meant = [full_name for full_name in added if name in (full_name, full_name.rpartition("::")[2])]
+    added = _added_operators()
+    meant = [key for key, each in added.items() if name in (key, key.rpartition("::")[2], each.spec.name)]
+    meant = [key for key in meant if key not in _users] or meant[-1:]  # a program's op displaces no plugin's
     if len(meant) > 1:
         raise NameClashError(
             f"several plugins define the op {name!r}; ask for {' or '.join(map(repr, meant))}"
@@ -58,6 +80,10 @@ def find_operator(name: str) -> Operator[..., Any]:
     if not meant:
         raise unknown_name("op", name, operators())
     return added[meant[0]]
+
+
+def _added_operators() -> dict[str, Operator[..., Any]]:
+    return _plugins_operators() | _users
 
 
 def _plugins_operators() -> dict[str, Operator[..., Any]]:

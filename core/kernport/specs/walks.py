@@ -52,7 +52,7 @@ def as_scalar_tensor(input: Any, value: Any) -> Tensor | None:
                 return None
             return value.to(input.device, input.dtype)
         value = value.item()  # to check its range, and because a graph cannot capture a copy to the device
-    return input.new_full((), value) if _is_representable(input.dtype, value) else None
+    return input.new_full((), value) if is_representable(input.dtype, value) else None
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:
@@ -62,7 +62,7 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max
 
 
-def _is_representable(dtype: torch.dtype, value: Any) -> bool:
+def is_representable(dtype: torch.dtype, value: Any) -> bool:
     if dtype == torch.bool or dtype.is_complex:
         return isinstance(value, (int, float, complex))
     if not isinstance(value, (int, float)):
@@ -74,12 +74,12 @@ def _is_representable(dtype: torch.dtype, value: Any) -> bool:
 def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
     """Syncs with the device as PyTorch does, but only for a narrowing cast, and never in graph capture."""
     is_widened = value.is_floating_point() <= dtype.is_floating_point and all(
-        _is_representable(dtype, limit) for limit in _limits(value.dtype)
+        is_representable(dtype, limit) for limit in _limits(value.dtype)
     )
     if is_widened or value.is_meta or not is_eager((value,)):
         return False
     is_capturing = getattr(torch.get_device_module(value.device), "is_current_stream_capturing", bool)
-    return not is_capturing() and not _is_representable(dtype, value.item())
+    return not is_capturing() and not is_representable(dtype, value.item())
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int] | None:

@@ -1,0 +1,44 @@
+"""The formulas that are Triton's own functions. The others are in `kernels.elementary`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sin(x: tl.tensor) -> tl.tensor:
+    return tl.sin(x)
+
+
+@triton.jit
+def cos(x: tl.tensor) -> tl.tensor:
+    return tl.cos(x)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return tl.log(x)
+
+
+@triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    return tl.log2(x)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x)
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    return tl.erf(x)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(x)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x)

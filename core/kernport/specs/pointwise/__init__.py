@@ -1,0 +1,1 @@
+"""Pointwise ops: one engine, and a few lines for each op."""
