@@ -83,13 +83,13 @@ def machine(tmp_path_factory):
 
 
 @pytest.fixture
-def bare(machine):
+def without_core(machine):
     yield machine
     machine.uninstall_kernport()
 
 
 @pytest.fixture
-def with_core(bare):
+def with_core(without_core):
     """With the newest Triton too."""
-    bare.run('pip install "$(echo dist/kernport-*.whl)[simulate]"')
-    return bare
+    without_core.run('pip install "$(echo dist/kernport-*.whl)[simulate]"')
+    return without_core

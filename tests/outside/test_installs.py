@@ -45,8 +45,8 @@ def test_wheel_and_sdist_hold_every_file_of_the_package(machine, package):
         assert files <= {name.split("/", 1)[-1].removeprefix("core/") for name in sdist.getnames()}
 
 
-def test_core_alone_works_without_triton_and_says_what_is_missing(bare):
-    machine = bare
+def test_core_alone_works_without_triton_and_says_what_is_missing(without_core):
+    machine = without_core
     # A GPU build of torch asks for a Triton itself.
     machine.run("pip install dist/kernport-*.whl && pip uninstall --yes triton")
     assert "reference (plain PyTorch)" in first_program(machine)

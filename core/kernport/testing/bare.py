@@ -11,7 +11,6 @@ from kernport.backends import caches, discovery
 from kernport.errors import KernportError
 from kernport.launch.allocation import poison_for
 from kernport.records import TensorInfo
-from kernport.testing.autocast import register_autocast
 from kernport.testing.host_memory import (
     CPU,
     CPU_KEY,
@@ -54,8 +53,8 @@ def bare_device(name: str, *, device_type: str | None = None) -> torch.device:
 
 
 def _register_kernels() -> None:
-    library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend([library, fallbacks])
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
     kernels = {
         aten.empty.memory_format: _empty,
         aten.empty_strided.default: _empty_strided,
@@ -69,8 +68,6 @@ def _register_kernels() -> None:
     # Without this, `module.to` makes new parameters, which unties tied weights.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("_has_compatible_shallow_copy_type", _are_both_dense, key)
-    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    register_autocast(library)
 
 
 def _are_both_dense(first: Tensor, second: Tensor) -> bool:
