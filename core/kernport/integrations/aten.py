@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernport.backends import scope as scopes
+from kernport.backends.device_runtime import has_operator_library
 from kernport.backends.discovery import present_devices
 from kernport.backends.ownership import find_server
 from kernport.errors import KernportError
@@ -142,9 +143,7 @@ def _register_for_scope() -> None:
 def _needed_overrides(spec: OpSpec[..., Any], scope: scopes.Scope) -> Iterator[tuple[AtenOp, str]]:
     """Each ATen overload to override, with its dispatch key."""
     for device in present_devices():
-        ownership = find_server(spec.name, device, scope)
-        if ownership and not (ownership.simulated or ownership.runtime().has_operator_library):
-            continue
+        ownership = find_server(spec.name, device, scope) if has_operator_library(device) else None
         if ownership and (kernels := ownership.forward_kernels(spec.name)):
             key = "CPU" if ownership.simulated else ownership.runtime().dispatch_key
             may_run = scope.strict or any(map(_may_run, kernels))

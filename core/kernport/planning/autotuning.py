@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kernport.backends.ownership import Ownership
+from kernport.backends.scope import scoped
 from kernport.errors import summarize
 from kernport.launch.allocation import counted_allocator
 from kernport.launch.binding import Prepare, list_bindings
@@ -56,8 +57,10 @@ class Autotuning:
                 self.postponed = True
                 return None
             try:
-                copies = self._copies(self._tensors)
-                return autotuner.run(partial(self._time, backend, launch, configs, copies))
+                # With no operator library, the copies and the cache flush are ops too, and would be tuned.
+                with scoped(autotune=False):
+                    copies = self._copies(self._tensors)
+                    return autotuner.run(partial(self._time, backend, launch, configs, copies))
             except MEMORY_ERRORS:
                 _logger.warning("Kernport has too little memory to tune %s.", launch.kernel.name)
                 return None

@@ -1,4 +1,4 @@
-"""The ops that are no kernel's work and that PyTorch does not decompose: views, and reads by the host."""
+"""The ops that are no kernel's work and that PyTorch does not decompose: views, reads by the host, and aliases."""
 
 from functools import partial
 from typing import Any
@@ -67,6 +67,25 @@ def _update_scale(
     return scale.copy_(torch.where(overflowed, scale * backoff, kept))
 
 
+def _searchsorted(
+    boundaries: Tensor, values: Any, *, side: Any = None, sorter: Any = None, **flags: bool
+) -> Any:
+    if boundaries.dim() != 1 or side not in (None, "left", "right"):
+        return NotImplemented
+    flags["right"] = side == "right" or flags.get("right", False)
+    return torch.bucketize(values, boundaries if sorter is None else boundaries[sorter], **flags)
+
+
+def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    if repeats.dim() != 1 or repeats.dtype not in (torch.int32, torch.int64) or (repeats < 0).any():
+        raise RuntimeError("repeat_interleave expects a vector of int32 or int64 repeats, none negative")
+    ends = repeats.cumsum(0)
+    if output_size not in (None, total := int(ends[-1])):
+        raise RuntimeError(f"repeat_interleave expects an output_size of {total}, but got {output_size}")
+    positions = torch.arange(total, device=repeats.device)
+    return torch.bucketize(positions, ends, right=True, out_int32=repeats.dtype == torch.int32)
+
+
 BASICS: dict[str, Call] = {
     **{name: partial(_on_metadata, name) for name in _METADATA_OPS},
     "set_.source_Storage": _set_storage,
@@ -74,6 +93,10 @@ BASICS: dict[str, Call] = {
     "set_": lambda self: _set_tensor(self, self.new_empty(0)),
     "_local_scalar_dense": lambda self: self.cpu().item(),
     "_fused_sdp_choice": lambda *args, **kwargs: int(torch._C._SDPBackend.MATH),
+    "_efficientzerotensor": torch.zeros,
+    "searchsorted.Tensor": _searchsorted,
+    "searchsorted.Scalar": _searchsorted,
+    "repeat_interleave.Tensor": _repeat_interleave,
     "equal": _equal,
     "_assert_async": _assert,
     "_assert_async.msg": _assert,

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernport.integrations.bare.basics import BASICS
 from kernport.integrations.bare.forms import Call, derived
+from kernport.integrations.bare.gradients import by_autograd
 from kernport.integrations.bare.overloads import functional_form, name_of
 
 
@@ -21,7 +22,7 @@ def find_decomposition(op: OpOverload) -> Call | None:
     # PyTorch's own `out=` and in-place decompositions compute and copy too, but check less.
     if (functional := functional_form(op)) and (call := find_decomposition(functional)):
         return derived(op, functional, call)
-    call = decomposition_table.get(op)
+    call = decomposition_table.get(op) or by_autograd(op)
     may_alias = any(result.alias_info for result in op._schema.returns)
     return call if call is None or may_alias else _unaliased(call)
 

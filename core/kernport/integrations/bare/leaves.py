@@ -2,14 +2,12 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import is_grad_enabled
-from torch._C import _is_any_autocast_enabled, _set_grad_enabled
+from torch._C import _DisableAutocast, _is_any_autocast_enabled, _is_fwd_grad_enabled, _set_grad_enabled
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
@@ -19,11 +17,12 @@ from kernport.errors import MissingOpError, NoKernelError
 from kernport.integrations.bare.decompositions import find_decomposition
 from kernport.integrations.bare.empties import without_data
 from kernport.integrations.bare.forms import Call
-from kernport.integrations.bare.missing import Missing, missing_error, reached_from
+from kernport.integrations.bare.missing import Unserved, missing_error, reached_from, usual_name
 from kernport.records import bypass
 
 # A decomposition may call its own op once, with simpler arguments. A second time, it is going in circles.
 _MAX_NESTING = 2
+_NO_KERNEL = "no kernel of Kernport's takes such arguments"
 
 
 class _LeafToken(str):
@@ -50,16 +49,25 @@ def _leaf_token(token: str) -> str:
 def leaf_kernel(op: OpOverload, calls: Sequence[Call], original: Call | None) -> Call:
     """`calls` run Kernport's ops. `original` is the device's own kernel, or PyTorch's composite."""
     scope, references, current_token = scopes._thread, bypass.thread, scopes.current_token
+    declined = _NO_KERNEL if calls else None
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if references.bypasses or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
-            if references.bypasses and calls and type(scope.token) is _LeafToken:
-                # The reference would come back to the leaf that called its op, so that leaf moves on.
-                raise NoKernelError("no kernel takes such arguments")
-            return _plainly(run, args, kwargs)
-        return run(args, kwargs)
-
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if references.bypasses:
+            if calls and type(scope.token) is _LeafToken:
+                # A reference would only come back to the leaf that called its op, so that leaf moves on.
+                raise NoKernelError(_NO_KERNEL)
+            references.bypasses = False
+            try:
+                return kernel(*args, **kwargs)
+            finally:
+                references.bypasses = True
+        # Autocast and forward-mode AD have seen the call, and must not see its parts.
+        if _is_any_autocast_enabled():
+            with _DisableAutocast():
+                return kernel(*args, **kwargs)
+        if forward_ad._current_level >= 0 and _is_fwd_grad_enabled():
+            with forward_ad._set_fwd_grad_enabled(False):
+                return kernel(*args, **kwargs)
         outer, records, refusal = scope.token, is_grad_enabled(), None
         scope.token = _leaf_token(outer or current_token())
         if records:
@@ -71,8 +79,7 @@ def leaf_kernel(op: OpOverload, calls: Sequence[Call], original: Call | None) ->
                         return result
                 except NoKernelError as error:
                     refusal = refusal or str(error)
-            refusal = refusal or ("no kernel takes such arguments" if calls else None)
-            return _without_kernel(op, original, refusal, args, kwargs)
+            return _without_kernel(Unserved(op, args, kwargs, refusal or declined), original)
         except MissingOpError as error:
             reached_from(op, error)
             raise
@@ -84,35 +91,28 @@ def leaf_kernel(op: OpOverload, calls: Sequence[Call], original: Call | None) ->
     return kernel
 
 
-def _plainly(run: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Outside any reference, and without autocast and forward-mode AD, which have seen the call."""
-    with ExitStack() as stack:
-        stack.enter_context(torch._C._DisableAutocast())
-        stack.enter_context(forward_ad._set_fwd_grad_enabled(False))
-        stack.callback(setattr, bypass.thread, "bypasses", bypass.thread.bypasses)
-        bypass.thread.bypasses = False
-        return run(args, kwargs)
-
-
-def _without_kernel(
-    op: OpOverload, original: Call | None, refusal: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _without_kernel(unserved: Unserved, original: Call | None) -> Any:
+    op, args, kwargs, _ = unserved
     if (result := without_data(op, args, kwargs)) is not NotImplemented:
         return result
-    active, missing = _thread.decomposing, Missing(op, refusal, args, kwargs)
+    active, failure = _thread.decomposing, None
     if active.count(op) >= _MAX_NESTING:
-        raise missing_error(missing, is_circular=True)
+        raise missing_error(unserved, "PyTorch decomposes it only into itself")
     active.append(op)
     try:
-        failure = None
         for call in filter(None, (original, find_decomposition(op))):
             try:
                 if (result := call(*args, **kwargs)) is not NotImplemented:
                     return result
             except MissingOpError as error:
-                if op._schema.is_mutable:  # it may have written a part
-                    raise
                 failure = failure or error
-        raise failure or missing_error(missing, is_circular=False)
+                if op._schema.is_mutable:  # it may have written a part
+                    break
     finally:
         active.pop()
+    if failure is None:
+        raise missing_error(unserved, "PyTorch has no decomposition of it")
+    # Where a kernel refused the call, its reason says more than that of an op further down.
+    if unserved.refusal and failure.op != usual_name(op):
+        raise missing_error(unserved, f"PyTorch's decomposition needs {failure.op}, which cannot run either")
+    raise failure
