@@ -1,4 +1,4 @@
-"""The ops that are no kernel's work and that PyTorch does not decompose: views, reads by the host, and aliases."""
+"""The ops that need no kernel of their own and that PyTorch does not decompose, such as views and reads."""
 
 from functools import partial
 from typing import Any

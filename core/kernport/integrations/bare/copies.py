@@ -16,12 +16,12 @@ _KERNEL_DTYPES = {
 
 def copy_route(move: Call) -> Call:
     """`move(dst, src, non_blocking)` is the device's own copy."""
-    copy = core_operators()["copy"].function if "copy" in core_operators() else None
+    copy = core_operators()["copy"].function
 
     def on_device(dst: Tensor, src: Tensor) -> None:
         if dst.dtype == src.dtype and dst.dtype not in _KERNEL_DTYPES:
             dst, src = _as_integers(dst), _as_integers(src)
-        copy(dst, src, out=dst) if copy else move(dst, src)
+        copy(dst, src, out=dst)
 
     def transfer(dst: Tensor, src: Tensor, non_blocking: bool) -> None:
         """The host's side takes the other's dtype and layout, and so casts and broadcasts."""
