@@ -99,7 +99,7 @@ def _with_backward(
     outputs: Tensors = tuple(output and output.empty("meta") for output in forward.problem.outputs)
     needs = needs if any(needs) else [tensor is not None for tensor in tensors]
     saved, options = spec.backward.save(tensors, options, outputs, needs)
-    gradients = tuple(map(upstream, outputs[: spec.results]))
+    gradients = tuple(None if output is None else upstream(output) for output in outputs[: spec.results])
     backward = select(spec, spec.backward, current_scope(), device, (*gradients, *saved), options, load)
     return Explanation(forward=forward, backward=backward)
 

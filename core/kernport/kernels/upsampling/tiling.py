@@ -122,11 +122,13 @@ class Tiling:
 
 
 def choose_tiling(
-    launch: Launch, gather: Gather, elements: int, store_vector: int, lanes: int = LANES, min_columns: int = 1
-) -> Tiling:
+    launch: Launch, gather: Gather, elements: int, store_vector: int, lanes: int = LANES,
+    min_columns: int = 1, splits: tuple[int, ...] = (3, 2),
+) -> Tiling:  # fmt: skip
     """A tile of `elements`, at most `lanes` vectors wide.
 
-    Where the loads are scalar, a store's vector has up to `store_vector` elements.
+    Where the loads are scalar, a store's vector has up to `store_vector` elements, and `splits` are the
+    numbers of dims that may form the rows.
     """
     gather = gather.coalesced()
     if not has_vector_loads(launch):
@@ -136,7 +138,7 @@ def choose_tiling(
     else:
         run, store_vector = 1, min(store_vector, gather.vector)
         gather = gather.grouped(store_vector)
-        split = _choose_split(gather, store_vector)
+        split = _choose_split(gather, store_vector, splits)
         vector = gcd(store_vector, gather.sides(split)[1])
     n_rows, n_cols = gather.sides(split)
     columns = clamp_to_power_of_two(lanes * vector, 1, min(elements, next_power_of_two(n_cols)))
@@ -150,9 +152,9 @@ def choose_tiling(
     return Tiling(gather=gather, split=split, run=min(run, columns), vector=min(vector, columns), tile=tile)
 
 
-def _choose_split(gather: Gather, vector: int) -> int:
+def _choose_split(gather: Gather, vector: int, wanted: tuple[int, ...]) -> int:
     """The most rows that leave whole vectors, since the rows share the columns' index arithmetic."""
-    first, *others = [split for split in (3, 2) if gather.sides(split)[1] >= _MIN_COLUMNS] + [1]
+    first, *others = [split for split in wanted if gather.sides(split)[1] >= _MIN_COLUMNS] + [1]
     splits = [first, *(split for split in others if gather.sides(split)[0] >= _MIN_ROWS)]
     return max(splits, key=lambda split: gcd(vector, gather.sides(split)[1]))
 

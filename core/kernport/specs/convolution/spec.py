@@ -33,6 +33,7 @@ from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, another_like, is_floating, settled
 from kernport.specs.convolution import samples
 from kernport.specs.convolution.lowerings import LOWERINGS
+from kernport.specs.images import as_pair
 from kernport.specs.precision import allows_tf32, lowered
 from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, refused
 
@@ -59,24 +60,14 @@ def _conv2d(
     return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
-def _pair(value: Any) -> tuple[int, int] | None:
-    if type(value) is int:
-        return value, value
-    values = value if isinstance(value, (tuple, list)) else [value]
-    if not 1 <= len(values) <= 2:
-        return None
-    first, last = as_integer(values[0]), as_integer(values[-1])
-    return None if first is None or last is None else (first, last)
-
-
 def _arguments(
     input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
     groups: Any = 1,
 ) -> Staged:  # fmt: skip
     if not is_floating(input, weight) or not (bias is None or is_floating(bias)):
         return NOT_FLOATING
-    padding = {"same": _SAME, "valid": (0, 0)}.get(padding) if isinstance(padding, str) else _pair(padding)
-    stride, dilation, groups = _pair(stride), _pair(dilation), as_integer(groups)
+    padding = {"same": _SAME, "valid": (0, 0)}.get(padding) if isinstance(padding, str) else as_pair(padding)
+    stride, dilation, groups = as_pair(stride), as_pair(dilation), as_integer(groups)
     if stride is None or padding is None or dilation is None or groups is None:
         return IRREGULAR
     if input.dtype not in FLOAT_DTYPES:  # PyTorch has other rules for its layout

@@ -3,11 +3,8 @@
 import torch
 
 from kernport.records import MakeTensor
+from kernport.specs.images import channels_last
 from kernport.specs.sampling import error, integers, sample, shifted, with_values
-
-
-def _channels_last(make: MakeTensor, n: int, c: int, height: int, width: int) -> torch.Tensor:
-    return make(n, height, width, c).permute(0, 3, 1, 2)
 
 
 def _special(make: MakeTensor) -> torch.Tensor:
@@ -21,9 +18,9 @@ NEAREST = [
     sample("an odd width, four times, unaligned", lambda make: (shifted(make, 2, 2, 3, 5), (9, 20))),
     sample("fractions, odd sizes", lambda make: (make(2, 8, 5, 7), (7, 11)), upstream="transposed"),
     sample("smaller", lambda make: (make(1, 2, 13, 50), (5, 33)), upstream="strided"),
-    sample("channels-last", lambda make: (_channels_last(make, 2, 8, 4, 5), (8, 7))),
+    sample("channels-last", lambda make: (channels_last(make, 2, 8, 4, 5), (8, 7))),
     sample(
-        "three channels last", lambda make: (_channels_last(make, 2, 3, 4, 5), (3, 16)), upstream="broadcast"
+        "three channels last", lambda make: (channels_last(make, 2, 3, 4, 5), (3, 16)), upstream="broadcast"
     ),
     sample("scales, sliced", lambda make: (make(2, 4, 9, 14)[:, 1:, ::2, 1::2], (8, 11), 1.7, 1.7)),
     sample("from one pixel", lambda make: (make(2, 3, 1, 1), (3, 7))),
@@ -34,10 +31,10 @@ NEAREST = [
 BICUBIC = [
     sample("doubled", lambda make: (make(1, 2, 8, 8), (16, 16))),
     sample("smaller, unaligned", lambda make: (shifted(make, 1, 2, 13, 17), (6, 7)), upstream="transposed"),
-    sample("channels-last", lambda make: (_channels_last(make, 1, 8, 4, 4), (3, 3))),
+    sample("channels-last", lambda make: (channels_last(make, 1, 8, 4, 4), (3, 3))),
     sample(
         "three channels last, corners aligned",
-        lambda make: (_channels_last(make, 2, 3, 5, 4), (3, 7), True),
+        lambda make: (channels_last(make, 2, 3, 5, 4), (3, 7), True),
         upstream="broadcast",
     ),
     sample("scales, sliced", lambda make: (make(2, 3, 9, 10)[:, 1:, ::2, 1::2], (8, 3), False, 1.7, 0.7)),

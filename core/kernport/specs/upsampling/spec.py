@@ -7,7 +7,6 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from kernport.records import (
     FLOAT_DTYPES,
@@ -26,9 +25,10 @@ from kernport.records import (
 from kernport.specs.catalog import define
 from kernport.specs.common import as_constant, has_gpu_kernels, is_autocast
 from kernport.specs.lowering import run_backward
+from kernport.specs.images import as_side, in_layout, is_channels_last
 from kernport.specs.upsampling import pixel_scales, samples
 from kernport.specs.upsampling.pixel_scales import Scale
-from kernport.specs.walks import IRREGULAR, Staged, as_integer, by_position, refused
+from kernport.specs.walks import IRREGULAR, Staged, by_position, refused
 
 P = ParamSpec("P")
 FindScalars = Callable[..., dict[str, Any]]
@@ -91,7 +91,7 @@ def _bicubic_arguments(
 def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any) -> Staged:
     if not (isinstance(input, Tensor) and isinstance(output_size, (list, tuple))):
         return IRREGULAR
-    size = tuple([_as_side(side) for side in output_size])
+    size = tuple([as_side(side) for side in output_size])
     for scale in scales:
         if not (scale is None or isinstance(scale, (int, float))):
             for name, given in zip(("scales_h", "scales_w"), scales, strict=True):
@@ -104,26 +104,10 @@ def _staged(input: Any, output_size: Any, flags: tuple[bool, ...], *scales: Any)
     return (input,), (size, dtype, *flags, *scales)
 
 
-def _as_side(side: Any) -> int | torch.SymInt | None:
-    """A traced size stays symbolic. That of `torch.jit.trace` is a tensor, which is left to PyTorch."""
-    if isinstance(side, Tensor):
-        return None
-    return side if isinstance(side, torch.SymInt) else as_integer(side)
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    return bool(suggest_memory_format(tensor) == torch.channels_last)
-
-
-def _in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
-    """Without `memory_format`, which vmap refuses."""
-    return tensor.movedim(1, 3).contiguous().movedim(3, 1) if channels_last else tensor.contiguous()
-
-
 def _forward(
     resize: Callable[..., Tensor], input: Tensor, size: Sequence[int], dtype: torch.dtype, *others: Any
 ) -> Tensor:
-    return _in_layout(resize(input.to(dtype), size, *others).to(dtype), _is_channels_last(input))
+    return in_layout(resize(input.to(dtype), size, *others).to(dtype), is_channels_last(input))
 
 
 def _backward(
@@ -136,13 +120,13 @@ def _backward(
     else:
         wide = upstream.float() if upstream.is_cpu and upstream.dtype in _HALF_DTYPES else upstream
         gradient = _aten(transpose, wide, upstream.shape[2:], shape, *others)
-    return _in_layout(gradient.to(dtype), permutes and _is_channels_last(upstream))
+    return in_layout(gradient.to(dtype), permutes and is_channels_last(upstream))
 
 
 def _save(always_permutes: bool, tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
     """With `permutes`, the gradient is channels-last if the upstream one is."""
     (input,), (_size, _dtype, *others) = tensors, options
-    return (), (tuple(input.shape), input.dtype, always_permutes or _is_channels_last(input), *others)
+    return (), (tuple(input.shape), input.dtype, always_permutes or is_channels_last(input), *others)
 
 
 def _problem(
@@ -171,14 +155,14 @@ def _describe(
 ) -> Problem | str:  # fmt: skip
     if input.dim() != 4 or len(size) != 2 or min(*input.shape[1:], *size) < 1:
         return refused(resize, input, size, *others)
-    return _problem(("x", "y"), find_scalars, input, size, dtype, _is_channels_last(input), others)
+    return _problem(("x", "y"), find_scalars, input, size, dtype, is_channels_last(input), others)
 
 
 def _describe_backward(
     find_scalars: FindScalars, upstream: Tensor, shape: Sequence[int], dtype: torch.dtype,
     permutes: bool, *others: Any,
 ) -> Problem | str:  # fmt: skip
-    channels_last = permutes and _is_channels_last(upstream)
+    channels_last = permutes and is_channels_last(upstream)
     return _problem(("dy", "dx"), find_scalars, upstream, shape[2:], dtype, channels_last, others)
 
 
@@ -228,7 +212,7 @@ def _example(
 ) -> tuple[Any, ...]:
     """Doubles the size, unless `size` names a square. Missing dims are added in front."""
     images = tensor[(None,) * (4 - tensor.dim())]
-    images = _in_layout(images, channels_last).detach().requires_grad_(tensor.requires_grad)
+    images = in_layout(images, channels_last).detach().requires_grad_(tensor.requires_grad)
     return images, (size, size) if size else (2 * images.size(2), 2 * images.size(3))
 
 
