@@ -112,6 +112,7 @@ def test_training_op_runs_on_one_program_a_core_within_an_estimate_that_covers_i
         "addmm",
         "batch_norm",
         "conv2d",
+        "max_pool2d",
         "mv",
         "scaled_dot_product_attention",
         "upsample_bicubic2d_aa",

@@ -12,6 +12,7 @@ TORCH = SimpleNamespace(
     | {"vector_norm": torch.linalg.vector_norm, "index": lambda x, indices: x[tuple(indices)]}
     | {"moe_sum": lambda x: x.sum(1), "weight_norm": torch._weight_norm}
     | {name: getattr(F, name) for name in ("batch_norm", "instance_norm", "scaled_dot_product_attention")}
+    | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d")}
     | {"upsample_nearest2d": torch._C._nn.upsample_nearest2d}
     | {"upsample_bicubic2d_aa": torch._C._nn._upsample_bicubic2d_aa}
 )
@@ -22,12 +23,14 @@ def images(x):
 
 
 CALLS = {
+    "adaptive_avg_pool2d": lambda ops, x, index: ops.adaptive_avg_pool2d(images(x), (2, 3)),
     "addmm": lambda ops, x, index: ops.addmm(x[0], x.t(), x, beta=2, alpha=0.5),
     "all": lambda ops, x, index: ops.all(x > -1, 1),
     "amax": lambda ops, x, index: ops.amax(x, 1),
     "any": lambda ops, x, index: ops.any(x > 2),
     "argmax": lambda ops, x, index: ops.argmax(x, 0),
     "argmin": lambda ops, x, index: ops.argmin(x),
+    "avg_pool2d": lambda ops, x, index: ops.avg_pool2d(images(x), 3, 2, 1, count_include_pad=False),
     "batch_norm": lambda ops, x, index: ops.batch_norm(x, None, None, x[0], x[1], True),
     "bmm": lambda ops, x, index: ops.bmm(images(x)[0], images(x)[0].mT),
     "cat": lambda ops, x, index: ops.cat([x, 2 * x[:, :3]], -1),
@@ -44,6 +47,7 @@ CALLS = {
     "masked_fill": lambda ops, x, index: ops.masked_fill(x, x > 0, -2.5),
     "masked_select": lambda ops, x, index: ops.masked_select(x, x > 0),
     "max": lambda ops, x, index: ops.max(x, 1).values + ops.max(x),
+    "max_pool2d": lambda ops, x, index: ops.max_pool2d(images(x), 3, 2, 1),
     "mean": lambda ops, x, index: ops.mean(x, 0, True),
     "min": lambda ops, x, index: ops.min(x, 0)[0],
     "mm": lambda ops, x, index: ops.mm(x, x.t()),

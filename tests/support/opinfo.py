@@ -39,6 +39,7 @@ _SAME_NAME = (
 )
 _FUNCTIONAL = (
     "batch_norm conv2d cross_entropy instance_norm kl_div layer_norm linear_cross_entropy rms_norm "
+    "adaptive_avg_pool2d avg_pool2d max_pool2d "
     "scaled_dot_product_attention"
 )
 NAMES = {

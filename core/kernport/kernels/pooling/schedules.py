@@ -160,12 +160,14 @@ def _add_reduction(chain: Chain, pool: Pool, tensors: list[str | None]) -> None:
     c_run, w_run = min(gather.run, outputs), 1
     *outer_strides, w_stride = gather.strides
     if c_run == 1 and w_stride == 1 and cols.dilation == 1 and cols.extent and cols.stride:
-        steps = [stride for stride, size in zip(outer_strides, pool.source.shape) if size > 1]
+        steps = [
+            stride for stride, size in zip(outer_strides, pool.source.shape[:-1], strict=True) if size > 1
+        ]
         w_run = gcd(gather.vector, block_w, cols.size, cols.extent, cols.stride, cols.padding, *steps)
+    sizes = dict(zip(SIZES[2:], (*gather.shape[1:], *gather.strides), strict=True))
     chain.add(
-        reduce_windows, ceil_div(pool.n_results, outputs), tensors,
-        **pool.arguments(chain.launch), **dict(zip(SIZES[2:], (*gather.shape[1:], *gather.strides), strict=True)),
-        n_outputs=pool.n_results, h_trips=ceil_div(pool.rows.taps, block_h), w_trips=ceil_div(cols.taps, block_w),
-        CHANNELS_LAST=pool.channels_last, BLOCK_OUTPUTS=outputs, BLOCK_H=block_h, BLOCK_W=block_w,
-        C_RUN=c_run, W_RUN=w_run,
+        reduce_windows, ceil_div(pool.n_results, outputs), tensors, **pool.arguments(chain.launch), **sizes,
+        h_trips=ceil_div(pool.rows.taps, block_h), w_trips=ceil_div(cols.taps, block_w),
+        n_outputs=pool.n_results, CHANNELS_LAST=pool.channels_last, BLOCK_OUTPUTS=outputs,
+        BLOCK_H=block_h, BLOCK_W=block_w, C_RUN=c_run, W_RUN=w_run,
     )  # fmt: skip

@@ -101,15 +101,16 @@ def _adaptive_transpose(upstream: Tensor, input: Tensor, output_size: Pair) -> T
 
 
 def _backward(
-    transpose: Callable[..., Tensor], upstream: Tensor, shape: Sequence[int], channels_last: bool, *options: Any
+    transpose: Callable[..., Tensor], upstream: Tensor, shape: Sequence[int], channels_last: bool,
+    *options: Any,
 ) -> Tensor:  # fmt: skip
     wide = widened(upstream).contiguous()
     return in_layout(transpose(wide, wide.new_empty(shape), *options).to(upstream.dtype), channels_last)
 
 
 def _spec(
-    name: str, reference: Callable[P, Tensor], transpose: Callable[..., Tensor], resolve: Callable[..., Resolved],
-    schema: str, integers: tuple[torch.dtype, ...], **fields: Any,
+    name: str, reference: Callable[P, Tensor], transpose: Callable[..., Tensor],
+    resolve: Callable[..., Resolved], schema: str, integers: tuple[torch.dtype, ...], **fields: Any,
 ) -> OpSpec[P, Tensor]:  # fmt: skip
     pool: Callable[..., Tensor] = reference
 
@@ -163,7 +164,7 @@ avg_pool2d = define(
         _avg_pool2d,
         torch.ops.aten.avg_pool2d_backward,
         _resolve_fixed,
-        "int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, bool count_include_pad, int? divisor",
+        "int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor",
         (torch.int64,),
         arguments=_fixed_arguments,
         lowerings=lowerings.AVERAGE,

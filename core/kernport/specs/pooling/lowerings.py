@@ -1,6 +1,6 @@
 """ATen's pooling ops on a device with no operator library. Its 1-d pools call the 2-d ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from kernport.backends.scope import current_token
-from kernport.dispatch.execution import execute
 from kernport.records import Lowering, Options, Tensors
 from kernport.specs.catalog import built_in
 from kernport.specs.common import widened
 from kernport.specs.images import in_layout, is_channels_last
+from kernport.specs.lowering import run_backward
 
 Ints = Sequence[int]
-Pool = Callable[..., Tensor]
 
 
 def _pool(op: str, *arguments: Any) -> Any:
@@ -34,7 +32,7 @@ def _gradient(op: str, upstream: Tensor, input: Tensor, *arguments: Any, saved: 
     if not upstream.numel():
         return torch.zeros_like(input)
     _, options = spec.backward.save(*staged, (None, None, None), (True,))
-    return execute(spec, spec.backward, current_token(), (upstream, *saved), options)
+    return run_backward(op, (upstream, *saved), options)
 
 
 def _max_pool2d(

@@ -78,7 +78,8 @@ def _wanted(kernel_size: Pair, dilation: Pair, return_indices: bool, keeps: bool
 
 
 def _forward(
-    input: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool, *flags: bool
+    input: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool,
+    *flags: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     results = _max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, True)
     values, indices = (in_layout(result, is_channels_last(input)) for result in results)
@@ -118,7 +119,8 @@ def _save(tensors: Tensors, options: Options, outputs: Tensors, _: Any) -> tuple
 
 
 def _describe(
-    input: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool, *flags: bool
+    input: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool,
+    *flags: bool,
 ) -> Problem | str:  # fmt: skip
     window = kernel_size, stride, padding, dilation, ceil_mode
     if not (
@@ -158,14 +160,14 @@ max_pool2d = define(
         reference=_max_pool2d,
         arguments=_arguments,
         forward=Stage(
-            schema=f"(Tensor input, {_WINDOW}, bool return_indices, bool keeps) -> (Tensor, Tensor?, Tensor?)",
+            schema=f"(Tensor input, {_WINDOW}, bool indices, bool keeps) -> (Tensor, Tensor?, Tensor?)",
             reference=_forward,
             describe=_describe,
         ),
         backward=Backward(
             schema=(
-                f"(Tensor upstream, Tensor? unused, Tensor kept, SymInt[] shape, bool channels_last, {_WINDOW})"
-                " -> Tensor"
+                f"(Tensor upstream, Tensor? unused, Tensor kept, SymInt[] shape, bool channels_last, "
+                f"{_WINDOW}) -> Tensor"
             ),
             reference=_backward,
             describe=_describe_backward,

@@ -24,8 +24,8 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.common import as_constant, has_gpu_kernels, is_autocast
-from kernport.specs.lowering import run_backward
 from kernport.specs.images import as_side, in_layout, is_channels_last
+from kernport.specs.lowering import run_backward
 from kernport.specs.upsampling import pixel_scales, samples
 from kernport.specs.upsampling.pixel_scales import Scale
 from kernport.specs.walks import IRREGULAR, Staged, by_position, refused
