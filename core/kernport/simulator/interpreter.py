@@ -76,8 +76,8 @@ def _check_as_declared(declared: Sequence[TensorInfo | None], tensors: Sequence[
 
 
 def _to_triton(value: Any) -> Any:
-    if isinstance(value, float):
-        return tl.full((), value, tl.float32)
+    if isinstance(value, float):  # `tl.full` would drop the sign of a zero
+        return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
     if isinstance(value, bool):
         return tl.full((), value, tl.int1)
     # The interpreter would make these unsigned, where the compiler makes them int64.

@@ -52,6 +52,11 @@ def pointwise_spec(
         call = next(unstaged(given[op.n_results : -3], *given[-3:]))
         return gradients(run, call, given[: op.n_results], needs_grad[: len(call.tensors)])
 
+    found = {name: list(lowerings_of(op, name, function)) for name in aten}
+    if unknown := [name for name in aten if not found[name]]:
+        raise ValueError(
+            f"ATen has no op {unknown[0]!r} that has a kernel of its own and takes {op.signature}"
+        )
     n_inputs = sum(each.default is each.empty for each in op.signature.parameters.values())
     code = "kernport.kernels.pointwise.schedule:Generated"
     # A compiler that sees the reference can fuse it.
@@ -78,7 +83,7 @@ def pointwise_spec(
         and Formula(save=lambda tensors, options, *_: (tensors, options), gradients=backward),
         wrap=wrap,
         kernels=[kernel],
-        lowerings=[*(each for name in aten for each in lowerings_of(op, name, function)), *lowerings],
+        lowerings=[*(each for name in aten for each in found[name]), *lowerings],
         **defaults | fields,
     )
 
