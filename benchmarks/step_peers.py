@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,6 +31,34 @@ def _patched(workload: Workload, device: str) -> Prepared:
 def _enabled(workload: Workload, device: str) -> Prepared:
     kernport.enable()
     return _eager(workload, device)
+
+
+def without_library() -> AbstractContextManager[None]:
+    """From now on, the GPU is served as a new chip is: every op runs on Kernport's kernels."""
+    from kernport_cuda.runtime import CudaRuntime
+
+    CudaRuntime.has_operator_library = False
+    return kernport.enable()
+
+
+def _bare(workload: Workload, device: str) -> Prepared:
+    kernport.disable()  # the same weights as the others'
+    prepared = _eager(workload, device)
+    without_library()
+    return prepared
+
+
+def _flag_gems(workload: Workload, device: str) -> Prepared:
+    prepared = _eager(workload, device)
+    _enable_flag_gems()
+    return prepared
+
+
+@cache
+def _enable_flag_gems() -> None:
+    import flag_gems
+
+    flag_gems.enable()
 
 
 def _liger(workload: Workload, device: str, **keywords: Any) -> Prepared:
@@ -77,7 +106,7 @@ def _compiled(workload: Workload, device: str) -> Prepared:
     return model, loss_of
 
 
-OURS, PLAIN = "kernport", "eager"
+OURS, PLAIN, BARE = "kernport", "eager", "bare"
 PEERS: dict[str, Callable[[Workload, str], Prepared]] = {
     PLAIN: _eager,
     "liger": _liger,
@@ -85,5 +114,7 @@ PEERS: dict[str, Callable[[Workload, str], Prepared]] = {
     "compiled": _compiled,
     OURS: _patched,
     "enable": _enabled,
+    BARE: _bare,
+    "flaggems": _flag_gems,
 }
 RIVALS = PLAIN, "liger", "liger-tuned", "compiled"

@@ -2,9 +2,11 @@
 
     python benchmarks/training_step.py [--workload lora] [--peer compiled --peer kernport] [--profile]
 
-It exits with 1 if a run fails, or if Kernport's loss is not the unpatched model's.
+It exits with 1 if a run fails, if Kernport's loss is not the unpatched model's, or if the peer `bare`, which
+stands for a chip with no operator library, runs a kernel of the library.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -19,7 +21,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from step_peers import OURS, PEERS, PLAIN, RIVALS
+from step_peers import BARE, OURS, PEERS, PLAIN, RIVALS
 from turns import Turns, run_all, seconds
 from workloads import WORKLOADS, Workload
 
@@ -83,6 +85,7 @@ def _time_steps(run: Run) -> Row:
         "first_loss": first_loss,
         "loss": step().item(),
         "kernel_ms": _kernel_times(step) if run.profile else {},
+        "library_kernels": _library_kernels(step) if run.peer == BARE else [],
     }
 
 
@@ -96,6 +99,15 @@ def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
         for event in events
         if event.self_device_time_total
     }
+
+
+def _library_kernels(step: Callable[[], object]) -> list[str]:
+    """Those of a step that are neither Triton's nor the driver's copies."""
+    from triton import JITFunction
+
+    names = _kernel_times(step)
+    ours = {each.__name__ for each in gc.get_objects() if type(each) is JITFunction}
+    return [name for name in names if name not in ours and not name.startswith("Memcpy")]
 
 
 def compared(rows: list[Row]) -> list[Row]:
@@ -188,10 +200,11 @@ def main(
         else:
             rows.append(outcome)
     for row in compared(rows):
-        if row["peer"] == OURS and row["loss_gap"] is not None and not row["loss_gap"] <= LOSS_TOLERANCE:
-            faults.append(
-                f"{row['workload']}: the patched loss is {row['loss_gap']:.2%} from the unpatched one"
-            )
+        gap = row["loss_gap"]
+        if row["peer"] in (OURS, BARE) and gap is not None and not gap <= LOSS_TOLERANCE:
+            faults.append(f"{row['workload']}: the loss of {row['peer']} is {gap:.2%} from the unpatched one")
+        if row["library_kernels"]:
+            faults.append(f"{row['workload']}: {BARE} ran the library's {', '.join(row['library_kernels'])}")
     print(json.dumps({"training": rows})) if as_json else show(rows)
     if faults:
         raise SystemExit("\n".join(faults))

@@ -135,7 +135,9 @@ def test_floor_division_and_remainder_are_pythons(device):
     pairs = list(itertools.product([1.0, -1.0, 7.5, -1e6, 0.3], [0.1, -0.1, 3.0, -7.5]))
     a, b = torch.tensor(pairs, device=device).t()
     exact = [divmod(x, y) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
-    assert_identical(torch.stack([ops.floor_divide(a, b), ops.remainder(a, b)], 1).cpu(), torch.tensor(exact))
+    actual = torch.stack([ops.floor_divide(a, b), ops.remainder(a, b)], 1)
+    assert actual.tolist() == torch.tensor(exact).tolist()
+    assert_identical(actual[:, 1], a % b)  # where it is zero, PyTorch's has another sign than Python's
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64], ids=str)
@@ -250,7 +252,7 @@ def test_fused_adam_on_a_bare_device_follows_the_cpu(bare, optimizer, options):
 
     with kernport.enable(), observe() as plans:
         assert_close(trained(bare), trained("cpu"))
-    assert [len(plan.grids) for plan in plans if plan.op == "adam_step"] == [2] * 3
+    assert [len(plan.grids) for plan in plans if plan.op == "adam_step"] == [1] * 3
 
 
 def test_fills_and_arange_on_a_bare_device(bare):

@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._C import DispatchKey, _dispatch_tls_is_dispatch_key_excluded
 from torch.autograd.graph import increment_version
 
 from kernport.backends.scope import current_token
 from kernport.dispatch.execution import execute
-from kernport.dispatch.interception import is_eager, wants_gradient
+from kernport.dispatch.interception import is_eager, is_intercepted, wants_gradient
 from kernport.records import OpSpec, Options, Tensors, as_tuple
 from kernport.specs.pointwise.definition import Pointwise, binder
 from kernport.specs.pointwise.overlap import have_hazard, safe_to_read
 from kernport.specs.pointwise.problems import result_of
+from kernport.specs.pointwise.promotion import check_cast
 from kernport.specs.pointwise.staging import joined, staged, unstaged
 
 Values = Sequence[Any]
@@ -96,6 +96,8 @@ class _Forms:
 
     def _together(self, calls: Sequence[tuple[Values, Tensors]]) -> list[Any] | None:
         """One plan for each form and dtype. None if the calls must go one by one."""
+        if is_intercepted():
+            return None
         groups, accesses = defaultdict[Any, dict[int, _Staged]](dict), list[tuple[Tensor, bool]]()
         for at, (values, outs) in enumerate(calls):
             if outs:
@@ -163,10 +165,7 @@ class _Forms:
             # The backward needs the old values.
             values = [value.clone() if any(value is out for out in outs) else value for value in values]
         for out, result, stays in zip(outs, as_tuple(self._functional(*values)), is_operand, strict=True):
-            if not torch.can_cast(result.dtype, out.dtype):
-                raise RuntimeError(
-                    f"result type {result.dtype} can't be cast to the desired output type {out.dtype}"
-                )
+            check_cast(result.dtype, out.dtype)
             (out if stays or out.shape == result.shape else _resized(out, result.shape)).copy_(result)
 
 

@@ -12,7 +12,7 @@ from kernport.records import Problem, TensorInfo, dtype_name
 from kernport.records.pointwise import Operand, PointwiseCall, Signature
 from kernport.specs.pointwise.definition import POSITION, Pointwise
 from kernport.specs.pointwise.layouts import expanded_strides, result_layout, walk_along
-from kernport.specs.pointwise.promotion import casts_of, common_dtype, compute_dtype
+from kernport.specs.pointwise.promotion import casts_of, check_cast, common_dtype, compute_dtype
 from kernport.specs.pointwise.staging import Argument, Call, unstaged
 from kernport.specs.walks import REAL_DTYPES, broadcast_shape, is_representable
 from kernport.symbolic.numbers import as_float, as_int, pinned
@@ -56,11 +56,7 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:
 
 def check_fits(tensor: Tensor, result: TensorInfo) -> None:
     """That the result can be written to it."""
-    if not torch.can_cast(result.dtype, tensor.dtype):
-        raise RuntimeError(
-            f"result type {dtype_name(result.dtype)} can't be cast to the desired output type "
-            f"{dtype_name(tensor.dtype)}"
-        )
+    check_cast(result.dtype, tensor.dtype)
     if tuple(tensor.shape) != result.shape:
         raise RuntimeError(
             f"output with shape {list(tensor.shape)} doesn't match the broadcast shape {list(result.shape)}"

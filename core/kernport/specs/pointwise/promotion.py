@@ -5,6 +5,7 @@ from functools import reduce
 
 import torch
 
+from kernport.records import dtype_name
 from kernport.specs.pointwise.staging import Argument
 
 
@@ -16,6 +17,13 @@ def common_dtype(operands: Sequence[Argument]) -> torch.dtype:
         if _kind(dtype) > _kind(common):
             common = torch.promote_types(common, dtype)
     return common
+
+
+def check_cast(result: torch.dtype, out: torch.dtype) -> None:
+    if _kind(result) > _kind(out):
+        raise RuntimeError(
+            f"result type {dtype_name(result)} can't be cast to the desired output type {dtype_name(out)}"
+        )
 
 
 def _kind(dtype: torch.dtype) -> int:

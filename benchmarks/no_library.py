@@ -1,0 +1,124 @@
+"""Times torch calls on a GPU that is served as if it had no operator library, beside eager and FlagGems.
+
+    python benchmarks/no_library.py [--table pointwise]
+
+It checks each result against eager's, and rewrites the tables in docs/benchmarks.md.
+"""
+
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch.utils._pytree import tree_leaves
+
+from aten_calls import TABLES, Case
+from kernport.cli.workload import timed_device
+from op_tables import PAGE, markdown
+from step_peers import without_library
+from turns import Turns, run_all
+
+_REPEATS, _CASES_PER_JOB = 15, 4
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+def _flag_gems() -> AbstractContextManager[Any]:
+    import flag_gems
+
+    scope: AbstractContextManager[Any] = flag_gems.use_gems()
+    return scope
+
+
+_OURS, _EAGER, _GEMS = "Kernport", "eager", "FlagGems"
+_PEERS: dict[str, Scope] = {_OURS: without_library, _EAGER: nullcontext, _GEMS: _flag_gems}
+_HEADER = "call", *_PEERS, "share of floor", "against eager"
+
+
+def _bytes_in(values: Any) -> int:
+    return sum(each.nbytes for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+
+
+def _first_calls(cases: Sequence[Case], scope: Scope, *, may_fail: bool) -> list[Any]:
+    """They compile, on the same values for each peer."""
+    torch.manual_seed(0)
+    results: list[Any] = []
+    calls = [partial(case.function, *case.arguments()) for case in cases]
+    with scope():
+        for call in calls:
+            try:
+                results.append(call())
+            except Exception as error:
+                if not may_fail:
+                    raise
+                results.append(error)
+    return results
+
+
+def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
+    cases, runtime = TABLES[job[0]][job[1] :][:_CASES_PER_JOB], timed_device()[1].runtime()
+    peers = {name: scope for name, scope in _PEERS.items() if name != _GEMS or find_spec("flag_gems")}
+    with turns.together():
+        results = {name: _first_calls(cases, scope, may_fail=name == _GEMS) for name, scope in peers.items()}
+        for case, ours, eager in zip(cases, results[_OURS], results[_EAGER], strict=True):
+            case.check(ours, eager)
+        moved = [
+            _bytes_in((case.arguments(), result)) for case, result in zip(cases, results[_EAGER], strict=True)
+        ]
+        failed = [at for at, result in enumerate(results.get(_GEMS, ())) if isinstance(result, Exception)]
+        del results, ours, eager
+    times = defaultdict[int, dict[str, float]](dict)
+    with turns.alone():
+        source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+        per_byte = runtime.device_time(partial(torch.empty_like(source).copy_, source), _REPEATS) / 2**31
+        calls = [partial(case.function, *case.arguments()) for case in cases]
+        for name, scope in peers.items():
+            with scope():
+                for at, call in enumerate(calls):
+                    if not (name == _GEMS and at in failed):
+                        call()
+                        times[at][name] = runtime.device_time(call, _REPEATS)
+        del source, calls, call
+    return [
+        [
+            case.label,
+            *(f"{1e6 * times[at][name]:.0f}" if name in times[at] else "" for name in _PEERS),
+            f"{moved[at] * per_byte / times[at][_OURS]:.0%}" if case.has_floor else "",
+            f"{times[at][_EAGER] / times[at][_OURS]:.2f}x",
+        ]
+        for at, case in enumerate(cases)
+    ]
+
+
+def main(
+    table: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(TABLES)}.")] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile at once.")] = 12,
+) -> None:
+    if unknown := set(table or ()) - TABLES.keys():
+        raise typer.BadParameter(f"no table is named {unknown.pop()!r}; choose from {', '.join(TABLES)}")
+    work = [
+        (name, first) for name in table or TABLES for first in range(0, len(TABLES[name]), _CASES_PER_JOB)
+    ]
+    measured, faults = dict[str, list[list[str]]](), []
+    for (name, _), outcome in zip(work, run_all(_rows, work, jobs), strict=True):
+        if isinstance(outcome, Exception):
+            faults += traceback.format_exception(outcome)
+        else:
+            measured.setdefault(name, []).extend(outcome)
+    page = PAGE.read_text("utf-8")
+    for name, rows in measured.items():
+        print(text := markdown(_HEADER, rows))
+        page = re.sub(rf"(?<=<!-- no library: {name} -->\n)(?:\|.*\n)*", text, page)
+    if faults:
+        raise SystemExit("".join(faults))
+    PAGE.write_text(page, "utf-8")
+
+
+if __name__ == "__main__":
+    typer.run(main)
