@@ -46,7 +46,9 @@ def compare_with_pytorch(
     gradients = [_upstream_gradient(output, upstream) for output in layouts]
     evaluate = partial(_evaluate, wanted=leaves, updates=list(updated))
     expected = evaluate(reference, named, gradients)
-    exact = evaluate(reference, tree_map(_in_float64, named), list(map(_in_float64, gradients)))
+    exact = expected  # in float64 or on the host, a random op would draw other values
+    if not spec.is_random:
+        exact = evaluate(reference, tree_map(_in_float64, named), list(map(_in_float64, gradients)))
 
     given = [tensor for tensor in tree_leaves((named, gradients)) if isinstance(tensor, torch.Tensor)]
     before = [tensor.clone() for tensor in given]
@@ -119,9 +121,9 @@ def _seeded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_drawn_values(spec: OpSpec[..., Any], /, **named: Any) -> Any:
     staged = spec.arguments(**named)
-    return (
-        spec.reference(**named) if isinstance(staged, str) else spec.forward.reference(*staged[0], *staged[1])
-    )
+    if isinstance(staged, str):
+        return spec.reference(**named)
+    return as_tuple(spec.forward.reference(*staged[0], *staged[1]))[: spec.results]
 
 
 def _evaluate(

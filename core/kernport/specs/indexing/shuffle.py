@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernport.backends.scope import current_token
-from kernport.dispatch.interception import has_only_reference
 from kernport.records import (
     AtenOp,
     Benchmark,
+    Lowering,
     Needless,
     OpSpec,
     Problem,
@@ -25,6 +24,7 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.indexing import shape_samples as samples
+from kernport.specs.random.seeds import NO_BACKEND, draw_integers, is_left_to_pytorch
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, Staged, as_integer, walk_problem
 
 _FACTORS = 0x7FEB352D, -0x7B935975
@@ -53,13 +53,11 @@ def _arguments(n: Any, *, generator: Any = None, dtype: Any = None, device: Any 
     if n > _MAX_N:
         return "the kernel counts in 32 bits"
     device = torch.empty(0, device=device).device
-    # The forward's reference would be many times slower than PyTorch's own shuffle.
-    if device.type != "meta" and has_only_reference("randperm", device, current_token()):
-        return "no backend is to run it"
+    if is_left_to_pytorch("randperm", device):
+        return NO_BACKEND
     # Each round halves the chance that a position has not yet moved, or has moved with another.
     rounds = 2 * (n - 1).bit_length() + 40
-    drawn = {} if generator is None else {"generator": generator}
-    return (torch.randint(n << 31, (rounds,), device=device, **drawn),), (n, dtype)
+    return (draw_integers(n << 31, rounds, device, generator),), (n, dtype)
 
 
 def _shuffled(keys: Tensor, n: int, dtype: torch.dtype) -> Tensor:
@@ -78,6 +76,17 @@ def _describe(keys: Tensor, n: int, dtype: torch.dtype) -> Problem | str:
 
 def _from_aten(n: int, *, layout: Any = None, pin_memory: Any = None, **others: Any) -> dict[str, Any] | None:
     return None if pin_memory or layout not in (None, torch.strided) else {"n": n, **others}
+
+
+def _randperm_out(n: int, *, generator: torch.Generator | None, out: Tensor) -> Tensor:
+    """ATen's other overloads end here, with the calls that the overrides decline: floats and an empty one."""
+    if n < 0 or n - 1 > _largest_exact_integer(out.dtype):
+        raise RuntimeError(f"randperm cannot put the numbers below {n} in a tensor of {out.dtype}")
+    return out.resize_(n).copy_(randperm(n, generator=generator, device=out.device)) if n else out.resize_(0)
+
+
+def _largest_exact_integer(dtype: torch.dtype) -> float:
+    return 2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
 randperm = define(
@@ -106,6 +115,7 @@ randperm = define(
             )
             for name in ("randperm", "randperm.generator")
         ],
+        lowerings=[Lowering(name="randperm.generator_out", call=_randperm_out)],
         samples=samples.RANDPERM,
         error_samples=samples.RANDPERM_ERRORS,
         benchmarks=[Benchmark(shape=(2**20,), dtype=torch.int64)],

@@ -1,0 +1,70 @@
+"""Philox draws for a run of elements, and their transforms, as `specs/random/philox.py` defines them."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def draw(
+    seed_ptr: tl.tensor, tile: tl.tensor, PLANE: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The uint32 words of the tile's elements: of every fourth from the first, from the second, and so on."""
+    counters = (tile * (BLOCK // 4) + tl.arange(0, BLOCK // 4)).to(tl.int64)
+    high = tl.zeros([], tl.int32)
+    if tile.dtype == tl.int64:
+        high = (counters >> 32).to(tl.int32)
+    key, stream = tl.load(seed_ptr), tl.load(seed_ptr + 1)
+    return tl.philox(
+        key, counters.to(tl.int32), high + (PLANE << 28), stream.to(tl.int32), (stream >> 32).to(tl.int32)
+    )
+
+
+@triton.jit
+def interleaved(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """As one row. A counter's four values stay in one thread, which stores them as a vector."""
+    return tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), [1, 4 * first.numel])
+
+
+@triton.jit
+def random_words(seed_ptr: tl.tensor, tile: tl.tensor, PLANE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    first, second, third, fourth = draw(seed_ptr, tile, PLANE, BLOCK)
+    return interleaved(first, second, third, fourth)
+
+
+@triton.jit
+def upper_bits(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    return (words >> (32 - BITS)).to(tl.int32)
+
+
+@triton.jit
+def exponentials(words: tl.tensor) -> tl.tensor:
+    """`-log(1 - u)` for a fraction u of 32 bits, which is accurate at both of its ends."""
+    u = words.to(tl.float32) * 2.0**-32 + 2.0**-33
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    return tl.where(u < 2.0**-4, series, -tl.log((words ^ 0xFFFFFFFF).to(tl.float32) * 2.0**-32 + 2.0**-33))
+
+
+@triton.jit
+def normal_pairs(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Box-Muller. The angle lies within an eighth of a turn from 0, so it needs no range reduction."""
+    quadrant = second.to(tl.int32, bitcast=True)
+    radius = tl.sqrt(2 * exponentials(first))
+    radius = tl.where((quadrant & 2) == 0, radius, -radius)
+    angle = ((upper_bits(second, 24) - 2**23).to(tl.float32) + 0.5) * (1.5707963267948966 * 2.0**-24)
+    square = angle * angle
+    sine = angle + angle * square * (
+        -1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880)))
+    )
+    cosine = 1 + square * (-1 / 2 + square * (1 / 24 + square * (-1 / 720 + square * (1 / 40320))))
+    is_flipped = (quadrant & 1) != 0
+    return radius * tl.where(is_flipped, sine, cosine), radius * tl.where(is_flipped, cosine, sine)
+
+
+@triton.jit
+def scaled_down(offsets: tl.tensor, words: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """`(offsets + words * size) >> 32`, where `size` is `high * 2**32 + low`. A `high` of None is 0."""
+    wide, low = words.to(tl.uint64), tl.cast(low, tl.uint32).to(tl.uint64)
+    result = (wide * low + offsets.to(tl.uint32).to(tl.uint64)) >> 32
+    if high is not None:
+        result += wide * tl.cast(high, tl.uint64) + (offsets >> 32)
+    return result

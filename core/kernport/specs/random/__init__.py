@@ -1,0 +1,1 @@
+"""Random fills, dropout and multinomial, on Philox."""
