@@ -65,7 +65,7 @@ def _offsets_in_range(
 ) -> tl.tensor:
     """A fraction with at least 32 bits more than the range has leaves a bias below 2^-32, with no retry."""
     offsets = tl.zeros([1, BLOCK], tl.uint64)
-    for plane in tl.static_range(2 if size_high is None else 4):
+    for plane in range(2 if size_high is None else 4):
         words = philox.random_words(seed_ptr, tile, plane, BLOCK)
         offsets = philox.scaled_down(offsets, words, size_high, size_low)
     return offsets.to(tl.int64, bitcast=True)

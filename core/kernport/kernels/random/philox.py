@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def draw(
-    seed_ptr: tl.tensor, tile: tl.tensor, PLANE: tl.constexpr, BLOCK: tl.constexpr
+    seed_ptr: tl.tensor, tile: tl.tensor, plane: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The uint32 words of the tile's elements: of every fourth from the first, from the second, and so on."""
     counters = (tile * (BLOCK // 4) + tl.arange(0, BLOCK // 4)).to(tl.int64)
@@ -15,7 +15,7 @@ def draw(
         high = (counters >> 32).to(tl.int32)
     key, stream = tl.load(seed_ptr), tl.load(seed_ptr + 1)
     return tl.philox(
-        key, counters.to(tl.int32), high + (PLANE << 28), stream.to(tl.int32), (stream >> 32).to(tl.int32)
+        key, counters.to(tl.int32), high + (plane << 28), stream.to(tl.int32), (stream >> 32).to(tl.int32)
     )
 
 
@@ -26,8 +26,8 @@ def interleaved(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: t
 
 
 @triton.jit
-def random_words(seed_ptr: tl.tensor, tile: tl.tensor, PLANE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    first, second, third, fourth = draw(seed_ptr, tile, PLANE, BLOCK)
+def random_words(seed_ptr: tl.tensor, tile: tl.tensor, plane: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    first, second, third, fourth = draw(seed_ptr, tile, plane, BLOCK)
     return interleaved(first, second, third, fourth)
 
 
@@ -38,10 +38,11 @@ def upper_bits(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exponentials(words: tl.tensor) -> tl.tensor:
-    """`-log(1 - u)` for a fraction u of 32 bits, which is accurate at both of its ends."""
-    u = words.to(tl.float32) * 2.0**-32 + 2.0**-33
+    """`-log(1 - u)` for a fraction u of 31 bits. It is accurate at both ends, though fp32 has only 24."""
+    bits = upper_bits(words, 31)
+    u = bits.to(tl.float32) * 2.0**-31 + 2.0**-32
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
-    return tl.where(u < 2.0**-4, series, -tl.log((words ^ 0xFFFFFFFF).to(tl.float32) * 2.0**-32 + 2.0**-33))
+    return tl.where(u < 2.0**-4, series, -tl.log((2**31 - 1 - bits).to(tl.float32) * 2.0**-31 + 2.0**-32))
 
 
 @triton.jit

@@ -32,11 +32,10 @@ def run_offsets(
 @triton.jit
 def load_run(pointers: tl.tensor, mask: tl.tensor, is_full: tl.tensor) -> tl.tensor:
     """A full tile takes no mask, and so stays vectorized at any count."""
-    if pointers.numel == 1 or is_full:
-        values = tl.load(pointers)
+    if pointers.numel == 1:
+        return tl.load(pointers)
     else:
-        values = tl.load(pointers, mask, 0)
-    return values
+        return tl.load(pointers) if is_full else tl.load(pointers, mask, 0)
 
 
 @triton.jit

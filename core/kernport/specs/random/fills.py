@@ -149,7 +149,9 @@ def _describe(
     *parameters, in_place = options
     order = memory_order(x)
     y = TensorInfo.of(x) if in_place else TensorInfo.dense(x.shape, x.dtype, order)
-    outputs = {"y": y, **{"valid": None if p is None else VALID for p in operands.values()}}
+    outputs: dict[str, TensorInfo | None] = {"y": y}
+    if "p" in operands:
+        outputs["valid"] = None if operands["p"] is None else VALID
     problem = drawing_problem({**operands, "seed": seed}, outputs, order, scalars(x.dtype, *parameters))
     if isinstance(problem, str):
         return problem
