@@ -22,22 +22,22 @@ def dropout(
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         index = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
-        in_bounds, is_full = index < count, (tile + 1) * BLOCK <= count
+        is_full = (tile + 1) * BLOCK <= count
         x_offsets = runs.run_offsets(
             index, width, rows0, rows1, cols0, cols1, x_r0, x_r1, x_r2, x_c0, x_c1, x_c2, VECTOR
         )
-        x = runs.load_run(x_ptr + x_offsets, in_bounds, is_full)
+        x = runs.load_run(x_ptr + x_offsets, index, count, is_full)
         if seed_ptr is None:
             mask_offsets = runs.run_offsets(
                 index, width, rows0, rows1, cols0, cols1,
                 mask_r0, mask_r1, mask_r2, mask_c0, mask_c1, mask_c2, VECTOR,
             )  # fmt: skip
-            is_kept = runs.load_run(mask_ptr + mask_offsets, in_bounds, is_full) != 0
+            is_kept = runs.load_run(mask_ptr + mask_offsets, index, count, is_full) != 0
         else:
             is_kept = philox.upper_bits(philox.random_words(seed_ptr, tile, 0, BLOCK), 31) > last_dropped
             if mask_ptr is not None:
-                runs.store_run(mask_ptr + index, is_kept, in_bounds, is_full)
-        runs.store_run(y_ptr + index, x.to(tl.float32) * tl.where(is_kept, scale, 0.0), in_bounds, is_full)
+                runs.store_run(mask_ptr + index, is_kept, index, count, is_full)
+        runs.store_run(y_ptr + index, x.to(tl.float32) * tl.where(is_kept, scale, 0.0), index, count, is_full)
 
 
 class Dropout(runs.Runs):

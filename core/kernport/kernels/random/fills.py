@@ -24,7 +24,7 @@ def fill(
     for turn in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(turn, n_tiles, False, INDEX)
         index = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
-        mask, is_full = index < count, (tile + 1) * BLOCK <= count
+        is_full = (tile + 1) * BLOCK <= count
         if DISTRIBUTION == "uniform":
             bits = philox.upper_bits(philox.random_words(seed_ptr, tile, 0, BLOCK), 24)
             values = shift + bits.to(tl.float32) * 2.0**-24 * scale
@@ -47,7 +47,7 @@ def fill(
                 p_offsets = runs.run_offsets(
                     index, width, rows0, rows1, cols0, cols1, p_r0, p_r1, p_r2, p_c0, p_c1, p_c2, VECTOR
                 )
-                values = _succeeds(trials, runs.load_run(p_ptr + p_offsets, mask, is_full), valid_ptr)
+                values = _succeeds(trials, runs.load_run(p_ptr + p_offsets, index, count, is_full), valid_ptr)
             values = values.to(tl.float32 if y_ptr.dtype.element_ty.is_floating() else tl.int32)
         if least is not None:
             values = tl.maximum(values, least)
@@ -56,7 +56,7 @@ def fill(
         y_offsets = runs.run_offsets(
             index, width, rows0, rows1, cols0, cols1, y_r0, y_r1, y_r2, y_c0, y_c1, y_c2, VECTOR
         )
-        runs.store_run(y_ptr + y_offsets, values, mask, is_full)
+        runs.store_run(y_ptr + y_offsets, values, index, count, is_full)
 
 
 @triton.jit

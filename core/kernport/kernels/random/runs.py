@@ -30,20 +30,22 @@ def run_offsets(
 
 
 @triton.jit
-def load_run(pointers: tl.tensor, mask: tl.tensor, is_full: tl.tensor) -> tl.tensor:
+def load_run(pointers: tl.tensor, index: tl.tensor, count: tl.tensor, is_full: tl.tensor) -> tl.tensor:
     """A full tile takes no mask, and so stays vectorized at any count."""
     if pointers.numel == 1:
         return tl.load(pointers)
     else:
-        return tl.load(pointers) if is_full else tl.load(pointers, mask, 0)
+        return tl.load(pointers) if is_full else tl.load(pointers, index < count, 0)
 
 
 @triton.jit
-def store_run(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, is_full: tl.tensor) -> None:
+def store_run(
+    pointers: tl.tensor, values: tl.tensor, index: tl.tensor, count: tl.tensor, is_full: tl.tensor
+) -> None:
     if is_full:
         tl.store(pointers, values)
     else:
-        tl.store(pointers, values, mask)
+        tl.store(pointers, values, index < count)
 
 
 class Runs(WalkSchedule):
@@ -51,7 +53,7 @@ class Runs(WalkSchedule):
         return 1024
 
     def intermediate_bytes(self, launch: Launch) -> int:
-        return 64
+        return 192
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return (max(config.meta["BLOCK"], 4),)  # one counter's words

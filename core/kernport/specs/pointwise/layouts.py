@@ -40,11 +40,11 @@ def result_layout(
         if is_dense(first) and all(x.stride() == first.stride() for x in operands):
             return TensorInfo(shape=tuple(shape), strides=tuple(first.stride()), dtype=dtype)
     return TensorInfo.dense(
-        shape, dtype, _memory_order(shape, [expanded_strides(x, shape) for x in operands])
+        shape, dtype, order_in_memory(shape, [expanded_strides(x, shape) for x in operands])
     )
 
 
-def _memory_order(shape: Sequence[int], operands: Sequence[Strides]) -> list[int]:
+def order_in_memory(shape: Sequence[int], operands: Sequence[Strides]) -> list[int]:
     """Outermost first. The first operand that moves along both of two dims orders them."""
 
     def is_outer(dim: int, other: int) -> bool | None:

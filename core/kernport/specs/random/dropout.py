@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.backends.scope import current_token
-from kernport.dispatch.execution import execute
 from kernport.records import (
     FLOAT_DTYPES,
     Backward,
@@ -29,6 +27,7 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.common import NOT_FLOATING, as_constant, is_floating, widened
+from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.random import samples
 from kernport.specs.random.distributions import last_success
 from kernport.specs.random.layouts import drawing_problem, in_order, memory_order
@@ -116,44 +115,44 @@ def _native_dropout(input: Tensor, p: float, train: bool | None) -> Any:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    tensors = input, draw_seed(input.device, None)
-    return execute(_SPEC, _SPEC.forward, current_token(), tensors, (p, True))
+    return run_forward("dropout", (input, draw_seed(input.device, None)), (p, True))
 
 
 def _native_dropout_backward(upstream: Tensor, mask: Tensor, scale: float) -> Any:
     if mask.dtype != torch.bool or mask.shape != upstream.shape:
         return NotImplemented
     options = 0.0, scale, memory_order(mask if 0 in upstream.stride() else upstream)
-    return execute(_SPEC, _BACKWARD, current_token(), (upstream, None, mask), options)
+    return run_backward("dropout", (upstream, None, mask), options)
 
 
-_BACKWARD = Backward(
-    schema="(Tensor upstream, Tensor? seed, Tensor? mask, float p, float scale, int[] order) -> Tensor",
-    reference=_gradient,
-    describe=_describe_backward,
-    save=_save,
+dropout = define(
+    OpSpec(
+        name="dropout",
+        reference=_dropout,
+        arguments=_arguments,
+        forward=Stage(
+            schema="(Tensor input, Tensor seed, float p, bool stores_mask) -> (Tensor, Tensor?)",
+            reference=_forward,
+            describe=_describe,
+        ),
+        backward=Backward(
+            schema="(Tensor upstream, Tensor? seed, Tensor? mask, float p, float scale, int[] order)"
+            " -> Tensor",
+            reference=_gradient,
+            describe=_describe_backward,
+            save=_save,
+        ),
+        results=1,
+        is_random=True,
+        kernels=kernel_family("dropout", philox="kernport.kernels.random.dropout:Dropout"),
+        lowerings=[
+            Lowering(name="native_dropout", call=_native_dropout),
+            Lowering(name="native_dropout_backward", call=_native_dropout_backward),
+        ],
+        samples=samples.DROPOUT,
+        error_samples=samples.DROPOUT_ERRORS,
+        benchmarks=[Benchmark(shape=SQUARE), Benchmark(shape=SQUARE, dtype=torch.float32)],
+        traffic=lambda input, *_: (2 * input.nbytes, 2 * input.nbytes),
+        example=lambda tensor, dim: (tensor, 0.1),
+    )
 )
-_SPEC: OpSpec[..., Tensor] = OpSpec(
-    name="dropout",
-    reference=_dropout,
-    arguments=_arguments,
-    forward=Stage(
-        schema="(Tensor input, Tensor seed, float p, bool stores_mask) -> (Tensor, Tensor?)",
-        reference=_forward,
-        describe=_describe,
-    ),
-    backward=_BACKWARD,
-    results=1,
-    is_random=True,
-    kernels=kernel_family("dropout", philox="kernport.kernels.random.dropout:Dropout"),
-    lowerings=[
-        Lowering(name="native_dropout", call=_native_dropout),
-        Lowering(name="native_dropout_backward", call=_native_dropout_backward),
-    ],
-    samples=samples.DROPOUT,
-    error_samples=samples.DROPOUT_ERRORS,
-    benchmarks=[Benchmark(shape=SQUARE), Benchmark(shape=SQUARE, dtype=torch.float32)],
-    traffic=lambda input, *_: (2 * input.nbytes, 2 * input.nbytes),
-    example=lambda tensor, dim: (tensor, 0.1),
-)
-dropout = define(_SPEC)

@@ -6,18 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from kernport.records import Axis, Problem, TensorInfo, Walk, axes_of
+from kernport.specs.pointwise.layouts import order_in_memory
 from kernport.specs.walks import Layouts, broadcast_strides, walk_problem
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """Its dims, the outermost first. Broadcast dims and those of size 1 keep their places."""
-    strides = tensor.stride()
-    moving = [dim for dim, size in enumerate(tensor.shape) if size > 1 and strides[dim] > 0]
-    ordered: list[int] = []
-    for dim in moving:  # torch.compile cannot sort by symbolic keys
-        ordered.insert(len([other for other in ordered if strides[other] >= strides[dim]]), dim)
-    places = dict(zip(moving, ordered, strict=True))
-    return tuple(places.get(dim, dim) for dim in range(tensor.dim()))
+    """Its dims, the outermost first, as `torch.empty_like` lays them out."""
+    return tuple(order_in_memory(tensor.shape, [tensor.stride()]))
 
 
 def in_order(draws: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:

@@ -11,6 +11,8 @@ from kernport.backends.scope import current_token
 from kernport.records import Lowering
 from kernport.records.walk import MAX_AXES
 from kernport.specs.catalog import built_in
+from kernport.specs.lowering import run_forward
+from kernport.specs.pointwise.overlap import safe_to_read
 
 _OVERLAP = (
     "unsupported operation: more than one element of the written-to tensor refers to a single memory "
@@ -29,7 +31,7 @@ def _fill_in_place(op: str, tensor: Tensor, generator: Generator | None, **param
     tensors, options = staged
     if tensor.dim() > 2 * MAX_AXES and not tensor.is_contiguous():  # a walk may not reach its elements
         return tensor.copy_(operator.call_staged(current_token(), tensors, options))
-    operator.call_staged(current_token(), tensors, (*options[:-1], True))
+    run_forward(op, tensors, (*options[:-1], True))
     return tensor
 
 
@@ -75,11 +77,13 @@ def _exponential_(tensor: Tensor, lambd: float = 1.0, *, generator: Any = None) 
 def _bernoulli_(tensor: Tensor, p: Tensor | float = 0.5, *, generator: Any = None) -> Any:
     if isinstance(p, Tensor) and p.dtype == torch.float64:
         p = p.float()
-    return _fill_in_place("bernoulli", tensor, generator, p=p)
+    return _fill_in_place("bernoulli", tensor, generator, p=safe_to_read(p, tensor))
 
 
-def _bernoulli(chances: Tensor, *, generator: Any = None) -> Any:
-    return _bernoulli_(chances.new_empty(chances.shape), chances, generator=generator)
+def _bernoulli_out(chances: Tensor, *, generator: Any = None, out: Tensor) -> Any:
+    return _bernoulli_(
+        out.resize_(chances.shape) if out.shape != chances.shape else out, chances, generator=generator
+    )
 
 
 def _random_(tensor: Tensor, low: int = 0, high: int | None = None, *, generator: Any = None) -> Any:
@@ -103,7 +107,7 @@ OF_FILLS = {
     "exponential": _listed(_exponential_, "exponential_"),
     "bernoulli": [
         *_listed(_bernoulli_, "bernoulli_.float", "bernoulli_.Tensor"),
-        *_listed(_bernoulli, "bernoulli"),
+        *_listed(_bernoulli_out, "bernoulli.out"),
     ],
     "random": [*_listed(_random_, "random_", "random_.from"), *_listed(_random_to, "random_.to")],
 }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernport.backends.device_runtime import runtime_of
+from kernport.backends.device_runtime import has_operator_library, runtime_of
 from kernport.backends.scope import current_token
 from kernport.dispatch.interception import constant_while_tracing, has_only_reference
 
@@ -42,8 +42,7 @@ def is_left_to_pytorch(op: str, device: torch.device) -> bool:
 
 @constant_while_tracing
 def _is_bare(device: torch.device) -> bool:
-    runtime = None if device.type in ("cpu", "meta") else runtime_of(device)
-    return runtime is not None and not runtime.has_operator_library
+    return not has_operator_library(device)
 
 
 def _draw_from_state(high: int, count: int, device: torch.device, generator: torch.Generator) -> Tensor:
