@@ -71,7 +71,8 @@ CALLS = {
     "vstack": lambda ops, x, index: ops.vstack([x, 2 * x[0]]),
     "weight_norm": lambda ops, x, index: ops.weight_norm(x, x[:, :1].cos()),
 }
-GENERAL_OPS = sorted([*CALLS, "randperm", "scaled_mm"])
+RANDOM_OPS = [op.name for op in kernport.list_ops() if op.spec.is_random]
+GENERAL_OPS = sorted([*CALLS, *RANDOM_OPS, "scaled_mm"])
 SIZED_BY_VALUES = "masked_select", "nonzero"
 
 

@@ -13,11 +13,7 @@ from kernport.records.walk import MAX_AXES
 from kernport.specs.catalog import built_in
 from kernport.specs.lowering import run_forward
 from kernport.specs.pointwise.overlap import safe_to_read
-
-_OVERLAP = (
-    "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-    "location. Please clone() the tensor before performing the operation."
-)
+from kernport.specs.pointwise.problems import OVERLAPS_ITSELF
 
 
 def _fill_in_place(op: str, tensor: Tensor, generator: Generator | None, **parameters: Any) -> Any:
@@ -27,7 +23,7 @@ def _fill_in_place(op: str, tensor: Tensor, generator: Generator | None, **param
         _raise_as_pytorch(operator.spec.reference, tensor, parameters)
         return NotImplemented if tensor.numel() else tensor
     if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise RuntimeError(_OVERLAP)
+        raise RuntimeError(OVERLAPS_ITSELF)
     tensors, options = staged
     if tensor.dim() > 2 * MAX_AXES and not tensor.is_contiguous():  # a walk may not reach its elements
         return tensor.copy_(operator.call_staged(current_token(), tensors, options))
