@@ -15,9 +15,9 @@ from kernport.backends import discovery
 from kernport.backends.ownership import Ownership, find_ownership
 from kernport.backends.plugin import Plugin
 from kernport.backends.scope import Scope, current_scope, prefer
-from kernport.errors import unknown_name
+from kernport.errors import UnknownNameError, unknown_name
 from kernport.records import Kernel, OpSpec, dtype_name
-from kernport.specs.catalog import find_operator, operators
+from kernport.specs.catalog import family_of, find_operator, operators
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,10 @@ class KernelInfo:
 class OpInfo:
     name: str
     signature: str
+    family: str
+    """Its package under `kernport.specs`, or the backend that adds it."""
+    aten: tuple[str, ...]
+    """The ATen overloads that it serves. Their in-place and `out=` forms need not be listed."""
     kernels: tuple[KernelInfo, ...]
     spec: OpSpec[..., Any]
 
@@ -57,28 +61,44 @@ def list_ops(
     backend: str | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
+    family: str | None = None,
 ) -> list[OpInfo]:
     """Every op, with its kernels for absent hardware too. Filters keep the ops with a matching kernel.
 
-    `device` is a torch device or a known device's name, such as "h100".
+    `family` is one such as "pointwise". `device` is a torch device or a known device's name, such as "h100".
     """
     if backend not in (None, discovery.REFERENCE):
         discovery.find_plugin(str(backend))
     wanted = None if dtype is None else find_dtype(dtype)
     specs = [operator.spec for operator in operators().values()]
-    kernels = [
-        (op, kernel)
-        for op, kernel in _kernels(_ownerships() if device is None else _ownerships_of(device))
-        if backend in (None, kernel.backend) and wanted in (None, *kernel.dtypes)
-    ]
-    infos = [_op_info(spec, tuple(kernel for op, kernel in kernels if op == spec.name)) for spec in specs]
+    if family not in (None, *(families := set(map(family_of, specs)))):
+        raise unknown_name("family", family, families)
+    kernels: dict[str, list[KernelInfo]] = {}
+    for op, kernel in _kernels(_ownerships() if device is None else _ownerships_of(device)):
+        if backend in (None, kernel.backend) and wanted in (None, *kernel.dtypes):
+            kernels.setdefault(op, []).append(kernel)
+    specs = [spec for spec in specs if family in (None, family_of(spec))]
+    infos = [_op_info(spec, tuple(kernels.get(spec.name, ()))) for spec in specs]
     filtered = backend != discovery.REFERENCE and (backend, device, dtype) != (None, None, None)
     return [info for info in infos if info.kernels or not filtered]
 
 
 def get_op(name: str) -> OpInfo:
-    name = find_operator(name).spec.name
+    """By its own name, or by that of an ATen op that it serves, such as "aten::_softmax" or "add_.Tensor"."""
+    name = resolve_op_name(name)
     return next(info for info in list_ops() if info.name == name)
+
+
+def resolve_op_name(name: str) -> str:
+    """An op's own name comes before ATen's."""
+    try:
+        return find_operator(name).spec.name
+    except UnknownNameError:
+        from kernport.integrations.bare.names import op_serving  # imports PyTorch's decompositions
+
+        if found := op_serving(name):
+            return found
+        raise
 
 
 def list_backends() -> list[BackendInfo]:
@@ -179,7 +199,15 @@ def _kernels(ownerships: Iterable[Ownership]) -> Iterator[tuple[str, KernelInfo]
 def _op_info(spec: OpSpec[..., Any], kernels: tuple[KernelInfo, ...]) -> OpInfo:
     parameters = inspect.signature(spec.reference).parameters.values()
     plain = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    return OpInfo(name=spec.name, signature=f"{spec.name}{plain}", kernels=kernels, spec=spec)
+    aten = dict.fromkeys([*(each.name for each in spec.aten), *(each.name for each in spec.lowerings)])
+    return OpInfo(
+        name=spec.name,
+        signature=f"{spec.name}{plain}",
+        family=family_of(spec),
+        aten=tuple(f"aten::{name}" for name in aten),
+        kernels=kernels,
+        spec=spec,
+    )
 
 
 def _serves(plugin: Plugin, ownership: Ownership | None) -> bool:

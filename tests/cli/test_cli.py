@@ -26,8 +26,25 @@ def test_module_prints_ops_as_json():
 
 
 def test_tables_name_kernels_and_evidence(run):
-    assert "portable: multi_row, single_row, split, looped" in run("ops")[1]
+    assert "own: row_loop" in run("ops layer_norm")[1]
+    assert "portable: tiled, looped" in run("ops --family norms --backend rocm")[1]
     assert "run on hardware" in run("backends")[1]
+
+
+@pytest.mark.parametrize("options", ["", "--family pointwise", "--family matmul", "conv2d add"])
+def test_table_of_ops_fits_a_terminal(run, options):
+    code, table, _ = run(f"ops {options}")
+    assert code == 0
+    assert max(map(len, table.splitlines())) <= 80
+    assert len(table.splitlines()) < 100
+    assert options or set(kernport.ops.__all__) <= set(table.replace(",", " ").split())
+
+
+def test_commands_take_aten_names(run):
+    assert [op["name"] for op in json.loads(run("ops aten::_softmax mm --json")[1])] == ["mm", "softmax"]
+    assert json.loads(run("explain native_layer_norm --shape 4,8 --json")[1])["op"] == "layer_norm"
+    _, report, _ = run("check --op aten::triu --simulate h100 --dtype float16 --jobs 1 --json")
+    assert json.loads(report)["targets"][0]["ops"] == ["triu"]
 
 
 @pytest.mark.filterwarnings("ignore::kernport.PluginWarning")

@@ -25,7 +25,7 @@ def under(prefix, keys):
 
 
 KEYS = {
-    "ops": ["name", "signature", *under("kernels", "backend name own dtypes lacks")],
+    "ops": ["name", "signature", "family", "aten", *under("kernels", "backend name own dtypes lacks")],
     "backends": ["name", "status", "reason", "devices", "known_devices", "evidence"],
     "explain softmax --shape 8,40000 --simulate h100": [
         "op",

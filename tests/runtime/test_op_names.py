@@ -32,6 +32,7 @@ def test_op_answers_to_its_full_name_too(install):
     install("named", adds_an_op("shares"))
     assert getattr(kernport.ops, "named::shares") is kernport.ops.shares
     assert kernport.get_op("named::shares").name == "shares"
+    assert [op.name for op in kernport.list_ops(family="named")] == ["shares"]
 
 
 def test_core_op_takes_the_bare_name_and_disables_nothing(install, run):

@@ -43,8 +43,47 @@ def test_filters_keep_the_matching_kernels(install, filters, backends):
 
 
 @pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("aten::_softmax", "softmax"),
+        ("aten::softmax", "softmax"),
+        ("native_layer_norm", "layer_norm"),
+        ("torch.ops.aten.native_layer_norm_backward.default", "layer_norm"),
+        ("aten.add.Tensor", "add"),
+        ("add_", "add"),
+        ("aten::_foreach_mul_.Scalar", "mul"),
+        ("aten::mm.out", "mm"),
+        ("index_put_", "index_put"),
+    ],
+)
+def test_op_is_found_by_an_aten_name(name, op):
+    assert kernport.get_op(name).name == op
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("aten::view", "no op for aten::view; it only allocates, copies or makes a view"),
+        ("linear", "no op for aten::linear; PyTorch decomposes it"),
+        ("kthvalue.values", "PyTorch has no decomposition"),
+        ("aten.mm.nonsense", "unknown op 'aten.mm.nonsense'"),
+    ],
+)
+def test_aten_name_without_an_op_says_what_serves_it(name, message):
+    with pytest.raises(kernport.UnknownNameError, match=message):
+        kernport.get_op(name)
+
+
+def test_families_are_the_packages_of_specs():
+    packages = {path.parent.name for path in Path(kernport.__file__).parent.glob("specs/*/__init__.py")}
+    assert {op.family for op in kernport.list_ops()} == packages
+    assert [op.name for op in kernport.list_ops("mlu", family="softmaxes")] == ["log_softmax", "softmax"]
+
+
+@pytest.mark.parametrize(
     ("ask", "nearest"),
     [
+        (lambda: kernport.list_ops(family="pointwize"), "pointwise"),
         (lambda: kernport.get_op("logsoftmax"), "log_softmax"),
         (lambda: kernport.explain("sofmax", torch.ones(1), 0), "softmax"),
         (lambda: kernport.ops.sofmax, "softmax"),

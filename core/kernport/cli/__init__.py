@@ -7,6 +7,7 @@ import typer
 from kernport.cli.bench import bench_command
 from kernport.cli.check import check_command
 from kernport.cli.common import Command, CommandError
+from kernport.cli.coverage import coverage_command
 from kernport.cli.explain import explain_command
 from kernport.cli.listing import backends_command, ops_command
 from kernport.cli.new_backend import new_backend_command
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command("ops", cls=Command)(ops_command)
 app.command("backends", cls=Command)(backends_command)
 app.command("explain", cls=Command)(explain_command)
+app.command("coverage", cls=Command)(coverage_command)
 app.command("check", cls=Command)(check_command)
 app.command("bench", cls=Command)(bench_command)
 app.command("tune", cls=Command)(tune_command)

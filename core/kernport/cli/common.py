@@ -17,11 +17,20 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from kernport.backends import discovery
+from kernport.registry import resolve_op_name
 
 T = TypeVar("T")
 
+
+def _own_names(ops: list[str] | None) -> list[str] | None:
+    return ops and [resolve_op_name(op) for op in ops]
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-OpFilter = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
+OpFilter = Annotated[
+    list[str] | None,
+    typer.Option("--op", callback=_own_names, help="Only this op, or ATen op; may be repeated."),
+]
 BackendFilter = Annotated[str | None, typer.Option("--backend", help="Only this backend.")]
 Simulated = Annotated[
     str | None, typer.Option("--simulate", metavar="DEVICE", help="A known device, such as h100.")
@@ -65,14 +74,16 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None, *, width: int = 250
+) -> None:
+    """`width` is for a file or a pipe, which has none to wrap at."""
     table = Table(title=title and Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    # A file or a pipe has no width to wrap at.
-    Console(width=None if sys.stdout.isatty() else 250).print(table)
+    Console(width=None if sys.stdout.isatty() else width).print(table)
 
 
 def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

@@ -21,7 +21,7 @@ from kernport.errors import KernportError, summarize
 from kernport.explanation import explain_on
 from kernport.planning.plan import Plan
 from kernport.records import Benchmark
-from kernport.registry import find_dtype
+from kernport.registry import find_dtype, resolve_op_name
 from kernport.specs.catalog import find_operator
 
 _CONFIG_KEYS = ("meta", "num_warps", "num_stages", "options")
@@ -29,7 +29,7 @@ _REFUSAL_KEYS = ("backend", "kernel", "reason")
 
 
 def explain_command(
-    op: Annotated[str, typer.Argument(help="The op's name.")],
+    op: Annotated[str, typer.Argument(help="The op's name, or an ATen op's.")],
     shape: Annotated[str, typer.Option(help="The input's sizes, such as 4096,32000.")],
     dtype: Annotated[str, typer.Option(help="The input's dtype.")] = "float32",
     dim: Dim = -1,
@@ -37,6 +37,7 @@ def explain_command(
     as_json: AsJson = False,
 ) -> None:
     """Show the kernel, config and grid that a call gets, and what was skipped."""
+    op = resolve_op_name(op)
     spec = find_operator(op).spec
     sizes, element = parse_shape(shape), find_dtype(dtype)
     with simulate(simulated) if simulated else nullcontext():

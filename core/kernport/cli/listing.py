@@ -1,31 +1,52 @@
 """`kernport ops` and `kernport backends`."""
 
 import dataclasses
+import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
+import torch
 import typer
 
 from kernport.backends.discovery import import_torch_packages
 from kernport.cli.common import AsJson, BackendFilter, print_json, print_table
 from kernport.errors import PluginWarning
-from kernport.records import dtype_name
-from kernport.registry import KernelInfo, OpInfo, list_backends, list_ops
+from kernport.records import FLOAT_DTYPES, dtype_name
+from kernport.registry import KernelInfo, OpInfo, list_backends, list_ops, resolve_op_name
+
+_WIDTH = 80
+_DTYPE_SETS = {
+    "floats": FLOAT_DTYPES,
+    "ints": (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+}
 
 
 def ops_command(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[OP]...", help="Only these ops, by their names or ATen's.")
+    ] = None,
     backend: BackendFilter = None,
     device: Annotated[str | None, typer.Option(help="Only a torch device or a known one.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Only kernels that take this dtype.")] = None,
+    family: Annotated[str | None, typer.Option(help="Only this family, such as pointwise.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the ops and each backend's kernels, for absent hardware too."""
-    ops = list_ops(backend, device, dtype)
+    """List the ops by family, or the kernels of some, for absent hardware too."""
+    chosen = set(map(resolve_op_name, names or ()))
+    ops = [op for op in list_ops(backend, device, dtype, family) if op.name in chosen or not chosen]
     if as_json:
         print_json([_op_json(op) for op in ops])
+    elif not ops:
+        print("No op has such a kernel.")
+    elif names or family:
+        for op in ops if names else ():
+            for text in filter(None, [op.signature, op.aten and f"  serves {', '.join(op.aten)}"]):
+                print(textwrap.fill(text, _WIDTH, subsequent_indent="    "))
+        print_table(["op", "backend", "kernels", "dtypes"], _kernel_rows(ops), width=_WIDTH)
     else:
-        print_table(["op", "backend", "kernels", "dtypes"], (row for op in ops for row in _op_rows(op)))
+        print_table(["family", "ops", "own kernels"], _family_rows(ops), width=_WIDTH)
+        print(f"{len(ops)} ops. `kernport ops OP` and `kernport ops --family F` list kernels.")
 
 
 def backends_command(as_json: AsJson = False) -> None:
@@ -61,24 +82,48 @@ def _op_json(op: OpInfo) -> dict[str, object]:
         | ({"lacks": list(map(dtype_name, k.lacks))} if k.lacks else {})
         for k in op.kernels
     ]
-    return {"name": op.name, "signature": op.signature, "kernels": kernels}
+    return {
+        "name": op.name,
+        "signature": op.signature,
+        "family": op.family,
+        "aten": op.aten,
+        "kernels": kernels,
+    }
 
 
-def _op_rows(op: OpInfo) -> Iterator[list[str]]:
+def _family_rows(ops: Sequence[OpInfo]) -> Iterator[list[str]]:
+    for family in sorted({op.family for op in ops}):
+        members = [op for op in ops if op.family == family]
+        owners = sorted({kernel.backend for op in members for kernel in op.kernels if kernel.own})
+        yield [family, ", ".join(op.name for op in members), ", ".join(owners)]
+
+
+def _kernel_rows(ops: Sequence[OpInfo]) -> Iterator[list[str]]:
+    """Ops whose rows would be the same share them."""
+    shared: dict[tuple[tuple[str, ...], ...], list[str]] = {}
+    for op in ops:
+        shared.setdefault(_backend_rows(op), []).append(op.name)
+    for rows, names in shared.items():
+        yield from (["" if line else ", ".join(names), *row] for line, row in enumerate(rows))
+
+
+def _backend_rows(op: OpInfo) -> tuple[tuple[str, ...], ...]:
+    """Backends with the same kernels share a row."""
     groups: dict[tuple[str, str, str], dict[str, None]] = {}
     for kernel in op.kernels:
-        group = (
-            kernel.backend,
-            "own" if kernel.own else "portable",
-            _dtypes_cell(kernel),
-        )
+        group = kernel.backend, "own" if kernel.own else "portable", _dtypes_cell(kernel)
         groups.setdefault(group, {})[kernel.name.removeprefix(f"{op.name}_").removeprefix("backward_")] = None
-    if not groups:
-        yield [op.signature, "reference", "", ""]
-    for line, ((backend, origin, dtypes), names) in enumerate(groups.items()):
-        yield ["" if line else op.signature, backend, f"{origin}: {', '.join(names)}", dtypes]
+    backends: dict[tuple[str, str], list[str]] = {}
+    for (backend, origin, dtypes), names in groups.items():
+        backends.setdefault((f"{origin}: {', '.join(names)}", dtypes), []).append(backend)
+    return tuple((", ".join(names), *cells) for cells, names in backends.items()) or (("reference", "", ""),)
 
 
 def _dtypes_cell(kernel: KernelInfo) -> str:
-    has, lacks = (", ".join(map(dtype_name, dtypes)) for dtypes in (kernel.dtypes, kernel.lacks))
+    has, lacks = _dtype_names(kernel.dtypes), _dtype_names(kernel.lacks)
     return f"{has or 'none'}; its devices lack {lacks}" if lacks else has
+
+
+def _dtype_names(dtypes: Sequence[torch.dtype]) -> str:
+    whole = {dtype: name for name, each in _DTYPE_SETS.items() if {*each} <= {*dtypes} for dtype in each}
+    return ", ".join(dict.fromkeys(whole.get(dtype) or dtype_name(dtype) for dtype in dtypes))

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernport.backends.scope import Scope, scoped
 from kernport.launch.allocation import DeviceAllocator
+from kernport.launch.binding import Load
 from kernport.planning.plan import Plan
 
 
@@ -18,6 +19,8 @@ class Observation:
     """Makes the outputs and the scratch."""
     falls_back: bool = False
     """Whether a stage that no kernel takes gets the reference, even under `strict()`."""
+    load: Load | None = None
+    """Takes the simulator's place."""
 
 
 _observations: dict[int | None, Observation] = {}

@@ -84,9 +84,10 @@ def _lost_a_plugin(ownership: Ownership) -> bool:
 
 
 def _preparer(ownership: Ownership, scope: Scope, device: torch.device, load: Load | None) -> Prepare:
-    allocator = observation_of(scope).allocator
+    observation = observation_of(scope)
+    allocator = observation.allocator
     if ownership.simulated:
-        load, allocator = load or _load_simulated, allocator or poisoning_allocator
+        load, allocator = load or observation.load or _load_simulated, allocator or poisoning_allocator
     else:
         runtime = ownership.runtime()
         load = load or partial(load_on_device, runtime, device.index or 0)

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pkgutil
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -80,6 +81,13 @@ def find_operator(name: str) -> Operator[..., Any]:
     if not meant:
         raise unknown_name("op", name, operators())
     return added[meant[0]]
+
+
+def family_of(spec: OpSpec[..., Any]) -> str:
+    """The package of its kernels under `kernport.kernels`. Failing that, the backend that adds it."""
+    if found := spec.kernels and re.match(r"kernport\.kernels\.(\w+)", str(spec.kernels[0].code)):
+        return found[1]
+    return next(name.partition("::")[0] for name, each in _added_operators().items() if each.spec is spec)
 
 
 def _added_operators() -> dict[str, Operator[..., Any]]:
