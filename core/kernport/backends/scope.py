@@ -93,6 +93,16 @@ def entered(token: str) -> Iterator[None]:
         _tell_watchers()
 
 
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """For planning, which holds a lock that a watcher in another thread may wait for. So it tells none."""
+    outer, _thread.token = _thread.token, dataclasses.replace(current_scope(), autotune=False).encode()
+    try:
+        yield
+    finally:
+        _thread.token = outer
+
+
 def _tell_watchers() -> None:
     for watcher in watchers:
         watcher()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernport.backends.ownership import Ownership
-from kernport.backends.scope import scoped
+from kernport.backends.scope import without_autotuning
 from kernport.errors import summarize
 from kernport.launch.allocation import counted_allocator
 from kernport.launch.binding import Prepare, list_bindings
@@ -58,7 +58,7 @@ class Autotuning:
                 return None
             try:
                 # With no operator library, the copies and the cache flush are ops too, and would be tuned.
-                with scoped(autotune=False):
+                with without_autotuning():
                     copies = self._copies(self._tensors)
                     return autotuner.run(partial(self._time, backend, launch, configs, copies))
             except MEMORY_ERRORS:

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from kernport.integrations.bare.forms import Call
 from kernport.specs.catalog import core_operators
+from kernport.specs.pointwise.layouts import is_dense
+from kernport.specs.walks import REAL_DTYPES
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_KERNEL_DTYPES = {
-    *_INTEGERS.values(), torch.int8, torch.bool, torch.float16, torch.bfloat16, torch.float32,
-}  # fmt: skip
 
 
 def copy_route(move: Call) -> Call:
@@ -19,19 +18,19 @@ def copy_route(move: Call) -> Call:
     copy = core_operators()["copy"].function
 
     def on_device(dst: Tensor, src: Tensor) -> None:
-        if dst.dtype == src.dtype and dst.dtype not in _KERNEL_DTYPES:
+        if dst.dtype == src.dtype and dst.dtype not in REAL_DTYPES:
             dst, src = _as_integers(dst), _as_integers(src)
         copy(dst, src, out=dst)
 
     def transfer(dst: Tensor, src: Tensor, non_blocking: bool) -> None:
         """The host's side takes the other's dtype and layout, and so casts and broadcasts."""
         if dst.is_cpu:
-            src = src if _is_dense(src) else src.contiguous()
+            src = src if is_dense(src) else src.contiguous()
             staged = dst if _are_alike(dst, src) else _empty_on_host(src)
             move(_flat(staged), _flat(src), non_blocking and staged is dst)
             if staged is not dst:
                 dst.copy_(staged)
-        elif not _is_dense(dst) or src.numel() < dst.numel():
+        elif not is_dense(dst) or src.numel() < dst.numel():
             on_device(dst, torch.empty(src.shape, dtype=dst.dtype, device=dst.device).copy_(src))
         else:
             staged = src if _are_alike(dst, src) else _empty_on_host(dst).copy_(src)
@@ -50,7 +49,7 @@ def copy_route(move: Call) -> Call:
             return _copy_lazy(dst, src)
         if dst.is_cpu or src.is_cpu:
             transfer(dst, src, non_blocking)
-        elif _are_alike(dst, src) and _is_dense(dst) and abs(dst.data_ptr() - src.data_ptr()) >= dst.nbytes:
+        elif _are_alike(dst, src) and is_dense(dst) and abs(dst.data_ptr() - src.data_ptr()) >= dst.nbytes:
             move(_flat(dst), _flat(src), non_blocking)
         elif dst.device != src.device:
             on_device(dst, src.contiguous().to(dst.device))
@@ -59,10 +58,6 @@ def copy_route(move: Call) -> Call:
         return dst
 
     return copy_
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense.default(tensor))
 
 
 def _are_alike(dst: Tensor, src: Tensor) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from kernport.integrations.bare.overloads import name_of, out_names
+from kernport.integrations.overrides import tensors_among
 from kernport.records import as_tuple
+from kernport.specs.pointwise.overlap import safe_to_read
 
 Call = Callable[..., Any]
 
@@ -21,6 +23,9 @@ def derived(form: OpOverload, functional: OpOverload, call: Call) -> Call:
     returns = bool(form._schema.returns)
 
     def compute(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(first, Tensor):
+            for tensor in tensors_among(args):
+                safe_to_read(tensor, first)  # only for PyTorch's error: all is read before the copy
         # A factory or a reduction takes these from the tensor that it writes.
         for option in keywords & {"dtype", "device"}:
             if kwargs.get(option) is None:

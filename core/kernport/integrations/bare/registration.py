@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, _tensor_str
+from torch import Tensor
 from torch._C import DispatchKeySet, _dispatch_has_backend_fallback, _parse_dispatch_key
 from torch._ops import OpOverload
 from torch.library import Library, fallthrough_kernel
@@ -18,13 +18,13 @@ from kernport.dispatch.operator import Operator
 from kernport.integrations.bare.autocast import autocast_kernels
 from kernport.integrations.bare.composites import above_lowering, composite_kernel
 from kernport.integrations.bare.copies import copy_route
+from kernport.integrations.bare.float64 import avoid_float64
 from kernport.integrations.bare.forms import Call
 from kernport.integrations.bare.leaves import leaf_kernel
 from kernport.integrations.bare.overloads import has_composite_kernel, has_kernel_for, is_composite
 from kernport.integrations.bare.routes import Routes, kernel_routes
 
 _COPY = torch.ops.aten.copy_.default
-_format_values = _tensor_str._tensor_str
 
 
 class _Server:
@@ -117,12 +117,6 @@ def _fallback(op: OpOverload) -> Call:
     return leaf_kernel(op, (), None)
 
 
-def _format_on_host(tensor: Tensor, indent: int) -> Any:
-    """PyTorch would work out the format on the device, in float64."""
-    is_bare = any(tensor.device.type == server.device_type for server in _servers.values())
-    return _format_values(tensor.cpu() if is_bare else tensor, indent)  # type: ignore[no-untyped-call]
-
-
 _servers: dict[str, _Server] = {}
 
 
@@ -139,8 +133,7 @@ def serve(ops: Collection[Operator[..., Any]] | None) -> None:
     keys = {} if ops is None else bare_keys()
     for key in _servers.keys() - keys.keys():
         _servers.pop(key).close()
-    if keys or _tensor_str._tensor_str is _format_on_host:
-        _tensor_str._tensor_str = _format_on_host if keys else _format_values  # type: ignore[assignment]
+    avoid_float64(bool(keys))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key, device_type in keys.items():

@@ -22,7 +22,7 @@ from kernport.integrations.bare.overloads import (
     out_names,
 )
 from kernport.records import AtenOp
-from kernport.specs.catalog import operators
+from kernport.specs.catalog import built_in, operators
 
 
 class KernelRoute(NamedTuple):
@@ -47,13 +47,16 @@ class Route(NamedTuple):
 
 
 def kernel_routes(ops: Iterable[Operator[..., Any]]) -> Routes:
-    """Lowerings come before overrides, and a form that an op lists before one that is derived."""
+    """Lowerings come before overrides, and a form that an op lists before one that is derived.
+
+    A program or a plugin that lowers an op which the core lowers too means its own to run.
+    """
     listed: list[tuple[OpOverload, KernelRoute]] = []
     overrides: list[tuple[OpOverload, KernelRoute]] = []
     composites: dict[OpOverload, tuple[Operator[..., Any], AtenOp]] = {}
     for operator in sorted(ops, key=lambda operator: "::" in operator.spec.name):
         lowerings, leaves, above_autograd = _routes_of(operator)
-        listed += lowerings
+        listed = listed + lowerings if operator.spec.name in built_in else lowerings + listed
         overrides += leaves
         composites = above_autograd | composites
     listed += overrides
