@@ -25,6 +25,7 @@ from kernport.kernels.walks import (
     tile_rows,
     tile_shape,
     walk_arguments,
+    widen,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo, Walk, axes_of
 from kernport.symbolic.numbers import as_float
@@ -86,7 +87,19 @@ def gather_scatter(
             if MODE == "put":
                 tl.store(targets, values, mask)
             else:
-                tl.atomic_add(targets, values.to(tl.float32) * alpha, mask, sem="relaxed")
+                tl.atomic_add(targets, widen(values) * alpha, mask, sem="relaxed")
+
+
+def alpha_argument(launch: Launch) -> float:
+    """What multiplies the source. It is an integer for integers, whose sums must stay exact."""
+    alpha = launch.scalars.get("alpha", 1)
+    return as_float(alpha) if launch.tensor("y").dtype.is_floating_point else int(alpha)
+
+
+def sum_dtype(launch: Launch) -> torch.dtype:
+    """That of `widen`."""
+    dtype = launch.tensor("y").dtype
+    return torch.float32 if dtype.is_floating_point else torch.promote_types(dtype, torch.int32)
 
 
 def _indexes_rows(launch: Launch) -> bool:
@@ -124,7 +137,7 @@ class _GatherScatter(WalkSchedule):
         walk, scalars, indices = self.walk(launch), launch.scalars, index_layouts(launch)
         row_strides = scalars["steps"] if _indexes_rows(launch) else []
         arguments = walk_arguments(launch, walk, "table", "index", "values", extra_offsets=row_strides)
-        arguments |= {"MODE": mode, "WRAPS": scalars["wraps"], "alpha": as_float(scalars.get("alpha", 1))}
+        arguments |= {"MODE": mode, "WRAPS": scalars["wraps"], "alpha": alpha_argument(launch)}
         is_single = len(indices) == 1
         arguments |= {"bound": scalars["bounds"][0], "step": scalars["steps"][0] if is_single else 1}
         index, valid = (indices[0], launch.tensors["valid"]) if is_single else (key_layout(launch), None)
@@ -158,7 +171,10 @@ class Take(_GatherScatter):
 
 
 class Put(_GatherScatter):
-    """Scatter: a copy of x, then a store or an atomic per element. fp16 and bf16 add in a float32 copy."""
+    """Scatter: a copy of x, unless in place, then a store or an atomic per element.
+
+    Dtypes of fewer than 32 bits add in a 32-bit copy.
+    """
 
     def cannot(self, launch: Launch) -> str | None:
         scalars, y = launch.scalars, launch.tensor("y")
@@ -169,31 +185,36 @@ class Put(_GatherScatter):
             return "a broadcast index sends a whole side of each tile to one place"
         if not scalars["accumulates"]:
             return None
-        if not y.dtype.is_floating_point:
-            return "not every device has atomics for integers"
+        if y.dtype == torch.bool:
+            return "a sum of bools is no atomic add"
+        if not (y.dtype.is_floating_point or has_vector_loads(launch)):
+            return "not every scratchpad has atomics for integers"
         elements, runs = math.prod(launch.sizes.values()), scalars["slices"].cols[-1:]
         is_long = any(run.size >= _SORTED_WIDTH and run.strides["table"] == 1 for run in runs)
         if is_long and elements >= _SORTED_ELEMENTS:
             return "an index moves a long slice, which repays sorting"
-        if y.dtype != torch.float32 and y.span >= max(16 * elements, _SORTED_ELEMENTS):
-            return "too few elements change to repay a float32 copy"
+        if y.dtype != sum_dtype(launch) and y.span >= max(16 * elements, _SORTED_ELEMENTS):
+            return "too few elements change to repay a 32-bit copy"
         return None
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         x, source, y = map(launch.tensor, ("x", "source", "y"))
         accumulates = launch.scalars["accumulates"]
-        table = replace(y, dtype=torch.float32) if accumulates else y
-        copy = bind_copy(launch, config, bind, launch.scalars["copy"], x, table)
+        is_widened = accumulates and y.dtype != sum_dtype(launch)
+        table = replace(y, dtype=sum_dtype(launch), aligned=True) if is_widened else y
+        walk, in_place = launch.scalars["copy"], "y" in launch.reused
+        copy = bind_copy(launch, config, bind, walk, x, table) if is_widened or not in_place else None
         put = self.bind_gather_scatter(launch, config, bind, "add" if accumulates else "put", table, source)
         allocate, downcast = None, None
-        if table != y:
-            whole = Walk.over(axes_of([y.span], x=[1], y=[1]))
+        if is_widened:  # in place, y may have gaps
+            whole = walk if in_place else Walk.over(axes_of([y.span], x=[1], y=[1]))
             allocate, downcast = bind.allocator(table), bind_copy(launch, config, bind, whole, table, y)
 
         def run(x: Any, source: Any, *others: Any) -> None:
             *indices, y, valid = others
             table = allocate() if allocate else y
-            copy(x, table)
+            if copy:
+                copy(x, table)
             put(table, indices, source, valid)
             if downcast:
                 downcast(table, y)

@@ -6,6 +6,7 @@ number of keys.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,15 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.indexing.copies import bind_copy
+from kernport.kernels.indexing.gather_scatter import alpha_argument, sum_dtype
 from kernport.kernels.indexing.indices import bind_keys, key_layout
+from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     WalkSchedule,
     as_scalar,
+    has_vector_loads,
     load_broadcast,
     strided_offsets,
     tile_columns,
@@ -28,24 +32,54 @@ from kernport.kernels.walks import (
     widen,
 )
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
-from kernport.symbolic.numbers import as_float, guarded
-from kernport.tuning.sizes import next_power_of_two
+from kernport.symbolic.numbers import guarded
+from kernport.tuning import ConfigKey
+from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 _MIN_CHUNK = 32
+# Up to this many comparisons a core, ranking the keys takes less time than a sort's launches.
+_RANKED_PAIRS = 2**20
 _VARY = [*VARY_WITH_SIZE, "n_rows", "chunk"]
 
 
-@triton.jit(do_not_specialize=["n_tiles", "width", "n_bits"])
+@triton.jit(do_not_specialize=["n_tiles", "n_keys"])
+def rank_keys(
+    key_ptr: tl.tensor, sorted_ptr: tl.tensor, order_ptr: tl.tensor, n_tiles: tl.tensor, n_keys: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A stable enumeration sort: a key goes after the smaller ones, and after the equal ones before it."""
+    LAST: tl.constexpr = 0x7FFFFFFF if key_ptr.dtype.element_ty == tl.int32 else 0x7FFFFFFFFFFFFFFF
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        first = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_ROWS
+        own = tl.minimum(first + tl.arange(0, BLOCK_ROWS)[:, None], n_keys - 1)  # the overhang repeats a key
+        key, diagonal = tl.load(key_ptr + own), first // BLOCK_N * BLOCK_N
+        others = diagonal + tl.arange(0, BLOCK_N)[None, :]
+        ahead = ((tl.load(key_ptr + others, others < n_keys, LAST) == key) & (others < own)).to(tl.int32)
+        for start in range(0, n_keys, BLOCK_N):
+            others = start + tl.arange(0, BLOCK_N)[None, :]
+            limit = key + (start < diagonal).to(key.dtype)
+            ahead += (tl.load(key_ptr + others, others < n_keys, LAST) < limit).to(tl.int32)
+        rank = tl.sum(ahead, 1, keep_dims=True)
+        tl.store(sorted_ptr + rank, key)
+        tl.store(order_ptr + rank, own.to(tl.int64))
+
+
+@triton.jit(do_not_specialize=["n_tiles", "width", "n_bits", "skipped"])
 def segment_lengths(
-    key_ptr: tl.tensor, length_ptr: tl.tensor, n_tiles: tl.tensor, width: tl.tensor, n_bits: tl.tensor,
+    key_ptr: tl.tensor, length_ptr: tl.tensor,
+    n_tiles: tl.tensor, width: tl.tensor, n_bits: tl.tensor, skipped: tl.tensor,
     BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores a segment's length at its first key, found by binary search, and 0 at the others."""
+    """Stores a segment's length at its first key, found by binary search, and 0 at the others.
+
+    The segment whose key is `skipped` gets no length, and so is never reduced.
+    """
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         offsets = pick_tile(trip, n_tiles, False, INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
         last = tl.minimum(offsets, width - 1)
         key = tl.load(key_ptr + last)
         is_first = (offsets == 0) | (tl.load(key_ptr + tl.maximum(last - 1, 0)) != key)
+        is_first &= key != skipped
         for bit in range(n_bits):
             probe = tl.minimum(last + (tl.cast(1, INDEX) << (n_bits - 1 - bit)), width - 1)
             last = tl.where(tl.load(key_ptr + probe) == key, probe, last)
@@ -101,9 +135,11 @@ def reduce_segments(
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
     table_c0: tl.tensor, table_c1: tl.tensor, table_c2: tl.tensor,
-    ACCUMULATE: tl.constexpr, IS_BOOL: tl.constexpr, ANY_MASKS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    ACCUMULATE: tl.constexpr, ONTO_ZEROS: tl.constexpr, MEAN: tl.constexpr, IS_BOOL: tl.constexpr,
+    ANY_MASKS: tl.constexpr, IN_FLIGHT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A segment's first row is read alone, as most have no more. The rest go `IN_FLIGHT` at a time."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         first, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
@@ -120,28 +156,37 @@ def reduce_segments(
                 head = tl.minimum((chunk - first % chunk) % chunk, length)
                 chunks = (length - head) // chunk
                 singles = length - chunks * chunk
-            result = _load_rows(targets, length > 0, col_mask, ANY_MASKS)
-            total = widen(tl.zeros(result.shape, result.dtype))
-            for i in range(_max_of(singles)):
-                skipped = tl.where(i < head, 0, chunks * chunk) if ACCUMULATE else head
-                rows = tl.load(order_ptr + as_scalar(tl.where(i < singles, first + skipped + i, 0))).to(INDEX)
-                offsets = strided_offsets(
-                    rows, cols, rows0, rows1, cols0, cols1,
-                    values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
-                )  # fmt: skip
-                values = _load_rows(values_ptr + offsets, i < singles, col_mask, ANY_MASKS)
-                if ACCUMULATE:
-                    total += widen(values)
-                else:
-                    result = values
             mask = ((length > 0) & col_mask) if ANY_MASKS else col_mask
+            if ONTO_ZEROS:
+                result = tl.zeros(mask.shape, table_ptr.dtype.element_ty)
+            else:
+                result = _load_rows(targets, length > 0, col_mask, ANY_MASKS)
+            total, most = widen(tl.zeros(result.shape, result.dtype)), _max_of(singles)
+            for piece in tl.static_range(1 + (IN_FLIGHT > 1)):
+                stop = tl.minimum(most, 1) if piece == 0 and IN_FLIGHT > 1 else most
+                for start in range(piece, stop, IN_FLIGHT if piece else 1):
+                    for j in tl.static_range(IN_FLIGHT if piece else 1):
+                        i = start + j
+                        skipped = tl.where(i < head, 0, chunks * chunk) if ACCUMULATE else head
+                        rows = tl.load(order_ptr + as_scalar(tl.where(i < singles, first + skipped + i, 0)))
+                        offsets = strided_offsets(
+                            rows.to(INDEX), cols, rows0, rows1, cols0, cols1,
+                            values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
+                        )  # fmt: skip
+                        values = _load_rows(values_ptr + offsets, i < singles, col_mask, ANY_MASKS)
+                        if ACCUMULATE:
+                            total += widen(values)
+                        else:
+                            result = values
             if ACCUMULATE:
                 if sums_ptr is not None:
-                    for i in range(_max_of(chunks)):
-                        sums = sums_ptr + as_scalar((first + head) // chunk + i) * known_multiple(
-                            width, VECTOR
-                        )
-                        total += _load_rows(sums + cols, i < chunks, col_mask, ANY_MASKS)
+                    for start in range(0, _max_of(chunks), IN_FLIGHT):
+                        for j in tl.static_range(IN_FLIGHT):
+                            row = as_scalar((first + head) // chunk + start + j)
+                            sums = sums_ptr + row * known_multiple(width, VECTOR) + cols
+                            total += _load_rows(sums, start + j < chunks, col_mask, ANY_MASKS)
+                if MEAN:
+                    total /= tl.maximum(length, 1).to(tl.float32)
                 total = widen(result) + total * alpha
                 tl.store(tl.broadcast_to(targets, mask.shape), (total != 0) if IS_BOOL else total, mask)
             else:
@@ -158,7 +203,42 @@ def _chunk_length(n_keys: int) -> int:
     return max(_MIN_CHUNK, next_power_of_two(math.isqrt(n_keys)))
 
 
+def _bind_sort(launch: Launch, config: Config, bind: Bind, keys: TensorInfo, order: TensorInfo) -> Runner:
+    """The runner takes the keys, and returns them sorted, and their order."""
+    n_keys, block = keys.span, config.meta["BLOCK"]
+    if n_keys * n_keys > _RANKED_PAIRS * launch.profile.cores:
+        return partial(torch.sort, stable=True)
+    rows = min(16, block)
+    grid, loop_args = limited_grid(launch, config, ceil_div(n_keys, rows))
+    tile = {"BLOCK_ROWS": rows, "BLOCK_N": max(rows, block // (4 if has_vector_loads(launch) else rows))}
+    rank = bind(rank_keys, grid, [keys, keys, order], **loop_args, **tile, n_keys=n_keys)
+    allocate_keys, allocate_order = bind.allocator(keys), bind.allocator(order)
+
+    def sort(keys: Any) -> Any:
+        results = allocate_keys(), allocate_order()
+        rank(keys, *results)
+        return results
+
+    return sort
+
+
+def _bind_lengths(launch: Launch, config: Config, bind: Bind, keys: TensorInfo) -> Runner:
+    flat = Walk(rows=(), cols=(Axis(size=keys.span, strides={}),))
+    # Small tiles: each step of the binary search is bound by memory latency.
+    grid, tiles = walk_grid(launch, config, flat, (1, min(config.meta["BLOCK"], 256)))
+    padding_idx = launch.scalars.get("padding_idx", -1)
+    skipped = padding_idx * launch.scalars["steps"][0] if padding_idx >= 0 else -1
+    return bind(
+        segment_lengths, grid, [keys, keys], **tiles, width=keys.span, n_bits=(keys.span - 1).bit_length(),
+        skipped=skipped, INDEX=tl.int64 if keys.dtype == torch.int64 else tl.int32,
+    )  # fmt: skip
+
+
 class Sorted(WalkSchedule):
+    """A copy of x, unless in place, then one pass over the source. Each row that it names is written once."""
+
+    config_keys = WalkSchedule.config_keys | {"IN_FLIGHT": ConfigKey(most=16)}
+
     def default_block(self, launch: Launch) -> int:
         # A tile takes as long as its longest segment, so a narrow tile should have few rows.
         return 2048 if self.walk(launch).width >= 1024 else 512
@@ -166,13 +246,31 @@ class Sorted(WalkSchedule):
     def intermediate_bytes(self, launch: Launch) -> int:
         return 64
 
+    def configs(self, launch: Launch) -> list[Config]:
+        unroll = 4 if has_vector_loads(launch) else 1
+        return [config.with_meta(IN_FLIGHT=unroll) for config in super().configs(launch)]
+
     def walk(self, launch: Launch) -> Walk:
         """One row per key. The columns are the slice that it indexes."""
         walk: Walk = launch.scalars["slices"]
         return walk
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        x, source, y = map(launch.tensor, ("x", "source", "y"))
+        x, y = launch.tensor("x"), launch.tensor("y")
+        copy = None if "y" in launch.reused else bind_copy(launch, config, bind, launch.scalars["copy"], x, y)
+        reduce = self.bind_reduce(launch, config, bind)
+
+        def run(x: Any, source: Any, *others: Any) -> None:
+            *indices, y, valid = others
+            if copy:
+                copy(x, y)
+            reduce(source, indices, y, valid)
+
+        return run
+
+    def bind_reduce(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        """The runner takes the source, the indices, y and `valid`. Without an x, y must hold zeros."""
+        source, y = launch.tensor("source"), launch.tensor("y")
         walk, scalars, keys = self.walk(launch), launch.scalars, key_layout(launch)
         order = TensorInfo.dense(keys.shape, torch.int64)
         chunk = _chunk_length(walk.n_rows)
@@ -181,45 +279,44 @@ class Sorted(WalkSchedule):
         key_steps = [*scalars["steps"], *(axis.strides["table"] for axis in (*keyed.rows, *keyed.cols))]
         arguments = walk_arguments(launch, walk, "values", "table", extra_offsets=key_steps) | {
             "chunk": chunk,
-            "alpha": as_float(scalars["alpha"]) if y.dtype.is_floating_point else int(scalars["alpha"]),
+            "alpha": alpha_argument(launch),
             "ACCUMULATE": scalars["accumulates"],
+            "ONTO_ZEROS": "x" not in launch.tensors,
+            "MEAN": scalars.get("scale_grad_by_freq", False),
             "IS_BOOL": y.dtype == torch.bool,
             "ANY_MASKS": any_masks,
+            "IN_FLIGHT": config.meta["IN_FLIGHT"] if any_masks and scalars["accumulates"] else 1,
         }
-        copy = bind_copy(launch, config, bind, scalars["copy"], x, y)
-        find_keys = bind_keys(launch, config, bind)
-        find_lengths, allocate_lengths = self._bind_lengths(launch, config, bind, keys), bind.allocator(keys)
+        find_keys, sort = bind_keys(launch, config, bind), _bind_sort(launch, config, bind, keys, order)
+        find_lengths, allocate_lengths = _bind_lengths(launch, config, bind, keys), bind.allocator(keys)
         block_rows, block_n = self.tile(launch, config)
         sums, add_chunks, allocate_sums = None, None, None
         if scalars["accumulates"] and (n_chunks := walk.n_rows // chunk):
-            acc_dtype = (
-                torch.float32 if y.dtype.is_floating_point else torch.promote_types(y.dtype, torch.int32)
-            )
-            sums = TensorInfo.dense([n_chunks, walk.width], acc_dtype)
+            sums = TensorInfo.dense([n_chunks, walk.width], sum_dtype(launch))
             by_chunks = Walk(rows=(Axis(size=n_chunks, strides={}),), cols=walk.cols)
-            grid, tiles = walk_grid(launch, config, by_chunks, (1, block_n))
-            tiles["BLOCK_ROWS"] = min(block_rows, _MIN_CHUNK)
+            # Threads take a tall tile, so that a chunk is few round trips to memory.
+            taller = min(16, block_n // 64) if has_vector_loads(launch) and block_n > 64 else 1
+            grid, tiles = walk_grid(launch, config, by_chunks, (1, block_n // taller))
+            tiles["BLOCK_ROWS"] = min(block_rows * taller, _MIN_CHUNK)
             add_chunks = bind(sum_chunks, grid, [keys, order, source, sums], **arguments, **tiles)
             allocate_sums = bind.allocator(sums)
         grid, tiles = walk_grid(launch, config, walk, (block_rows if any_masks else 1, block_n))
         reduce = bind(reduce_segments, grid, [keys, order, keys, source, sums, y], **arguments, **tiles)
 
-        def run(x: Any, source: Any, *others: Any) -> None:
-            *indices, y, valid = others
-            keys, order = torch.sort(find_keys(indices, valid.fill_(1)), stable=True)
+        def run(source: Any, indices: Any, y: Any, valid: Any) -> None:
+            keys, order = sort(find_keys(indices, valid.fill_(1)))
             lengths, sums = allocate_lengths(), allocate_sums() if allocate_sums else None
             find_lengths(keys, lengths)
             if add_chunks:
                 add_chunks(keys, order, source, sums)
-            copy(x, y)
             reduce(keys, order, lengths, source, sums, y)
 
         return run
 
-    def _bind_lengths(self, launch: Launch, config: Config, bind: Bind, keys: TensorInfo) -> Runner:
-        flat = Walk(rows=(), cols=(Axis(size=keys.span, strides={}),))
-        # Small tiles: each step of the binary search is bound by memory latency.
-        grid, tiles = walk_grid(launch, config, flat, (1, min(config.meta["BLOCK"], 256)))
-        index = tl.int64 if keys.dtype == torch.int64 else tl.int32
-        n_bits = (keys.span - 1).bit_length()
-        return bind(segment_lengths, grid, [keys, keys], **tiles, width=keys.span, n_bits=n_bits, INDEX=index)
+
+class EmbeddingBackward(Sorted):
+    """A fill, then one pass over the upstream gradient. The weight's gradient is never read."""
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        reduce = self.bind_reduce(launch, config, bind)
+        return lambda source, index, y, valid: reduce(source, [index], y.zero_(), valid)

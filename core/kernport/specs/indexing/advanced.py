@@ -125,7 +125,8 @@ def _index_put_arguments(input: Tensor, indices: Indices, values: Any, accumulat
             return "PyTorch fills through a mask without waiting for the device"
         values = as_scalar_tensor(input, values)
     # PyTorch's accumulation is deterministic on a GPU too.
-    return _staged((input, values), indices, accumulate, accumulate or are_deterministic_algorithms_enabled())
+    ordered = accumulate or are_deterministic_algorithms_enabled()
+    return _staged((input, values), indices, accumulate, ordered, False)
 
 
 def _with_nones(indices: Sequence[Tensor], dims: Sequence[int]) -> Indices:
@@ -139,7 +140,7 @@ def _index_stage(input: Tensor, *others: Any) -> Tensor:
 
 
 def _index_put_stage(input: Tensor, values: Tensor, *others: Any) -> Tensor:
-    *indices, dims, accumulate, _ = others
+    *indices, dims, accumulate, _ordered, _overwrites = others
     return _index_put(input, _with_nones(indices, dims), values, accumulate)
 
 
@@ -169,7 +170,7 @@ def _describe_index(verify: Any, input: Tensor, *others: Any) -> Any:
 
 
 def _describe_index_put(verify: Any, input: Tensor, values: Tensor, *others: Any) -> Any:
-    *indices, dims, accumulates, ordered = others
+    *indices, dims, accumulates, ordered, overwrites = others
     indexing = _advanced_indexing(input, indices, dims)
     if not (
         indexing
@@ -177,7 +178,16 @@ def _describe_index_put(verify: Any, input: Tensor, values: Tensor, *others: Any
         and broadcast_shape(values.shape, indexing.shape) == indexing.shape
     ):
         return refused(_index_put_stage, input, values, *others)
-    return scatter_problem(verify, input, values, indices, indexing, accumulates=accumulates, ordered=ordered)
+    return scatter_problem(
+        verify,
+        input,
+        values,
+        indices,
+        indexing,
+        accumulates=accumulates,
+        ordered=ordered,
+        overwrites=overwrites,
+    )
 
 
 def _save_index(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
@@ -186,7 +196,7 @@ def _save_index(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, O
 
 
 def _save_index_put(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    (_input, _values, *indices), (dims, accumulate, _ordered) = tensors, options
+    (_input, _values, *indices), (dims, accumulate, *_) = tensors, options
     return tuple(indices), (dims, accumulate)
 
 
@@ -278,7 +288,8 @@ index_put = define(
         reference=_index_put,
         arguments=_index_put_arguments,
         forward=checked_stage(
-            "(Tensor input, Tensor values, Tensor[] indices, int[] dims, bool accumulate, bool ordered)",
+            "(Tensor input, Tensor values, Tensor[] indices, int[] dims, bool accumulate, bool ordered, "
+            "bool overwrites)",
             _index_put_stage,
             _describe_index_put,
         ),

@@ -1,11 +1,11 @@
-"""index_select, gather, scatter and index_add: one index, along one dim."""
+"""index_select, gather, scatter, scatter_add and index_add: one index, along one dim."""
 
 from typing import Any, cast
 
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled
 
-from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Tensors, kernel_family
+from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Stage, Tensors, kernel_family
 from kernport.specs.catalog import define
 from kernport.specs.indexing import samples
 from kernport.specs.indexing.problems import (
@@ -59,6 +59,11 @@ def _scatter(
     return torch.scatter(input, dim, index, src, reduce=reduce)
 
 
+def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """A copy with `src` added where `index` says, as `torch.scatter_add`."""
+    return torch.scatter_add(input, dim, index, src)
+
+
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """A copy with `alpha * source` added to the slices that `index` names, as `torch.index_add`."""
     return torch.index_add(input, dim, index, source, alpha=alpha)
@@ -70,6 +75,11 @@ def _staged(dim: Any, tensors: Tensors, *options: Any) -> Staged:
             return IRREGULAR
     dim = as_integer(dim)
     return IRREGULAR if dim is None else (tensors, (dim, *options))
+
+
+def _staged_scatter(dim: Any, tensors: Tensors, option: Any) -> Staged:
+    """Only the lowering of an in-place op turns on the last option, `overwrites`."""
+    return _staged(dim, tensors, option, are_deterministic_algorithms_enabled(), False)
 
 
 def _gather_arguments(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Staged:
@@ -88,20 +98,24 @@ def _scatter_arguments(
     if not isinstance(src, Tensor) and isinstance(index, Tensor):
         scalar = as_scalar_tensor(input, src)
         src = None if scalar is None else scalar.expand(index.shape)
-    return _staged(dim, (input, src, index), reduce is not None, are_deterministic_algorithms_enabled())
+    return _staged_scatter(dim, (input, src, index), reduce is not None)
 
 
 def _index_add_arguments(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Staged:
     if not isinstance(alpha, (int, float)):
         return IRREGULAR
-    return _staged(dim, (input, source, index), alpha, are_deterministic_algorithms_enabled())
+    return _staged_scatter(dim, (input, source, index), alpha)
 
 
-def _scatter_stage(input: Tensor, src: Tensor, index: Tensor, dim: int, accumulates: bool, _: bool) -> Tensor:
+def _scatter_stage(
+    input: Tensor, src: Tensor, index: Tensor, dim: int, accumulates: bool, *_: bool
+) -> Tensor:
     return _scatter(input, dim, index, src, reduce="add" if accumulates else None)
 
 
-def _index_add_stage(input: Tensor, source: Tensor, index: Tensor, dim: int, alpha: float, _: bool) -> Tensor:
+def _index_add_stage(
+    input: Tensor, source: Tensor, index: Tensor, dim: int, alpha: float, *_: bool
+) -> Tensor:
     return torch.index_add(input, dim, index, source, alpha=alpha)
 
 
@@ -149,11 +163,13 @@ def _describe_gather(verify: Any, input: Tensor, index: Tensor, dim: int) -> Any
 
 
 def _describe_scatter(verify: Any, input: Tensor, src: Tensor, index: Tensor, *options: Any) -> Any:
-    dim, accumulates, ordered = options
+    dim, accumulates, ordered, overwrites = options
     indexing = _by_elements(input, index, dim)
     if not (indexing and src.dtype == input.dtype and _fits_within(index, src)):
         return refused(_scatter_stage, input, src, index, *options)
-    return scatter_problem(verify, input, src, [index], indexing, accumulates=accumulates, ordered=ordered)
+    return scatter_problem(
+        verify, input, src, [index], indexing, accumulates=accumulates, ordered=ordered, overwrites=overwrites
+    )
 
 
 def _is_valid_alpha(dtype: torch.dtype, alpha: float) -> bool:
@@ -166,7 +182,7 @@ def _is_valid_alpha(dtype: torch.dtype, alpha: float) -> bool:
 
 
 def _describe_index_add(verify: Any, input: Tensor, source: Tensor, index: Tensor, *options: Any) -> Any:
-    dim, alpha, ordered = options
+    dim, alpha, ordered, overwrites = options
     indexing = _by_slices(input, index, dim)
     takes_alpha = _is_valid_alpha(input.dtype, alpha)
     if not (
@@ -174,7 +190,15 @@ def _describe_index_add(verify: Any, input: Tensor, source: Tensor, index: Tenso
     ):
         return refused(_index_add_stage, input, source, index, *options)
     return scatter_problem(
-        verify, input, source, [index], indexing, accumulates=True, alpha=alpha, ordered=ordered
+        verify,
+        input,
+        source,
+        [index],
+        indexing,
+        accumulates=True,
+        alpha=alpha,
+        ordered=ordered,
+        overwrites=overwrites,
     )
 
 
@@ -184,7 +208,7 @@ def _save_gather(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, 
 
 
 def _save_scatter(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    (_input, source, index), (dim, accumulates_or_alpha, _ordered) = tensors, options
+    (_input, source, index), (dim, accumulates_or_alpha, *_) = tensors, options
     return (index,), (source.shape, dim, accumulates_or_alpha)
 
 
@@ -239,6 +263,14 @@ def _with_source(input: Tensor, dim: int, index: Tensor) -> tuple[Any, ...]:
 def _selected(input: Tensor, dim: int, index: Tensor) -> tuple[torch.device, int]:
     slices = input.shape[dim] if -input.dim() <= dim < input.dim() else 1
     return input.device, input.numel() // max(slices, 1) * index.numel()
+
+
+def _scatter_forward() -> Stage:
+    """Plans are cached by stage, so each op has its own."""
+    schema = (
+        "(Tensor input, Tensor src, Tensor index, int dim, bool accumulates, bool ordered, bool overwrites)"
+    )
+    return checked_stage(schema, _scatter_stage, _describe_scatter)
 
 
 _IN_ORDER = by_position("input", "dim", "index", "src")
@@ -298,11 +330,7 @@ scatter = define(
         name="scatter",
         reference=_scatter,
         arguments=_scatter_arguments,
-        forward=checked_stage(
-            "(Tensor input, Tensor src, Tensor index, int dim, bool accumulates, bool ordered)",
-            _scatter_stage,
-            _describe_scatter,
-        ),
+        forward=_scatter_forward(),
         formula=Formula(save=_save_scatter, gradients=_scatter_gradients),
         results=1,
         sums_in_any_order=True,
@@ -315,13 +343,30 @@ scatter = define(
         example=lambda tensor, dim: _with_source(*_elements_example(tensor, dim)),
     )
 )
+scatter_add = define(
+    OpSpec(
+        name="scatter_add",
+        reference=_scatter_add,
+        arguments=lambda input, dim, index, src: _staged_scatter(dim, (input, src, index), True),
+        forward=_scatter_forward(),
+        formula=Formula(save=_save_scatter, gradients=_scatter_gradients),
+        results=1,
+        sums_in_any_order=True,
+        kernels=kernel_family("scatter_add", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
+        samples=samples.SCATTER_ADD,
+        error_samples=samples.SCATTER_ERRORS,
+        benchmarks=[Benchmark(shape=SQUARE)],
+        traffic=lambda input, dim, index, src: (3 * input.nbytes + index.nbytes,) * 2,
+        example=lambda tensor, dim: _with_source(*_elements_example(tensor, dim)),
+    )
+)
 index_add = define(
     OpSpec(
         name="index_add",
         reference=_index_add,
         arguments=_index_add_arguments,
         forward=checked_stage(
-            "(Tensor input, Tensor source, Tensor index, int dim, Scalar alpha, bool ordered)",
+            "(Tensor input, Tensor source, Tensor index, int dim, Scalar alpha, bool ordered, bool overwrites)",
             _index_add_stage,
             _describe_index_add,
         ),

@@ -67,30 +67,42 @@ def gather_problem(
     verify: Any, input: Tensor, indices: Sequence[Tensor], indexing: Indexing
 ) -> Problem | str:
     outputs = {"y": TensorInfo.dense(indexing.shape, input.dtype), "valid": VALID}
-    scalars = partial(_scalars, indexing, "x", "y")
+    scalars = partial(indexing_scalars, indexing, "x", "y")
     return walk_problem({"x": input, **_named(indices)}, outputs, scalars, verify=verify)
 
 
 def scatter_problem(
-    verify: Any, input: Tensor, source: Tensor, indices: Sequence[Tensor], indexing: Indexing, **how: Any
-) -> Problem | str:
-    """`how` has `accumulates`, `alpha`, and `ordered`: whether duplicate indices need a fixed order."""
+    verify: Any, input: Tensor, source: Tensor, indices: Sequence[Tensor], indexing: Indexing,
+    *, overwrites: bool, **how: Any,
+) -> Problem | str:  # fmt: skip
+    """`how` has `accumulates`, `alpha`, and `ordered`: whether duplicate indices need a fixed order.
+
+    `overwrites` lets the result be the input itself, where a walk can address that.
+    """
 
     def scalars(layouts: Layouts) -> dict[str, Any]:
         copy = Walk.over(
             axes_of(input.shape, x=broadcast_strides(layouts, "x"), y=broadcast_strides(layouts, "y"))
         )
-        return _scalars(indexing, "y", "source", layouts) | {"copy": copy, "alpha": 1, **how}
+        return indexing_scalars(indexing, "y", "source", layouts) | {"copy": copy, "alpha": 1, **how}
 
+    inputs = {"x": input, "source": source, **_named(indices)}
+    if overwrites:
+        outputs = {"y": TensorInfo.of(input), "valid": VALID}
+        problem = walk_problem(inputs, outputs, scalars, verify=verify, reused={"y": "x"})
+        if isinstance(problem, Problem) and "x" not in problem.copied:
+            return problem
     outputs = {"y": TensorInfo.dense(input.shape, input.dtype), "valid": VALID}
-    return walk_problem({"x": input, "source": source, **_named(indices)}, outputs, scalars, verify=verify)
+    return walk_problem(inputs, outputs, scalars, verify=verify)
 
 
 def _named(indices: Sequence[Tensor]) -> dict[str, Tensor]:
     return {f"index{number}": index for number, index in enumerate(indices)}
 
 
-def _scalars(indexing: Indexing, table_name: str, values_name: str, layouts: Layouts) -> dict[str, Any]:
+def indexing_scalars(
+    indexing: Indexing, table_name: str, values_name: str, layouts: Layouts
+) -> dict[str, Any]:
     shape, table = indexing.shape, layouts[table_name]
     assert table
     sizes, steps = table.shape or (1,), table.strides or (1,)

@@ -54,6 +54,28 @@ SCATTER = [
 SCATTER_ERRORS = [
     error("too small a source", lambda make: (make(4, 8), 1, _index(make, 8, 4, 3), make(4, 2)))
 ]
+SCATTER_ADD = [
+    sample(
+        "transposed, by int32",
+        lambda make: (make(6, 3).t(), 1, _index(make, 6, 3, 10).int(), make(3, 10)),
+        upstream="transposed",
+    ),
+    sample(
+        "whole rows",
+        lambda make: (make(5, 48), 0, _index(make, 5, 12, 1).expand(12, 48), make(12, 48)),
+    ),
+    sample("all to one place", lambda make: (make(5), 0, _index(make, 5, 1).expand(70), make(70))),
+    sample(
+        "counts",
+        lambda make: (
+            integers(make, torch.int64, 8),
+            0,
+            _index(make, 8, 50),
+            integers(make, torch.int64, 60),
+        ),
+    ),
+    sample("bools", lambda make: (make(2, 9) > 2, 1, _index(make, 9, 2, 12), make(2, 12) > 2)),
+]
 INDEX_ADD = [
     sample(
         "rows, some twice", lambda make: (make(9, 48), 0, _index(make, 9, 12), make(12, 48), {"alpha": -1.5})
@@ -89,6 +111,24 @@ INDEX_PUT = [
     ),
 ]
 INDEX_PUT_ERRORS = [error("too many values", lambda make: (make(4, 8), [_index(make, 4, 2)], make(3, 8)))]
+EMBEDDING = [
+    sample("a batch", lambda make: (_index(make, 9, 2, 5), make(13, 48))),
+    sample(
+        "padded, by int32",
+        lambda make: (_index(make, 5, 4, 3).int().t(), make(7, 5).t(), -1),
+        upstream="transposed",
+    ),
+    sample(
+        "a frequent token, scaled",
+        lambda make: (_mostly_one(make, 5, 110), make(5, 4), {"scale_grad_by_freq": True, "padding_idx": 0}),
+    ),
+    sample("one token", lambda make: (_index(make, 4, 1)[0], make(4, 3)), upstream="broadcast"),
+]
+EMBEDDING_ERRORS = [
+    error("padding past the end", lambda make: (_index(make, 4, 3), make(4, 8), 4)),
+    error("floats as tokens", lambda make: (make(3), make(4, 8))),
+    error("a weight of three dims", lambda make: (_index(make, 4, 3), make(4, 2, 2))),
+]
 NONZERO = [
     sample("special values", lambda make: (with_values(make(7, 9).relu(), ((0, 1), nan), ((0, 2), -0.0)),)),
     sample("several tiles, as a tuple", lambda make: (make(3, 1700) > 3, {"as_tuple": True})),
