@@ -45,6 +45,8 @@ BAD_INDEX_CALLS = {
     "index_select": lambda x, index: (x, 0, index),
     "gather": lambda x, index: (x, 0, index[:, None]),
     "scatter": lambda x, index: (x, 0, index[:, None], 1.0),
+    "scatter_add": lambda x, index: (x, 0, index[:, None], x),
+    "embedding": lambda x, index: (index, x),
     "index_add": lambda x, index: (x, 0, index, x[:2]),
     "index": lambda x, index: (x, [index, index * 0]),
     "index_put": lambda x, index: (x, [index], x[0], True),
@@ -63,7 +65,7 @@ def test_index_out_of_range_raises_pytorchs_error_and_touches_no_memory(op, bad)
     assert str(ours.value) == str(theirs.value)
 
 
-@pytest.mark.parametrize("op", ["index_select", "gather", "scatter", "index_add"])
+@pytest.mark.parametrize("op", ["index_select", "gather", "scatter", "scatter_add", "index_add", "embedding"])
 def test_negative_index_is_out_of_range_where_pytorch_does_not_wrap(op):
     with (
         kernport.simulate("h100"),

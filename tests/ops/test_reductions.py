@@ -110,6 +110,29 @@ def test_gradient_of_a_product_is_the_product_of_the_other_factors(device, width
     assert_close(leaf.grad if dim else leaf.grad.T, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("factors", "expected"),
+    [
+        ([inf, 0, 0, 2], [0, 0, 0, 0]),
+        ([0, nan, -inf, -0.0], [0, 0, 0, 0]),
+        ([1e30, 1e30, 0, 0], [0, 0, 0, 0]),
+        ([1e30, 1e30, 0, 2], [0, 0, inf, 0]),
+        ([inf, 0, 2, 3], [0, inf, nan, nan]),
+        ([nan, 0, 2, 3], [0, nan, nan, nan]),
+        ([nan, nan, 0, 3], [nan, nan, nan, nan]),
+    ],
+)
+@pytest.mark.parametrize(("width", "backend"), [(4, None), (40_001, None), (4, "reference")])
+def test_two_zeros_cancel_anything_in_the_gradient_of_a_whole_product(factors, expected, width, backend):
+    x, places = torch.ones(width), [0, 1, width // 2, width - 1]
+    x[places] = torch.tensor(factors)
+    x.requires_grad_()
+    with kernport.simulate("h100"), kernport.use_backend(backend) if backend else kernport.strict():
+        (gradient,) = torch.autograd.grad(ops.prod(x), x)
+    same(gradient[places], torch.tensor(expected, dtype=torch.float32))
+    same(gradient, torch.autograd.grad(x.prod(), x)[0])
+
+
 @pytest.mark.parametrize(("shape", "dim"), [((5, 4), 1), ((4, 5), 0), ((600, 260), 1), ((40_000,), 0)])
 def test_gradient_of_a_half_precision_variance_has_the_unrounded_mean(device, shape, dim):
     """The mean is 257, which bfloat16 cannot hold."""

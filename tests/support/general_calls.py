@@ -13,6 +13,7 @@ TORCH = SimpleNamespace(
     | {"moe_sum": lambda x: x.sum(1), "weight_norm": torch._weight_norm}
     | {name: getattr(F, name) for name in ("batch_norm", "instance_norm", "scaled_dot_product_attention")}
     | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d")}
+    | {"embedding": F.embedding}
     | {"upsample_nearest2d": torch._C._nn.upsample_nearest2d}
     | {"upsample_bicubic2d_aa": torch._C._nn._upsample_bicubic2d_aa}
 )
@@ -37,7 +38,9 @@ CALLS = {
     "conj_physical": lambda ops, x, index: torch.view_as_real(ops.conj_physical(torch.complex(x, 2 * x))),
     "conv2d": lambda ops, x, index: ops.conv2d(images(x), x[:2].view(2, 1, 4, 2), x[2, :2], 1, 1, 1, 2),
     "count_nonzero": lambda ops, x, index: ops.count_nonzero(x > 0, 1),
+    "embedding": lambda ops, x, index: ops.embedding(index, x, 0),
     "gather": lambda ops, x, index: ops.gather(x, 1, index[:, None]),
+    "histc": lambda ops, x, index: ops.histc(x.detach(), 6, -2, 2),
     "index": lambda ops, x, index: ops.index(x, [index, index]),
     "index_add": lambda ops, x, index: ops.index_add(x, 0, index, x[:3], alpha=2),
     "index_put": lambda ops, x, index: ops.index_put(x, (index,), x[0], True),
@@ -59,6 +62,7 @@ CALLS = {
         images(x), images(x.cos()), images(x), is_causal=True
     ),
     "scatter": lambda ops, x, index: ops.scatter(x, 1, index[:, None], x[:3, :1]),
+    "scatter_add": lambda ops, x, index: ops.scatter_add(x, 0, index[:, None], x[:3, :1]),
     "select_scatter": lambda ops, x, index: ops.select_scatter(x, 2 * x[0], 0, 1),
     "sort": lambda ops, x, index: ops.sort(x, 0, True).values,
     "sum": lambda ops, x, index: ops.sum(x, 1),

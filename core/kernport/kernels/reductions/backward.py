@@ -32,12 +32,16 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _product_of_others(x: tl.tensor, product: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """The product of the other elements, from the outputs of `factors`."""
-    own, own_zeros, own_infinities = split_factor(x)
+def _product_gradient(
+    x: tl.tensor, dy: tl.tensor, product: tl.tensor, counts: tl.tensor, IS_WHOLE: tl.constexpr
+) -> tl.tensor:
+    """`dy` times the product of the other elements, from the outputs of `factors`."""
+    own, own_zeros, own_infinities = split_factor(x, IS_WHOLE)
     zeros, infinities = unpack_counts(counts)
     others = tl.where(zeros > own_zeros, 0.0, product / own)
-    return tl.where(infinities > own_infinities, others * float("inf"), others)
+    dx = dy * tl.where(infinities > own_infinities, others * float("inf"), others)
+    # In PyTorch, two zeros cancel any infinity or NaN, but only in a product without a dim.
+    return tl.where(zeros > 1, 0.0, dx) if IS_WHOLE else dx
 
 
 @triton.jit
@@ -50,8 +54,8 @@ def _gradient(
         dx = dy / count
     elif RULE == "position":
         dx = tl.where(index == a, dy, 0.0)
-    elif RULE == "product":
-        dx = dy * _product_of_others(x, a, b)
+    elif RULE == "product" or RULE == "whole_product":
+        dx = _product_gradient(x, dy, a, b, RULE == "whole_product")
     elif RULE == "moments":
         dx = 2.0 * dy / scale * (x - a) + b / count
     elif RULE == "count":
@@ -124,6 +128,8 @@ def _rule(launch: Launch) -> tuple[str, _Source, _Source]:
     op, order = launch.kernel.op, launch.scalars["order"]
     if op == "mean":
         return "mean", None, None
+    if op == "prod" and launch.scalars["is_whole"]:
+        return "whole_product", Combiner("whole_factors"), None
     if op == "prod":
         return "product", Combiner("factors"), None
     if op == "var_mean":

@@ -4,7 +4,7 @@ The accumulator is up to three tiles, `acc0` to `acc2`, and the compiler drops t
 and `first_min` keep a value and its index. `moments` is Welford's algorithm, and keeps the mean, M2 (the sum
 of squared deviations) and the count. `factors`, for prod's backward, keeps the product of the finite nonzero
 elements and of the others' signs, and counts the zeros and the infinities. A NaN counts as both, being 0 *
-inf.
+inf. `whole_factors` must tell a zero from a NaN, so there a NaN stays in the product, and is no zero.
 """
 
 from __future__ import annotations
@@ -33,7 +33,9 @@ class Combiner:
 
     @property
     def n_accumulators(self) -> int:
-        return {"first_max": 2, "first_min": 2, "moments": 3, "factors": 3}.get(self.combine, 1)
+        return {"first_max": 2, "first_min": 2, "moments": 3, "factors": 3, "whole_factors": 3}.get(
+            self.combine, 1
+        )
 
     def packed(self) -> Combiner:
         """The same reduction over nonzero bytes, packed four to an int32."""
@@ -54,7 +56,7 @@ class Combiner:
         if not dtype.is_floating_point:
             lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         extremes = {"max": lowest, "first_max": lowest, "min": highest, "first_min": highest}
-        identity = {"multiply": 1, "factors": 1, **extremes}
+        identity = {"multiply": 1, "factors": 1, "whole_factors": 1, **extremes}
         return {
             "COMBINE": self.combine,
             "MAP": self.map,
@@ -140,10 +142,11 @@ def apply_map(x: tl.tensor, given: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def split_factor(x: tl.tensor) -> tuple[tl.tensor, ...]:
+def split_factor(x: tl.tensor, KEEPS_NAN: tl.constexpr) -> tuple[tl.tensor, ...]:
     """What an element contributes to `factors`: its multiplier, and whether it is a zero or an infinity."""
-    is_nonzero, is_finite = tl.abs(x) > 0, tl.abs(x) < float("inf")
-    factor = tl.where(is_nonzero & is_finite, x, tl.where(x < 0, -1.0, 1.0))
+    is_nonzero, is_finite = (x != 0) if KEEPS_NAN else (tl.abs(x) > 0), tl.abs(x) < float("inf")
+    is_kept = is_nonzero & ((tl.abs(x) != float("inf")) if KEEPS_NAN else is_finite)
+    factor = tl.where(is_kept, x, tl.where(x < 0, -1.0, 1.0))
     return factor, tl.where(is_nonzero, 0.0, 1.0), tl.where(is_finite, 0.0, 1.0)
 
 
@@ -195,8 +198,8 @@ def accumulate(
         acc0 += value
     elif COMBINE == "multiply":
         acc0 *= value
-    elif COMBINE == "factors":
-        factor, zeros, infinities = split_factor(value)
+    elif COMBINE == "factors" or COMBINE == "whole_factors":
+        factor, zeros, infinities = split_factor(value, COMBINE == "whole_factors")
         acc0, acc1, acc2 = acc0 * factor, acc1 + zeros, acc2 + infinities
     elif COMBINE == "max":
         acc0 = nan_max(acc0, value)
@@ -226,7 +229,8 @@ def reduce_lanes(
     elif COMBINE == "multiply":  # not every compiler has an integer product reduction
         last = tl.expand_dims(tl.arange(0, acc0.shape[AXIS]) == acc0.shape[AXIS] - 1, 1 - AXIS)
         reduced = tl.sum(tl.where(last, tl.cumprod(acc0, AXIS), 0), AXIS, keep_dims=True)
-    elif COMBINE == "factors":  # there are two outputs, so the infinities are packed into the fraction
+    elif COMBINE == "factors" or COMBINE == "whole_factors":
+        # There are two outputs, so the infinities are packed into the fraction.
         reduced = tl.reduce(acc0, AXIS, _product, keep_dims=True)
         acc2 = tl.minimum(tl.sum(acc2, AXIS, keep_dims=True), 2.0)
         acc1 = tl.minimum(tl.sum(tl.floor(acc1), AXIS, keep_dims=True), 2.0) + 0.25 * acc2

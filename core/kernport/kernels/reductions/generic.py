@@ -18,9 +18,8 @@ def _init_accumulator(
     like: tl.tensor, start: tl.tensor, COMBINE: tl.constexpr, IDENTITY: tl.constexpr, ACC_DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     zeros = tl.zeros(like.shape, tl.float32)
-    acc1 = (
-        zeros if COMBINE == "moments" or COMBINE == "factors" else tl.zeros(like.shape, start.dtype) + start
-    )
+    HAS_INDEX: tl.constexpr = COMBINE == "first_max" or COMBINE == "first_min"
+    acc1 = tl.zeros(like.shape, start.dtype) + start if HAS_INDEX else zeros
     return tl.full(like.shape, IDENTITY, ACC_DTYPE), acc1, zeros
 
 

@@ -21,7 +21,7 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
-from kernport.specs.indexing import samples
+from kernport.specs.indexing import lowerings, samples
 from kernport.specs.indexing.compaction import compaction_problem
 from kernport.specs.indexing.problems import (
     GATHER_SCHEDULES,
@@ -275,6 +275,7 @@ index = define(
                 same_strides=if_plain("input", "indices"),
             )
         ],
+        lowerings=lowerings.INDEX,
         samples=samples.INDEX,
         error_samples=samples.INDEX_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -297,6 +298,7 @@ index_put = define(
         results=1,
         kernels=kernel_family("index_put", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name="index_put", arguments=_from_aten, same_strides=if_plain("input"))],
+        lowerings=lowerings.INDEX_PUT,
         samples=samples.INDEX_PUT,
         error_samples=samples.INDEX_PUT_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],

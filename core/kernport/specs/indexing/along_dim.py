@@ -7,7 +7,7 @@ from torch import Tensor, are_deterministic_algorithms_enabled
 
 from kernport.records import AtenOp, Benchmark, Formula, OpSpec, Options, Stage, Tensors, kernel_family
 from kernport.specs.catalog import define
-from kernport.specs.indexing import samples
+from kernport.specs.indexing import lowerings, samples
 from kernport.specs.indexing.problems import (
     GATHER_SCHEDULES,
     INDEX_DTYPES,
@@ -290,6 +290,7 @@ index_select = define(
         sums_in_any_order=True,
         kernels=kernel_family("index_select", stages="forward", dtypes=REAL_DTYPES, **GATHER_SCHEDULES),
         aten=[AtenOp(name="index_select", arguments=_IN_ORDER, work=_selected)],
+        lowerings=lowerings.INDEX_SELECT,
         samples=samples.INDEX_SELECT,
         error_samples=samples.INDEX_SELECT_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE, dim=0)],
@@ -318,6 +319,7 @@ gather = define(
                 work=lambda input, dim, index, **_: (input.device, index.numel()),
             )
         ],
+        lowerings=lowerings.GATHER,
         samples=samples.GATHER,
         error_samples=samples.GATHER_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -336,6 +338,7 @@ scatter = define(
         sums_in_any_order=True,
         kernels=kernel_family("scatter", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name=f"scatter.{overload}", arguments=_IN_ORDER) for overload in ("src", "value")],
+        lowerings=lowerings.SCATTER,
         samples=samples.SCATTER,
         error_samples=samples.SCATTER_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -353,6 +356,7 @@ scatter_add = define(
         results=1,
         sums_in_any_order=True,
         kernels=kernel_family("scatter_add", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
+        lowerings=lowerings.SCATTER_ADD,
         samples=samples.SCATTER_ADD,
         error_samples=samples.SCATTER_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
@@ -366,7 +370,8 @@ index_add = define(
         reference=_index_add,
         arguments=_index_add_arguments,
         forward=checked_stage(
-            "(Tensor input, Tensor source, Tensor index, int dim, Scalar alpha, bool ordered, bool overwrites)",
+            "(Tensor input, Tensor source, Tensor index, int dim, Scalar alpha, bool ordered, "
+            "bool overwrites)",
             _index_add_stage,
             _describe_index_add,
         ),
@@ -375,6 +380,7 @@ index_add = define(
         sums_in_any_order=True,
         kernels=kernel_family("index_add", stages="forward", dtypes=REAL_DTYPES, **SCATTER_SCHEDULES),
         aten=[AtenOp(name="index_add", arguments=by_position("input", "dim", "index", "source"))],
+        lowerings=lowerings.INDEX_ADD,
         samples=samples.INDEX_ADD,
         error_samples=samples.INDEX_ADD_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE, dim=0)],

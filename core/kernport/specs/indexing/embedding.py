@@ -18,7 +18,7 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
-from kernport.specs.indexing import samples
+from kernport.specs.indexing import lowerings, samples
 from kernport.specs.indexing.problems import (
     GATHER_SCHEDULES,
     INDEX_DTYPES,
@@ -145,6 +145,7 @@ embedding = define(
                 "embedding", stages="backward", sorted="kernport.kernels.indexing.segmented:EmbeddingBackward"
             ),
         ],
+        lowerings=lowerings.EMBEDDING,
         samples=samples.EMBEDDING,
         error_samples=samples.EMBEDDING_ERRORS,
         benchmarks=[Benchmark(shape=(128256, 2048), variant={"tokens": 8192})],

@@ -20,6 +20,7 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
+from kernport.specs.indexing import lowerings
 from kernport.specs.indexing import shape_samples as samples
 from kernport.specs.indexing.compaction import compaction_problem, expansion_problem
 from kernport.specs.reductions.sums import sum as sum_over
@@ -138,6 +139,7 @@ masked_fill = define(
             AtenOp(name=f"masked_fill.{overload}", arguments=by_position("input", "mask", "value"))
             for overload in ("Scalar", "Tensor")
         ],
+        lowerings=lowerings.MASKED_FILL,
         samples=samples.MASKED_FILL,
         error_samples=samples.MASKED_FILL_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],

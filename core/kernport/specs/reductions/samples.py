@@ -109,3 +109,20 @@ BAD_DIM = [error("dim out of range", lambda make: (make(4, 8), 2))]
 BAD_DIMS = [*BAD_DIM, error("a dim twice", lambda make: (make(4, 8), (1, -1)))]
 NO_EXTREME = [*BAD_DIM, error("no terms", lambda make: (make(2, 0), 1))]
 OF_INTEGERS = error("integers", lambda make: (make(4, 8).long(), 1))
+HISTC = [
+    sample("the data's range", lambda make: (make(7, 45), 10)),
+    sample(
+        "edges and special values",
+        lambda make: (make().new_tensor([-2, -1, -0.0, 0.5, 2, 2.5, -3, nan, inf, -inf]), 4, -2, 2),
+    ),
+    sample("several tiles, transposed", lambda make: (make(70, 61).t(), 128, -3, 2.5)),
+    sample("many bins", lambda make: (make(3, 700), 600, -4, 4)),
+    sample("a constant", lambda make: (make(1).expand(9), 5)),
+    sample("expert ids", lambda make: (integers(make, torch.int32, 300), 8, 0, 7)),
+    sample("the range of integers", lambda make: (integers(make, torch.int64, 90) * 2**33, 7)),
+]
+HISTC_ERRORS = [
+    error("no bins", lambda make: (make(4), 0)),
+    error("a reversed range", lambda make: (make(4), 3, 2, 1)),
+    error("an infinite range", lambda make: (make(4), 3, 0, inf)),
+]

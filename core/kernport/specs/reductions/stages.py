@@ -58,6 +58,8 @@ class ReductionInfo:
     order: float = 0.0
     scale: float = 1.0
     has_indices: bool = False
+    is_whole: bool = False
+    """For prod: no dim was given, which changes PyTorch's gradient."""
 
 
 Resolve = Callable[[Tensor, tuple[int, ...] | None, int, torch.dtype | None, float], ReductionInfo | str]
@@ -151,6 +153,7 @@ def _scalars(
         "dtype": found.dtype,
         "order": found.order,
         "scale": found.scale,
+        "is_whole": found.is_whole,
     }
 
 

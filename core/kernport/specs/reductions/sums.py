@@ -1,6 +1,7 @@
 """sum, mean, prod and moe_sum."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -73,7 +74,8 @@ def _mean_arguments(input: Tensor, dim: Dims = None, keepdim: bool = False, *, d
 def _prod_arguments(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Staged:
     if isinstance(dim, (list, tuple)):
         return IRREGULAR
-    return staged(input, dim, keepdim, torch.float32 if dtype is None and is_autocast(input) else dtype)
+    dtype = torch.float32 if dtype is None and is_autocast(input) else dtype
+    return staged(input, dim, keepdim, dtype, float(dim is None))
 
 
 def _moe_sum_arguments(input: Tensor) -> Staged:
@@ -85,6 +87,10 @@ def _moe_sum_arguments(input: Tensor) -> Staged:
 def _resolve_sum(input: Tensor, dims: Any, count: int, dtype: torch.dtype | None, _: float) -> ReductionInfo:
     dtype = dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.int64)
     return ReductionInfo(results=(dtype,), dtype=dtype)
+
+
+def _resolve_prod(input: Tensor, dims: Any, *others: Any) -> ReductionInfo:
+    return replace(_resolve_sum(input, dims, *others), is_whole=dims is None)
 
 
 def _resolve_mean(
@@ -117,7 +123,7 @@ def _mean_gradient(
 
 
 def _prod_gradient(
-    upstream: Tensor, input: Tensor, result: None, shape: Any, dims: Sequence[int], _: float
+    upstream: Tensor, input: Tensor, result: None, shape: Any, dims: Sequence[int], is_whole: float
 ) -> Tensor:
     """The exclusive prefix product times the exclusive suffix product, so a zero needs no special case."""
     if input.numel() <= 1:
@@ -129,12 +135,11 @@ def _prod_gradient(
         ones = torch.ones_like(values.narrow(along, 0, 1))
         return torch.cat([ones, values.narrow(along, 0, values.shape[along] - 1)], along).cumprod(along)
 
-    return (
-        upstream
-        * (exclusive_cumprod(factors) * exclusive_cumprod(factors.flip(along)).flip(along))
-        .reshape(shape)
-        .conj()
-    )
+    others = exclusive_cumprod(factors) * exclusive_cumprod(factors.flip(along)).flip(along)
+    gradient = upstream * others.reshape(shape).conj()
+    if is_whole and not torch.is_grad_enabled():  # as in PyTorch, two zeros cancel any infinity or NaN
+        return gradient.masked_fill((input == 0).sum() > 1, 0)
+    return gradient
 
 
 _SUM = forward_stage(
@@ -205,7 +210,7 @@ prod = define(
             lambda x, dims, keepdim, dtype, _: _prod(x, dims[0] if dims else None, keepdim, dtype=dtype),
             _resolve_sum,
         ),
-        backward=backward_stage(_prod_gradient, _resolve_sum, lambda input, output: (input, None)),
+        backward=backward_stage(_prod_gradient, _resolve_prod, lambda input, output: (input, None)),
         kernels=reduction_kernels("prod", backward=True),
         aten=[AtenOp(name=name, arguments=IN_ORDER) for name in ("prod", "prod.dim_int")],
         samples=samples.PROD,
