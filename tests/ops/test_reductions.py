@@ -130,7 +130,7 @@ def test_two_zeros_cancel_anything_in_the_gradient_of_a_whole_product(factors, e
     with kernport.simulate("h100"), kernport.use_backend(backend) if backend else kernport.strict():
         (gradient,) = torch.autograd.grad(ops.prod(x), x)
     same(gradient[places], torch.tensor(expected, dtype=torch.float32))
-    same(gradient, torch.autograd.grad(x.prod(), x)[0])
+    same(gradient, torch.autograd.grad(x.double().prod(), x)[0])  # in which 1e60 times 0 is 0
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((5, 4), 1), ((4, 5), 0), ((600, 260), 1), ((40_000,), 0)])

@@ -1,6 +1,7 @@
 """A privatized histogram: one pass counts into several copies of the bins, and a second adds the copies.
 
-The input is read once. The counts are whole numbers, so no order of additions changes them.
+The input is read once, and once more if the range is the data's. The counts are whole numbers, so no
+order of additions changes them.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernport.kernels.reductions.combiners import nan_max, nan_min
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import WalkSchedule, has_vector_loads, widen
@@ -19,6 +21,25 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 # `tl.histogram` spends instructions on every bin for each element. Past this many, an atomic costs less.
 _MAX_LOCAL_BINS = 512
 _MAX_COPIES = 256
+
+
+@triton.jit(do_not_specialize=["n_tiles"])
+def find_range(
+    x_ptr: tl.tensor, range_ptr: tl.tensor, n_tiles: tl.tensor, width: tl.tensor,
+    BLOCK: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores each tile's minimum and maximum. The range of those pairs is the range of x."""
+    first = widen(tl.load(x_ptr))
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
+        least = tl.zeros([BLOCK], first.dtype) + first
+        most = least
+        for block in range(tile, tl.cdiv(tl.cast(width, INDEX), BLOCK), n_tiles):
+            offsets = tl.cast(block, INDEX) * BLOCK + tl.arange(0, BLOCK)
+            x = tl.where(offsets < width, widen(tl.load(x_ptr + offsets, offsets < width, 0)), first)
+            least, most = nan_min(least, x), nan_max(most, x)
+        tl.store(range_ptr + 2 * tile, tl.reduce(least, 0, nan_min))
+        tl.store(range_ptr + 2 * tile + 1, tl.reduce(most, 0, nan_max))
 
 
 @triton.jit
@@ -41,14 +62,14 @@ def _find_bins(
 
 @triton.jit(do_not_specialize=["n_tiles", "n_copies", "n_bins", "low", "high"])
 def count_bins(
-    x_ptr: tl.tensor, low_ptr: tl.tensor, high_ptr: tl.tensor, counts_ptr: tl.tensor,
+    x_ptr: tl.tensor, range_ptr: tl.tensor, counts_ptr: tl.tensor,
     n_tiles: tl.tensor, n_copies: tl.tensor, n_bins: tl.tensor, width: tl.tensor,
     low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr, LOCAL_BINS: tl.constexpr, ANY_MASKS: tl.constexpr,
     BLOCK: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `LOCAL_BINS`, a tile counts on chip and stores its own copy. Otherwise it adds to a shared one."""
-    if low_ptr is not None:
-        least, most = widen(tl.load(low_ptr)).to(DTYPE), widen(tl.load(high_ptr)).to(DTYPE)
+    if range_ptr is not None:
+        least, most = tl.load(range_ptr), tl.load(range_ptr + 1)
     else:
         least, most = tl.cast(low, DTYPE), tl.cast(high, DTYPE)
     margin = (least == most).to(DTYPE)
@@ -98,16 +119,56 @@ def _range_arguments(launch: Launch) -> dict[str, Any]:
     if launch.tensor("x").dtype.is_floating_point:
         return {"low": as_float(low), "high": as_float(high), "DTYPE": tl.float32}
     # A 64-bit division takes several times as long, so it is used only where the range needs it.
-    is_narrow = launch.tensor("x").dtype != torch.int64 and not launch.tensors["low"]
+    is_narrow = launch.tensor("x").dtype != torch.int64 and not launch.tensors["range"]
     is_narrow = is_narrow and max(abs(low), abs(high), (high - low) * launch.sizes["bins"]) < 2**31
     return {"low": low, "high": high, "DTYPE": tl.int32 if is_narrow else tl.int64}
 
 
-class Atomic(WalkSchedule):
-    """An atomic add per element. Tiles take turns at the copies, so that a frequent bin is no hot spot."""
+def _count_tiles(launch: Launch, config: Config) -> int:
+    """Enough to fill the cores, and for a tile's counts to fit an int32."""
+    width, profile = launch.sizes["width"], launch.profile
+    wanted = max(profile.memory_model.programs(profile.cores, 8), ceil_div(width, 2**30))
+    return min(wanted, ceil_div(width, config.meta["BLOCK"]))
 
+
+def _bind_range(launch: Launch, config: Config, bind: Bind) -> Runner:
+    """The runner takes x and the range."""
+    found, n_tiles = launch.tensor("range"), _count_tiles(launch, config)
+    pairs = TensorInfo.dense([2 * n_tiles], found.dtype)
+
+    def bind_pass(x: TensorInfo, y: TensorInfo, n_tiles: int) -> Runner:
+        grid, loop_args = limited_grid(launch, config, n_tiles)
+        return bind(find_range, grid, [x, y], **loop_args, width=x.span, INDEX=index_type(launch))
+
+    of_tiles, of_pairs = bind_pass(launch.tensor("x"), pairs, n_tiles), bind_pass(pairs, found, 1)
+    allocate = bind.allocator(pairs)
+
+    def run(x: Any, found: Any) -> None:
+        of_tiles(x, pairs := allocate())
+        of_pairs(pairs, found)
+
+    return run
+
+
+def _local_bins(launch: Launch) -> int:
+    """`LOCAL_BINS`. Counting on chip uses warp votes, which take as long whatever the contention."""
+    if not has_vector_loads(launch) or launch.sizes["bins"] > _MAX_LOCAL_BINS:
+        return 0
+    return max(next_power_of_two(launch.sizes["bins"]), launch.profile.warp_size)
+
+
+def _shared_copies(launch: Launch, n_tiles: int) -> TensorInfo:
+    """Tiles take turns at the copies, so that a frequent bin is no hot spot for the atomics."""
+    width, n_bins = launch.sizes["width"], launch.sizes["bins"]
+    # Not every scratchpad has atomics for integers. A float32 counts exactly up to 2^24.
+    dtype, capacity = (torch.int32, 2**30) if has_vector_loads(launch) else (torch.float32, 2**23)
+    n_copies = max(ceil_div(width, capacity), min(_MAX_COPIES, n_tiles, width // (8 * n_bins)))
+    return TensorInfo.dense([n_copies, n_bins], dtype)
+
+
+class Privatized(WalkSchedule):
     def default_block(self, launch: Launch) -> int:
-        return 1024
+        return 2048 if _local_bins(launch) else 1024
 
     def intermediate_bytes(self, launch: Launch) -> int:
         return 96
@@ -115,22 +176,20 @@ class Atomic(WalkSchedule):
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
         return 1, config.meta["BLOCK"]
 
-    def partition(self, launch: Launch, n_blocks: int) -> tuple[int, TensorInfo, int]:
-        """The number of tiles, the layout of the copies, and `LOCAL_BINS`."""
-        width, n_bins = launch.sizes["width"], launch.sizes["bins"]
-        # Not every scratchpad has atomics for integers. A float32 counts exactly up to 2^24.
-        dtype, capacity = (torch.int32, 2**30) if has_vector_loads(launch) else (torch.float32, 2**23)
-        n_copies = max(ceil_div(width, capacity), min(_MAX_COPIES, n_blocks, width // (8 * n_bins)))
-        return n_blocks, TensorInfo.dense([n_copies, n_bins], dtype), 0
-
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         width, n_bins, block = launch.sizes["width"], launch.sizes["bins"], config.meta["BLOCK"]
-        n_tiles, counts, local_bins = self.partition(launch, ceil_div(width, block))
+        local_bins = _local_bins(launch)
+        n_tiles = _count_tiles(launch, config) if local_bins else ceil_div(width, block)
+        counts = (
+            TensorInfo.dense([n_tiles, n_bins], torch.int32)
+            if local_bins
+            else _shared_copies(launch, n_tiles)
+        )
         index = tl.int64 if counts.needs_int64 else index_type(launch)
         shared = {"n_copies": counts.shape[0], "n_bins": n_bins, "INDEX": index}
         grid, loop_args = limited_grid(launch, config, n_tiles)
         count = bind(
-            count_bins, grid, [*(launch.tensors[name] for name in ("x", "low", "high")), counts],
+            count_bins, grid, [launch.tensor("x"), launch.tensors["range"], counts],
             **shared, **loop_args, **_range_arguments(launch), width=width, LOCAL_BINS=local_bins,
             ANY_MASKS=launch.profile.any_masks,
         )  # fmt: skip
@@ -138,29 +197,14 @@ class Atomic(WalkSchedule):
         grid, loop_args = limited_grid(launch, config, ceil_div(n_bins, block_n))
         tile = {"BLOCK_ROWS": block // block_n, "BLOCK_N": block_n}
         add = bind(add_copies, grid, [counts, launch.tensor("y")], **shared, **loop_args, **tile)
+        find = _bind_range(launch, config, bind) if launch.tensors["range"] else None
         allocate = bind.allocator(counts)
 
-        def run(x: Any, low: Any, high: Any, y: Any) -> None:
+        def run(x: Any, y: Any, found: Any) -> None:
+            if find:
+                find(x, found)
             counts = allocate() if local_bins else allocate().zero_()
-            count(x, low, high, counts)
+            count(x, found, counts)
             add(counts, y)
 
         return run
-
-
-class Local(Atomic):
-    """Each program counts in registers, with warp votes, and so takes as long whatever the contention."""
-
-    def cannot(self, launch: Launch) -> str | None:
-        if not has_vector_loads(launch):
-            return "it needs the warps of a GPU"
-        return "there are too many bins" if launch.sizes["bins"] > _MAX_LOCAL_BINS else None
-
-    def default_block(self, launch: Launch) -> int:
-        return 2048
-
-    def partition(self, launch: Launch, n_blocks: int) -> tuple[int, TensorInfo, int]:
-        n_bins, profile = launch.sizes["bins"], launch.profile
-        n_tiles = min(n_blocks, max(8 * profile.cores, ceil_div(launch.sizes["width"], 2**30)))
-        local_bins = max(next_power_of_two(n_bins), profile.warp_size)
-        return n_tiles, TensorInfo.dense([n_tiles, n_bins], torch.int32), local_bins

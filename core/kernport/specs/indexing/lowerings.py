@@ -15,6 +15,7 @@ from torch._C import _is_alias_of
 from kernport.records import Lowering, Options, Tensors
 from kernport.specs.catalog import built_in
 from kernport.specs.lowering import run_backward, run_forward
+from kernport.specs.pointwise.overlap import safe_to_read
 from kernport.specs.rows import wrap_dim
 from kernport.specs.walks import as_scalar_tensor, broadcast_shape
 
@@ -54,7 +55,8 @@ def _scatter(op: str, input: Tensor, *args: Any, in_place: bool, ordered: bool =
     # `copy_` raises PyTorch's error for a tensor whose elements share memory.
     overwrites = in_place and torch._debug_has_internal_overlap(input) != 1
     if overwrites:
-        others = [tensor.clone() if _is_alias_of(tensor, input) else tensor for tensor in others]
+        others = [safe_to_read(tensor, input) for tensor in others]
+        others = [tensor.clone() if tensor is input else tensor for tensor in others]
     # ATen has counted the change in the version of `input`, which `data` does not share.
     result, _ = run_forward(op, (input.data, *others), (*options, ordered or is_ordered, overwrites))
     if not in_place:

@@ -20,7 +20,7 @@ from kernport.records import (
 )
 from kernport.specs.catalog import define
 from kernport.specs.common import as_constant, widened
-from kernport.specs.reductions import extremes, samples
+from kernport.specs.reductions import samples
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged, as_integer, walk_problem
 
 _DTYPES = tuple(dtype for dtype in REAL_DTYPES if dtype != torch.bool)
@@ -47,33 +47,42 @@ def _arguments(input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> St
         return IRREGULAR
     if not (abs(low) <= limit and abs(high) <= limit):
         raise RuntimeError(f"torch.histc: range of [{low}, {high}] is not finite in {input.dtype}")
-    input, (low, high) = input.detach(), map(float if input.is_floating_point() else int, (low, high))
-    if low == high and input.numel():
-        return (input, extremes.min(input), extremes.max(input)), (n_bins, low, high)
-    return (input, None, None), (n_bins, low, high)
+    cast = float if input.is_floating_point() else int
+    return (input.detach(),), (n_bins, cast(low), cast(high))
 
 
-def _verify_range(inputs: Tensors, _: Tensors) -> None:
+def _range_dtype(input: Tensor) -> torch.dtype:
+    return torch.float32 if input.is_floating_point() else torch.int64
+
+
+def _forward(input: Tensor, bins: int, min: float, max: float) -> Tensors:
+    """The second output is the data's range, which only a kernel fills."""
+    return _histc(input, bins, min, max), input.new_empty(
+        2, dtype=_range_dtype(input)
+    ) if min == max else None
+
+
+def _verify_range(_: Tensors, outputs: Tensors) -> None:
     """It synchronizes, as PyTorch does to find the range."""
-    low, high = (bound.item() for bound in inputs[1:])
+    low, high = outputs[1].tolist()
     if not (math.isfinite(low) and math.isfinite(high)):
         raise RuntimeError(f"torch.histc: range of [{low}, {high}] is not finite")
 
 
-def _describe(
-    input: Tensor, low: Tensor | None, high: Tensor | None, bins: int, min: float, max: float
-) -> Problem | str:
+def _describe(input: Tensor, bins: int, min: float, max: float) -> Problem | str:
     if bins <= 0:
         raise RuntimeError(f"torch.histc: bins must be > 0, but got {bins}")
     if max < min:
         raise RuntimeError("torch.histc: max must be larger than min")
+    found = TensorInfo.dense([2], _range_dtype(input)) if min == max else None
     return walk_problem(
-        {"x": input, "low": low, "high": high},
-        {"y": TensorInfo.dense([bins], input.dtype)},
+        {"x": input},
+        {"y": TensorInfo.dense([bins], input.dtype), "range": found},
         lambda _: {"walk": Walk.over(axes_of([input.numel()], x=[1])), "min": min, "max": max},
         flat=("x",),
         sizes={"width": input.numel(), "bins": bins},
-        verify=_verify_range if low is not None and input.is_floating_point() else None,
+        accumulators=("range",),
+        verify=_verify_range if found and input.is_floating_point() else None,
     )
 
 
@@ -104,16 +113,16 @@ histc = define(
         reference=_histc,
         arguments=_arguments,
         forward=Stage(
-            schema="(Tensor input, Tensor? low, Tensor? high, int bins, Scalar min, Scalar max) -> Tensor",
-            reference=lambda input, low, high, *options: _histc(input, *options),
+            schema="(Tensor input, int bins, Scalar min, Scalar max) -> (Tensor, Tensor?)",
+            reference=_forward,
             describe=_describe,
         ),
+        results=1,
         kernels=kernel_family(
             "histc",
             stages="forward",
             dtypes=_DTYPES,
-            local="kernport.kernels.reductions.histogram:Local",
-            atomic="kernport.kernels.reductions.histogram:Atomic",
+            privatized="kernport.kernels.reductions.histogram:Privatized",
         ),
         lowerings=[
             Lowering(name="histc", call=lambda *args: histc(*args)),
