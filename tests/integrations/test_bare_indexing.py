@@ -24,7 +24,7 @@ def assigned(x, subscript, values):
 
 def reduced(how, include_self):
     return lambda x, rows, _: x.scatter_reduce(
-        0, rows[:, None].expand(3, 5), x.flip(0), how, include_self=include_self
+        0, rows[:, None].expand(3, 5), -2 * x, how, include_self=include_self
     )
 
 

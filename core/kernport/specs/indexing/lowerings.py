@@ -184,7 +184,7 @@ SCATTER = [
 SCATTER_ADD = _both_forms(partial(_scatter_elements, "scatter_add"), "scatter_add")
 INDEX_ADD = _both_forms(partial(_scatter, "index_add"), "index_add")
 INDEX_PUT = [
-    Lowering(name="_index_put_impl_", call=_index_put),
+    *(Lowering(name=name, call=_index_put) for name in ("index_put_", "_index_put_impl_")),
     Lowering(name="masked_scatter_", call=_masked_scatter),
 ]
 MASKED_FILL = [Lowering(name=f"masked_fill_.{form}", call=_masked_fill) for form in ("Scalar", "Tensor")]
