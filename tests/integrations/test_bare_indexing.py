@@ -24,7 +24,7 @@ def assigned(x, subscript, values):
 
 def reduced(how, include_self):
     return lambda x, rows, _: x.scatter_reduce(
-        0, rows[:, None].expand(3, 5), -2 * x, how, include_self=include_self
+        0, rows[:, None].expand(3, 5), -2 * x[1:, :5], how, include_self=include_self
     )
 
 
@@ -100,7 +100,7 @@ def test_cache_is_updated_in_place_and_its_gaps_are_kept(bare, update):
 
 
 def test_nan_propagates_through_scatter_reduce(bare):
-    x, index, src = torch.zeros(3), torch.tensor([0, 0, 0, 1, 1]), torch.tensor([1, nan, -1, 2, -2])
+    x, index, src = torch.zeros(3), torch.tensor([0, 0, 0, 1, 1]), torch.tensor([1, nan, -1, 2, -2, 9])
     with kernport.enable():
         for how, expected in ("amax", [nan, 2, 0]), ("amin", [nan, -2, 0]):
             actual = x.to(bare).scatter_reduce(0, index.to(bare), src.to(bare), how)
