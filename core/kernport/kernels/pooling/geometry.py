@@ -10,9 +10,10 @@ import torch
 
 from kernport.kernels.upsampling.tiling import HEIGHT, WIDTH, Gather
 from kernport.records import Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div
+from kernport.tuning.sizes import ceil_div, gcd
 
-_MAX_CONSTANT_STRIDE = 4
+_MAX_STRIDE = 4
+_MAX_EXTENT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,25 +28,51 @@ class Windows:
     padding: int = 0
     dilation: int = 1
 
-    @property
-    def taps(self) -> int:
-        """At least as many as any window has in the image."""
-        extent = self.extent or ceil_div(self.size + self.count - 1, self.count)
-        return ceil_div(min(extent, self.size), self.dilation)
+    def taps(self, cell: int = 1) -> int:
+        """At least as many as `pixels_of` counts."""
+        if not (self.extent and self.stride):
+            return ceil_div(self.size + self.count - 1, self.count)
+        if cell > 1:
+            return self.extent + (cell - 1) * self.stride
+        return ceil_div(min(self.extent, self.size), self.dilation)
+
+    def overlap(self, cell: int = 1) -> int:
+        """At least as many as `outputs_of` counts."""
+        if not (self.extent and self.stride):
+            return ceil_div(self.count + self.size - 1, self.size)
+        if self.is_uniform_over(cell):
+            overlap = ceil_div(self.extent, self.stride)
+            return overlap if cell > 1 else min(overlap, self.count)
+        return (self._offset + cell - 1) // self.stride + 1
+
+    def is_uniform_over(self, cell: int) -> bool:
+        """Whether all pixels of an aligned cell lie in the same windows."""
+        return gcd(cell, self.extent or 1, self.stride or 1, self.padding) == cell
 
     @property
-    def overlap(self) -> int:
-        """At least as many as span any one pixel."""
-        if self.extent and self.stride:
-            return min(ceil_div(self.extent, self.stride), self.count)
-        return ceil_div(self.count + self.size - 1, self.size)
+    def is_small(self) -> bool:
+        """Whether the windows may be compile-time constants. Large ones often follow the image's size."""
+        return bool(self.extent and self.stride and self.extent <= _MAX_EXTENT and self.stride <= _MAX_STRIDE)
 
-    def arguments(self, dim: str) -> dict[str, Any]:
-        # In the kernels, `h_stride` and `w_stride` are the source's.
-        named = {**vars(self), "step": self.stride}
-        constant = self.stride if self.stride and self.stride <= _MAX_CONSTANT_STRIDE else 0
-        return {f"{dim}_{name}": value for name, value in named.items() if name != "stride"} | {
-            f"{dim.upper()}_STEP": constant
+    @property
+    def _offset(self) -> int:
+        """How far a multiple of the stride lies from the start of the first window that spans it."""
+        assert self.extent
+        assert self.stride
+        return self.extent - 1 - (self.extent - 1 - self.padding) % self.stride
+
+    def arguments(self, dim: str, cell: int = 1, backward: bool = False) -> dict[str, Any]:
+        """In the kernels the stride is the `step`, since `h_stride` and `w_stride` are the source's."""
+        has_pattern = cell > 1 and not (backward and self.is_uniform_over(cell))
+        numbers = {name.replace("stride", "step"): value for name, value in vars(self).items()}
+        constants = {
+            "CELL": cell,
+            "STEP": self.stride if self.is_small else 0,
+            "EXTENT": self.extent if has_pattern else 0,
+            "OFFSET": self._offset if has_pattern else 0,
+        }
+        return {f"{dim}_{name}": value for name, value in numbers.items()} | {
+            f"{dim.upper()}_{name}": value for name, value in constants.items()
         }
 
 
@@ -88,12 +115,12 @@ class Pool:
         """An adaptive window's bounds may overflow where no offset does."""
         return any(dim.extent is None and dim.size * dim.count >= 2**29 for dim in (self.rows, self.cols))
 
-    def arguments(self, launch: Launch) -> dict[str, Any]:
+    def arguments(self, launch: Launch, cell: tuple[int, int] = (1, 1)) -> dict[str, Any]:
         dtype, is_max = self.source.dtype, launch.scalars["is_max"]
         lowest = -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
         return {
-            **self.rows.arguments("h"),
-            **self.cols.arguments("w"),
+            **self.rows.arguments("h", cell[0], launch.kernel.backward),
+            **self.cols.arguments("w", cell[1], launch.kernel.backward),
             "pitch": launch.scalars["pitch"],
             "divisor": self.divisor,
             "MAX": is_max,

@@ -19,6 +19,7 @@ def reduce_windows(
     h_trips: tl.tensor, w_trips: tl.tensor, pitch: tl.tensor, divisor: tl.tensor,
     MAX: tl.constexpr, IDENTITY: tl.constexpr, COUNTS_PADDING: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_W: tl.constexpr,
+    H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr,
     C_RUN: tl.constexpr, W_RUN: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The loads are vectors of `C_RUN` channels, or of `W_RUN` pixels."""
@@ -32,8 +33,8 @@ def reduce_windows(
         else:
             planes, h, w = outputs // width // height, outputs // width % height, outputs % width
             n, c = planes // channels, planes % channels
-        top, h_taps = pixels_of(h, h_size, height, h_extent, h_step, h_padding, h_dilation)
-        left, w_taps = pixels_of(w, w_size, width, w_extent, w_step, w_padding, w_dilation)
+        top, h_taps = pixels_of(h, h_size, height, h_extent, h_step, h_padding, h_dilation, 1)
+        left, w_taps = pixels_of(w, w_size, width, w_extent, w_step, w_padding, w_dilation, 1)
         starts = known_multiple(n * n_stride + top * h_stride + left * w_stride, C_RUN) + c * c_stride
         corners = x_ptr + known_multiple(starts, W_RUN)
         lanes = tl.arange(0, BLOCK_H * BLOCK_W)[None, :]
@@ -41,19 +42,21 @@ def reduce_windows(
         position = tl.zeros([BLOCK_OUTPUTS, BLOCK_H * BLOCK_W], INDEX)
         for h_trip in range(h_trips):
             for w_trip in range(w_trips):
-                i, j = h_trip * BLOCK_H + lanes // BLOCK_W, w_trip * BLOCK_W + lanes % BLOCK_W
-                dh, dw = i.to(INDEX) * h_dilation, j.to(INDEX) * w_dilation
-                pointers = corners + known_multiple(
-                    known_multiple(dh * h_stride, W_RUN) + dw * w_stride, C_RUN
-                )
-                if C_RUN * W_RUN == 1 and BLOCK_H * BLOCK_W > 1:  # lays a warp along the taps
-                    pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
-                in_window = (i < h_taps) & (j < known_multiple(w_taps, W_RUN))
-                values = widen(tl.load(pointers, mask & in_window, IDENTITY))
-                if MAX:
-                    acc, position = keep_larger(acc, position, values, dh * pitch + dw)
-                else:
-                    acc += values
+                for block in tl.static_range(H_UNROLL * W_UNROLL):
+                    i = (h_trip * H_UNROLL + block // W_UNROLL) * BLOCK_H + lanes // BLOCK_W
+                    j = (w_trip * W_UNROLL + block % W_UNROLL) * BLOCK_W + lanes % BLOCK_W
+                    dh, dw = i.to(INDEX) * h_dilation, j.to(INDEX) * w_dilation
+                    pointers = corners + known_multiple(
+                        known_multiple(dh * h_stride, W_RUN) + dw * w_stride, C_RUN
+                    )
+                    if C_RUN * W_RUN == 1 and BLOCK_H * BLOCK_W > 1:  # lays a warp along the taps
+                        pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1]), [1, 2])
+                    in_window = (i < h_taps) & (j < known_multiple(w_taps, W_RUN))
+                    values = widen(tl.load(pointers, mask & in_window, IDENTITY))
+                    if MAX:
+                        acc, position = keep_larger(acc, position, values, dh * pitch + dw)
+                    else:
+                        acc += values
         if MAX:
             result, position = _largest(acc, position)
             if indices_ptr is not None:

@@ -12,13 +12,13 @@ from kernport.kernels.pooling.gather import pool_backward, pool_forward
 from kernport.kernels.pooling.geometry import Pool, Windows
 from kernport.kernels.pooling.reduction import reduce_windows
 from kernport.kernels.upsampling.pixels import SIZES
-from kernport.kernels.upsampling.tiling import LANES, Resampling, Tiling, choose_tiling, unroll_for
+from kernport.kernels.upsampling.tiling import LANES, Resampling, Tiling, choose_tiling
 from kernport.kernels.walks import has_vector_loads
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import ConfigKey, powers_of_two
-from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
-_MAX_UNROLLED_TAPS = 9
+_MAX_REPEAT = 8
 _MIN_PLANES = 3
 _MIN_TILE = 256
 
@@ -28,48 +28,85 @@ def _indices(launch: Launch) -> str:
     return "indices" if launch.tensors.get("indices") else "positions"
 
 
+def _loops(h_steps: int, w_steps: int, most: int) -> dict[str, int]:
+    """Unrolls up to `most` steps. They stay in row-major order, which decides ties."""
+    w_unroll = ceil_div(w_steps, ceil_div(w_steps, most))
+    h_unroll = ceil_div(h_steps, ceil_div(h_steps, max(1, most // w_steps)))
+    trips = {"h_trips": ceil_div(h_steps, h_unroll), "w_trips": ceil_div(w_steps, w_unroll)}
+    return {"H_UNROLL": h_unroll, "W_UNROLL": w_unroll, **trips}
+
+
 class Gathered(Resampling):
-    """One lane per result. Overlapping windows read a pixel again, but from the cache.
+    """One thread per cell of results. Where cells overlap, the second read comes from the cache.
 
     In NCHW a tile's rows are planes, which share the columns' window arithmetic and masks. In NHWC its
     columns are channels, which move as vectors.
     """
 
-    config_keys = Resampling.config_keys | powers_of_two("LANES")
+    config_keys = powers_of_two("BLOCK", "LANES", "H_CELL", "W_CELL") | {"LOADS": ConfigKey()}
 
     def defaults(self, launch: Launch) -> Config:
-        lanes = 16 if Pool.of(launch).gather.has_runs else LANES
-        return Config(meta={"BLOCK": 1024, "PICKED": 1, "LANES": lanes}, num_warps=4)
+        pool, backward = Pool.of(launch), launch.kernel.backward
+        h_cell, w_cell = (gcd(4, dim.stride or 1) if backward else 1 for dim in (pool.rows, pool.cols))
+        if pool.rows.stride == 1 and pool.rows.taps() > 1:
+            h_cell = 4
+        if pool.channels_last:
+            h_cell, w_cell = min(h_cell, 4 // min(w_cell, 2)), min(w_cell, 2)
+        block = 128 * pool.gather.run if pool.gather.has_runs else 512
+        meta = {"H_CELL": h_cell, "W_CELL": w_cell, "LANES": 16 if pool.gather.has_runs else LANES}
+        unroll = 18 if has_vector_loads(launch) else 1
+        cell = math.prod(_cell(launch, Config(meta=meta)))
+        return Config(
+            meta={"BLOCK": min(4096, max(1024, block * cell)), "LOADS": unroll, **meta}, num_warps=4
+        )
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK": max(ceil_div(Pool.of(launch).n_results, launch.profile.cores), _MIN_TILE)}
 
     def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
-        gather, meta = Pool.of(launch).gather, config.meta
+        gather, meta, cell = Pool.of(launch).gather, config.meta, _cell(launch, config)
+        gather = replace(gather, shape=(*gather.shape[:2], *map(ceil_div, gather.shape[2:], cell)))
         by_planes = not gather.channels_last and math.prod(gather.shape[:2]) >= _MIN_PLANES
-        splits = (2,) if by_planes else (3, 2)
-        return [choose_tiling(launch, gather, meta["BLOCK"], meta["PICKED"], meta["LANES"], splits=splits)]
+        cells, splits = max(1, meta["BLOCK"] // math.prod(cell)), (2,) if by_planes else (3, 2)
+        return [choose_tiling(launch, gather, cells, 1, meta["LANES"], splits=splits)]
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        pool, backward = Pool.of(launch), launch.kernel.backward
+        pool, backward, (h_cell, w_cell) = Pool.of(launch), launch.kernel.backward, _cell(launch, config)
         grid, tiles = self.tilings(launch, config)[0].arguments(launch, config)
         if pool.needs_int64:
             tiles["INDEX"] = tl.int64
-        h_taps, w_taps = (dim.overlap if backward else dim.taps for dim in (pool.rows, pool.cols))
-        w_unroll = w_taps if w_taps <= _MAX_UNROLLED_TAPS else unroll_for(w_taps)
-        # The taps must come in row-major order, which decides ties.
-        h_unroll = unroll_for(h_taps)
-        h_unroll = h_unroll if h_unroll * w_taps <= _MAX_UNROLLED_TAPS else 1
+        taps = Windows.overlap if backward else Windows.taps
         names = *(("dy", "dx") if backward else ("x", "y")), _indices(launch)
         run = bind(
             pool_backward if backward else pool_forward, grid, [launch.tensors.get(name) for name in names],
-            **tiles, **pool.arguments(launch), H_UNROLL=h_unroll, W_UNROLL=w_unroll,
-            h_trips=ceil_div(h_taps, h_unroll), w_trips=ceil_div(w_taps, w_unroll),
+            **tiles, **pool.arguments(launch, (h_cell, w_cell)),
+            **_loops(taps(pool.rows, h_cell), taps(pool.cols, w_cell), config.meta["LOADS"]),
         )  # fmt: skip
         if not launch.scalars["is_max"]:
             return lambda source, result: run(source, result, None)
         source, result, indices = map(list(launch.tensors).index, names)
         return lambda *tensors: run(tensors[source], tensors[result], tensors[indices])
+
+
+def _cell(launch: Launch, config: Config) -> tuple[int, int]:
+    """The config's height and width of a cell, as far as this call can use them."""
+    pool, meta = Pool.of(launch), config.meta
+    *_, height, width = pool.result.shape
+    if not has_vector_loads(launch):
+        return 1, 1
+    h_cell, w_cell = min(meta["H_CELL"], next_power_of_two(height)), min(meta["W_CELL"], _MAX_REPEAT)
+    if not launch.kernel.backward:
+        return h_cell if pool.rows.is_small and pool.rows.dilation == 1 else 1, 1
+    h_cell, w_cell = (
+        cell
+        if dim.is_small and cell % (dim.stride or 1) == 0
+        else gcd(cell, dim.extent or 1, dim.stride or 1, dim.padding)
+        for dim, cell in (
+            (pool.rows, h_cell),
+            (pool.cols, w_cell if pool.channels_last else gcd(w_cell, width)),
+        )
+    )
+    return h_cell, w_cell
 
 
 class Reduced(Schedule):
@@ -78,7 +115,9 @@ class Reduced(Schedule):
     The average of a few whole images takes two launches, through float32 sums of their strips.
     """
 
-    config_keys = powers_of_two("BLOCK", "BLOCK_TAPS") | {"PARTS_PER_CORE": ConfigKey()}
+    config_keys = powers_of_two("BLOCK", "BLOCK_TAPS") | dict.fromkeys(
+        ["LOADS", "PARTS_PER_CORE"], ConfigKey()
+    )
 
     def cannot(self, launch: Launch) -> str | None:
         if not has_vector_loads(launch):
@@ -86,20 +125,22 @@ class Reduced(Schedule):
         pool = Pool.of(launch)
         if pool.needs_int64 and not launch.needs_int64:
             return "the bounds of its windows need more bits than its offsets"
-        taps, spacing = pool.rows.taps * pool.cols.taps, pool.cols.size // pool.cols.count
+        taps, spacing = pool.rows.taps() * pool.cols.taps(), pool.cols.size // pool.cols.count
         is_scattered = spacing >= 8 and not pool.channels_last
         is_serial = taps >= 32 and pool.n_results < launch.cores * 1024 * pool.gather.run
         return None if is_scattered or is_serial else "its windows are small, or close together"
 
     def configs(self, launch: Launch) -> list[Config]:
         pool = Pool.of(launch)
-        taps = 32 if pool.gather.has_runs else 512
-        block = 2048
-        while block > taps and pool.n_results * taps < 4 * launch.cores * block:
-            taps *= 2
-            if pool.gather.has_runs and taps >= 128:
-                break
-        meta = {"BLOCK": block, "BLOCK_TAPS": taps, "PARTS_PER_CORE": 4, "PROGRAMS_PER_CORE": 0}
+        taps, (c_run, w_run) = pool.rows.taps() * pool.cols.taps(), _runs(pool)
+        block = 128 * max(4, c_run, w_run)
+        # Each lane should have several taps, to repay the reduction across lanes.
+        lanes = 2 if c_run > 1 else clamp_to_power_of_two(taps // 6, max(4, w_run), 32 * w_run)
+        while (
+            2 * lanes <= min(block // c_run, taps // 4) and pool.n_results * lanes < 8 * launch.cores * block
+        ):
+            lanes *= 2
+        meta = {"BLOCK": block, "BLOCK_TAPS": lanes, "LOADS": 8, "PARTS_PER_CORE": 8, "PROGRAMS_PER_CORE": 0}
         return [Config(meta=meta, num_warps=4)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
@@ -129,8 +170,8 @@ def _tile(config: Config, pool: Pool) -> tuple[int, int, int]:
     """The numbers of outputs, and of taps along the height and the width."""
     block = config.meta["BLOCK"]
     taps = min(block, config.meta["BLOCK_TAPS"])
-    block_w = min(taps, next_power_of_two(pool.cols.taps))
-    block_h = min(taps // block_w, next_power_of_two(pool.rows.taps))
+    block_w = min(taps, next_power_of_two(pool.cols.taps()))
+    block_h = min(taps // block_w, next_power_of_two(pool.rows.taps()))
     return min(block // (block_h * block_w), next_power_of_two(pool.n_results)), block_h, block_w
 
 
@@ -139,7 +180,7 @@ def _in_strips(launch: Launch, config: Config, pool: Pool) -> tuple[Pool, Pool] 
     rows, cols = pool.rows, pool.cols
     if not (pool.divisor and pool.source.dtype.is_floating_point):
         return None
-    if any(dim.count > 1 or dim.padding or dim.taps < dim.size for dim in (rows, cols)):
+    if any(dim.count > 1 or dim.padding or dim.taps() < dim.size for dim in (rows, cols)):
         return None
     outputs, block_h, block_w = _tile(config, pool)
     name, dim, block = ("rows", rows, block_h) if rows.size > cols.size else ("cols", cols, block_w)
@@ -155,19 +196,23 @@ def _in_strips(launch: Launch, config: Config, pool: Pool) -> tuple[Pool, Pool] 
     return replace(first, result=sums), replace(pool, source=sums, rows=rows, cols=cols)
 
 
+def _runs(pool: Pool) -> tuple[int, int]:
+    """How many channels, or else how many taps, one load can move."""
+    gather, cols, (*strides, w_stride) = pool.gather, pool.cols, pool.source.strides
+    if gather.run > 1 or w_stride != 1 or cols.dilation > 1 or not (cols.extent and cols.stride):
+        return gather.run, 1
+    steps = [stride for stride, size in zip(strides, pool.source.shape[:-1], strict=True) if size > 1]
+    return 1, gcd(gather.vector, cols.size, cols.extent, cols.stride, cols.padding, *steps)
+
+
 def _add_reduction(chain: Chain, pool: Pool, tensors: list[str | None]) -> None:
-    (outputs, block_h, block_w), gather, cols = _tile(chain.config, pool), pool.gather, pool.cols
-    c_run, w_run = min(gather.run, outputs), 1
-    *outer_strides, w_stride = gather.strides
-    if c_run == 1 and w_stride == 1 and cols.dilation == 1 and cols.extent and cols.stride:
-        steps = [
-            stride for stride, size in zip(outer_strides, pool.source.shape[:-1], strict=True) if size > 1
-        ]
-        w_run = gcd(gather.vector, block_w, cols.size, cols.extent, cols.stride, cols.padding, *steps)
+    (outputs, block_h, block_w), (c_run, w_run) = _tile(chain.config, pool), _runs(pool)
+    gather = pool.gather.coalesced()
     sizes = dict(zip(SIZES[2:], (*gather.shape[1:], *gather.strides), strict=True))
+    steps = ceil_div(pool.rows.taps(), block_h), ceil_div(pool.cols.taps(), block_w)
     chain.add(
         reduce_windows, ceil_div(pool.n_results, outputs), tensors, **pool.arguments(chain.launch), **sizes,
-        h_trips=ceil_div(pool.rows.taps, block_h), w_trips=ceil_div(cols.taps, block_w),
-        n_outputs=pool.n_results, CHANNELS_LAST=pool.channels_last, BLOCK_OUTPUTS=outputs,
-        BLOCK_H=block_h, BLOCK_W=block_w, C_RUN=c_run, W_RUN=w_run,
+        **_loops(*steps, chain.config.meta["LOADS"]), n_outputs=pool.n_results,
+        CHANNELS_LAST=pool.channels_last, BLOCK_OUTPUTS=outputs, BLOCK_H=block_h, BLOCK_W=block_w,
+        C_RUN=min(c_run, outputs), W_RUN=min(w_run, block_w),
     )  # fmt: skip

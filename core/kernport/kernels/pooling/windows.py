@@ -24,27 +24,38 @@ def _bounds(
 @triton.jit
 def pixels_of(
     output: tl.tensor, size: tl.tensor, count: tl.tensor, extent: tl.tensor, stride: tl.tensor,
-    padding: tl.tensor, dilation: tl.tensor,
+    padding: tl.tensor, dilation: tl.tensor, CELL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The window's first pixel past the padding, and how many of its taps lie in the image."""
-    start, end = _bounds(output, size, count, extent, stride, padding)
-    start += (tl.maximum(-start, 0) + (dilation - 1)) // dilation * dilation
+    """The first pixel that `CELL` windows from `output` on read, and the taps from there to their last.
+
+    A lone window starts past the padding. A cell does not, so that all cells have the same pattern.
+    """
+    start, _ = _bounds(output, size, count, extent, stride, padding)
+    _, end = _bounds(output + (CELL - 1), size, count, extent, stride, padding)
+    if CELL == 1:
+        start += (tl.maximum(-start, 0) + (dilation - 1)) // dilation * dilation
     return start, ((tl.minimum(end, size) - start + (dilation - 1)) // dilation).to(tl.int32)
 
 
 @triton.jit
 def outputs_of(
     pixel: tl.tensor, size: tl.tensor, count: tl.tensor, extent: tl.tensor, stride: tl.tensor,
-    padding: tl.tensor, STRIDE: tl.constexpr,
+    padding: tl.tensor, STRIDE: tl.constexpr, CELL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The first output whose window spans the pixel, and how many do. `STRIDE` is the stride, or 0."""
+    """The first output that spans any of `CELL` pixels from `pixel` on, and how many do.
+
+    `STRIDE` is the stride, for a cheap division, or 0. As in `pixels_of`, a cell's first may be negative.
+    """
     if extent is None:
         first, end = _bounds(pixel, count, size, None, None, 0)
     else:
         period = STRIDE if STRIDE else stride
-        first = tl.maximum(pixel + (padding - extent + period), 0) // period
-        end = tl.minimum((pixel + padding) // period + 1, count)
-    return first, (end - first).to(tl.int32)
+        if CELL == 1:
+            first = tl.maximum(pixel + (padding - extent + period), 0) // period
+        else:
+            first = pixel // period - (extent - 1 - padding - pixel % period + period) // period + 1
+        end = (pixel + (CELL - 1 + padding)) // period + 1
+    return first, (tl.minimum(end, count) - first).to(tl.int32)
 
 
 @triton.jit

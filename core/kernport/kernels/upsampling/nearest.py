@@ -14,7 +14,14 @@ import triton.language as tl
 from kernport.kernels.blocks import VARY_WITH_SIZE, load_predicated
 from kernport.kernels.rows import all_tensors
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
-from kernport.kernels.upsampling.pixels import SIZES, floor_index, locate_pixels, source_pointers, store_tile
+from kernport.kernels.upsampling.pixels import (
+    SIZES,
+    floor_index,
+    locate_pixels,
+    repeat_columns,
+    source_pointers,
+    store_tile,
+)
 from kernport.kernels.upsampling.tiling import (
     HEIGHT,
     WIDTH,
@@ -63,16 +70,8 @@ def nearest_forward(
             x_ptr, n, c, _nearest(h, h_scale, source_height), _nearest(w, w_scale, source_width),
             n_stride, c_stride, h_stride, w_stride, CHANNELS_LAST, SPLIT, RUN, ANY_MASKS,
         )  # fmt: skip
-        values = _repeated(tl.load(pointers, mask), REPEAT)
+        values = repeat_columns(tl.load(pointers, mask), REPEAT)
         store_tile(y_ptr, values, tile, n_blocks, n_rows, tl.cast(n_cols, INDEX) * REPEAT, VECTOR * REPEAT)
-
-
-@triton.jit
-def _repeated(values: tl.tensor, REPEAT: tl.constexpr) -> tl.tensor:
-    for power in tl.static_range(3):
-        if REPEAT >> power > 1:
-            values = tl.interleave(values, values)
-    return values
 
 
 @triton.jit

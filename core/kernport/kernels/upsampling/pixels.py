@@ -87,6 +87,15 @@ def source_pointers(
 
 
 @triton.jit
+def repeat_columns(values: tl.tensor, REPEAT: tl.constexpr) -> tl.tensor:
+    """Each column up to 8 times, within its thread."""
+    for power in tl.static_range(3):
+        if REPEAT >> power > 1:
+            values = tl.interleave(values, values)
+    return values
+
+
+@triton.jit
 def store_tile(
     y_ptr: tl.tensor, values: tl.tensor, tile: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
     n_cols: tl.tensor, VECTOR: tl.constexpr,
