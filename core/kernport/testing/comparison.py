@@ -123,7 +123,9 @@ def _on_drawn_values(spec: OpSpec[..., Any], /, **named: Any) -> Any:
     staged = spec.arguments(**named)
     if isinstance(staged, str):
         return spec.reference(**named)
-    return as_tuple(spec.forward.reference(*staged[0], *staged[1]))[: spec.results]
+    outputs = as_tuple(spec.forward.reference(*staged[0], *staged[1]))[: spec.results]
+    results = outputs[0] if len(outputs) == 1 else outputs
+    return spec.present(results, staged[1]) if spec.present else results
 
 
 def _evaluate(

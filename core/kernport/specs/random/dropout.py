@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernport.records import (
-    FLOAT_DTYPES,
     Backward,
     Benchmark,
     Lowering,
@@ -26,13 +25,13 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, as_constant, is_floating, widened
+from kernport.specs.common import as_constant, widened
 from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.random import samples
 from kernport.specs.random.distributions import last_success
 from kernport.specs.random.layouts import drawing_problem, in_order, memory_order
 from kernport.specs.random.philox import random_words
-from kernport.specs.random.seeds import NO_BACKEND, draw_seed, is_left_to_pytorch
+from kernport.specs.random.seeds import draw_seed, why_not_drawn
 from kernport.specs.walks import IRREGULAR, SQUARE, Staged
 
 
@@ -47,17 +46,7 @@ def _arguments(input: Any, p: Any = 0.5, training: Any = True) -> Staged:
         return IRREGULAR
     if not training or p == 0:
         return Needless("nothing is dropped")
-    if not is_floating(input):
-        return NOT_FLOATING
-    if input.layout != torch.strided or input.is_nested:
-        return IRREGULAR
-    if input.numel() == 0:
-        return Needless("an empty tensor needs no kernel")
-    if input.dtype not in FLOAT_DTYPES:
-        return f"it does not take {input.dtype}"
-    if is_left_to_pytorch("dropout", input.device):
-        return NO_BACKEND
-    return (input, draw_seed(input.device, None)), (1.0 * p, False)
+    return why_not_drawn("dropout", input) or ((input, draw_seed(input.device, None)), (1.0 * p, False))
 
 
 def _scale(p: float) -> float:

@@ -14,7 +14,6 @@ from torch import Generator, Tensor
 from kernport.records import (
     FLOAT_DTYPES,
     Benchmark,
-    Needless,
     OpSpec,
     Problem,
     Stage,
@@ -26,7 +25,7 @@ from kernport.specs.catalog import define
 from kernport.specs.common import as_constant
 from kernport.specs.random import distributions, lowerings, samples
 from kernport.specs.random.layouts import drawing_problem, in_order, memory_order
-from kernport.specs.random.seeds import NO_BACKEND, draw_seed, is_left_to_pytorch
+from kernport.specs.random.seeds import draw_seed, why_not_drawn
 from kernport.specs.validity import VALID, is_invalid
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged, as_integer
 
@@ -67,61 +66,54 @@ def _random(
     return torch.empty_like(input).random_(low, high, generator=generator)
 
 
-def _staged(op: str, input: Tensor, generator: Any, *options: Any, operands: Tensors = ()) -> Staged:
-    if input.numel() == 0:
-        return Needless("an empty tensor needs no kernel")
-    if is_left_to_pytorch(op, input.device):
-        return NO_BACKEND
+def _staged(input: Tensor, generator: Any, *options: Any, operands: Tensors = ()) -> Staged:
     input = input.detach() if input.requires_grad else input
     return (input, *operands, draw_seed(input.device, generator)), (*options, False)
 
 
-def _why_not(input: Any, dtypes: tuple[torch.dtype, ...], *numbers: Any) -> str | None:
-    if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
-        return IRREGULAR
-    if input.dtype not in dtypes:
-        return f"it does not take {input.dtype}"
-    return None if all(isinstance(number, (int, float)) for number in numbers) else IRREGULAR
+def _why_not(op: str, input: Any, dtypes: tuple[torch.dtype, ...], *numbers: Any) -> str | None:
+    are_numbers = all(isinstance(number, (int, float)) for number in numbers)
+    return why_not_drawn(op, input, dtypes) if are_numbers else IRREGULAR
 
 
 def _uniform_arguments(input: Any, low: Any = 0.0, high: Any = 1.0, *, generator: Any = None) -> Staged:
     low, high = as_constant("low", low), as_constant("high", high)
-    if reason := _why_not(input, FLOAT_DTYPES, low, high):
+    if reason := _why_not("uniform", input, FLOAT_DTYPES, low, high):
         return reason
     limit = torch.finfo(input.dtype).max
     if not (-limit <= low <= high <= limit and high - low <= limit):
         return IRREGULAR
-    return _staged("uniform", input, generator, 1.0 * low, 1.0 * high)
+    return _staged(input, generator, 1.0 * low, 1.0 * high)
 
 
 def _normal_arguments(input: Any, *, mean: Any = 0.0, std: Any = 1.0, generator: Any = None) -> Staged:
     mean, std = as_constant("mean", mean), as_constant("std", std)
-    if reason := _why_not(input, FLOAT_DTYPES, mean, std):
+    if reason := _why_not("normal", input, FLOAT_DTYPES, mean, std):
         return reason
-    return _staged("normal", input, generator, 1.0 * mean, 1.0 * std) if std >= 0 else IRREGULAR
+    return _staged(input, generator, 1.0 * mean, 1.0 * std) if std >= 0 else IRREGULAR
 
 
 def _exponential_arguments(input: Any, lambd: Any = 1.0, *, generator: Any = None) -> Staged:
     lambd = as_constant("lambd", lambd)
-    if reason := _why_not(input, FLOAT_DTYPES, lambd):
+    if reason := _why_not("exponential", input, FLOAT_DTYPES, lambd):
         return reason
-    return _staged("exponential", input, generator, 1.0 * lambd) if lambd > 0 else IRREGULAR
+    return _staged(input, generator, 1.0 * lambd) if lambd > 0 else IRREGULAR
 
 
 def _bernoulli_arguments(input: Any, p: Any = None, *, generator: Any = None) -> Staged:
     p = input if p is None else p
     if not isinstance(p, Tensor):
-        if reason := _why_not(input, REAL_DTYPES, p):
+        if reason := _why_not("bernoulli", input, REAL_DTYPES, p):
             return reason
-        return _staged("bernoulli", input, generator, 1.0 * p, operands=(None,)) if 0 <= p <= 1 else IRREGULAR
-    if reason := _why_not(input, REAL_DTYPES) or _why_not(p, FLOAT_DTYPES):
+        return _staged(input, generator, 1.0 * p, operands=(None,)) if 0 <= p <= 1 else IRREGULAR
+    if reason := _why_not("bernoulli", input, REAL_DTYPES) or _why_not("bernoulli", p, FLOAT_DTYPES):
         return reason
     chances = p.detach().to(input.device).expand(input.shape)
-    return _staged("bernoulli", input, generator, 0.0, operands=(chances,))
+    return _staged(input, generator, 0.0, operands=(chances,))
 
 
 def _random_arguments(input: Any, low: Any = 0, high: Any = None, *, generator: Any = None) -> Staged:
-    if reason := _why_not(input, REAL_DTYPES):
+    if reason := _why_not("random", input, REAL_DTYPES):
         return reason
     dtype = input.dtype
     if dtype.is_floating_point:
@@ -133,7 +125,7 @@ def _random_arguments(input: Any, low: Any = 0, high: Any = None, *, generator: 
     low, high = as_integer(low), end if high is None else as_integer(high)
     if low is None or high is None or not least <= low <= high - 1 <= most:
         return IRREGULAR
-    return _staged("random", input, generator, low, high - 1)
+    return _staged(input, generator, low, high - 1)
 
 
 def _forward(values: Callable[..., Tensor], input: Tensor, *arguments: Any) -> Tensor:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from kernport.records import MakeTensor
 from kernport.specs.sampling import error, sample, shifted, with_values
 
 FILLS = {
@@ -73,3 +74,28 @@ DROPOUT_ERRORS = [
     error("a probability over 1", lambda make: (make(4), 1.5)),
     error("integers", lambda make: (make(4).long(),)),
 ]
+
+MULTINOMIAL = [
+    sample("no rows", lambda make: (make(0, 8), 2)),
+    sample("one class", lambda make: (make(3, 1).exp(), 1)),
+    sample("one sample", lambda make: (make(5, 1027).softmax(1), 1)),
+    sample("1-d, with zeros", lambda make: (make(300).relu(), 70, True)),
+    sample("transposed", lambda make: (make(90, 3).exp().t(), 5, True)),
+    sample("equal rows", lambda make: (make(1, 5).exp().expand(40, 5), 2, True)),
+    sample("no replacement", lambda make: (make(3, 200).relu(), 9)),
+    sample("all of a column slice", lambda make: (make(4, 30).exp()[:, :21], 21)),
+    sample("extreme weights", lambda make: (_extreme_weights(make), 12, True)),
+    sample("extreme weights, no replacement", lambda make: (_extreme_weights(make), 3)),
+]
+MULTINOMIAL_ERRORS = [
+    error("3-d", lambda make: (make(2, 2, 2).exp(), 1)),
+    error("integers", lambda make: (make(4).long().abs(), 1)),
+    error("no samples", lambda make: (make(4).exp(), 0)),
+    error("too many samples", lambda make: (make(4).exp(), 5)),
+]
+
+
+def _extreme_weights(make: MakeTensor) -> torch.Tensor:
+    """A row whose sum overflows, and one of subnormals."""
+    info = torch.finfo(make().dtype)
+    return make().new_tensor([[info.max, -0.0, info.max / 2, info.max], [0, *[info.tiny / 8] * 3]])

@@ -9,6 +9,8 @@ from torch import Tensor
 from kernport.backends.device_runtime import has_operator_library, runtime_of
 from kernport.backends.scope import current_token
 from kernport.dispatch.interception import constant_while_tracing, has_only_reference
+from kernport.records import FLOAT_DTYPES, Needless, dtype_name
+from kernport.specs.walks import IRREGULAR
 
 NO_BACKEND = "no backend is to run it"
 
@@ -33,6 +35,17 @@ def draw_integers(high: int, count: int, device: torch.device, generator: torch.
     else:
         drawn = _draw_from_state(high, count, device, generator)
     return drawn.to(device, non_blocking=True)
+
+
+def why_not_drawn(op: str, input: Any, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES) -> str | None:
+    """Why PyTorch's own op gets this input. It is asked first, so that such a call draws no seed."""
+    if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
+        return IRREGULAR
+    if input.numel() == 0:
+        return Needless("an empty tensor needs no kernel")
+    if input.dtype not in dtypes:
+        return f"it does not take {dtype_name(input.dtype)}"
+    return NO_BACKEND if is_left_to_pytorch(op, input.device) else None
 
 
 def is_left_to_pytorch(op: str, device: torch.device) -> bool:
