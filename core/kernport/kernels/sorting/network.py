@@ -1,7 +1,7 @@
 """A bitonic network along the rows of a [rows, 2 ** LEVELS] tile of words.
 
 `tl.sort` unrolls all its LEVELS ** 2 / 2 stages, and takes no column beside a 64-bit key. Here a loop runs
-over the levels, so the code has only LEVELS stages.
+over the upper levels, which keeps the code within the instruction cache.
 """
 
 import triton
@@ -33,28 +33,53 @@ def _compare_exchange(
 
 @triton.jit
 def bitonic_merge(
-    words: tl.tensor, cols: tl.tensor, level: tl.tensor, LEVELS: tl.constexpr, PAIRED: tl.constexpr
+    words: tl.tensor, cols: tl.tensor, LEVEL: tl.constexpr, PAIRED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Sorts each run of `2 ** level` words, which must rise and then fall, or the reverse."""
-    for bit in tl.static_range(LEVELS - 1, -1, -1):
-        if bit < level:
-            words, cols = _compare_exchange(words, cols, 1 << bit, PAIRED)
+    """Sorts each run of `2 ** LEVEL` words, which must rise and then fall, or the reverse."""
+    for bit in tl.static_range(LEVEL - 1, -1, -1):
+        words, cols = _compare_exchange(words, cols, 1 << bit, PAIRED)
     return words, cols
 
 
 @triton.jit
-def bitonic_sort(
-    words: tl.tensor, cols: tl.tensor, LEVELS: tl.constexpr, PAIRED: tl.constexpr
+def _invert(
+    words: tl.tensor, cols: tl.tensor, flags: tl.tensor, PAIRED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Every other run of a level must fall. It is inverted meanwhile, so that all stages sort upwards."""
-    places = tl.arange(0, words.shape[1])[None, :]
-    for level in range(1, LEVELS + 1):
-        falls = -((places >> level) & 1)
-        words ^= falls
+    """Reverses the order of the words where the lowest bit of `flags` is set."""
+    if PAIRED:
+        cols ^= -(flags & 1)
+    return words ^ -(flags & 1), cols
+
+
+@triton.jit
+def _by_thread(x: tl.tensor, LOCAL: tl.constexpr) -> tl.tensor:
+    """Renumbers a striped row so that a thread's `2 ** LOCAL` elements are adjacent. No data moves."""
+    stripes = tl.reshape(x, [x.shape[0], 1 << LOCAL, x.shape[1] >> LOCAL])
+    return tl.reshape(tl.permute(stripes, [0, 2, 1]), x.shape)
+
+
+@triton.jit
+def bitonic_sort(
+    words: tl.tensor, cols: tl.tensor, LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The shortest distances occur in every level, so the `LOCAL` shortest are kept within a thread.
+
+    Every other run of a level must fall. It is held inverted, so that every stage sorts upwards; the Gray
+    code of a place tells at which levels that changes.
+    """
+    if LOCAL > 0:
+        words = _by_thread(words, LOCAL)
         if PAIRED:
-            cols ^= falls
-        words, cols = bitonic_merge(words, cols, level, LEVELS, PAIRED)
-        words ^= falls
-        if PAIRED:
-            cols ^= falls
+            cols = _by_thread(cols, LOCAL)
+    places = tl.arange(0, words.shape[1])[None, :] & -2
+    gray = places ^ (places >> 1)
+    for done in tl.static_range(LOCAL):
+        words, cols = _invert(words, cols, gray >> done, PAIRED)
+        words, cols = bitonic_merge(words, cols, done + 1, PAIRED)
+    for level in range(LEVELS - LOCAL):
+        words, cols = _invert(words, cols, gray >> LOCAL >> level, PAIRED)
+        for bit in tl.static_range(LEVELS - LOCAL - 1, -1, -1):
+            if bit <= level:
+                words, cols = _compare_exchange(words, cols, 1 << (LOCAL + bit), PAIRED)
+        words, cols = bitonic_merge(words, cols, LOCAL, PAIRED)
     return words, cols

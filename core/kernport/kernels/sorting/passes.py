@@ -12,9 +12,15 @@ from kernport.kernels.sorting.keys import largest, pack, precedes, to_key, to_va
 from kernport.kernels.sorting.network import bitonic_merge, bitonic_sort
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
 
+# Nothing is vectorized, so that all loads and stores share one striped layout, and all shapes one binary.
+UNSPECIALIZED = [
+    "n_tiles", "n_blocks", "n_rows", "width", "flip",
+    "x_group_stride", "x_row_stride", "y_group_stride", "y_row_stride",
+]  # fmt: skip
+
 
 @triton.jit
-def _store_results(
+def store_results(
     words: tl.tensor, cols: tl.tensor, x_row: tl.tensor, values_ptr: tl.tensor, indices_ptr: tl.tensor,
     offsets: tl.tensor, mask: tl.tensor, width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor,
     PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr,
@@ -30,16 +36,17 @@ def _store_results(
         tl.store(values_ptr + offsets, values, mask)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "n_blocks", "n_rows", "n_chunks", "flip"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "k", "n_chunks", "padded_width"])
 def sort_tiles(
     x_ptr: tl.tensor, chunks_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor,
     values_ptr: tl.tensor, indices_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, k: tl.tensor,
-    n_chunks: tl.tensor, flip: tl.tensor,
+    padded_width: tl.tensor, n_chunks: tl.tensor, flip: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, LEVELS: tl.constexpr, CHUNK: tl.constexpr, WORD: tl.constexpr,
-    PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, LEVELS: tl.constexpr, LOCAL: tl.constexpr, CHUNK: tl.constexpr,
+    WORD: tl.constexpr, PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `chunks_ptr`, a row is only the `n_chunks` chunks of `CHUNK` columns that are listed there."""
     BLOCK_N: tl.constexpr = 1 << LEVELS
@@ -60,15 +67,15 @@ def sort_tiles(
         words = pack(to_key(x) ^ flip, cols, WORD, PAIRED)
         words = tl.where(is_real, words, largest(words))
         cols = tl.broadcast_to(tl.where(is_real, cols, largest(cols)), words.shape)
-        words, cols = bitonic_sort(words, cols, LEVELS, PAIRED)
+        words, cols = bitonic_sort(words, cols, LEVELS, LOCAL, PAIRED)
         if indices_ptr is None:
-            offsets = (group * n_rows + rows) * n_blocks * BLOCK_N + places
+            offsets = (group * n_rows + rows) * padded_width + places
             tl.store(words_ptr + offsets, words, row_mask)
             if PAIRED:
                 tl.store(cols_ptr + offsets, cols, row_mask)
         else:
             offsets = group * y_group_stride + rows * y_row_stride + places * y_col_stride
-            _store_results(
+            store_results(
                 words, cols, x_group + safe_rows * x_row_stride, values_ptr, indices_ptr, offsets,
                 row_mask & (places < k), width, x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
             )  # fmt: skip
@@ -114,16 +121,7 @@ def _merge_path(
 
 
 @triton.jit(
-    do_not_specialize=[
-        "n_tiles",
-        "n_blocks",
-        "n_rows",
-        "run_length",
-        "kept",
-        "tiles_per_pair",
-        "first_step",
-        "flip",
-    ]
+    do_not_specialize=[*UNSPECIALIZED, "k", "padded_width", "run_length", "kept", "tiles_per_pair", "first_step"]
 )
 def merge_runs(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor,
@@ -157,7 +155,7 @@ def merge_runs(
             lanes < through - before, left + before + lanes, right + first - before + (BLOCK_N - 1) - lanes
         )
         words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WORD)
-        words, cols = bitonic_merge(words, cols, LEVELS, LEVELS, PAIRED)
+        words, cols = bitonic_merge(words, cols, LEVELS, PAIRED)
         places = left + first + lanes
         if indices_ptr is None:
             tl.store(words_ptr + row_start + places, words)
@@ -166,7 +164,7 @@ def merge_runs(
         else:
             group, row = row // n_rows, row % n_rows
             offsets = group * y_group_stride + row * y_row_stride + places * y_col_stride
-            _store_results(
+            store_results(
                 words, cols, x_ptr + group * x_group_stride + row * x_row_stride, values_ptr, indices_ptr,
                 offsets, places < k, width, x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
             )  # fmt: skip

@@ -9,9 +9,11 @@ import triton.language as tl
 
 from kernport.kernels.rows import count_rows, elements_that_fit, limited_grid, row_arguments, tile_grid
 from kernport.kernels.sorting.passes import chunk_minima, merge_runs, sort_tiles
+from kernport.kernels.sorting.radix import BINS, count_digits, scan_spans, scatter_digits
+from kernport.kernels.walks import has_vector_loads
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _PROBES = 16
 _SHORT_COLUMNS = 2**16
@@ -31,7 +33,7 @@ class Merged(Schedule):
         one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": launch.memory_model.grid_cap})
         width = next_power_of_two(launch.sizes["width"])
         wanted = max(width, 1024) if width <= 4096 else 1024
-        return [one.with_meta(BLOCK=elements_that_fit(launch, one, wanted))]
+        return [_with_warps(launch, one.with_meta(BLOCK=elements_that_fit(launch, one, wanted)))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         rows = ceil_div(count_rows(launch), launch.profile.cores)
@@ -103,6 +105,87 @@ class Filtered(Merged):
         return run
 
 
+class Radix(Merged):
+    """An LSD radix sort. Each byte of the key costs about as much as two merges, whatever the width."""
+
+    def cannot(self, launch: Launch) -> str | None:
+        if not has_vector_loads(launch):
+            return "it scatters single elements"
+        if not 1024 * launch.profile.cores < launch.sizes["width"] < 2**30:
+            return "merging takes fewer passes"
+        return None
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        x, values, indices = map(launch.tensor, ("x", "values", "indices"))
+        n_rows, width, block = count_rows(launch), launch.sizes["width"], config.meta["BLOCK"]
+        n_blocks = ceil_div(width, block)
+        max_spans = clamp_to_power_of_two(16 * launch.profile.cores // n_rows, 1, block)
+        blocks_per_span = ceil_div(n_blocks, max_spans)
+        n_spans, bins_per_tile = ceil_div(n_blocks, blocks_per_span), min(block // max_spans, BINS.value)
+        words = TensorInfo.dense([n_rows, width], torch.int64)
+        scratch = [words, replace(words, dtype=torch.int32) if _is_paired(launch) else None]
+        offsets = TensorInfo.dense([n_rows, n_blocks, BINS.value], torch.int32)
+        totals = TensorInfo.dense([n_rows, n_spans, 2, BINS.value], torch.int32)
+        arguments = _arguments(launch, config, block, launch.needs_int64) | {
+            "n_blocks": n_blocks,
+            "n_spans": n_spans,
+            "blocks_per_span": blocks_per_span,
+            "MAX_SPANS": max_spans,
+            "BLOCK_BINS": bins_per_tile,
+        }
+
+        def bound(function: Any, tiles_per_row: int, tensors: Any, **scalars: Any) -> Runner:
+            grid, loop = limited_grid(launch, config, n_rows * tiles_per_row)
+            return bind(function, grid, tensors, **arguments, **loop, **scalars)
+
+        scan = bound(scan_spans, BINS.value // bins_per_tile, [totals])
+        passes = []
+        for byte in range(x.dtype.itemsize):
+            is_last = byte == x.dtype.itemsize - 1
+            sources = [x, *(scratch if byte else [None, None]), offsets, totals]
+            targets = [None, None, values, indices] if is_last else [*scratch, None, None]
+            digit = {"shift": 8 * byte, "sign": 128 * (is_last and x.dtype.is_signed)}
+            count = bound(count_digits, n_spans, sources, **digit)
+            passes.append((count, bound(scatter_digits, n_blocks, sources + targets, **digit), is_last))
+        new_scratch = [info and bind.allocator(info) for info in scratch]
+        new_offsets, new_totals = bind.allocator(offsets), bind.allocator(totals)
+
+        def run(x: Any, values: Any, indices: Any) -> None:
+            sources, offsets, totals = [None, None], new_offsets(), new_totals()
+            for count, scatter, is_last in passes:
+                targets = [None, None] if is_last else [new and new() for new in new_scratch]
+                count(x, *sources, offsets, totals)
+                scan(totals)
+                scatter(x, *sources, offsets, totals, *targets, *((values, indices) if is_last else (None, None)))
+                sources = targets
+
+        return run
+
+
+def _with_warps(launch: Launch, config: Config) -> Config:
+    """32 elements a thread. A stage between warps costs several times one within a warp."""
+    if not launch.memory_model.has_threads:
+        return config
+    warps = config.meta["BLOCK"] // (32 * launch.profile.warp_size)
+    return replace(config, num_warps=clamp_to_power_of_two(warps, 1, launch.profile.max_warps))
+
+
+def _arguments(launch: Launch, config: Config, block_n: int, is_large: bool) -> dict[str, Any]:
+    """Those of every launch whose tiles have `block_n` columns."""
+    threads = (config.num_warps or 1) * launch.profile.warp_size
+    per_thread = block_n // threads if launch.memory_model.has_threads else 1
+    y_strides = launch.tensor("indices").strides
+    return row_arguments(launch) | {
+        **dict(zip(("y_group_stride", "y_row_stride", "y_col_stride"), y_strides, strict=True)),
+        "flip": _flip(launch),
+        "LEVELS": block_n.bit_length() - 1,
+        "LOCAL": clamp_to_power_of_two(per_thread, 1, 64).bit_length() - 1,
+        "PAIRED": _is_paired(launch),
+        "ANY_MASKS": launch.profile.any_masks,
+        "INDEX": tl.int64 if is_large else tl.int32,
+    }
+
+
 def _flip(launch: Launch) -> int:
     return -1 if launch.scalars["descending"] else 0
 
@@ -142,16 +225,8 @@ def _bind_sort(
         shape = [n_rows, padded_width]
         return [TensorInfo.dense(shape, word), TensorInfo.dense(shape, column) if is_paired else None]
 
-    arguments = row_arguments(launch) | {
-        **dict(zip(("y_group_stride", "y_row_stride", "y_col_stride"), indices.strides, strict=True)),
-        "k": k,
-        "n_chunks": k,
-        "flip": _flip(launch),
-        "LEVELS": block_n.bit_length() - 1,
-        "PAIRED": is_paired,
-        "ANY_MASKS": launch.profile.any_masks,
-        "INDEX": _WORDS[column],
-    }
+    arguments = _arguments(launch, config, block_n, is_large)
+    arguments |= {"k": k, "n_chunks": k, "padded_width": padded_width}
 
     def bind_pass(function: Any, tiles: Any, sources: Any, run: int, **scalars: Any) -> Any:
         (grid, loop), layouts = tiles, scratch(run)
@@ -174,7 +249,7 @@ def _bind_sort(
         passes.append(
             bind_pass(
                 merge_runs, limited_grid(launch, config, n_rows * per_row), scratch(run), 2 * run,
-                n_blocks=per_row, padded_width=padded_width, run_length=run, kept=kept,
+                n_blocks=per_row, run_length=run, kept=kept,
                 tiles_per_pair=per_pair, first_step=first_step, PROBES=_PROBES,
             )
         )  # fmt: skip

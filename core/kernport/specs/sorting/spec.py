@@ -27,6 +27,7 @@ from kernport.specs.sorting import samples
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, Staged, as_integer
 
 _MERGED = "kernport.kernels.sorting.schedules:Merged"
+_RADIX = "kernport.kernels.sorting.schedules:Radix"
 _FILTERED = "kernport.kernels.sorting.schedules:Filtered"
 
 
@@ -140,7 +141,7 @@ sort = define(
         ),
         formula=_SCATTERED,
         present=lambda outputs, _: torch.return_types.sort(outputs),
-        kernels=kernel_family("sort", stages="forward", dtypes=REAL_DTYPES, merged=_MERGED),
+        kernels=kernel_family("sort", stages="forward", dtypes=REAL_DTYPES, radix=_RADIX, merged=_MERGED),
         lowerings=[Lowering(name=name, call=_lowered_sort) for name in ("sort", "sort.stable")],
         samples=samples.SORT,
         error_samples=samples.SORT_ERRORS,

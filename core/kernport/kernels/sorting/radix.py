@@ -1,0 +1,123 @@
+"""The launches of one pass of an LSD radix sort, on one byte of the key: count, scan and scatter.
+
+The first pass reads x, and the others the words of the pass before. A tile is ranked by sorting 32-bit tags,
+each a digit and a place, so its elements leave in runs of equal digits and the stores coalesce.
+"""
+
+import triton
+import triton.language as tl
+
+from kernport.kernels.sorting.keys import pack, to_key, unpack
+from kernport.kernels.sorting.network import bitonic_sort
+from kernport.kernels.sorting.passes import UNSPECIALIZED, store_results
+from kernport.kernels.tiles import count_turns, pick_tile
+
+BINS = tl.constexpr(256)
+_UNSPECIALIZED = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "shift", "sign"]
+
+
+@triton.jit
+def _load_digits(
+    x_row: tl.tensor, runs_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, width: tl.tensor,
+    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor, PAIRED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Padding gets the last digit, and so stays behind the row's end."""
+    if runs_ptr is None:
+        keys = to_key(tl.load(x_row + places * x_col_stride, places < width)) ^ flip
+    else:
+        keys = tl.load(runs_ptr + row_start + places, places < width)
+        if not PAIRED:
+            keys, _ = unpack(keys)
+    return tl.where(places < width, ((keys >> shift).to(tl.int32) ^ sign) & (BINS - 1), BINS - 1)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
+def count_digits(
+    x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, offsets_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
+    blocks_per_span: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    LEVELS: tl.constexpr, PAIRED: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program counts a span of tiles. Its totals are, for each digit, how many are equal and how many less.
+
+    A tile's offset for a digit is the count in the span's earlier tiles, less the digit's start in this one.
+    """
+    BLOCK_N: tl.constexpr = 1 << LEVELS
+    bins = tl.arange(0, BINS)
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        span = pick_tile(trip, n_tiles, False, INDEX)
+        row, first = span // n_spans, span % n_spans * blocks_per_span
+        x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
+        seen = tl.zeros([BINS], tl.int32)
+        for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
+            places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
+            digits = _load_digits(
+                x_row, runs_ptr, row * width, places, width, x_col_stride, flip, shift, sign, PAIRED
+            )
+            counts = tl.histogram(tl.reshape(digits, [BLOCK_N]), BINS)
+            seen += counts
+            tl.store(offsets_ptr + (row * n_blocks + block) * BINS + bins, seen - tl.cumsum(counts, 0))
+        tl.store(totals_ptr + 2 * span * BINS + bins, seen)
+        tl.store(totals_ptr + (2 * span + 1) * BINS + bins, tl.cumsum(seen, 0) - seen)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_spans"])
+def scan_spans(
+    totals_ptr: tl.tensor, n_tiles: tl.tensor, n_spans: tl.tensor,
+    MAX_SPANS: tl.constexpr, BLOCK_BINS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Replaces a span's count of each digit with the place in the row where those elements go."""
+    spans = tl.arange(0, MAX_SPANS)[:, None]
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        first = pick_tile(trip, n_tiles, False, INDEX) * BLOCK_BINS
+        bins = first % BINS + tl.arange(0, BLOCK_BINS)[None, :]
+        totals = totals_ptr + 2 * (first // BINS * n_spans + spans) * BINS + bins
+        equal, less = tl.load(totals, spans < n_spans, 0), tl.load(totals + BINS, spans < n_spans, 0)
+        tl.store(totals, tl.sum(less, 0, keep_dims=True) + tl.cumsum(equal, 0) - equal, spans < n_spans)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
+def scatter_digits(
+    x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, offsets_ptr: tl.tensor,
+    totals_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor, values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
+    blocks_per_span: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor,
+    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
+    LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    BLOCK_N: tl.constexpr = 1 << LEVELS
+    lanes = tl.arange(0, BLOCK_N)[None, :]
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(trip, n_tiles, False, INDEX)
+        row, block = tile // n_blocks, tile % n_blocks
+        x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
+        row_start, first = row * width, block * BLOCK_N
+        digits = _load_digits(
+            x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift, sign, PAIRED
+        )
+        tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, LEVELS, LOCAL, False)
+        digits, cols, mask = tags >> LEVELS, first + (tags & (BLOCK_N - 1)), first + lanes < width
+        span = row * n_spans + block // blocks_per_span
+        places = tl.load(totals_ptr + 2 * span * BINS + digits) + tl.load(offsets_ptr + tile * BINS + digits)
+        places = places.to(INDEX) + lanes
+        if runs_ptr is None:
+            words = pack(to_key(tl.load(x_row + cols * x_col_stride, mask)) ^ flip, cols, tl.int64, PAIRED)
+        else:
+            words = tl.load(runs_ptr + row_start + cols, mask)
+            if PAIRED:
+                cols = tl.load(run_cols_ptr + row_start + cols, mask)
+        if indices_ptr is None:
+            tl.store(words_ptr + row_start + places, words, mask)
+            if PAIRED:
+                tl.store(cols_ptr + row_start + places, cols, mask)
+        else:
+            offsets = row // n_rows * y_group_stride + row % n_rows * y_row_stride + places * y_col_stride
+            store_results(
+                words, cols, x_row, values_ptr, indices_ptr, offsets, mask, width, x_col_stride, flip,
+                PAIRED, True, INDEX,
+            )  # fmt: skip
