@@ -12,15 +12,14 @@ import triton.language as tl
 
 
 @triton.jit
-def _sign_bit(dtype: tl.constexpr) -> tl.tensor:
-    """Sign-extended to 32 bits."""
-    return tl.full([1, 1], -(1 << (dtype.primitive_bitwidth - 1)), tl.int32)
-
-
-@triton.jit
-def _nan_key(dtype: tl.constexpr) -> tl.tensor:
-    """One above infinity's bits."""
-    return ~_sign_bit(dtype) - (1 << dtype.fp_mantissa_width) + 2
+def _nan_key(like: tl.tensor) -> tl.tensor:
+    """One above the bits of infinity in this float's dtype."""
+    if like.dtype == tl.float32:
+        return 0x7F800001
+    elif like.dtype == tl.bfloat16:
+        return 0x7F81
+    else:
+        return 0x7C01
 
 
 @triton.jit
@@ -28,8 +27,8 @@ def to_key(x: tl.tensor) -> tl.tensor:
     """An int32 or int64 in the values' order. All NaNs get one key, the largest, and both zeros get 0."""
     if x.dtype.is_floating():
         bits = x.to(tl.int32 if x.dtype == tl.float32 else tl.int16, bitcast=True).to(tl.int32)
-        magnitude, nan = bits & ~_sign_bit(x.dtype), _nan_key(x.dtype)
-        return tl.where(magnitude >= nan, nan, tl.where(bits < 0, -magnitude, magnitude))
+        magnitude = tl.minimum(bits & (0x7FFFFFFF if x.dtype == tl.float32 else 0x7FFF), _nan_key(x))
+        return tl.where((bits < 0) & (magnitude < _nan_key(x)), -magnitude, magnitude)
     elif x.dtype == tl.int64:
         return x
     else:
@@ -37,34 +36,37 @@ def to_key(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_value(keys: tl.tensor, sources: tl.tensor, mask: tl.tensor, ANY_MASKS: tl.constexpr) -> tl.tensor:
-    """The inverse of `to_key`. Zeros and NaNs are read again from `sources`, for their own bits."""
-    dtype: tl.constexpr = sources.dtype.element_ty
-    if not dtype.is_floating():
-        return keys.to(dtype)
-    elif ANY_MASKS:
-        bits = tl.where(keys < 0, -keys | _sign_bit(dtype), keys)
-        values = bits.to(tl.int32 if dtype == tl.float32 else tl.int16).to(dtype, bitcast=True)
-        return tl.load(sources, mask & ((keys == 0) | (keys == _nan_key(dtype))), values)
+def to_value(keys: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
+    """The inverse of `to_key`, but for the keys that `is_shared` names."""
+    if like_ptr.dtype.element_ty == tl.float32:
+        return (tl.abs(keys) | (keys & -0x80000000)).to(tl.float32, bitcast=True)
+    elif like_ptr.dtype.element_ty.is_floating():
+        return (tl.abs(keys) | (keys & -0x8000)).to(tl.int16).to(like_ptr.dtype.element_ty, bitcast=True)
     else:
-        return tl.load(sources)
+        return keys.to(like_ptr.dtype.element_ty)
+
+
+@triton.jit
+def is_shared(keys: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Whether floats with different bits have this key."""
+    return (keys == 0) | (keys == _nan_key(like))
 
 
 @triton.jit
 def largest(like: tl.tensor) -> tl.tensor:
-    """The largest integer of this tile's dtype, with which a tile is padded."""
-    return tl.full([1, 1], (1 << (like.dtype.primitive_bitwidth - 1)) - 1, like.dtype)
+    """The largest int32 or int64, with which a tile is padded."""
+    return tl.full([1, 1], 0x7FFFFFFF if like.dtype == tl.int32 else 0x7FFFFFFFFFFFFFFF, like.dtype)
 
 
 @triton.jit
-def pack(keys: tl.tensor, cols: tl.tensor, WORD: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
-    """A 32-bit word keeps only the low 16 bits of its column."""
+def pack(keys: tl.tensor, cols: tl.tensor, WIDE: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
+    """A `WIDE` word has 64 bits. One of 32 keeps only the low 16 bits of its column."""
     if PAIRED:
-        return keys.to(WORD)
-    elif tl.int32 == WORD:
-        return (keys << 16) | (cols & 0xFFFF).to(WORD)
+        return keys.to(tl.int64)
+    elif WIDE:
+        return (keys.to(tl.int64) << 32) | cols.to(tl.uint32).to(tl.int64)
     else:
-        return (keys.to(WORD) << 32) | cols.to(tl.uint32).to(WORD)
+        return (keys << 16) | (cols & 0xFFFF).to(tl.int32)
 
 
 @triton.jit

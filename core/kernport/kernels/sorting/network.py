@@ -59,9 +59,20 @@ def _by_thread(x: tl.tensor, LOCAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _striped(x: tl.tensor, any_ptr: tl.tensor) -> tl.tensor:
+    """x in the layout of loads and stores, by a load that is masked off.
+
+    Left alone, the compiler transposes each pointer and mask that derives from x, and not x once.
+    """
+    nowhere = tl.broadcast_to(tl.arange(1, x.shape[1] + 1)[None, :], x.shape)
+    return tl.load(any_ptr.to(tl.pointer_type(x.dtype)) + nowhere, nowhere < 0, x)
+
+
+@triton.jit
 def bitonic_sort(
-    words: tl.tensor, cols: tl.tensor, LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    words: tl.tensor, cols: tl.tensor, any_ptr: tl.tensor,
+    LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The shortest distances occur in every level, so the `LOCAL` shortest are kept within a thread.
 
     Every other run of a level must fall. It is held inverted, so that every stage sorts upwards; the Gray
@@ -72,14 +83,18 @@ def bitonic_sort(
         if PAIRED:
             cols = _by_thread(cols, LOCAL)
     places = tl.arange(0, words.shape[1])[None, :] & -2
-    gray = places ^ (places >> 1)
+    threads = places >> LOCAL
     for done in tl.static_range(LOCAL):
-        words, cols = _invert(words, cols, gray >> done, PAIRED)
+        words, cols = _invert(words, cols, (places ^ (places >> 1)) >> done, PAIRED)
         words, cols = bitonic_merge(words, cols, done + 1, PAIRED)
     for level in range(LEVELS - LOCAL):
-        words, cols = _invert(words, cols, gray >> LOCAL >> level, PAIRED)
+        words, cols = _invert(words, cols, (threads ^ (threads >> 1)) >> level, PAIRED)
         for bit in tl.static_range(LEVELS - LOCAL - 1, -1, -1):
             if bit <= level:
                 words, cols = _compare_exchange(words, cols, 1 << (LOCAL + bit), PAIRED)
         words, cols = bitonic_merge(words, cols, LOCAL, PAIRED)
+    if LOCAL > 0:
+        words = _striped(words, any_ptr)
+        if PAIRED:
+            cols = _striped(cols, any_ptr)
     return words, cols

@@ -8,7 +8,7 @@ elements began, and only its first `kept` words are valid: topk needs no more. T
 import triton
 import triton.language as tl
 
-from kernport.kernels.sorting.keys import largest, pack, precedes, to_key, to_value, unpack
+from kernport.kernels.sorting.keys import is_shared, largest, pack, precedes, to_key, to_value, unpack
 from kernport.kernels.sorting.network import bitonic_merge, bitonic_sort
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
 
@@ -22,17 +22,20 @@ UNSPECIALIZED = [
 @triton.jit
 def store_results(
     words: tl.tensor, cols: tl.tensor, x_row: tl.tensor, values_ptr: tl.tensor, indices_ptr: tl.tensor,
-    offsets: tl.tensor, mask: tl.tensor, width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor,
+    offsets: tl.tensor, mask: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor,
     PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     keys = words
     if not PAIRED:
         keys, cols = unpack(words)
-    if not ANY_MASKS:  # the padding's columns must be readable too
-        cols = tl.minimum(tl.maximum(cols, 0), width - 1)
     tl.store(indices_ptr + offsets, cols.to(tl.int64), mask)
     if values_ptr is not None:
-        values = to_value(keys ^ flip, x_row + cols.to(INDEX) * x_col_stride, mask, ANY_MASKS)
+        values = to_value(keys ^ flip, values_ptr)
+        if values.dtype.is_floating():
+            is_lost = is_shared(keys ^ flip, values) & mask
+            if tl.max(tl.max(is_lost.to(tl.int32), 1), 0) > 0:  # zeros and NaNs keep their own bits
+                sources = x_row + tl.where(mask, cols, 0).to(INDEX) * x_col_stride
+                values = tl.load(sources, is_lost, values) if ANY_MASKS else tl.load(sources)
         tl.store(values_ptr + offsets, values, mask)
 
 
@@ -45,7 +48,7 @@ def sort_tiles(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr, LEVELS: tl.constexpr, LOCAL: tl.constexpr, CHUNK: tl.constexpr,
-    WORD: tl.constexpr, PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr,
+    WIDE: tl.constexpr, PAIRED: tl.constexpr, ANY_MASKS: tl.constexpr,
     INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `chunks_ptr`, a row is only the `n_chunks` chunks of `CHUNK` columns that are listed there."""
@@ -64,10 +67,10 @@ def sort_tiles(
             cols = tl.load(chunks_ptr + listed).to(INDEX) * CHUNK + places % CHUNK
             is_real = (places // CHUNK < n_chunks) & (cols < width)
             x = tl.load(x_group + safe_rows * x_row_stride + tl.minimum(cols, width - 1) * x_col_stride)
-        words = pack(to_key(x) ^ flip, cols, WORD, PAIRED)
+        words = pack(to_key(x) ^ flip, cols, WIDE, PAIRED)
         words = tl.where(is_real, words, largest(words))
         cols = tl.broadcast_to(tl.where(is_real, cols, largest(cols)), words.shape)
-        words, cols = bitonic_sort(words, cols, LEVELS, LOCAL, PAIRED)
+        words, cols = bitonic_sort(words, cols, x_ptr, LEVELS, LOCAL, PAIRED)
         if indices_ptr is None:
             offsets = (group * n_rows + rows) * padded_width + places
             tl.store(words_ptr + offsets, words, row_mask)
@@ -77,20 +80,20 @@ def sort_tiles(
             offsets = group * y_group_stride + rows * y_row_stride + places * y_col_stride
             store_results(
                 words, cols, x_group + safe_rows * x_row_stride, values_ptr, indices_ptr, offsets,
-                row_mask & (places < k), width, x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
+                row_mask & (places < k), x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
             )  # fmt: skip
 
 
 @triton.jit
 def _load_words(
-    words_ptr: tl.tensor, cols_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, WORD: tl.constexpr
+    words_ptr: tl.tensor, cols_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     words, cols = tl.load(words_ptr + row_start + places), places
     if cols_ptr is not None:
         cols = tl.load(cols_ptr + row_start + places)
-    elif words.dtype != WORD:  # runs outgrow 16 bits of column. The higher bits are those of the run's place
+    elif WIDE and words.dtype == tl.int32:  # the column's higher bits are those of its run's place
         keys, low = unpack(words)
-        words = pack(keys, (places & -0x10000) | low, WORD, False)
+        words = pack(keys, (places & -0x10000) | low, WIDE, False)
     return words, cols
 
 
@@ -98,7 +101,7 @@ def _load_words(
 def _merge_path(
     words_ptr: tl.tensor, cols_ptr: tl.tensor, row_start: tl.tensor, left: tl.tensor, right: tl.tensor,
     n_left: tl.tensor, n_right: tl.tensor, ranks: tl.tensor, step: tl.tensor,
-    PROBES: tl.constexpr, WORD: tl.constexpr,
+    PROBES: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For each of `ranks`: how many of that many first words of the merge come from the left run.
 
@@ -109,9 +112,9 @@ def _merge_path(
     while step > 0:
         probes = taken + tl.arange(1, PROBES + 1)[None, :] * step - 1
         at = tl.minimum(tl.maximum(probes, least), most - 1)
-        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WORD)
+        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WIDE)
         rivals = tl.minimum(right + ranks - 1 - at, right + n_right - 1)
-        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WORD)
+        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WIDE)
         wins = (probes < least) | (
             (probes < most) & precedes(word, col, rival, rival_col, cols_ptr is not None)
         )
@@ -121,7 +124,15 @@ def _merge_path(
 
 
 @triton.jit(
-    do_not_specialize=[*UNSPECIALIZED, "k", "padded_width", "run_length", "kept", "tiles_per_pair", "first_step"]
+    do_not_specialize=[
+        *UNSPECIALIZED,
+        "k",
+        "padded_width",
+        "run_length",
+        "kept",
+        "tiles_per_pair",
+        "first_step",
+    ]
 )
 def merge_runs(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor,
@@ -131,7 +142,7 @@ def merge_runs(
     first_step: tl.tensor, flip: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
-    LEVELS: tl.constexpr, PROBES: tl.constexpr, WORD: tl.constexpr, PAIRED: tl.constexpr,
+    LEVELS: tl.constexpr, PROBES: tl.constexpr, WIDE: tl.constexpr, PAIRED: tl.constexpr,
     ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program makes one tile of a merge, from a piece of the left run and a reversed one of the right."""
@@ -147,14 +158,14 @@ def merge_runs(
         is_end = tl.arange(0, 2)[:, None]
         taken = _merge_path(
             runs_ptr, run_cols_ptr, row_start, left, right, n_left, n_right, first + is_end * BLOCK_N,
-            first_step.to(INDEX), PROBES, WORD,
+            first_step.to(INDEX), PROBES, WIDE,
         )  # fmt: skip
         before, through = tl.min(tl.min(taken, 1), 0), tl.max(tl.max(taken, 1), 0)
         lanes = block_columns(0, BLOCK_N, INDEX)
         sources = tl.where(
             lanes < through - before, left + before + lanes, right + first - before + (BLOCK_N - 1) - lanes
         )
-        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WORD)
+        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WIDE)
         words, cols = bitonic_merge(words, cols, LEVELS, PAIRED)
         places = left + first + lanes
         if indices_ptr is None:
@@ -166,7 +177,7 @@ def merge_runs(
             offsets = group * y_group_stride + row * y_row_stride + places * y_col_stride
             store_results(
                 words, cols, x_ptr + group * x_group_stride + row * x_row_stride, values_ptr, indices_ptr,
-                offsets, places < k, width, x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
+                offsets, places < k, x_col_stride, flip, PAIRED, ANY_MASKS, INDEX,
             )  # fmt: skip
 
 
@@ -185,10 +196,7 @@ def chunk_minima(
         cols = block_columns(tile % n_blocks, BLOCK_N, INDEX)
         offsets = group * x_group_stride + rows * x_row_stride + cols * x_col_stride
         keys = to_key(tl.load(x_ptr + offsets, (rows < n_rows) & (cols < width), 0)) ^ flip
-        if keys.dtype == tl.int64 or minima_ptr.dtype.element_ty == tl.int32:
-            keys = tl.where(cols < width, keys, largest(keys))
-        else:
-            keys = tl.where(cols < width, keys, 0x7FFF)
+        keys = tl.where(cols < width, keys, largest(keys))
         minima = tl.min(tl.reshape(keys, [BLOCK_ROWS, BLOCK_N // CHUNK, CHUNK]), 2)
         chunks = block_columns(tile % n_blocks, BLOCK_N // CHUNK, INDEX)
         offsets = (group * n_rows + rows) * n_chunks + chunks

@@ -1,7 +1,8 @@
 """The launches of one pass of an LSD radix sort, on one byte of the key: count, scan and scatter.
 
-The first pass reads x, and the others the words of the pass before. A tile is ranked by sorting 32-bit tags,
-each a digit and a place, so its elements leave in runs of equal digits and the stores coalesce.
+The first pass reads x, and the others the words of the pass before, in rows of `padded_width`. Here `flip`
+also inverts the sign bit of a signed key, so that all digits are unsigned. A tile is ranked by sorting 32-bit
+tags, each a digit and a place, so its elements leave in runs of equal digits and the stores coalesce.
 """
 
 import triton
@@ -13,22 +14,29 @@ from kernport.kernels.sorting.passes import UNSPECIALIZED, store_results
 from kernport.kernels.tiles import count_turns, pick_tile
 
 BINS = tl.constexpr(256)
-_UNSPECIALIZED = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "shift", "sign"]
+_UNSPECIALIZED = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "padded_width", "shift"]
+
+
+@triton.jit
+def _load_keys(
+    x_row: tl.tensor, cols: tl.tensor, width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor
+) -> tl.tensor:
+    """Padding gets the last digit in every byte, and so stays behind the row's end."""
+    return tl.where(cols < width, to_key(tl.load(x_row + cols * x_col_stride, cols < width)) ^ flip, -1)
 
 
 @triton.jit
 def _load_digits(
     x_row: tl.tensor, runs_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, width: tl.tensor,
-    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor, PAIRED: tl.constexpr,
+    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor, PAIRED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Padding gets the last digit, and so stays behind the row's end."""
     if runs_ptr is None:
-        keys = to_key(tl.load(x_row + places * x_col_stride, places < width)) ^ flip
+        keys = _load_keys(x_row, places, width, x_col_stride, flip)
     else:
-        keys = tl.load(runs_ptr + row_start + places, places < width)
+        keys = tl.load(runs_ptr + row_start + places)
         if not PAIRED:
             keys, _ = unpack(keys)
-    return tl.where(places < width, ((keys >> shift).to(tl.int32) ^ sign) & (BINS - 1), BINS - 1)
+    return (keys >> shift).to(tl.int32) & (BINS - 1)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
@@ -36,7 +44,7 @@ def count_digits(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, offsets_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
-    blocks_per_span: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor,
+    blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     LEVELS: tl.constexpr, PAIRED: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,7 +62,7 @@ def count_digits(
         for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
             places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
             digits = _load_digits(
-                x_row, runs_ptr, row * width, places, width, x_col_stride, flip, shift, sign, PAIRED
+                x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift, PAIRED
             )
             counts = tl.histogram(tl.reshape(digits, [BLOCK_N]), BINS)
             seen += counts
@@ -84,7 +92,7 @@ def scatter_digits(
     totals_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor, values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
-    blocks_per_span: tl.tensor, flip: tl.tensor, shift: tl.tensor, sign: tl.tensor,
+    blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr,
@@ -96,28 +104,28 @@ def scatter_digits(
         tile = pick_tile(trip, n_tiles, False, INDEX)
         row, block = tile // n_blocks, tile % n_blocks
         x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
-        row_start, first = row * width, block * BLOCK_N
+        row_start, first = row * padded_width, block * BLOCK_N
         digits = _load_digits(
-            x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift, sign, PAIRED
+            x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift, PAIRED
         )
-        tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, LEVELS, LOCAL, False)
-        digits, cols, mask = tags >> LEVELS, first + (tags & (BLOCK_N - 1)), first + lanes < width
+        tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, x_ptr, LEVELS, LOCAL, False)
+        digits, cols = tags >> LEVELS, first + (tags & (BLOCK_N - 1))
         span = row * n_spans + block // blocks_per_span
         places = tl.load(totals_ptr + 2 * span * BINS + digits) + tl.load(offsets_ptr + tile * BINS + digits)
         places = places.to(INDEX) + lanes
         if runs_ptr is None:
-            words = pack(to_key(tl.load(x_row + cols * x_col_stride, mask)) ^ flip, cols, tl.int64, PAIRED)
+            words = pack(_load_keys(x_row, cols, width, x_col_stride, flip), cols, True, PAIRED)
         else:
-            words = tl.load(runs_ptr + row_start + cols, mask)
+            words = tl.load(runs_ptr + row_start + cols)
             if PAIRED:
-                cols = tl.load(run_cols_ptr + row_start + cols, mask)
+                cols = tl.load(run_cols_ptr + row_start + cols)
         if indices_ptr is None:
-            tl.store(words_ptr + row_start + places, words, mask)
+            tl.store(words_ptr + row_start + places, words)
             if PAIRED:
-                tl.store(cols_ptr + row_start + places, cols, mask)
+                tl.store(cols_ptr + row_start + places, cols)
         else:
             offsets = row // n_rows * y_group_stride + row % n_rows * y_row_stride + places * y_col_stride
             store_results(
-                words, cols, x_row, values_ptr, indices_ptr, offsets, mask, width, x_col_stride, flip,
+                words, cols, x_row, values_ptr, indices_ptr, offsets, places < width, x_col_stride, flip,
                 PAIRED, True, INDEX,
             )  # fmt: skip

@@ -18,7 +18,6 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 _PROBES = 16
 _SHORT_COLUMNS = 2**16
 """As many as a 32-bit word can tell apart."""
-_WORDS = {torch.int32: tl.int32, torch.int64: tl.int64}
 
 
 class Merged(Schedule):
@@ -50,7 +49,7 @@ class Merged(Schedule):
         return launch.memory_model.footprint(
             held=(12 if _is_paired(launch) else 8) * elements,
             live=4 * elements,
-            intermediates=192 * elements,
+            intermediates=640 * elements,
             loaded=itemsize * elements,
             stored=(itemsize + 8) * elements,
         )
@@ -122,11 +121,13 @@ class Radix(Merged):
         max_spans = clamp_to_power_of_two(16 * launch.profile.cores // n_rows, 1, block)
         blocks_per_span = ceil_div(n_blocks, max_spans)
         n_spans, bins_per_tile = ceil_div(n_blocks, blocks_per_span), min(block // max_spans, BINS.value)
-        words = TensorInfo.dense([n_rows, width], torch.int64)
+        words = TensorInfo.dense([n_rows, n_blocks * block], torch.int64)
         scratch = [words, replace(words, dtype=torch.int32) if _is_paired(launch) else None]
         offsets = TensorInfo.dense([n_rows, n_blocks, BINS.value], torch.int32)
         totals = TensorInfo.dense([n_rows, n_spans, 2, BINS.value], torch.int32)
-        arguments = _arguments(launch, config, block, launch.needs_int64) | {
+        arguments = _arguments(launch, config, block, launch.needs_int64 or words.needs_int64) | {
+            "flip": _flip(launch) ^ (-(1 << (8 * x.dtype.itemsize - 1)) if x.dtype.is_signed else 0),
+            "padded_width": n_blocks * block,
             "n_blocks": n_blocks,
             "n_spans": n_spans,
             "blocks_per_span": blocks_per_span,
@@ -144,9 +145,10 @@ class Radix(Merged):
             is_last = byte == x.dtype.itemsize - 1
             sources = [x, *(scratch if byte else [None, None]), offsets, totals]
             targets = [None, None, values, indices] if is_last else [*scratch, None, None]
-            digit = {"shift": 8 * byte, "sign": 128 * (is_last and x.dtype.is_signed)}
-            count = bound(count_digits, n_spans, sources, **digit)
-            passes.append((count, bound(scatter_digits, n_blocks, sources + targets, **digit), is_last))
+            count = bound(count_digits, n_spans, sources, shift=8 * byte)
+            passes.append(
+                (count, bound(scatter_digits, n_blocks, sources + targets, shift=8 * byte), is_last)
+            )
         new_scratch = [info and bind.allocator(info) for info in scratch]
         new_offsets, new_totals = bind.allocator(offsets), bind.allocator(totals)
 
@@ -156,7 +158,9 @@ class Radix(Merged):
                 targets = [None, None] if is_last else [new and new() for new in new_scratch]
                 count(x, *sources, offsets, totals)
                 scan(totals)
-                scatter(x, *sources, offsets, totals, *targets, *((values, indices) if is_last else (None, None)))
+                scatter(
+                    x, *sources, offsets, totals, *targets, *((values, indices) if is_last else (None, None))
+                )
                 sources = targets
 
         return run
@@ -231,8 +235,8 @@ def _bind_sort(
     def bind_pass(function: Any, tiles: Any, sources: Any, run: int, **scalars: Any) -> Any:
         (grid, loop), layouts = tiles, scratch(run)
         targets = [*layouts, None, None] if run < padded_width else [None, None, values, indices]
-        word = _WORDS[layouts[0].dtype]
-        launcher = bind(function, grid, [x, *sources, *targets], **arguments, **loop, **scalars, WORD=word)
+        is_wide = layouts[0].dtype == torch.int64
+        launcher = bind(function, grid, [x, *sources, *targets], **arguments, **loop, **scalars, WIDE=is_wide)
         return launcher, [info and bind.allocator(info) for info in targets[:2]]
 
     tiles = tile_grid(launch, config, block_rows, n_blocks)
