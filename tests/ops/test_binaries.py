@@ -12,6 +12,7 @@ from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
 from kernport.testing.dry_run import meta
 from kernport.testing.targets import Target
+from pointwise_ops import POINTWISE_OPS
 from training_calls import TRAINING_OPS
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,7 @@ GPUS = {
     for name in info.known_devices
     if info.name in ("cuda", "rocm")
 }
+WIDE_STORE = r"st\.global\.(v4\.b32|v2\.b64)"
 WIDE_LOAD = r"ld\.global\S*\.v4\.b32|cp\.async\.cg|_load_dwordx4|_load_b128"
 
 # AMD's compiler and report, with no pruner to keep a config within the limits.
@@ -86,6 +88,17 @@ def test_general_ops_compile_within_limits_and_their_benchmarks_without_spills(o
     builds += built(mi300x, [call for call in spec_calls(mi300x, op) if call.is_benchmark])
     assert builds
     assert [(build.calls[0].name, build.problems) for build in builds if build.problems] == []
+
+
+@pytest.mark.parametrize("op", POINTWISE_OPS)
+def test_pointwise_op_compiles_for_each_kind_of_dtype_and_its_benchmark_stores_16_bytes_at_once(op):
+    target = Target(backend="cuda", simulated="h100")
+    calls = [call for call in spec_calls(target, op) if call.is_benchmark or "bfloat16, int32" in call.name]
+    builds = built(target, calls)
+    assert [(build.calls[0].name, build.problems) for build in builds if build.problems] == []
+    assert [
+        bool(re.search(WIDE_STORE, assembly(build))) for build in builds if build.calls[0].is_benchmark
+    ] == [True]
 
 
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "mi250x", "rx7900xtx"])

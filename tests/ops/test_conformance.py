@@ -13,6 +13,7 @@ from kernport.testing.accuracy import find_inaccuracy
 from kernport.testing.conformance import cases, run_case, unreached_kernels
 from kernport.testing.targets import find_targets
 from kernport.testing.variations import Variations
+from pointwise_ops import POINTWISE_OPS
 from training_calls import TRAINING_OPS
 
 BEST_TARGET, *_, SMALL_CHIP = find_targets("cuda")
@@ -24,7 +25,11 @@ def is_wanted(case):
     """In the simulator, the absent vendors' tests give the general ops their other dtypes."""
     if isinstance(case.sample, Variations):
         return False
-    return HAS_GPU or case.op not in GENERAL_OPS or case.dtype not in (torch.float32, torch.float16)
+    return (
+        HAS_GPU
+        or case.op not in {*GENERAL_OPS, *POINTWISE_OPS}
+        or case.dtype not in (torch.float32, torch.float16)
+    )
 
 
 def has_backward_kernel(case):
@@ -119,7 +124,7 @@ def test_where_only_pytorch_overflows_the_true_value_is_right_too(actual, is_rig
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", sorted({*TRAINING_OPS, *GENERAL_OPS} - {"scaled_mm"}))
+@pytest.mark.parametrize("op", sorted({*TRAINING_OPS, *GENERAL_OPS, *POINTWISE_OPS} - {"scaled_mm"}))
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [

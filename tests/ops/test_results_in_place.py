@@ -17,8 +17,11 @@ from kernport.testing import observe
 from kernport.testing.comparison import find_leaves, with_leaves
 from kernport.testing.conformance import tensor_maker
 from layouts import DEVICE, HAS_GPU
+from pointwise_ops import DISTINCT_OPS
 
-every_op = pytest.mark.parametrize("op", kernport.list_ops(), ids=lambda op: op.name)
+every_op = pytest.mark.parametrize(
+    "op", [op for op in kernport.list_ops() if op.name in DISTINCT_OPS], ids=lambda op: op.name
+)
 
 # PyTorch's own results are views here.
 FURTHER_SAMPLES = {

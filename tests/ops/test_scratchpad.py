@@ -14,6 +14,7 @@ from kernport.testing.compilation import spec_calls
 from kernport.testing.dry_run import planned, planned_example
 from kernport.testing.targets import Target
 from live_tiles import optimised_module, peak_float_bytes
+from pointwise_ops import POINTWISE_OPS
 
 pytestmark = pytest.mark.triton32
 
@@ -127,3 +128,15 @@ def test_benchmark_shapes_lower_to_ir_without_float64(op):
     bindings = [binding for plan in plans for binding in list_bindings(plan.launch, plan.config)]
     assert bindings
     assert not any(re.search(r"\bf64|xf64", str(optimised_module(binding))) for binding in bindings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", POINTWISE_OPS)
+def test_pointwise_estimate_covers_the_live_tiles_and_there_is_no_float64(op):
+    target = Target(backend="mlu", simulated="mlu590")
+    (plan,) = [plan for call in spec_calls(target, op) if call.is_benchmark for plan in call.plans(target)]
+    (module,) = map(optimised_module, list_bindings(plan.launch, plan.config))
+    assert peak_float_bytes(module) <= plan.launch.on_chip_bytes(
+        dataclasses.replace(plan.config, num_stages=1)
+    )
+    assert "f64" not in str(module)

@@ -11,6 +11,7 @@ from kernport.records import Sample, as_tuple
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
 from kernport.testing.dry_run import planned_example
+from pointwise_ops import POINTWISE_OPS
 from training_calls import (
     TEACHER,
     TRAINING_OPS,
@@ -122,7 +123,10 @@ def test_registered_op_passes_opcheck(device, op, rows, frozen):
 
 @pytest.mark.parametrize(
     ("op", "rows"),
-    [*((op, 6) for op in kernport.ops.__all__ if op not in GENERAL_OPS), *((op, 516) for op in LINEAR_OPS)],
+    [
+        *((op, 6) for op in kernport.ops.__all__ if op not in {*GENERAL_OPS, *POINTWISE_OPS}),
+        *((op, 516) for op in LINEAR_OPS),
+    ],
 )
 def test_registered_backward_passes_opcheck(device, op, rows):
     spec = kernport.get_op(op).spec

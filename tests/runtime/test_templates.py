@@ -29,6 +29,7 @@ from kernport.testing import compare_with_pytorch
 from kernport.testing.calls import Call, example_call, sample_call
 from kernport.testing.compilation import plan_builds
 from kernport.testing.targets import Target
+from pointwise_ops import DISTINCT_OPS
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 DEVICES = ["h100", "mi300x", "mlu590", "ascend910b"]
@@ -109,7 +110,7 @@ def assert_alike(ours, theirs, seen):
 @pytest.mark.parametrize(
     "device", [DEVICES[0], *(pytest.param(d, marks=pytest.mark.slow) for d in DEVICES[1:])]
 )
-@pytest.mark.parametrize("op", kernport.ops.__all__)
+@pytest.mark.parametrize("op", DISTINCT_OPS)
 def test_template_builds_what_selection_would_as_each_dim_changes(op, device):
     spec, draw, served = kernport.get_op(op).spec, random.Random(0), []
     for benchmark in spec.benchmarks[:2]:
@@ -136,7 +137,7 @@ def test_template_builds_what_selection_would_as_each_dim_changes(op, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("op", kernport.ops.__all__)
+@pytest.mark.parametrize("op", DISTINCT_OPS)
 def test_every_sample_can_be_traced_with_all_its_numbers_as_symbols(op, device):
     def others(value):
         return tuple(map(others, value)) if isinstance(value, tuple) else object()

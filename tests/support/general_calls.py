@@ -25,6 +25,7 @@ def images(x):
 
 CALLS = {
     "adaptive_avg_pool2d": lambda ops, x, index: ops.adaptive_avg_pool2d(images(x), (2, 3)),
+    "add": lambda ops, x, index: ops.add(x.t(), x[:, 0].cos(), alpha=3),
     "addmm": lambda ops, x, index: ops.addmm(x[0], x.t(), x, beta=2, alpha=0.5),
     "all": lambda ops, x, index: ops.all(x > -1, 1),
     "amax": lambda ops, x, index: ops.amax(x, 1),
@@ -73,6 +74,7 @@ CALLS = {
     "var_mean": lambda ops, x, index: torch.stack(ops.var_mean(x, 1)),
     "vector_norm": lambda ops, x, index: ops.vector_norm(x, 2, 1),
     "vstack": lambda ops, x, index: ops.vstack([x, 2 * x[0]]),
+    "where": lambda ops, x, index: ops.where(x > 0, x, 0.5),
     "weight_norm": lambda ops, x, index: ops.weight_norm(x, x[:, :1].cos()),
 }
 RANDOM_OPS = [op.name for op in kernport.list_ops() if op.spec.is_random]

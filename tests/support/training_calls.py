@@ -10,6 +10,7 @@ from kernport.records import as_tuple
 from kernport.specs.sampling import labels
 from kernport.testing.comparison import find_leaves
 from kernport.testing.conformance import tensor_maker
+from pointwise_ops import POINTWISE_OPS
 
 
 def _logs(make, rows):
@@ -45,7 +46,7 @@ CALLS = {
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
 }
 # An op that no list names is tested on its spec's example.
-for _op in sorted({*kernport.ops.__all__} - {*CALLS, *GENERAL_OPS, "log_softmax", "softmax"}):
+for _op in sorted({*kernport.ops.__all__} - {*CALLS, *GENERAL_OPS, *POINTWISE_OPS, "log_softmax", "softmax"}):
     CALLS[_op] = lambda make, n, op=_op: kernport.get_op(op).spec.example(make(n, 24), -1)
 TRAINING_OPS = list(CALLS)
 TEACHER = ("teacher_input", "teacher_weight")

@@ -248,7 +248,8 @@ class Operator(Generic[P, R]):
     def _traced_backward(self, ctx: Any, *upstream: Any) -> Tensors:
         needs_grad, others = self._tensor_arguments.split(ctx.needs_input_grad)
         backward = self._backward if self.spec.backward else self._by_formula
-        return (*self._tensor_arguments.grouped(backward(ctx, needs_grad, upstream)), *[None] * len(others))
+        absent = [other if other == [] else None for other in others]  # an empty list passes for tensors
+        return (*self._tensor_arguments.grouped(backward(ctx, needs_grad, upstream)), *absent)
 
 
 def _where_needed(gradients: Tensors, needs_grad: Sequence[bool]) -> Tensors:
