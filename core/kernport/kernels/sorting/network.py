@@ -64,7 +64,8 @@ def _striped(x: tl.tensor, any_ptr: tl.tensor) -> tl.tensor:
 
     Left alone, the compiler transposes each pointer and mask that derives from x, and not x once.
     """
-    nowhere = tl.broadcast_to(tl.arange(1, x.shape[1] + 1)[None, :], x.shape)
+    # Distinct addresses, or the compiler takes the results for equal. Unaligned, or it vectorizes.
+    nowhere = tl.arange(0, x.shape[0])[:, None] * x.shape[1] + tl.arange(1, x.shape[1] + 1)[None, :]
     return tl.load(any_ptr.to(tl.pointer_type(x.dtype)) + nowhere, nowhere < 0, x)
 
 
