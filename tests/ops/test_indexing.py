@@ -102,6 +102,35 @@ def test_duplicate_indices_accumulate_in_float32(device, ordered):
     assert added[:, 0].tolist() == [1, 1024, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_integers_add_exactly_and_wrap(plans, device, dtype, ordered):
+    src = (torch.iinfo(dtype).max - torch.arange(90, device=device)).to(dtype)
+    arguments = src[:3], 0, torch.arange(90, device=device) % 2, src
+    with deterministic(ordered):
+        same(ops.scatter_add(*arguments), torch.scatter_add(*arguments))
+    assert plans[-1].kernel == ("scatter_add_sorted" if ordered else "scatter_add_put")
+
+
+@pytest.mark.parametrize("n_tokens", [600, 1100])
+def test_gradient_of_an_embedding_sums_in_float32_whichever_sort_runs(n_tokens):
+    """One core ranks up to 1024 keys itself. In bfloat16, the sums would stop at 256."""
+    weight = torch.zeros(4, 2, dtype=torch.bfloat16, requires_grad=True)
+    tokens = (torch.arange(n_tokens) % 20).clamp(max=2)
+    upstream = torch.arange(1.0, 3.0).expand(n_tokens, 2).bfloat16()
+    with kernport.simulate("mi300x", cores=1), kernport.strict():
+        (gradient,) = torch.autograd.grad(ops.embedding(tokens, weight, 1), weight, upstream)
+    counts = torch.tensor([n_tokens / 20, 0, n_tokens * 18 / 20, 0])
+    same(gradient, torch.outer(counts, torch.tensor([1.0, 2.0])).bfloat16())
+
+
+def test_gradient_of_a_padding_token_is_zero_even_if_its_upstream_is_nan(device):
+    weight = torch.ones(3, 2, device=device, requires_grad=True)
+    tokens = (torch.arange(70, device=device) > 0).long()
+    ops.embedding(tokens, weight, 1).backward(torch.where(tokens == 1, torch.nan, 5.0)[:, None].expand(70, 2))
+    assert weight.grad.tolist() == [[5, 5], [0, 0], [0, 0]]
+
+
 def test_fill_values_share_a_plan_and_keep_their_bits(device):
     x, mask = torch.ones(4, device=device), torch.ones(4, dtype=torch.bool, device=device)
     assert ops.masked_fill(x, mask, 0.0)[0] == 0

@@ -251,3 +251,29 @@ def test_vectorized_reduction_keeps_ties_nans_and_unaligned_ends(plans, device, 
         variance, mean = ops.var_mean(torch.full((5, width), 3e38, device=device), 1)
     same(torch.stack([variance, mean]), torch.tensor([[0.0], [3e38]], device=device).expand(2, 5))
     assert functions_of(plans) == {"reduce_vectors"}
+
+
+@pytest.mark.parametrize(("bins", "low", "high"), [(7, -0.3, 1.1), (100, 0.0, 1.0), (1000, -3.3, 1e-3)])
+def test_histogram_rounds_as_pytorch_does_at_every_edge(device, bins, low, high):
+    edges = torch.linspace(low, high, bins + 1, device=device)
+    x = torch.cat([edges, *(edges.nextafter(edges + side) for side in (-1, 1))])
+    same(ops.histc(x, bins, low, high), torch.histc(x, bins, low, high))
+
+
+@pytest.mark.parametrize("value", [nan, inf])
+def test_histogram_over_the_datas_range_raises_unless_that_is_finite(device, value):
+    x = torch.zeros(5000, device=device)
+    x[-1] = value
+    with pytest.raises(RuntimeError, match="is not finite"):
+        ops.histc(x)
+
+
+def test_histogram_of_a_huge_constant_has_it_in_the_middle(device):
+    assert ops.histc(torch.full((3,), 1e10, device=device), 5).tolist() == [0, 0, 3, 0, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bins", [4, 4096])
+def test_histogram_counts_exactly_past_the_integers_of_float32(device, bins):
+    counts = ops.histc(torch.zeros(2**25 + 4, device=device), bins, 0, 1)
+    assert counts[0].item() == counts.sum().item() == 2**25 + 4

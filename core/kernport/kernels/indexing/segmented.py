@@ -208,9 +208,10 @@ def _bind_sort(launch: Launch, config: Config, bind: Bind, keys: TensorInfo, ord
     n_keys, block = keys.span, config.meta["BLOCK"]
     if n_keys * n_keys > _RANKED_PAIRS * launch.profile.cores:
         return partial(torch.sort, stable=True)
-    rows = min(16, block)
+    block_n = min(block, 512)
+    rows = min(block_n, block // block_n * (4 if has_vector_loads(launch) else 1))
     grid, loop_args = limited_grid(launch, config, ceil_div(n_keys, rows))
-    tile = {"BLOCK_ROWS": rows, "BLOCK_N": max(rows, block // (4 if has_vector_loads(launch) else rows))}
+    tile = {"BLOCK_ROWS": rows, "BLOCK_N": block_n}
     rank = bind(rank_keys, grid, [keys, keys, order], **loop_args, **tile, n_keys=n_keys)
     allocate_keys, allocate_order = bind.allocator(keys), bind.allocator(order)
 
