@@ -403,3 +403,31 @@ def test_cat_matches_pytorch(chip, data):
         shape[dim] = length
         pieces.append(data.draw(tensors([0] if length is None else shape, data.draw(piece_dtypes))))
     check(chip, data, "cat", pieces, dim)
+
+
+@drawn
+def test_flip_matches_pytorch(chip, data):
+    shape = data.draw(shapes(1, 5))
+    dims = data.draw(st.lists(one_dim(shape), unique_by=lambda dim: dim % len(shape)))
+    check(chip, data, "flip", data.draw(tensors(shape, data.draw(real_dtypes))), dims)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@drawn
+def test_pad_matches_pytorch(mode, chip, data):
+    shape = data.draw(shapes(2, 5, may_be_empty=False, most=400))
+    ranks = range(len(shape) + 1) if mode == "constant" else range(max(1, len(shape) - 2), min(len(shape), 4))
+    amounts = [
+        data.draw(st.integers(0 if mode == "circular" else -((size - 1) // 2), min(size - 1, 8)))
+        for size in shape[::-1][: data.draw(st.sampled_from(ranks))]
+        for _ in range(2)
+    ]
+    x = data.draw(tensors(shape, data.draw(real_dtypes if mode == "constant" else dtypes)))
+    check(chip, data, "pad", x, amounts, mode, data.draw(st.sampled_from([None, 3 * (mode == "constant")])))
+
+
+@drawn
+def test_cumsum_matches_pytorch(chip, data):
+    shape = data.draw(shapes(max_dims=5))
+    x = data.draw(tensors(shape, data.draw(real_dtypes)))
+    check(chip, data, "cumsum", x, data.draw(one_dim(shape)))

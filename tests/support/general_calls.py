@@ -12,8 +12,8 @@ TORCH = SimpleNamespace(
     | {"vector_norm": torch.linalg.vector_norm, "index": lambda x, indices: x[tuple(indices)]}
     | {"moe_sum": lambda x: x.sum(1), "weight_norm": torch._weight_norm}
     | {name: getattr(F, name) for name in ("batch_norm", "instance_norm", "scaled_dot_product_attention")}
-    | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d")}
     | {"embedding": F.embedding}
+    | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d", "pad")}
     | {"upsample_nearest2d": torch._C._nn.upsample_nearest2d}
     | {"upsample_bicubic2d_aa": torch._C._nn._upsample_bicubic2d_aa}
 )
@@ -40,6 +40,9 @@ CALLS = {
     "conv2d": lambda ops, x, index: ops.conv2d(images(x), x[:2].view(2, 1, 4, 2), x[2, :2], 1, 1, 1, 2),
     "count_nonzero": lambda ops, x, index: ops.count_nonzero(x > 0, 1),
     "embedding": lambda ops, x, index: ops.embedding(index, x, 0),
+    "cumprod": lambda ops, x, index: ops.cumprod(x, 0),
+    "cumsum": lambda ops, x, index: ops.cumsum(x, 1),
+    "flip": lambda ops, x, index: ops.flip(x, [1]),
     "gather": lambda ops, x, index: ops.gather(x, 1, index[:, None]),
     "histc": lambda ops, x, index: ops.histc(x.detach(), 6, -2, 2),
     "index": lambda ops, x, index: ops.index(x, [index, index]),
@@ -58,6 +61,7 @@ CALLS = {
     "moe_sum": lambda ops, x, index: ops.moe_sum(x.unflatten(1, (2, -1))),
     "mv": lambda ops, x, index: ops.mv(x, x[0]),
     "nonzero": lambda ops, x, index: ops.nonzero(x > 0),
+    "pad": lambda ops, x, index: ops.pad(x, (2, -1, 0, 1), "constant", 0.5),
     "prod": lambda ops, x, index: ops.prod(x, 1),
     "scaled_dot_product_attention": lambda ops, x, index: ops.scaled_dot_product_attention(
         images(x), images(x.cos()), images(x), is_causal=True

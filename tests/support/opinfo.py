@@ -45,10 +45,11 @@ _FUNCTIONAL = (
 NAMES = {
     **{op: op for op in _SAME_NAME.split()},
     **{op: f"nn.functional.{op}" for op in _FUNCTIONAL.split()},
-    **{op: op for op in ("cat",)},
     "embedding": "nn.functional.embedding",
     "histc": "histc",
     "scatter_add": "scatter_add",
+    **{op: op for op in ("cat", "cumprod", "cumsum", "flip")},
+    "pad": "nn.functional.pad",
     "max": "max",
     "min": "min",
     "vector_norm": "linalg.vector_norm",

@@ -17,6 +17,16 @@ class Axis:
     """By operand; 0 where one is broadcast."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PaddedAxis(Axis):
+    """Its `size` is the output's."""
+
+    length: int
+    """The input's."""
+    before: int | None
+    """The output's index of the input's first element; None if the axis is not padded."""
+
+
 def axes_of(shape: Sequence[int], /, **strides: Sequence[int]) -> list[Axis]:
     """One for each dim."""
     return [

@@ -201,6 +201,14 @@ def _fix_reductions() -> None:
             tiles = combined if isinstance(combined, tuple) else (combined,)
         return one_by_one(self, tuple(tiles))
 
+    def cumsum(self: Any, tile: Any) -> Any:
+        """By doubling, as a warp scans. NumPy's adds one term at a time, and so rounds far more often."""
+        sums = np.moveaxis(tile.handle.data.copy(), self.axis, 0)
+        for shift in (1 << step for step in range((len(sums) - 1).bit_length())):
+            sums[shift:] = sums[shift:] + sums[:-shift]
+        return [self.to_tensor(np.moveaxis(sums, 0, self.axis), tile.dtype)]
+
+    interpreter.ScanOps.cumsum = cumsum
     interpreter.ReduceOps.generic_reduce = reduce
     interpreter.ReduceOps.to_tensor = interpreter.ScanOps.to_tensor = as_declared
 

@@ -21,6 +21,7 @@ from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import WalkSchedule, side_offsets, tile_columns, tile_rows, tile_shape
 from kernport.launch.codegen import listed, numbered
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
+from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 # With 64-bit sizes, their arguments still fit in the 4 KiB that a launch may have.
@@ -30,12 +31,13 @@ _KERNEL = """
 def copy_pieces(
     {pointers}y_ptr, n_tiles, n_blocks, n_rows, rows0, rows1, y_r0, y_r1, y_r2, {numbers}
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, ALIGNMENT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ):
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         block = tile % n_blocks
 {search}
+        x_ptr = tl.multiple_of(address.to(x0.dtype), ALIGNMENT)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         cols, col_mask = tile_columns(block - first, width, BLOCK_N, VECTOR)
         x = tl.load(x_ptr + row_starts(rows, rows0, rows1, {strides}VECTOR) + cols, row_mask & col_mask)
@@ -56,10 +58,13 @@ def row_starts(
 
 
 def _search(slots: range, fields: Sequence[str]) -> str:
-    """A binary search for the piece that holds `block`. It leaves that piece's arguments in `fields`."""
+    """A binary search for the piece that holds `block`. It leaves that piece's arguments in `fields`.
+
+    The pointer goes as an integer, because AMD's compiler fails on pointers that come out of nested branches.
+    """
     if len(slots) == 1:
         casts = [f"{field} = tl.cast({field}_{slots[0]}, INDEX)" for field in fields]
-        return "\n".join([f"x_ptr = x{slots[0]}", *casts])
+        return "\n".join([f"address = x{slots[0]}.to(tl.int64)", *casts])
     half = len(slots) // 2
     lower, upper = (indent(_search(part, fields), "    ") for part in (slots[:half], slots[half:]))
     return f"if block < first_{slots[half]}:\n{lower}\nelse:\n{upper}"
@@ -67,18 +72,18 @@ def _search(slots: range, fields: Sequence[str]) -> str:
 
 @cache
 def _kernel(n_slots: int, n_axes: int) -> Any:
-    strides = numbered("r", n_axes)
+    pointers, strides = numbered("x", n_slots), numbered("r", n_axes)
     fields = ["first", "start", "width", *strides]
     numbers = [f"{field}_{slot}" for slot in range(n_slots) for field in fields]
     source = _KERNEL.format(
-        pointers=listed(numbered("x", n_slots)),
+        pointers=listed(pointers),
         numbers=listed(numbers),
         search=indent(_search(range(n_slots), fields), " " * 8),
         strides=listed([*strides, "None", "None", "None"][:3]),
     )
     helpers = count_turns, pick_tile, known_multiple, tile_rows, tile_columns, row_starts
     shared = ["n_tiles", "n_blocks", "n_rows", "rows0", "rows1", "y_r0", "y_r1", "y_r2"]
-    return jit_source(source, helpers, do_not_specialize=[*shared, *numbers])
+    return jit_source(source, helpers, do_not_specialize=[*pointers, *shared, *numbers])
 
 
 class _Piece(NamedTuple):
@@ -137,14 +142,15 @@ def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Pie
         own["first"] = firsts[min(slot, len(group))]
         arguments |= {f"{field}_{slot}": value for field, value in own.items()}
 
-    aligned = all(piece.layout.aligned for piece in group)  # one binary for any mix of alignments
+    aligned = all(piece.layout.aligned for piece in group)
     grid, loop = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * firsts[-1])
     copy = bind(
         _kernel(len(slots), len(walk.rows)),
         grid,
-        [*(replace(piece.layout, aligned=aligned) for piece in slots), y],
+        [*(piece.layout for piece in slots), y],
         n_blocks=firsts[-1], n_rows=walk.n_rows, BLOCK_ROWS=block_rows, BLOCK_N=block_n,
         VECTOR=gcd(launch.elements_in(16), *multiples), INDEX=index_type(launch), **arguments, **loop,
+        ALIGNMENT=ALIGNMENT_BYTES if aligned else group[0].layout.dtype.itemsize,
     )  # fmt: skip
     pick = itemgetter(*(piece.number for piece in slots), -1)
     return lambda tensors: copy(*pick(tensors))

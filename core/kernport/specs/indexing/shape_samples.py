@@ -57,6 +57,36 @@ CAT_ERRORS = [
     error("a scalar", lambda make: ([make(2), make()],)),
     error("dim out of range", lambda make: ([make(2, 8)], 2)),
 ]
+FLIP = [
+    sample("the last dim", lambda make: (make(5, 37), [-1])),
+    sample("whole vectors of two dims", lambda make: (make(3, 2, 4, 16), (0, 2)), upstream="strided"),
+    sample("bools, a transposed slice", lambda make: ((make(9, 12) > 0).t()[::2], [0, 1])),
+]
+FLIP_ERRORS = [
+    error("a repeated dim", lambda make: (make(4, 8), [1, -1])),
+    error("dim out of range", lambda make: (make(4, 8), [2])),
+]
+PAD = [
+    sample("images", lambda make: (make(2, 5, 6, 7), (1, 2, 3, 0))),
+    sample("whole vectors, a value", lambda make: (make(3, 5, 32), (16, -8, -1, 2), "constant", -1.5)),
+    sample(
+        "channels last", lambda make: (make(2, 4, 5, 8).movedim(-1, 1), (1, 1, 2, 2)), upstream="broadcast"
+    ),
+    sample("only crops, transposed", lambda make: (make(9, 7).t(), (-2, -1))),
+    sample(
+        "integers, every dim",
+        lambda make: (integers(make, torch.int64, 2, 2, 3, 2, 2), (1, 0) * 5, "constant", -100),
+    ),
+    sample("reflect", lambda make: (make(2, 3, 5, 6), (5, 2, -1, 3), "reflect")),
+    sample("replicate", lambda make: (make(2, 2, 3, 4, 8).movedim(-1, 1), (6, 0, 1, 2, 0, 1), "replicate")),
+    sample("circular", lambda make: (shifted(make, 3, 4, 8), (8, 3, 1, 1), "circular")),
+]
+PAD_ERRORS = [
+    error("an odd count", lambda make: (make(4, 8), (1, 1, 1))),
+    error("crops too much", lambda make: (make(4, 8), (-9, 3))),
+    error("reflects too far", lambda make: (make(4, 8), (8, 0), "reflect")),
+    error("a value out of range", lambda make: (integers(make, torch.int8, 4), (1, 1), "constant", 300)),
+]
 KRON = [
     sample("matrices", lambda make: (make(3, 5), make(6, 4).t())),
     sample("three dims", lambda make: (make(2, 3, 2), make(3, 2, 3))),

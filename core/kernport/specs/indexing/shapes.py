@@ -1,7 +1,7 @@
-"""select_scatter, kron and conj_physical."""
+"""select_scatter, flip, kron and conj_physical."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from kernport.records import (
     AtenOp,
     Benchmark,
     Formula,
+    Lowering,
     Needless,
     OpSpec,
     Problem,
@@ -27,6 +28,7 @@ from kernport.specs.common import another_like
 from kernport.specs.indexing import shape_samples as samples
 from kernport.specs.indexing.pieces import Shapes, pieces_problem
 from kernport.specs.indexing.problems import broadcast_zeros
+from kernport.specs.pointwise.layouts import preserved_layout
 from kernport.specs.reductions.sums import sum as sum_over
 from kernport.specs.rows import wrap_dim
 from kernport.specs.walks import (
@@ -53,6 +55,11 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     return torch.select_scatter(input, src, dim, index)
 
 
+def _flip(input: Tensor, dims: Sequence[int]) -> Tensor:
+    """A copy that is reversed along `dims`, as `torch.flip`."""
+    return torch.flip(input, dims)  # type: ignore[arg-type]
+
+
 def _kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product, as `torch.kron`, for any strides."""
     return torch.kron(*(_row_major(x) if isinstance(x, Tensor) else x for x in (input, other)))
@@ -72,6 +79,13 @@ def _select_scatter_arguments(input: Tensor, src: Tensor, dim: int, index: int) 
     int_dim, int_index = as_integer(dim), as_integer(index)
     is_regular = isinstance(input, Tensor) and isinstance(src, Tensor) and int_dim is not None
     return ((input, src), (int_dim, int_index)) if is_regular and int_index is not None else IRREGULAR
+
+
+def _flip_arguments(input: Tensor, dims: Sequence[int]) -> Staged:
+    if not (isinstance(input, Tensor) and isinstance(dims, (list, tuple))):
+        return IRREGULAR
+    int_dims = tuple(map(as_integer, dims))
+    return IRREGULAR if None in int_dims else ((input,), (int_dims,))
 
 
 def _kron_arguments(input: Tensor, other: Tensor) -> Staged:
@@ -108,6 +122,22 @@ def _describe_select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -
         return [Walk.over(axes_of(shapes[at], x=strides[at], y=regions[at])) for at in (0, 1)]
 
     return pieces_problem((input, src), y, shapes, [0, index % shape[dim] * y.strides[dim]], find_walks)
+
+
+def _describe_flip(input: Tensor, dims: Sequence[int]) -> Problem | str:
+    """A copy that starts at the far end of each flipped dim of the result, and has negative strides there."""
+    shape, flipped = input.shape, [wrap_dim(dim, input.dim()) for dim in dims]
+    if repeated := [dim for dim in flipped if flipped.count(dim) > 1]:
+        raise RuntimeError(f"dim {repeated[0]} appears multiple times in the list of dims")
+    y = preserved_layout(input, shape)
+    steps = [-stride if dim in flipped else stride for dim, stride in enumerate(y.strides)]
+    start = sum((1 - size) * step for size, step in zip(shape, steps, strict=True) if step < 0)
+
+    def find_walks(strides: Shapes) -> list[Walk]:
+        axes = axes_of(shape, x=strides[0], y=steps)
+        return [Walk.over(sorted(axes, key=lambda axis: -abs(axis.strides["y"])))]
+
+    return pieces_problem([input], y, [shape], [start], find_walks)
 
 
 def _interleaved(first: Sequence[int], second: Sequence[int], filler: int = 1) -> list[int]:
@@ -192,6 +222,29 @@ select_scatter = define(
         benchmarks=[Benchmark(shape=SQUARE)],
         traffic=lambda input, *_: (2 * input.nbytes,) * 2,
         example=lambda tensor, dim: (tensor, another_like(tensor.select(dim, 0)), dim, 0),
+    )
+)
+flip: Callable[..., Tensor] = define(
+    OpSpec(
+        name="flip",
+        reference=_flip,
+        arguments=_flip_arguments,
+        forward=Stage(
+            schema="(Tensor input, int[] dims) -> Tensor", reference=_flip, describe=_describe_flip
+        ),
+        formula=Formula(
+            save=lambda tensors, options, *_: ((), options),
+            gradients=lambda call, _, upstream, dims: (call(flip, upstream, dims),),
+        ),
+        kernels=kernel_family(
+            "flip", stages="forward", dtypes=REAL_DTYPES, pieces="kernport.kernels.indexing.copies:Pieces"
+        ),
+        lowerings=[Lowering(name="flip", call=lambda input, dims: flip(input, dims))],
+        samples=samples.FLIP,
+        error_samples=samples.FLIP_ERRORS,
+        benchmarks=[Benchmark(shape=SQUARE)],
+        traffic=lambda input, *_: (2 * input.nbytes,) * 2,
+        example=lambda tensor, dim: (tensor, (dim,)),
     )
 )
 kron = define(

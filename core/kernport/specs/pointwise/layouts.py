@@ -76,3 +76,10 @@ def walk_along(result: str, shape: Sequence[int], strides: Mapping[str, Strides]
     transposed = [name for name, stride in cols.strides.items() if stride > 1]
     rows.sort(key=lambda axis: any(axis.strides[name] == 1 for name in transposed))
     return Walk(rows=tuple(rows), cols=(cols,))
+
+
+def preserved_layout(tensor: Tensor, shape: Sequence[int]) -> TensorInfo:
+    """That of `torch.empty_like` of the tensor's slice of this shape."""
+    if tuple(shape) == tuple(tensor.shape) and is_dense(tensor):
+        return TensorInfo(shape=tuple(shape), strides=tuple(tensor.stride()), dtype=tensor.dtype)
+    return TensorInfo.dense(shape, tensor.dtype, order_in_memory(shape, [tensor.stride()]))

@@ -1,0 +1,1 @@
+"""Prefix sums and products along one dim of [groups, rows, width]."""

@@ -1,0 +1,1 @@
+"""cumsum and cumprod."""

@@ -1,0 +1,136 @@
+"""cumsum and cumprod. Results are contiguous, as ATen's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernport.records import (
+    Backward,
+    Benchmark,
+    Formula,
+    Kernel,
+    Lowering,
+    OpSpec,
+    Problem,
+    Stage,
+    Tensors,
+    kernel_family,
+)
+from kernport.specs.catalog import define
+from kernport.specs.common import is_autocast, widened
+from kernport.specs.rows import row_problem
+from kernport.specs.scans import samples
+from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged, as_integer
+
+_SCHEDULES = {name.lower(): f"kernport.kernels.scans.schedules:{name}" for name in ("Split", "Looped")}
+
+
+def _cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.cumsum`. Floats accumulate in float32 with compensation, and integers and bools exactly."""
+    return torch.cumsum(input, dim, dtype=dtype)
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.cumprod`. fp16 and bf16 accumulate in float32."""
+    return torch.cumprod(input, dim, dtype=dtype)
+
+
+def _arguments(input: Tensor, dim: int, *, dtype: Any = None) -> Staged:
+    int_dim = as_integer(dim)
+    if not isinstance(input, Tensor) or int_dim is None or dtype is torch.bool:
+        return IRREGULAR
+    if dtype is None:
+        dtype = input.dtype if input.is_floating_point() or input.is_complex() else torch.int64
+        if is_autocast(input) and not input.is_cpu:
+            dtype = torch.float32
+    return ((input,), (int_dim, dtype)) if isinstance(dtype, torch.dtype) else IRREGULAR
+
+
+def _describe(x: Tensor, dim: int, dtype: torch.dtype) -> Problem:
+    return row_problem({"x": x}, {"y": dtype}, dim)
+
+
+def _forward(scan: Callable[..., Tensor]) -> Stage:
+    return Stage(
+        schema="(Tensor input, int dim, ScalarType dtype) -> Tensor",
+        reference=lambda input, dim, dtype: scan(input, dim, dtype=dtype).contiguous(),
+        describe=_describe,
+    )
+
+
+def _as_dtype(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    return (gradient if dtype.is_complex else gradient.real).to(dtype)
+
+
+def _reversed_cumsum(upstream: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return _as_dtype(widened(upstream).flip(dim).cumsum(dim).flip(dim), dtype).contiguous()
+
+
+def _cumprod_gradients(
+    call: Any, _: Any, upstream: Tensor, input: Tensor, output: Tensor, dim: int
+) -> Tensors:
+    """PyTorch's composite, which handles zeros."""
+    return (
+        _as_dtype(
+            torch.ops.aten.cumprod_backward(upstream, input.to(output.dtype), dim, output), input.dtype
+        ),
+    )
+
+
+def _kernels(op: str, stages: Any) -> list[Kernel]:
+    return kernel_family(
+        op, stages=stages, dtypes=REAL_DTYPES, split=_SCHEDULES["split"], looped=_SCHEDULES["looped"]
+    )
+
+
+cumsum: Callable[..., Tensor] = define(
+    OpSpec(
+        name="cumsum",
+        reference=_cumsum,
+        arguments=_arguments,
+        forward=_forward(torch.cumsum),
+        backward=Backward(
+            schema="(Tensor upstream, int dim, ScalarType dtype) -> Tensor",
+            reference=_reversed_cumsum,
+            describe=_describe,
+            save=lambda tensors, options, *_: ((), (options[0], tensors[0].dtype)),
+        ),
+        kernels=_kernels("cumsum", "both"),
+        lowerings=[
+            Lowering(name="cumsum", call=lambda input, dim, dtype=None: cumsum(input, dim, dtype=dtype))
+        ],
+        samples=samples.CUMSUM,
+        error_samples=samples.ERRORS,
+        benchmarks=[
+            Benchmark(shape=SQUARE),
+            Benchmark(shape=SQUARE, dim=0),
+            Benchmark(shape=(2**20, 64)),
+            Benchmark(shape=(2**26,), dtype=torch.float32),
+        ],
+        traffic=lambda input, *_: (2 * input.nbytes,) * 2,
+        example=lambda tensor, dim: (tensor, dim),
+    )
+)
+cumprod: Callable[..., Tensor] = define(
+    OpSpec(
+        name="cumprod",
+        reference=_cumprod,
+        arguments=_arguments,
+        forward=_forward(torch.cumprod),
+        formula=Formula(
+            save=lambda tensors, options, outputs, _: ((*tensors, *outputs), options[:1]),
+            gradients=_cumprod_gradients,
+        ),
+        kernels=_kernels("cumprod", "forward"),
+        lowerings=[
+            Lowering(name="cumprod", call=lambda input, dim, dtype=None: cumprod(input, dim, dtype=dtype))
+        ],
+        samples=samples.CUMPROD,
+        error_samples=samples.ERRORS,
+        benchmarks=[Benchmark(shape=SQUARE)],
+        traffic=lambda input, *_: (2 * input.nbytes, 4 * input.nbytes),
+        example=lambda tensor, dim: (tensor, dim),
+    )
+)

@@ -1,0 +1,37 @@
+"""What the scans promise beyond their samples."""
+
+import pytest
+import torch
+
+import kernport
+from kernport import ops
+from kernport.testing import observe
+
+
+def test_small_terms_survive_a_large_carry(device):
+    """Each block of the tail adds less than half an ulp of the first term."""
+    x = torch.full((8 * 4096,), 2.0**-13, device=device)
+    x[0] = 2**24
+    with kernport.strict():
+        assert ops.cumsum(x, 0)[-1].item() == 2**24 + 4
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+def test_integers_are_exact_and_wrap_across_chunks(device, dtype):
+    x = torch.randint(-(2**62), 2**62, (2, 40_000), device=device)
+    with kernport.strict(), observe() as plans:
+        assert torch.equal(ops.cumsum(x, 1, dtype=dtype), x.cumsum(1, dtype=dtype))
+    assert [plan.kernel for plan in plans] == ["cumsum_split"]
+
+
+def test_input_is_cast_before_it_is_summed(device):
+    x = torch.tensor([0.75, 0.75, -1.5, 257.0], device=device)
+    with kernport.strict():
+        assert ops.cumsum(x, 0, dtype=torch.int32).tolist() == [0, 0, -1, 256]
+
+
+def test_infinity_reaches_later_chunks_and_no_earlier_element(device):
+    x = torch.ones(40_000, device=device)
+    x[5000], x[30_000] = torch.inf, -torch.inf
+    with kernport.strict():
+        torch.testing.assert_close(ops.cumsum(x, 0), x.cumsum(0), rtol=0, atol=0, equal_nan=True)
