@@ -37,7 +37,7 @@ def _load_terms(
 ) -> tl.tensor:
     """As in PyTorch, the input is cast to the result's dtype first. Padding is the identity."""
     terms = tl.load(pointers, mask, PRODUCT)
-    if terms.dtype.is_floating() and tl.float32 != TOTAL:
+    if tl.constexpr(terms.dtype.is_floating()) and tl.float32 != TOTAL:
         terms = terms.to(tl.int64)  # so that a narrow integer wraps
     return terms.to(TERM).to(TOTAL)
 
@@ -77,7 +77,7 @@ def _advance(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The next carry. Knuth's two-sum keeps what a float sum rounds away, so long rows stay accurate."""
     advanced = _combine(carry, total, PRODUCT)
-    if carry.dtype.is_floating() and not PRODUCT:
+    if PRODUCT == 0 and carry.dtype == tl.float32:
         added = advanced - carry
         error += finite_part((carry - (advanced - added)) + (total - added))
     return advanced, error
