@@ -57,8 +57,11 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_totals(terms: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    if PRODUCT:
+    if PRODUCT == 1 and terms.dtype == tl.float32:
         return tl.reduce(terms, 1, _multiply)[:, None]
+    elif PRODUCT:  # not every compiler has an integer product reduction
+        is_last = tl.arange(0, terms.shape[1])[None, :] == terms.shape[1] - 1
+        return tl.sum(tl.where(is_last, tl.cumprod(terms, 1), 0), 1)[:, None]
     else:
         return tl.sum(terms, 1)[:, None]
 
