@@ -33,6 +33,8 @@ class Signature:
     """The places of those that are written."""
     result_dtype: torch.dtype
     """A result is rounded to it, and only then cast to the dtype of its tensor."""
+    widens: bool
+    """If not, the formula gets and gives that dtype, and its bits stay as they are."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from kernport.kernels import tiles, walks
-from kernport.kernels.pointwise.casts import convert
 from kernport.kernels.sources import jit_source
 from kernport.records import dtype_name
 from kernport.records.pointwise import Operand, Signature
@@ -22,9 +21,10 @@ SLOTS = 16
 """The calls in one launch of a batch. Each has the formula inlined, so more would take long to compile."""
 
 _HELPERS = (
-    convert, tiles.count_turns, tiles.known_multiple, tiles.pick_tile, walks.load_operand, walks.store_tile,
-    walks.tail_columns, walks.tile_columns, walks.tile_rows,
+    tiles.count_turns, tiles.known_multiple, tiles.pick_tile, walks.load_operand, walks.store_tile,
+    walks.tail_columns, walks.tile_columns, walks.tile_rows, walks.widen,
 )  # fmt: skip
+_WIDE = torch.float32, torch.int32, torch.int64
 _ORIGIN = "tl.zeros([1, 1], tl.int32)"
 
 
@@ -129,26 +129,43 @@ def _elements(signature: Signature, operands: Sequence[Addressing]) -> list[str]
         for x in map(operands.__getitem__, read)
     ]
     results = [f"y{at}" for at in range(len(signature.results))]
+    computed = None if signature.widens else signature.result_dtype
     stores = [
         f"store_tile(t{place}_ptr + t{place}_offsets, "
-        f"{_converted(result, [signature.result_dtype, signature.dtypes[place]])}, row_mask, col_mask)"
+        f"{_cast(result, computed, signature.result_dtype, signature.dtypes[place])}, row_mask, col_mask)"
         for result, place in zip(results, signature.results, strict=True)
     ]
-    call = f"{', '.join(results)} = formula({', '.join(map(_argument, signature.operands))})"
+    call = f"{', '.join(results)} = formula({', '.join(_argument(signature, x) for x in signature.operands)})"
     return [*loads, "mask = row_mask & col_mask", call, *stores]
 
 
-def _argument(operand: Operand) -> str:
+def _argument(signature: Signature, operand: Operand) -> str:
     """Each has the tile's shape, so that a formula can carry any of them through a loop."""
     if operand.source == "constant":
         return str(operand.which)
-    values = {"tensor": f"t{operand.which}", "scalar": f"s{operand.which}", "position": "position_offsets"}
-    return f"tl.broadcast({_converted(values[operand.source], operand.casts)}, mask)[0]"
+    if operand.source == "tensor":
+        value, dtype = f"t{operand.which}", signature.dtypes[int(operand.which)]
+        value = f"({value} != 0)" if dtype == torch.bool else value  # some versions load a byte
+    else:
+        value, dtype = f"s{operand.which}" if operand.source == "scalar" else "position_offsets", None
+    return f"tl.broadcast({_cast(value, dtype, *operand.casts)}, mask)[0]"
 
 
-def _converted(value: str, dtypes: Iterable[torch.dtype]) -> str:
-    for dtype in dict.fromkeys(dtypes):
-        value = f"convert({value}, tl.{'int1' if dtype == torch.bool else dtype_name(dtype)})"
+def _cast(value: str, source: torch.dtype | None, *targets: torch.dtype) -> str:
+    """By way of a type that every device computes in, since not all have a cast between two narrow ones."""
+    for target in targets:
+        if target != source:
+            value = value if source in _WIDE else f"widen({value})"
+            if target == torch.bool:
+                value = f"({value} != 0)"
+            else:
+                through = (
+                    [] if target in _WIDE else [torch.float32 if target.is_floating_point else torch.int32]
+                )
+                value += "".join(
+                    f".to(tl.{dtype_name(each)})" for each in (*through, target) if each != source
+                )
+        source = target
     return value
 
 

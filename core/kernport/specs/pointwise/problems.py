@@ -159,6 +159,7 @@ def _planned(
         dtypes=tuple(tensor.dtype for tensor in (*call.tensors, *made)),
         results=call.outs or tuple(range(len(call.tensors), len(places))),
         result_dtype=result.layout.dtype,
+        widens=op.widens,
     )
     walk = walk_along(f"t{signature.results[0]}", shape, strides)
     return PointwiseCall(signature=signature, tensors=places, scalars=tuple(scalars), walk=walk)
