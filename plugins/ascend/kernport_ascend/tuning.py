@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from kernport import Config, Launch
 from kernport.tuning import fill_scratchpad, load_layers
 
@@ -18,6 +20,8 @@ _FLOATS_PER_BLOCK = ALIGNMENT_BYTES // 4
 _PLANNER_OVERHEAD = 1.5
 # Each per-row value, such as a max or a mask, takes a whole block. Stored statistics double their number.
 _BYTES_PER_ROW = 16 * ALIGNMENT_BYTES
+# A cast to 8 bits that wraps has no instruction, and its emulation takes this much for each element.
+_TRUNCATION_BYTES = 13 * ALIGNMENT_BYTES
 _L0C_BYTES = 128 * 1024
 
 
@@ -55,6 +59,8 @@ def buffer_bytes(launch: Launch, config: Config) -> int:
     footprint, (*outer, last) = launch.footprint(config), launch.tile(config)
     computed = _PLANNER_OVERHEAD * (footprint.held + footprint.temporary)
     moved = (config.num_stages or 1) * footprint.loaded
+    if launch.kernel.name.endswith("_pointwise") and {torch.int8, torch.uint8} & set(launch.dtypes):
+        computed += _TRUNCATION_BYTES * launch.tile_elements(config)
     has_statistics = "stats" in launch.tensors
     # Each run of a tile is padded to whole blocks, and along a stride each element is a run. In a square
     # tile, the planner takes the statistics' stride for the tile's.

@@ -1,4 +1,7 @@
-"""The formulas of arithmetic, rounding and clamping. They get float32, int32 or int64."""
+"""The formulas of arithmetic, rounding and clamping. They get float32, int32 or int64.
+
+Triton 3.2 tells functions apart by their bare names, so none has the name of one that it calls.
+"""
 
 import triton
 import triton.language as tl
@@ -33,7 +36,7 @@ def _signs_differ(rest: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def c_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if a.dtype.is_floating():
         return elementary.fmod(a, b)
     else:
@@ -42,14 +45,14 @@ def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    rest = fmod(a, b)
+    rest = c_remainder(a, b)
     return tl.where(_signs_differ(rest, b), rest + b, rest)
 
 
 @triton.jit
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """From the exact remainder, as in Python: the rounded quotient may be an integer that is too large."""
-    rest = fmod(a, b)
+    rest = c_remainder(a, b)
     if a.dtype.is_floating():
         quotient = elementary.rint((a - rest) / b) - _signs_differ(rest, b).to(a.dtype)
         return tl.where(
@@ -81,7 +84,8 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 def _integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """By squaring. A negative power truncates to 0, but of 1 and -1."""
     power, square, bits = tl.full(base.shape, 1, base.dtype), base, exponent
-    for _ in range(base.dtype.primitive_bitwidth - 1):
+    BITS: tl.constexpr = base.dtype.primitive_bitwidth
+    for _ in range(BITS - 1):
         power = tl.where((bits & 1) != 0, power * square, power)
         square, bits = square * square, bits >> 1
     return tl.where((exponent < 0) & (base != 1) & (base != -1), 0, power)
@@ -187,5 +191,5 @@ def round(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def trunc(x: tl.tensor) -> tl.tensor:
+def toward_zero(x: tl.tensor) -> tl.tensor:
     return elementary.trunc(x) if x.dtype.is_floating() else x

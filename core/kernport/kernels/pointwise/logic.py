@@ -54,7 +54,7 @@ def isinf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def signbit(x: tl.tensor) -> tl.tensor:
+def has_sign_bit(x: tl.tensor) -> tl.tensor:
     return elementary.signbit(x.to(tl.float32))
 
 
@@ -111,4 +111,5 @@ def bitwise_left_shift(x: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bitwise_right_shift(x: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return x >> tl.where(_shifts_out(count), count.dtype.primitive_bitwidth - 1, count)
+    BITS: tl.constexpr = count.dtype.primitive_bitwidth
+    return x >> tl.where(_shifts_out(count), BITS - 1, count)
