@@ -77,7 +77,9 @@ def _topk_arguments(
         return IRREGULAR
     if input.dtype == torch.bool or input.is_complex():
         return IRREGULAR
-    return Needless("an empty result needs no kernel") if count == 0 else (staged[0], (*staged[1], count))
+    if count == 0 and input.dim():
+        return Needless("an empty result needs no kernel")
+    return staged[0], (*staged[1], count)
 
 
 def _describe(input: Tensor, dim: int, descending: bool, k: int | None = None) -> Problem:
@@ -120,6 +122,13 @@ def _lowered_sort(input: Tensor, dim: int = -1, descending: bool = False, *, sta
     order = sorted(range(input.dim()), key=lambda at: -strides[at])
     results = sort(input.permute(order), order.index(dim), descending)
     return tuple(result.as_strided(input.shape, strides) for result in results)
+
+
+def _lowered_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, _: bool = True) -> Tensors:
+    shape = _result_shape(input, dim, k)
+    if 0 in shape:
+        return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
+    return tuple(topk(input, k, dim, largest))
 
 
 def _traffic(input: Tensor, dim: int, k: int) -> tuple[int, int]:
@@ -168,7 +177,7 @@ topk = define(
         kernels=kernel_family(
             "topk", stages="forward", dtypes=REAL_DTYPES, filtered=_FILTERED, merged=_MERGED
         ),
-        lowerings=[Lowering(name="topk", call=lambda *args, **kwargs: tuple(topk(*args, **kwargs)))],
+        lowerings=[Lowering(name="topk", call=_lowered_topk)],
         samples=samples.TOPK,
         error_samples=samples.TOPK_ERRORS,
         benchmarks=[
