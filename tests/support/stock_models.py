@@ -96,11 +96,12 @@ def train(name, device, optimizer, *, steps=3, autocast=False, checkpointing=Fal
         model.gradient_checkpointing_enable()
     elif checkpointing:
         forward = partial(checkpoint, model, use_reentrant=False)
-    for _ in range(steps):
+    for step in range(steps):
+        if step:
+            optimizer.step()
+            optimizer.zero_grad()
         with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=autocast):
             loss = forward(**inputs)["loss"]
         loss.backward()
         history.append([loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()])
-        optimizer.step()
-        optimizer.zero_grad()
     return torch.tensor(history)

@@ -33,7 +33,7 @@ _HOST_ARGUMENTS = {"batch_sizes", "lengths", "scalars"}
 
 def needs_of(calls: Mapping[Call, Tally], backend: str, known_device: str) -> list[Need]:
     device, needs = bare_device(known_device), dict[Any, Need]()
-    dry_run = Observation(load=lambda binding: lambda *tensors: None)
+    dry_run = Observation(is_dry=True)
     # The observation would not reach the backward's own thread.
     with (
         enable(),

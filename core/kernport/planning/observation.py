@@ -8,7 +8,6 @@ from typing import Any
 
 from kernport.backends.scope import Scope, scoped
 from kernport.launch.allocation import DeviceAllocator
-from kernport.launch.binding import Load
 from kernport.planning.plan import Plan
 
 
@@ -19,8 +18,8 @@ class Observation:
     """Makes the outputs and the scratch."""
     falls_back: bool = False
     """Whether a stage that no kernel takes gets the reference, even under `strict()`."""
-    load: Load | None = None
-    """Takes the simulator's place."""
+    is_dry: bool = False
+    """Whether simulated kernels are only planned. Their outputs stay unwritten, so no value is checked."""
 
 
 _observations: dict[int | None, Observation] = {}

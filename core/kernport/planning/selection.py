@@ -56,6 +56,8 @@ def select(
         return replace(plan, reason=_EMPTY)
     if isinstance(problem, str):
         return replace(plan, reason=problem)
+    if observation_of(scope).is_dry:
+        problem = replace(problem, verify=None)
     plan = replace(plan, problem=problem)
     backend = scope.backend_for(spec.name)
     if backend == REFERENCE:
@@ -87,12 +89,19 @@ def _preparer(ownership: Ownership, scope: Scope, device: torch.device, load: Lo
     observation = observation_of(scope)
     allocator = observation.allocator
     if ownership.simulated:
-        load, allocator = load or observation.load or _load_simulated, allocator or poisoning_allocator
+        load, allocator = (
+            load or (_load_dry if observation.is_dry else _load_simulated),
+            allocator or poisoning_allocator,
+        )
     else:
         runtime = ownership.runtime()
         load = load or partial(load_on_device, runtime, device.index or 0)
         allocator = allocator or runtime.allocator
     return partial(prepare, load=load, allocator=lambda layout: allocator(layout, device))
+
+
+def _load_dry(binding: Binding) -> Runner:
+    return lambda *tensors: None
 
 
 def _load_simulated(binding: Binding) -> Runner:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernport.integrations.bare.forms import Call
 from kernport.integrations.bare.overloads import find_overload
+from kernport.integrations.bare.recurrent import CELLS
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _METADATA_OPS = (
@@ -88,6 +89,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
 
 BASICS: dict[str, Call] = {
     **{name: partial(_on_metadata, name) for name in _METADATA_OPS},
+    **CELLS,
     "set_.source_Storage": _set_storage,
     "set_.source_Tensor": _set_tensor,
     "set_": lambda self: _set_tensor(self, self.new_empty(0)),
