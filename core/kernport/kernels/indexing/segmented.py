@@ -34,7 +34,7 @@ from kernport.kernels.walks import (
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
 from kernport.symbolic.numbers import guarded
 from kernport.tuning import ConfigKey
-from kernport.tuning.sizes import ceil_div, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _MIN_CHUNK = 32
 # Up to this many comparisons a core, ranking the keys takes less time than a sort's launches.
@@ -208,10 +208,10 @@ def _bind_sort(launch: Launch, config: Config, bind: Bind, keys: TensorInfo, ord
     n_keys, block = keys.span, config.meta["BLOCK"]
     if n_keys * n_keys > _RANKED_PAIRS * launch.profile.cores:
         return partial(torch.sort, stable=True)
-    block_n = min(block, 512)
-    rows = min(block_n, block // block_n * (4 if has_vector_loads(launch) else 1))
+    pairs = 4 * block if has_vector_loads(launch) else block  # threads hold only a count for each
+    rows = clamp_to_power_of_two(pairs // 512, 4, 32)
     grid, loop_args = limited_grid(launch, config, ceil_div(n_keys, rows))
-    tile = {"BLOCK_ROWS": rows, "BLOCK_N": block_n}
+    tile = {"BLOCK_ROWS": rows, "BLOCK_N": max(rows, pairs // rows)}
     rank = bind(rank_keys, grid, [keys, keys, order], **loop_args, **tile, n_keys=n_keys)
     allocate_keys, allocate_order = bind.allocator(keys), bind.allocator(order)
 
