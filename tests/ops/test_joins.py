@@ -28,9 +28,9 @@ def test_ragged_pieces_share_a_few_launches():
 
 def test_growing_cache_keeps_one_binary():
     def binary(length):
-        cache, token = (torch.empty(2, size, 8, 128, device="meta").transpose(1, 2) for size in (length, 1))
+        cache, token = torch.empty(2, 8, length, 128), torch.empty(2, 1, 8, 128).transpose(1, 2)
         with kernport.simulate("h100"):
-            plan = kernport.explain("cat", [cache.contiguous(), token], 2).forward
+            plan = kernport.explain("cat", [cache, token], 2).forward
         (binding,) = list_bindings(plan.launch, plan.config)
         varying = binding.function.do_not_specialize
         kinds = [

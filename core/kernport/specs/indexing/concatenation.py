@@ -1,6 +1,6 @@
 """cat and vstack."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -90,6 +90,17 @@ def _describe_cat(*arguments: Any) -> Problem | str:
     return concatenation_problem(tensors, regions, y, dim, order)
 
 
+def _lower_roll(input: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """PyTorch's decomposition would compute an index for each element of a dim, and gather."""
+    if len(shifts) != max(len(dims), 1) or not input.numel():
+        return NotImplemented
+    rolled = input if dims else input.reshape(-1)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        start = -shift % rolled.size(dim)
+        rolled = cat(rolled.split([start, rolled.size(dim) - start], dim)[::-1], dim)
+    return rolled if dims else rolled.view(input.shape)
+
+
 def _as_rows(shape: Sequence[int]) -> tuple[int, ...]:
     return (*[1] * (2 - len(shape)), *shape)
 
@@ -121,7 +132,7 @@ def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, b
     return _as_gradients(upstream.split([_as_rows(shape)[0] for shape, _ in pieces]), pieces)
 
 
-cat = define(
+cat: Callable[..., Tensor] = define(
     OpSpec(
         name="cat",
         reference=_cat,
@@ -133,7 +144,10 @@ cat = define(
         ),
         formula=Formula(save=_save_shapes, gradients=_cat_gradients),
         kernels=kernel_family("cat", stages="forward", dtypes=REAL_DTYPES, pieces=_SCHEDULE),
-        lowerings=[Lowering(name="cat", call=lambda tensors, dim=0: cat(tensors, dim))],
+        lowerings=[
+            Lowering(name="cat", call=lambda tensors, dim=0: cat(tensors, dim)),
+            Lowering(name="roll", call=_lower_roll),
+        ],
         samples=samples.CAT,
         error_samples=samples.CAT_ERRORS,
         benchmarks=[

@@ -164,7 +164,7 @@ def _folded(upstream: Tensor, pad: Sequence[int], mode: str) -> Tensor:
         before, after = max(before, 0), max(after, 0)
         length = upstream.shape[dim] - before - after
         head, body, tail = upstream.split([before, length, after], dim)
-        upstream = body.clone()
+        upstream = body.clone(memory_format=torch.contiguous_format)
         if mode == "reflect":
             edges = (1, head.flip(dim)), (length - 1 - after, tail.flip(dim))
         elif mode == "replicate":
@@ -173,7 +173,7 @@ def _folded(upstream: Tensor, pad: Sequence[int], mode: str) -> Tensor:
             edges = (length - before, head), (0, tail)
         for start, edge in edges:
             upstream.narrow(dim, start, edge.shape[dim]).add_(edge)
-    return upstream
+    return upstream.contiguous()
 
 
 def _input_gradient(run_pad: Any, upstream: Tensor, pad: Sequence[int], mode: str) -> Tensor:
