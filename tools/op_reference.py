@@ -1,6 +1,7 @@
 """The op reference, from the registry."""
 
 import inspect
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -18,21 +19,45 @@ A backend's own are in bold, and go first. `kernport ops` lists the same for the
 """
 
 
+_POINTWISE = """
+## Pointwise
+
+Each also takes `out=` and lists, as [pointwise.md](pointwise.md) describes, and has the kernel `pointwise`.
+Unless a comment says more, it is the function of that name in `torch` or `torch.nn.functional`, or ATen's op.
+"""
+
+
 def render() -> str:
-    ops = kernport.list_ops()
-    index = textwrap.fill(" ".join(f"[{op.name}](#{op.name})" for op in ops), 120, break_long_words=False)
-    return "\n".join([_INTRODUCTION, index, *(line for op in ops for line in _section(op)), ""])
+    pointwise = kernport.list_ops(family="pointwise")
+    ops = [op for op in kernport.list_ops() if op.family != "pointwise"]
+    links = [*(f"[{op.name}](#{op.name})" for op in ops), "and the [pointwise ops](#pointwise)"]
+    index = textwrap.fill(" ".join(links), 120, break_long_words=False)
+    sections = (line for op in ops for line in _section(op))
+    return "\n".join([_INTRODUCTION, index, *sections, _POINTWISE, *_pointwise(pointwise), ""])
+
+
+def _signature(op: kernport.OpInfo) -> str:
+    return textwrap.fill(op.signature, 110, subsequent_indent=" " * (len(op.name) + 1))
+
+
+def _pointwise(ops: Iterable[kernport.OpInfo]) -> Iterator[str]:
+    yield "```text"
+    for op in ops:
+        summary = " ".join((inspect.getdoc(op.spec.reference) or "").split())
+        is_usual = re.search(r"[Aa]s `torch\S+`\.$|^The gradient of", summary)
+        comment = "" if is_usual else textwrap.indent(f"\n{textwrap.fill(summary, 104)}", "    # ")
+        yield _signature(op) + comment
+    yield "```"
 
 
 def _section(op: kernport.OpInfo) -> Iterator[str]:
     spec = op.spec
-    signature = textwrap.fill(op.signature, 110, subsequent_indent=" " * (len(op.name) + 1))
     yield from (
         "",
         f"## {op.name}",
         "",
         "```text",
-        signature,
+        _signature(op),
         "```",
         "",
         inspect.getdoc(spec.reference) or "",

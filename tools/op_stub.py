@@ -30,11 +30,13 @@ def render() -> str:
 
 
 def _definitions() -> Iterator[tuple[str, str]]:
-    """Each module-level assignment to an op's name."""
+    """Each module-level assignment to an op's name, or decorated function of it."""
     ops = set(kernport.ops.__all__)
     for path in _FOLDER.rglob("*.py"):
         module = ".".join(["kernport.specs", *path.relative_to(_FOLDER).with_suffix("").parts])
         for statement in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(statement, ast.FunctionDef) and statement.decorator_list and statement.name in ops:
+                yield module, statement.name
             for target in statement.targets if isinstance(statement, ast.Assign) else ():
                 if isinstance(target, ast.Name) and target.id in ops:
                     yield module, target.id

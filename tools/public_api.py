@@ -97,7 +97,8 @@ def entries(text: str) -> list[str]:
 def op_signatures(op_reference: str) -> str:
     """The signatures on that page, as lines of this list."""
     blocks = re.findall(r"```text\n(.*?)```", op_reference, re.DOTALL)
-    return "".join(f"kernport.ops.{' '.join(block.split())}\n" for block in blocks)
+    signatures = [each for block in blocks for each in re.split(r"\n(?=\w)", re.sub(r" +#.*", "", block))]
+    return "".join(f"kernport.ops.{' '.join(each.split())}\n" for each in signatures)
 
 
 def _expanded(line: str) -> Iterator[str]:
@@ -215,7 +216,9 @@ def _op_lines(entries_of: Callable[[str], Iterable[_Entry]]) -> list[str]:
 
 
 def _stage_entries(op: str) -> Iterator[_Entry]:
-    spec = kernport.get_op(op).spec
+    if (info := kernport.get_op(op)).family == "pointwise":  # the engine's own format, of the same release
+        return
+    spec = info.spec
     for stage, suffix in (spec.forward, ""), (spec.backward, "_backward"):
         if stage:
             yield _Entry("stage ", op, suffix, stage.schema)

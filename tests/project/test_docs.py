@@ -57,3 +57,9 @@ def test_a_spec_and_a_kernel_add_an_op_to_every_backend_and_to_the_reference(tmp
     assert set(checked) == {"ascend", "cuda", "mlu", "rocm"}
     assert "## softsign" in (tmp_path / "docs/op-reference.md").read_text("utf-8")
     assert "softsign as softsign" in (tmp_path / "core/kernport/ops.pyi").read_text("utf-8")
+
+
+def test_pointwise_example_runs_kernels(tmp_path):
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pointwise.md").read_text("utf-8"), re.DOTALL)
+    (tmp_path / "example.py").write_text(f"{source}print(x.grad.isfinite().all().item())", "utf-8")
+    assert subprocess.check_output([sys.executable, tmp_path / "example.py"], text=True) == "True\n"
