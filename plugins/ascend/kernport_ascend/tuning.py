@@ -59,7 +59,8 @@ def buffer_bytes(launch: Launch, config: Config) -> int:
     footprint, (*outer, last) = launch.footprint(config), launch.tile(config)
     computed = _PLANNER_OVERHEAD * (footprint.held + footprint.temporary)
     moved = (config.num_stages or 1) * footprint.loaded
-    if launch.kernel.name.endswith("_pointwise") and {torch.int8, torch.uint8} & set(launch.dtypes):
+    casts_down = launch.kernel.name.endswith("_pointwise") or launch.kernel.op in ("cumprod", "cumsum")
+    if casts_down and {torch.int8, torch.uint8} & set(launch.dtypes):
         computed += _TRUNCATION_BYTES * launch.tile_elements(config)
     has_statistics = "stats" in launch.tensors
     # Each run of a tile is padded to whole blocks, and along a stride each element is a run. In a square

@@ -1,6 +1,6 @@
 """cat and vstack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -90,6 +90,10 @@ def _describe_cat(*arguments: Any) -> Problem | str:
     return concatenation_problem(tensors, regions, y, dim, order)
 
 
+def _lower_cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return cat(tensors, dim)
+
+
 def _lower_roll(input: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     """PyTorch's decomposition would compute an index for each element of a dim, and gather."""
     if len(shifts) != max(len(dims), 1) or not input.numel():
@@ -132,7 +136,7 @@ def _vstack_gradients(call: Any, _: Any, upstream: Tensor, *pieces: tuple[Any, b
     return _as_gradients(upstream.split([_as_rows(shape)[0] for shape, _ in pieces]), pieces)
 
 
-cat: Callable[..., Tensor] = define(
+cat = define(
     OpSpec(
         name="cat",
         reference=_cat,
@@ -145,7 +149,7 @@ cat: Callable[..., Tensor] = define(
         formula=Formula(save=_save_shapes, gradients=_cat_gradients),
         kernels=kernel_family("cat", stages="forward", dtypes=REAL_DTYPES, pieces=_SCHEDULE),
         lowerings=[
-            Lowering(name="cat", call=lambda tensors, dim=0: cat(tensors, dim)),
+            Lowering(name="cat", call=_lower_cat),
             Lowering(name="roll", call=_lower_roll),
         ],
         samples=samples.CAT,

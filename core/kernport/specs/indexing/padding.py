@@ -1,7 +1,7 @@
 """pad, in all of its modes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -189,6 +189,10 @@ def _gradients(call: Any, _: Any, upstream: Tensor, amounts: Sequence[int], mode
     return (_input_gradient(partial(call, pad), upstream, amounts, mode),)
 
 
+def _lower_constant(input: Tensor, amounts: Sequence[int], value: float = 0) -> Tensor:
+    return pad(input, amounts, value=value)
+
+
 def _edge_lowerings(mode: str, rank: int) -> list[Lowering]:
     name = f"{_ATEN_MODES[mode]}_pad{rank}d"
     return [
@@ -200,7 +204,7 @@ def _edge_lowerings(mode: str, rank: int) -> list[Lowering]:
     ]
 
 
-pad: Callable[..., Tensor] = define(
+pad = define(
     OpSpec(
         name="pad",
         reference=_pad,
@@ -215,9 +219,7 @@ pad: Callable[..., Tensor] = define(
             "pad", stages="forward", dtypes=REAL_DTYPES, gather="kernport.kernels.indexing.padding:Padding"
         ),
         lowerings=[
-            Lowering(
-                name="constant_pad_nd", call=lambda input, amounts, value=0: pad(input, amounts, value=value)
-            ),
+            Lowering(name="constant_pad_nd", call=_lower_constant),
             *(each for mode in _ATEN_MODES for rank in (1, 2, 3) for each in _edge_lowerings(mode, rank)),
         ],
         samples=samples.PAD,

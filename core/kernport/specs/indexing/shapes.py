@@ -1,7 +1,7 @@
 """select_scatter, flip, kron and conj_physical."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -171,6 +171,14 @@ def _select_scatter_gradients(call: Any, needs_grad: Any, upstream: Tensor, dim:
     return call(select_scatter, upstream, broadcast_zeros(upstream, dsrc.shape), dim, index), dsrc
 
 
+def _flip_gradients(call: Any, _: Any, upstream: Tensor, dims: Sequence[int]) -> Tensors:
+    return (call(flip, upstream, dims),)
+
+
+def _lower_flip(input: Tensor, dims: Sequence[int]) -> Tensor:
+    return flip(input, dims)
+
+
 def _kron_gradients(call: Any, needs_grad: Any, upstream: Tensor, *factors: Tensor) -> Tensors:
     pairs = _interleaved(factors[0].shape, factors[1].shape)
 
@@ -224,7 +232,7 @@ select_scatter = define(
         example=lambda tensor, dim: (tensor, another_like(tensor.select(dim, 0)), dim, 0),
     )
 )
-flip: Callable[..., Tensor] = define(
+flip = define(
     OpSpec(
         name="flip",
         reference=_flip,
@@ -234,12 +242,12 @@ flip: Callable[..., Tensor] = define(
         ),
         formula=Formula(
             save=lambda tensors, options, *_: ((), options),
-            gradients=lambda call, _, upstream, dims: (call(flip, upstream, dims),),
+            gradients=_flip_gradients,
         ),
         kernels=kernel_family(
             "flip", stages="forward", dtypes=REAL_DTYPES, pieces="kernport.kernels.indexing.copies:Pieces"
         ),
-        lowerings=[Lowering(name="flip", call=lambda input, dims: flip(input, dims))],
+        lowerings=[Lowering(name="flip", call=_lower_flip)],
         samples=samples.FLIP,
         error_samples=samples.FLIP_ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],

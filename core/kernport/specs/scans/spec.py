@@ -10,7 +10,6 @@ from kernport.records import (
     Backward,
     Benchmark,
     Formula,
-    Kernel,
     Lowering,
     OpSpec,
     Problem,
@@ -24,7 +23,10 @@ from kernport.specs.rows import row_problem
 from kernport.specs.scans import samples
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, SQUARE, Staged, as_integer
 
-_SCHEDULES = {name.lower(): f"kernport.kernels.scans.schedules:{name}" for name in ("Split", "Looped")}
+_SCHEDULES: dict[str, Any] = {
+    "split": "kernport.kernels.scans.schedules:Split",
+    "looped": "kernport.kernels.scans.schedules:Looped",
+}
 
 
 def _cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -79,13 +81,15 @@ def _cumprod_gradients(
     )
 
 
-def _kernels(op: str, stages: Any) -> list[Kernel]:
-    return kernel_family(
-        op, stages=stages, dtypes=REAL_DTYPES, split=_SCHEDULES["split"], looped=_SCHEDULES["looped"]
-    )
+def _lower_cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return cumsum(input, dim, dtype=dtype)
 
 
-cumsum: Callable[..., Tensor] = define(
+def _lower_cumprod(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return cumprod(input, dim, dtype=dtype)
+
+
+cumsum = define(
     OpSpec(
         name="cumsum",
         reference=_cumsum,
@@ -97,10 +101,11 @@ cumsum: Callable[..., Tensor] = define(
             describe=_describe,
             save=lambda tensors, options, *_: ((), (options[0], tensors[0].dtype)),
         ),
-        kernels=_kernels("cumsum", "both"),
-        lowerings=[
-            Lowering(name="cumsum", call=lambda input, dim, dtype=None: cumsum(input, dim, dtype=dtype))
+        kernels=[
+            *kernel_family("cumsum", stages="forward", dtypes=REAL_DTYPES, **_SCHEDULES),
+            *kernel_family("cumsum", stages="backward", **_SCHEDULES),
         ],
+        lowerings=[Lowering(name="cumsum", call=_lower_cumsum)],
         samples=samples.CUMSUM,
         error_samples=samples.ERRORS,
         benchmarks=[
@@ -113,7 +118,7 @@ cumsum: Callable[..., Tensor] = define(
         example=lambda tensor, dim: (tensor, dim),
     )
 )
-cumprod: Callable[..., Tensor] = define(
+cumprod = define(
     OpSpec(
         name="cumprod",
         reference=_cumprod,
@@ -123,10 +128,8 @@ cumprod: Callable[..., Tensor] = define(
             save=lambda tensors, options, outputs, _: ((*tensors, *outputs), options[:1]),
             gradients=_cumprod_gradients,
         ),
-        kernels=_kernels("cumprod", "forward"),
-        lowerings=[
-            Lowering(name="cumprod", call=lambda input, dim, dtype=None: cumprod(input, dim, dtype=dtype))
-        ],
+        kernels=kernel_family("cumprod", stages="forward", dtypes=REAL_DTYPES, **_SCHEDULES),
+        lowerings=[Lowering(name="cumprod", call=_lower_cumprod)],
         samples=samples.CUMPROD,
         error_samples=samples.ERRORS,
         benchmarks=[Benchmark(shape=SQUARE)],
