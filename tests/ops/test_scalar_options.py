@@ -63,14 +63,15 @@ def test_plain_tensor_is_read_anew_on_every_call(spec, name):
     for value in values:
         outcomes = []
         for function, scalar in (
-            (spec.reference, value),
+            # A random op's values are not PyTorch's.
+            (getattr(kernport.ops, spec.name) if spec.is_random else spec.reference, value),
             (getattr(kernport.ops, spec.name), option.fill_(value)),
         ):
             torch.manual_seed(0)
             try:
                 with kernport.simulate("mi300x"):
                     result = function(**small_call(spec, name) | {name: scalar})
-                outcomes.append(result.sort().values if spec.is_random else result)
+                outcomes.append(result)
             except (IndexError, RuntimeError, ValueError) as error:
                 outcomes.append(type(error))
         if isinstance(outcomes[0], type):
