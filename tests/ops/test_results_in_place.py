@@ -75,6 +75,7 @@ def tripling(function, position, in_place):
 
 
 def gradients(function, named, leaves):
+    torch.manual_seed(0)  # for dropout
     roots = [result for result in function(**named) if result.requires_grad]
     seeds = [tensor_maker(root.dtype, root.device)(*root.shape) for root in roots]
     return torch.autograd.grad(roots, list(leaves.values()), seeds) if roots else ()
