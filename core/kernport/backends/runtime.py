@@ -139,7 +139,10 @@ class Runtime:
         time_once = self._time_by_events if has_events else self._time_by_clock
         times = []
         for _ in range(repeats):
-            flush.zero_()
+            if self.has_operator_library:
+                flush.zero_()
+            else:  # a fill would be one of our kernels, and might be the one that is being tuned
+                flush[: len(flush) // 2].copy_(flush[len(flush) // 2 :])
             times.append(time_once(call))
         from statistics import median  # slow to import, and only timing needs it
 

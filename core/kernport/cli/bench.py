@@ -27,6 +27,7 @@ from kernport.cli.common import (
 from kernport.cli.workload import Dtype, Shapes, choose_work, timed_device, with_kernels
 from kernport.errors import unknown_name
 from kernport.records import Benchmark
+from kernport.testing.transfers import served
 
 
 def bench_command(
@@ -54,7 +55,7 @@ def bench_command(
     work = with_kernels(work, device)
     small = with_kernels(small, device, may_be_empty=True)
 
-    with redirect_stdout(sys.stderr):  # peers may print to stdout
+    with served(device), redirect_stdout(sys.stderr):  # peers may print to stdout
         bench = Bench(device, ownership.runtime(), chosen)
         report = Report(
             device=ownership.profile.name,

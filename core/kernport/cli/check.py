@@ -37,6 +37,9 @@ _NOTES = {
 def check_command(
     backend: BackendFilter = None,
     simulated: Simulated = None,
+    bare: Annotated[
+        bool, typer.Option("--bare", help="Simulate on a torch device that has no operator library.")
+    ] = False,
     op: OpFilter = None,
     dtype: Annotated[str | None, typer.Option(help="Only this dtype.")] = None,
     case: Annotated[str | None, typer.Option(metavar="NAME", help="Only the samples of this name.")] = None,
@@ -52,13 +55,15 @@ def check_command(
     """Compare backends' kernels with PyTorch. With no hardware, it simulates their known devices."""
     if compiled and (case or jobs):
         raise CommandError("--compile takes neither --case nor --jobs")
+    if compiled and bare:
+        raise CommandError("--compile runs nothing, so it takes no --bare")
     if find_spec("triton") is None:
         raise CommandError("no Triton is installed: install your vendor's, or Kernport's extra `simulate`")
     if backend == REFERENCE:
         raise CommandError("the reference is plain PyTorch, so it has no kernel to check")
     element = find_dtype(dtype) if dtype else None
     ops: Sequence[str | None] = [*dict.fromkeys(op)] if op else [None]
-    targets = find_targets(backend, simulated, hardware=not compiled)
+    targets = find_targets(backend, simulated, hardware=not compiled, bare=bare)
     broken = [info for info in list_backends() if info.status == "broken" and backend in (None, info.name)]
     if not targets and not broken:
         if simulated:

@@ -26,6 +26,7 @@ from kernport.planning.observation import observe
 from kernport.planning.plan import Plan
 from kernport.records import Benchmark, Config, OpSpec, dtype_name, split_keywords
 from kernport.specs.catalog import find_operator
+from kernport.testing.transfers import served
 from kernport.tuning.buckets import bucket_of
 from kernport.tuning.cache import cache_folder
 from kernport.tuning.tables import save_table
@@ -73,9 +74,12 @@ def tune_command(
 def _tune(spec: OpSpec[..., Any], benchmark: Benchmark, device: torch.device) -> list[Plan]:
     """The plans of the forward and the backward, or of the ops that a backward is made of."""
     try:
-        with scoped(autotune=True, simulate=None), observe() as plans:
+        # With no operator library, kernels make the inputs too, and those are not to be tuned.
+        with served(device), scoped(autotune=False, simulate=None):
             args, keywords = split_keywords(example_arguments(spec, benchmark, device))
-            forward_and_backward(partial(find_operator(spec.name).function, **keywords), args)()
+            step = forward_and_backward(partial(find_operator(spec.name).function, **keywords), args)
+            with scoped(autotune=True), observe() as plans:
+                step()
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{device} has too little memory for the shape {benchmark.shape}") from error
     return list(

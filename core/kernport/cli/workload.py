@@ -81,6 +81,8 @@ def timed_device() -> tuple[torch.device, Ownership]:
     ownership = find_ownership(device, Scope(), current_scope().backend)
     if ownership is None:
         raise CommandError(f"no working backend matches the device {device}, so there is no kernel to time")
+    if ownership.simulated:
+        raise CommandError(f"{device} is simulated, and the simulator's speed says nothing of a chip's")
     return device, ownership
 
 

@@ -148,6 +148,8 @@ def _planned(
         raise no_kernel_error(plan)
     else:
         run = partial(reference_call, stage, options)
+        if observation.run_reference:
+            run = partial(observation.run_reference, run)
     if scope.observer:
         run = recorded(scope, plan, run)
     return plan, Settled(run, has_kernel=plan.launch is not None)

@@ -84,6 +84,10 @@ def disable() -> None:
         _update_stack([])
 
 
+def is_enabled() -> bool:
+    return bool(_stack)
+
+
 def _op_names(names: Iterable[str] | str) -> frozenset[str]:
     return frozenset(find_operator(name).spec.name for name in ([names] if isinstance(names, str) else names))
 

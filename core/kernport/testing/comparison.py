@@ -14,6 +14,7 @@ from kernport.simulator.replay import replaying
 from kernport.specs.catalog import find_operator
 from kernport.specs.precision import without_tf32
 from kernport.testing.accuracy import find_inaccuracy
+from kernport.testing.transfers import HOST, Transfer, bare_device_among, run_on, served
 
 
 # A library may or may not round to TF32 where it is allowed to, so its error would be no yardstick.
@@ -25,6 +26,7 @@ def compare_with_pytorch(
     frozen: Collection[str] = (),
     *,
     bounds: Callable[..., Mapping[str, torch.Tensor]] | None = None,
+    device: torch.device | None = None,
 ) -> list[str]:
     """What is wrong with the op's results and gradients in the current scope, on a first and second call.
 
@@ -32,10 +34,17 @@ def compare_with_pytorch(
 
     `bounds` is for inputs whose terms cancel. From the upstream gradients and the arguments by name, it gives
     how far rounding can move each element of "output 0", "the gradient of input" and so on, in float64.
+
+    On a device with no operator library, only the op runs there, and PyTorch's results are the host's. `args`
+    may then be on that device, or on the host if `device` names it.
     """
     operator = find_operator(op)
     spec = operator.spec
     named = spec.by_name(args)
+    differentiate: Callable[..., Any] = _differentiate
+    if bare := bare_device_among((named, device)):
+        stays = set() if device else {id(x) for x in tree_leaves(named) if getattr(x, "is_cpu", False)}
+        named, differentiate = Transfer(bare, HOST)(named), partial(_differentiate_on, bare, stays)
     leaves = find_leaves(spec, named, frozen)
     reference, function = spec.reference, operator.function
     if spec.is_random:
@@ -55,7 +64,7 @@ def compare_with_pytorch(
     stretches = [_with_gaps(tensor) for tensor in given if not tensor.is_contiguous()]
     stretches_before = [stretch.clone() for stretch in stretches]
     with replaying():
-        actual, again = (evaluate(function, named, gradients) for _ in range(2))
+        actual, again = (evaluate(function, named, gradients, differentiate=differentiate) for _ in range(2))
     problems = []
     if not all(map(_same_values, given, before)):
         problems.append("an input or an upstream gradient was overwritten")
@@ -130,11 +139,11 @@ def _on_drawn_values(spec: OpSpec[..., Any], /, **named: Any) -> Any:
 
 def _evaluate(
     function: Callable[..., Any], named: Mapping[str, Any], upstream: Sequence[Any],
-    *, wanted: Sequence[str], updates: Sequence[str],
+    *, wanted: Sequence[str], updates: Sequence[str], differentiate: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """The results and the gradients, and what the call did to the tensors that it `updates`."""
     with _restoring({name: named[name] for name in updates}) as changes:
-        results = _differentiate(function, named, wanted, upstream)
+        results: dict[str, Any] = (differentiate or _differentiate)(function, named, wanted, upstream)
     return results | changes
 
 
@@ -167,6 +176,12 @@ def _differentiate(
         gradients = torch.autograd.grad(roots, list(leaves.values()), seeds)
         results |= dict(zip(map(_gradient_name, leaves), gradients, strict=True))
     return results
+
+
+def _differentiate_on(device: torch.device, stays: Collection[int], *call: Any) -> Any:
+    # On this thread, so that the scope holds for the ATen ops of the backward too.
+    with served(device), torch.autograd.set_multithreading_enabled(False):
+        return run_on(device, HOST, _differentiate, *call, stays=stays)
 
 
 def _gradient_name(argument: str) -> str:

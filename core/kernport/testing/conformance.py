@@ -5,10 +5,12 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
+from kernport.backends.device_runtime import has_operator_library
 from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
 from kernport.planning.candidates import on_trial
 from kernport.planning.observation import Observation, observing
@@ -19,6 +21,7 @@ from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.fences import Fences
 from kernport.testing.rules import Rules, broken_rules
 from kernport.testing.targets import Target
+from kernport.testing.transfers import HOST, Transfer, run_on, served
 from kernport.testing.variations import REFUSALS, Variations, choose_trials
 from kernport.tuning.tables import Table
 
@@ -38,6 +41,7 @@ class Case:
         """Repeats it. One that runs no kernel comes with its op's others, for alone it could not pass."""
         words = ["kernport", "check", "--backend", self.target.backend]
         words += ["--simulate", self.target.simulated] if self.target.simulated else []
+        words += ["--bare"] if self.target.is_simulated_bare else []
         words += ["--op", self.op, "--dtype", dtype_name(self.dtype)]
         runs_kernels = isinstance(self.sample, Sample | Variations)
         return shlex.join([*words, "--case", self.sample.name] if runs_kernels else words)
@@ -91,9 +95,10 @@ def run_case(case: Case) -> Outcome:
 
 
 def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None = None) -> Outcome:
-    fences = Fences()
+    fences, device = Fences(), case.target.device
+    on_host = None if has_operator_library(device) else partial(run_on, HOST, device)
     # A backend may have a kernel for only one of an op's stages.
-    observation = Observation(allocator=fences.allocator, falls_back=True)
+    observation = Observation(allocator=fences.allocator, falls_back=True, run_reference=on_host)
     with case.target.scope(), observing(observation) as plans, on_trial(table or {}):
         try:
             problems = _problems(case, fences)
@@ -143,11 +148,12 @@ def _as_problem(error: Exception) -> str:
 def _problems(case: Case, fences: Fences) -> list[str]:
     if not isinstance(case.sample, Sample | ErrorSample):
         return broken_rules(case.target, find_operator(case.op).spec, case.dtype)
-    make = tensor_maker(case.dtype, case.target.device)
+    device = case.target.device
+    make = tensor_maker(case.dtype, device if has_operator_library(device) else HOST)
     args = case.sample.arguments(lambda *shape: fences.around(make(*shape)))
     if isinstance(case.sample, ErrorSample):
-        return _compare_errors(case.op, args)
-    problems = compare_with_pytorch(case.op, args, case.sample.upstream, case.sample.frozen)
+        return _compare_errors(case.op, args, device)
+    problems = compare_with_pytorch(case.op, args, case.sample.upstream, case.sample.frozen, device=device)
     return problems if fences.are_intact() else [*problems, "a kernel wrote outside its tensors"]
 
 
@@ -178,12 +184,15 @@ def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:
     return lambda *shape: (2 * torch.randn(shape, generator=generator)).to(device, dtype)
 
 
-def _compare_errors(op: str, args: Sequence[Any]) -> list[str]:
+def _compare_errors(op: str, args: Sequence[Any], device: torch.device) -> list[str]:
     operator = find_operator(op)
+    named = operator.spec.by_name(args)
+    on_device = named if has_operator_library(device) else Transfer(HOST, device)(named)
     raised: list[Exception | None] = []
-    for function in operator.spec.reference, operator.function:
+    for function, arguments in (operator.spec.reference, named), (operator.function, on_device):
         try:
-            function(**operator.spec.by_name(args))
+            with served(device):
+                function(**arguments)
             raised.append(None)
         except Exception as error:
             raised.append(error)

@@ -17,7 +17,8 @@ class Fences:
 
     def allocate(self, layout: TensorInfo, device: torch.device | str) -> torch.Tensor:
         size = 2 * _MARGIN_BYTES + layout.span * layout.dtype.itemsize
-        self._buffers.append(torch.full((size,), _POISON, dtype=torch.uint8, device=device))
+        poison = torch.full((size,), _POISON, dtype=torch.uint8, device="cpu")  # the device may have no fill
+        self._buffers.append(poison.to(device))
         start = _MARGIN_BYTES // layout.dtype.itemsize
         return self._buffers[-1].view(layout.dtype).as_strided(layout.shape, layout.strides, start).detach()
 
@@ -31,4 +32,4 @@ class Fences:
         margins = [
             end for buffer in self._buffers for end in (buffer[:_MARGIN_BYTES], buffer[-_MARGIN_BYTES:])
         ]
-        return not margins or int(torch.cat(margins).min()) == _POISON
+        return not margins or int(torch.cat([margin.cpu() for margin in margins]).min()) == _POISON

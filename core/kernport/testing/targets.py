@@ -15,6 +15,7 @@ from kernport.backends.ownership import Ownership, find_ownership
 from kernport.backends.scope import current_scope, scoped, simulate, strict
 from kernport.records import Kernel
 from kernport.registry import BackendInfo, list_backends, use_backend
+from kernport.testing.bare import bare_device
 
 # On such a chip the samples have many rows and overflow the cache, so they reach the large tensors' kernels.
 SMALL_CHIP: Mapping[str, Any] = {"cores": 4, "cache_bytes": 0}
@@ -23,21 +24,30 @@ _TUNING_HOOKS = ("kernport_prune_configs", "kernport_num_warps")
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """On `device`, or on the CPU as the known device `simulated`."""
+    """On `device`. If that is the CPU or a `bare_device`, it stands for the known device `simulated`."""
 
     backend: str
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     simulated: str | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_simulated_bare(self) -> bool:
+        return bool(self.simulated) and self.device.type != "cpu"
+
     def __str__(self) -> str:
-        where = f"{self.simulated} (simulated)" if self.simulated else self.device
+        how = "simulated, with no operator library" if self.is_simulated_bare else "simulated"
+        where = f"{self.simulated} ({how})" if self.simulated else self.device
         limits = ", ".join(f"{name}={value}" for name, value in self.limits.items())
         return f"{self.backend} on {where}" + (f", planned as if {limits}" if limits else "")
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with simulate(self.simulated), scoped(limits=self.limits), use_backend(self.backend), strict():
+        on_cpu = self.simulated
+        if self.simulated and self.is_simulated_bare:
+            bare_device(self.simulated)  # all of them are one torch device, which takes this profile
+            on_cpu = None
+        with simulate(on_cpu), scoped(limits=self.limits), use_backend(self.backend), strict():
             yield
 
     def ownership(self) -> Ownership | None:
@@ -78,13 +88,14 @@ class Target:
 
 
 def find_targets(
-    backend: str | None = None, simulated: str | None = None, *, hardware: bool = True
+    backend: str | None = None, simulated: str | None = None, *, hardware: bool = True, bare: bool = False
 ) -> list[Target]:
     """Each backend on its first device here, or else on its known ones; then the first as a small chip.
 
-    A plugin that only adds ops is checked on one device of every other backend.
+    A plugin that only adds ops is checked on one device of every other backend. With `bare`, known devices
+    are simulated on a `bare_device`.
     """
-    hardware = hardware and not simulated
+    hardware = hardware and not (simulated or bare)
     if hardware:
         discovery.import_torch_packages()
     infos = list_backends()
@@ -102,13 +113,16 @@ def find_targets(
             hosts = [place for other in infos for place in _places(other, simulated, hardware)[:1]]
             own = [replace(host, backend=backend) for host in hosts]
             own = [target for position, target in enumerate(own) if target not in own[:position]]
+        if bare:
+            own = [replace(target, device=bare_device(str(target.simulated))) for target in own]
         targets += [*own, *as_small_chip(own)]
     return targets
 
 
 def _places(info: BackendInfo, simulated: str | None, hardware: bool) -> list[Target]:
     if info.devices and hardware:
-        return [Target(backend=info.name, device=torch.device(info.devices[0]))]
+        device = torch.device(info.devices[0])
+        return [Target(backend=info.name, device=device, simulated=discovery.bare_devices.get(device.type))]
     return [
         Target(backend=info.name, simulated=name) for name in info.known_devices if simulated in (None, name)
     ]
