@@ -3,10 +3,13 @@
 import re
 import shutil
 import warnings
+from contextlib import suppress
+from keyword import iskeyword
 from pathlib import Path
 from string import Template
 from typing import Annotated
 
+import torch
 import typer
 
 from kernport import API_VERSION, __version__
@@ -22,7 +25,7 @@ _MAX_LENGTH = 32
 def new_backend_command(
     name: Annotated[str, typer.Argument(help="The backend's name, such as acme.")], as_json: AsJson = False
 ) -> None:
-    """Write ./kernport-NAME, a plugin that runs every op on an example device."""
+    """Write ./kernport-NAME, a plugin that runs every op on a device with no operator library."""
     _check_name(name)
     folder = Path(f"kernport-{name}")
     if folder.is_symlink() or folder.exists():
@@ -62,16 +65,31 @@ def _package(name: str) -> str:
     return f"kernport_{name.replace('-', '_')}"
 
 
+def _device_type(name: str) -> str:
+    """Torch takes only letters and underscores, and no name that it uses itself."""
+    letters = "_".join(re.findall("[a-z]+", name))
+    with suppress(RuntimeError):
+        if torch.device(letters).type != torch._C._get_privateuse1_backend_name():
+            return f"{letters}_chip"
+        return letters  # the vendor's torch has registered it already
+    return f"{letters}_chip" if hasattr(torch, letters) or iskeyword(letters) else letters
+
+
 def _render(name: str) -> dict[str, str]:
     """Each file's text, by its path in the new folder."""
     values = {
         "name": name,
         "package": _package(name),
         "device": f"{name}-example",
+        "device_type": _device_type(name),
         "version": __version__,
         "api_version": API_VERSION,
     }
-    renamed = {"package": _package(name), "table.yaml": f"{name}.yaml"}
+    renamed = {
+        "package": _package(name),
+        "table.yaml": f"{name}.yaml",
+        "torch.py": f"torch_{_device_type(name)}.py",
+    }
     files = {}
     for source in _TEMPLATE.rglob("*.in"):
         parts = source.relative_to(_TEMPLATE).with_suffix("").parts

@@ -1,5 +1,6 @@
 """A torch device with no operator library. It has only the ATen kernels that a new chip starts with."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernport.backends import caches, discovery
+from kernport.backends.ownership import Ownership
 from kernport.errors import KernportError
 from kernport.launch.allocation import poison_for
 from kernport.records import TensorInfo
@@ -39,7 +41,14 @@ def bare_device(name: str, *, device_type: str | None = None) -> torch.device:
     for the rest of the process, as `device_type` or else "bare", so a later call changes only the profile.
     """
     with caches.lock:
-        discovery.find_known_device(name)
+        owner, profile = discovery.find_known_device(name)
+        if device_type == profile.device_type:  # it stands in for that very chip, so the two must agree
+            runtime = Ownership.of(owner, profile, simulated=False).runtime()
+            if runtime.has_operator_library:
+                raise KernportError(
+                    f"the backend {owner.name} says that {device_type!r} has an operator library; "
+                    "if it has none, give it a Runtime with has_operator_library = False"
+                )
         if not _libraries:
             register_device_type(device_type or "bare", DeviceModule())
             _register_kernels()
@@ -109,5 +118,5 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
             f"a bare device copies only contiguous bytes of one dtype, not {first} to {second}; "
             "kernport.enable() serves other copies"
         )
-    on_host(target).copy_(on_host(source))
+    ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
     return target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -11,7 +11,15 @@ from typing import Any, Literal
 import torch
 
 from kernport.backends.device_runtime import has_operator_library
-from kernport.errors import BrokenBackendError, KernportError, NoKernelError, summarize
+from kernport.dispatch.interception import wants_gradient
+from kernport.errors import (
+    BrokenBackendError,
+    KernelError,
+    KernportError,
+    MissingOpError,
+    NoKernelError,
+    summarize,
+)
 from kernport.planning.candidates import on_trial
 from kernport.planning.observation import Observation, observing
 from kernport.planning.plan import Plan
@@ -96,13 +104,13 @@ def run_case(case: Case) -> Outcome:
 
 def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None = None) -> Outcome:
     fences, device = Fences(), case.target.device
-    on_host = None if has_operator_library(device) else partial(run_on, HOST, device)
+    on_host = None if has_operator_library(device) else partial(_reference_on_host, device)
     # A backend may have a kernel for only one of an op's stages.
     observation = Observation(allocator=fences.allocator, falls_back=True, run_reference=on_host)
     with case.target.scope(), observing(observation) as plans, on_trial(table or {}):
         try:
             problems = _problems(case, fences)
-        except NoKernelError as error:
+        except (NoKernelError, MissingOpError) as error:
             return Outcome(case=case, status="skipped", problems=[str(error)])
         except Exception as error:
             is_refused = table and isinstance(error, REFUSALS)
@@ -117,6 +125,13 @@ def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None =
     if problems or kernels or not needed_one or not isinstance(case.sample, Sample):
         return outcome
     return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])
+
+
+def _reference_on_host(device: torch.device, reference: Callable[..., Any], *tensors: Any) -> Any:
+    """So that a backend's first kernel can be checked before it has those that a reference would need."""
+    if wants_gradient(*tensors):  # PyTorch is to differentiate it
+        return reference(*tensors)
+    return run_on(HOST, device, reference, *tensors)
 
 
 def _run_variations(case: Case, claimed: Collection[tuple[str, str]]) -> Outcome:
@@ -197,6 +212,9 @@ def _compare_errors(op: str, args: Sequence[Any], device: torch.device) -> list[
         except Exception as error:
             raised.append(error)
     if raised[0] is not None and type(raised[0]) is type(raised[1]):
+        return []
+    # PyTorch's own checks are in its operator library. Without one, any refusal but a kernel's fault will do.
+    if all(raised) and not (has_operator_library(device) or isinstance(raised[1], KernelError)):
         return []
     theirs, ours = (summarize(error) if error else "nothing" for error in raised)
     return [f"it raises {ours}, and PyTorch raises {theirs}"]

@@ -51,6 +51,8 @@ class Transfer:
             or id(value) in self._stays
         ):
             return value
+        if value.layout != torch.strided or value.is_nested:  # no such tensor exists on the device
+            return value
         if id(value) not in self._tensors:
             self._tensors[id(value)] = _Pair(value, self._copy_of(value))
         return self._tensors[id(value)].copy
