@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,15 +24,27 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("name", ["acme", "my-chip_2", "cpu"])
-def test_package_has_every_op_in_under_60_lines_and_claims_no_real_device(run, install, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "device_type"),
+    [("acme", "acme"), ("my-chip_2", "my_chip"), ("cpu", "cpu_chip"), ("nn", "nn_chip")],
+)
+def test_package_has_every_op_in_under_80_lines_and_claims_only_its_own_device(
+    run, install, monkeypatch, name, device_type
+):
     code, out, _ = run(f"new-backend {name} --json")
     package = f"kernport_{name.replace('-', '_')}"
     assert (code, f"{package}/tables/{name}.yaml" in json.loads(out)["files"]) == (0, True)
-    assert len(Path(f"kernport-{name}/{package}/__init__.py").read_text().splitlines()) < 60
+    assert len(Path(f"kernport-{name}/{package}/__init__.py").read_text().splitlines()) < 80
     monkeypatch.syspath_prepend(Path(f"kernport-{name}").absolute())
     install(name, f"from {package} import *", backend=False)
 
+    plugin = importlib.import_module(package)
+    profile = plugin.kernport_match_device(SimpleNamespace(type=device_type))
+    assert (profile.device_type, plugin.kernport_runtime(profile).has_operator_library) == (
+        device_type,
+        False,
+    )
+    assert Path(f"kernport-{name}/stand_in/{plugin.kernport_backend().torch_package}.py").exists()
     (info,) = (info for info in kernport.list_backends() if info.name == name)
     assert (info.status, info.known_devices) == ("no-device", (f"{name}-example",))
     assert [op.name for op in kernport.list_ops(name)] == kernport.ops.__all__

@@ -121,7 +121,8 @@ def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None =
     outcome = Outcome(
         case=case, status="failed" if problems else "passed", problems=problems, kernels=kernels
     )
-    needed_one = [plan for plan in plans if not isinstance(plan.reason, Needless)]
+    own = [plan for plan in plans if plan.op == case.op] or plans  # the others may be fills and copies
+    needed_one = [plan for plan in own if not isinstance(plan.reason, Needless)]
     if problems or kernels or not needed_one or not isinstance(case.sample, Sample):
         return outcome
     return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])
