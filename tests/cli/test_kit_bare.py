@@ -28,7 +28,7 @@ HARDWARE = (
 
 
 @pytest.fixture
-def _as_hardware(monkeypatch):
+def _as_hardware(bare, monkeypatch):
     """Kernport no longer knows that the device is simulated, so a plugin must match it."""
     monkeypatch.delitem(discovery.bare_devices, "bare")
     monkeypatch.setattr(selection, "load_on_device", lambda _, index, binding: load_in_interpreter(binding))
