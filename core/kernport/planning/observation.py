@@ -20,8 +20,6 @@ class Observation:
     """Whether a stage that no kernel takes gets the reference, even under `strict()`."""
     is_dry: bool = False
     """Whether simulated kernels are only planned. Their outputs stay unwritten, so no value is checked."""
-    load: Load | None = None
-    """Takes the simulator's place."""
     run_reference: Callable[..., Any] | None = None
     """Gets such a stage's reference and its tensors, and may run it elsewhere."""
 
