@@ -11,8 +11,11 @@ from fakes import KNOWS_A_CHIP, PORTABLE, hook, only
 from kernport.backends import caches, discovery
 from kernport.bench import measurement
 from kernport.planning import selection
+from kernport.records import ErrorSample, Sample
 from kernport.simulator.interpreter import load_in_interpreter
 from kernport.testing import bare_device, compare_with_pytorch, observe
+from kernport.testing.conformance import cases, run_case
+from kernport.testing.targets import find_targets
 from kernport.testing.transfers import HOST, Transfer
 
 pytestmark = pytest.mark.usefixtures("bare")
@@ -127,3 +130,25 @@ def test_processes_give_the_same_report_as_one(install, run):
     alone, together = (json.loads(run(f"{SOFTMAX} --bare --jobs {n} --json")[1]) for n in (1, 2))
     assert together == alone
     assert (alone["ok"], alone["targets"][0]["kernels"]) == (False, ["own"])
+
+
+def is_small(sample):
+    sizes = []
+    sample.arguments(lambda *shape: sizes.append(torch.Size(shape).numel()) or torch.ones(shape))
+    return sum(sizes) <= 3000
+
+
+@pytest.mark.slow
+def test_every_ops_small_samples_pass_with_nothing_missing():
+    target, dtypes = find_targets("mlu", "mlu590", bare=True)[0], {}
+    chosen = [
+        case
+        for case in cases(target)
+        if dtypes.setdefault(case.op, case.dtype) == case.dtype
+        and isinstance(case.sample, Sample | ErrorSample)
+        and is_small(case.sample)
+    ]
+    with kernport.enable():
+        outcomes = list(map(run_case, chosen))
+    assert [(str(each.case), each.problems) for each in outcomes if each.status != "passed"] == []
+    assert len({each.case.op for each in outcomes if each.kernels}) > 150
