@@ -36,6 +36,14 @@ def _loops(h_steps: int, w_steps: int, most: int) -> dict[str, int]:
     return {"H_UNROLL": h_unroll, "W_UNROLL": w_unroll, **trips}
 
 
+def _footprint(launch: Launch, config: Config) -> Footprint:
+    """A scratchpad keeps a gather's offsets as tiles, and pads each element of a strided load to a block."""
+    elements = config.meta["BLOCK"]
+    return launch.memory_model.footprint(
+        held=8 * elements, live=4 * elements, intermediates=160 * elements, loaded=8 * elements
+    )
+
+
 class Gathered(Resampling):
     """One thread per cell of results. Where cells overlap, the second read comes from the cache.
 
@@ -69,6 +77,9 @@ class Gathered(Resampling):
         by_planes = not gather.channels_last and math.prod(gather.shape[:2]) >= _MIN_PLANES
         cells, splits = max(1, meta["BLOCK"] // math.prod(cell)), (2,) if by_planes else (3, 2)
         return [choose_tiling(launch, gather, cells, 1, meta["LANES"], splits=splits)]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        return _footprint(launch, config)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         pool, backward, (h_cell, w_cell) = Pool.of(launch), launch.kernel.backward, _cell(launch, config)
@@ -120,8 +131,6 @@ class Reduced(Schedule):
     )
 
     def cannot(self, launch: Launch) -> str | None:
-        if not has_vector_loads(launch):
-            return "it needs threads that mask their own loads"
         pool = Pool.of(launch)
         if pool.needs_int64 and not launch.needs_int64:
             return "the bounds of its windows need more bits than its offsets"
@@ -132,7 +141,7 @@ class Reduced(Schedule):
 
     def configs(self, launch: Launch) -> list[Config]:
         pool = Pool.of(launch)
-        taps, (c_run, w_run) = pool.rows.taps() * pool.cols.taps(), _runs(pool)
+        taps, (c_run, w_run) = pool.rows.taps() * pool.cols.taps(), _runs(launch, pool)
         block = 128 * max(4, c_run, w_run)
         # Each lane should have several taps, to repay the reduction across lanes.
         lanes = 2 if c_run > 1 else clamp_to_power_of_two(taps // 6, max(4, w_run), 32 * w_run)
@@ -140,8 +149,8 @@ class Reduced(Schedule):
             2 * lanes <= min(block // c_run, taps // 4) and pool.n_results * lanes < 8 * launch.cores * block
         ):
             lanes *= 2
-        meta = {"BLOCK": block, "BLOCK_TAPS": lanes, "LOADS": 8, "PARTS_PER_CORE": 8, "PROGRAMS_PER_CORE": 0}
-        return [Config(meta=meta, num_warps=4)]
+        meta = {"BLOCK": block, "BLOCK_TAPS": lanes, "LOADS": 8 if has_vector_loads(launch) else 1}
+        return [Config(meta={**meta, "PARTS_PER_CORE": 8, "PROGRAMS_PER_CORE": 0}, num_warps=4)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK": 4096}
@@ -150,10 +159,7 @@ class Reduced(Schedule):
         return (config.meta["BLOCK"],)
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
-        elements = config.meta["BLOCK"]
-        return launch.memory_model.footprint(
-            held=8 * elements, live=12 * elements, intermediates=48 * elements, loaded=4 * elements
-        )
+        return _footprint(launch, config)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         chain, pool = Chain(launch, config, bind), Pool.of(launch)
@@ -196,8 +202,10 @@ def _in_strips(launch: Launch, config: Config, pool: Pool) -> tuple[Pool, Pool] 
     return replace(first, result=sums), replace(pool, source=sums, rows=rows, cols=cols)
 
 
-def _runs(pool: Pool) -> tuple[int, int]:
+def _runs(launch: Launch, pool: Pool) -> tuple[int, int]:
     """How many channels, or else how many taps, one load can move."""
+    if not has_vector_loads(launch):
+        return 1, 1
     gather, cols, (*strides, w_stride) = pool.gather, pool.cols, pool.source.strides
     if gather.run > 1 or w_stride != 1 or cols.dilation > 1 or not (cols.extent and cols.stride):
         return gather.run, 1
@@ -206,7 +214,7 @@ def _runs(pool: Pool) -> tuple[int, int]:
 
 
 def _add_reduction(chain: Chain, pool: Pool, tensors: list[str | None]) -> None:
-    (outputs, block_h, block_w), (c_run, w_run) = _tile(chain.config, pool), _runs(pool)
+    (outputs, block_h, block_w), (c_run, w_run) = _tile(chain.config, pool), _runs(chain.launch, pool)
     gather = pool.gather.coalesced()
     sizes = dict(zip(SIZES[2:], (*gather.shape[1:], *gather.strides), strict=True))
     steps = ceil_div(pool.rows.taps(), block_h), ceil_div(pool.cols.taps(), block_w)
