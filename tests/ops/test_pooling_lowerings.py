@@ -50,7 +50,7 @@ def assert_as_on_the_cpu(function, x, device):
 @pytest.mark.parametrize("name", CALLS)
 def test_forward_and_backward_run_on_the_pooling_kernels(served, name):
     shape, function = CALLS[name]
-    with observe() as plans:
+    with observe() as plans, torch.autograd.set_multithreading_enabled(False):  # to observe the backward
         assert_as_on_the_cpu(function, torch.randn(shape), served)
     assert {plan.backward for plan in plans if plan.kernel and "pool2d" in plan.op} == {False, True}
 
