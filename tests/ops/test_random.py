@@ -147,6 +147,8 @@ def test_integers_are_the_exact_product_of_the_range_and_a_long_fraction(size):
 def test_integers_keep_their_bounds_in_a_dtype_that_rounds_them(device):
     values = ops.random(torch.empty(1024, dtype=torch.bfloat16, device=device), 513, 524)
     assert values.unique().tolist() == [516, 520]
+    with pytest.raises(RuntimeError, match="a range that holds a value"):
+        ops.random(values, 513, 516)
 
 
 def test_bernoulli_succeeds_at_each_elements_rate_and_is_certain_at_0_and_1(device):

@@ -16,15 +16,28 @@ BAD_PROBABILITY = "bernoulli expects every probability to be in [0, 1]"
 
 @lifted
 def _representable(dtype: torch.dtype, low: float, high: float) -> tuple[float, float]:
-    """The dtype's least and greatest values in [low, high). If it has none there, both are `low`."""
+    """The dtype's least and greatest values in [low, high). If it has none there, they are crossed."""
     info = torch.finfo(dtype)
 
     def rounded(value: float, to_integer: Callable[[float], int]) -> float:
         spacing = max(math.ldexp(0.5, math.frexp(value)[1]), info.tiny) * info.eps
         return to_integer(value / spacing) * spacing
 
-    least, most = rounded(low, math.ceil), rounded(math.nextafter(high, -math.inf), math.floor)
-    return (least, most) if least <= most else (1.0 * low, 1.0 * low)
+    return rounded(low, math.ceil), rounded(math.nextafter(high, -math.inf), math.floor)
+
+
+def _uniform_bounds(dtype: torch.dtype, low: float, high: float) -> tuple[float, float]:
+    least, most = _representable(dtype, low, high)
+    return (least, most) if least <= most else (low, low)
+
+
+def _integer_bounds(dtype: torch.dtype, low: int, last: int) -> tuple[float, float]:
+    least, most = _representable(dtype, low, last + 1)
+    if least > most:
+        raise RuntimeError(
+            f"random expects a range that holds a value of {dtype}, but got [{low}, {last + 1})"
+        )
+    return least, most
 
 
 def _least_exponential(dtype: torch.dtype, lambd: float) -> float:
@@ -39,7 +52,7 @@ def last_success(p: float) -> int:
 
 def uniform_values(input: Tensor, seed: Tensor, low: float, high: float) -> Tensor:
     fractions = (philox.random_words(seed, input.numel()) >> 8).float() * 2.0**-24
-    return (low + fractions * (high - low)).clamp(*_representable(input.dtype, low, high))
+    return (low + fractions * (high - low)).clamp(*_uniform_bounds(input.dtype, low, high))
 
 
 def normal_values(input: Tensor, seed: Tensor, mean: float, std: float) -> Tensor:
@@ -66,11 +79,11 @@ def random_values(input: Tensor, seed: Tensor, low: int, last: int) -> Tensor:
         offsets = philox.scaled_down(offsets, words, size >> 32, size & philox.WORD)
     if not input.is_floating_point():
         return low + offsets
-    return (low + offsets).float().clamp(*_representable(input.dtype, low, last + 1))
+    return (low + offsets).float().clamp(*_integer_bounds(input.dtype, low, last))
 
 
 def uniform_scalars(dtype: torch.dtype, low: float, high: float) -> dict[str, Any]:
-    least, most = _representable(dtype, low, high)
+    least, most = _uniform_bounds(dtype, low, high)
     return {"shift": low, "scale": high - low, "least": least, "most": most}
 
 
@@ -88,6 +101,6 @@ def bernoulli_scalars(dtype: torch.dtype, p: float) -> dict[str, Any]:
 
 def random_scalars(dtype: torch.dtype, low: int, last: int) -> dict[str, Any]:
     size = last - low + 1
-    least, most = _representable(dtype, low, last + 1) if dtype.is_floating_point else (None, None)
+    least, most = _integer_bounds(dtype, low, last) if dtype.is_floating_point else (None, None)
     halves = {"size_high": size >> 32 if size > philox.WORD else None, "size_low": size & philox.WORD}
     return {"shift": low, "least": least, "most": most, **halves}
