@@ -42,6 +42,7 @@ CONTINUOUS = {
     "normal of means": lambda x: normal_cdf(torch.normal(x, 2.0).cpu() / 2 - 0.5),
     "normal of stds": lambda x: normal_cdf(torch.normal(1.0, 2 * x).cpu() / 2 - 0.5),
     "normal of both": lambda x: normal_cdf(torch.normal(x[:1], 2 * x, out=x.new_empty(0)).cpu() / 2 - 0.5),
+    "rand under vmap": lambda x: torch.vmap(torch.rand_like, randomness="different")(x.view(-1, 2)),
     "exponential_": lambda x: exponential_cdf(3 * x.exponential_(3).cpu()),
 }
 DISCRETE = {
@@ -54,7 +55,7 @@ DISCRETE = {
     "bernoulli_ of a host tensor": (lambda x: x.bernoulli_(torch.tensor(0.25, dtype=torch.float64)), [3, 1]),
     "dropout": (lambda x: F.dropout(x, 0.75), [3, 0, 0, 0, 1]),
     "dropout in place": (lambda x: F.dropout(x, 0.5, inplace=True), [1, 0, 1]),
-    "multinomial": (lambda x: torch.multinomial(x[:4].cumsum(0) - 1, len(x), True), [0, 1, 2, 3]),
+    "multinomial": (lambda x: torch.multinomial(x[:4].cumsum(0) - 1, 1024, True), [0, 1, 2, 3]),
     "multinomial of rows": (lambda x: torch.multinomial(x.view(-1, 4).cumsum(1) - 1, 1), [0, 1, 2, 3]),
     "multinomial without replacement": (
         lambda x: torch.multinomial(x.view(-1, 4).cumsum(1) - 1, 2)[:, 0],

@@ -249,6 +249,7 @@ def test_generator_decides_the_draws_and_leaves_the_default_one_alone(device, op
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DRAWS)
 def test_every_vendor_draws_the_same(op):
     drawn = []
@@ -265,6 +266,13 @@ def test_without_a_backend_the_draws_are_pytorchs_own(op):
     actual = DRAWS[op](x)
     torch.manual_seed(0)
     assert torch.equal(actual, kernport.get_op(op).spec.reference(x, **getattr(DRAWS[op], "keywords", {})))
+
+
+@pytest.mark.parametrize("op", DRAWS)
+def test_under_vmap_each_row_draws_its_own(op):
+    with kernport.simulate("h100"):
+        first, second = torch.vmap(DRAWS[op], randomness="different")(torch.ones(2, 70))
+    assert not torch.equal(first, second)
 
 
 def test_generator_of_a_bare_device_is_advanced_and_repeats():

@@ -177,6 +177,14 @@ def test_changing_scalar_needs_selection_only_twice(name):
     assert served == [False, False, *[True] * 6]
 
 
+@pytest.mark.parametrize("op", ["bernoulli", "dropout", "exponential", "uniform"])
+def test_changing_parameter_of_a_distribution_needs_selection_only_twice(op):
+    x = torch.empty(64, 64, device=META, requires_grad=True)
+    with kernport.simulate("h100"), kernport.strict():
+        served = [[is_served(*stage) for stage in stages_of(op, x, 0.5 / step)] for step in range(1, 9)]
+    assert list(map(all, served)) == [False, False, *[True] * 6]
+
+
 @pytest.mark.parametrize("op", [op for op in token_calls(META) if op not in ("mm", "sum")])
 def test_count_of_tokens_compiles_nothing(op):
     """`mm` and `sum` choose their tiles by the size."""

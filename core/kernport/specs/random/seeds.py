@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernport.backends.device_runtime import has_operator_library, runtime_of
 from kernport.backends.scope import current_token
-from kernport.dispatch.interception import constant_while_tracing, has_only_reference
+from kernport.dispatch.interception import constant_while_tracing, has_only_reference, needs_reference
 from kernport.records import FLOAT_DTYPES, Needless, dtype_name
 from kernport.specs.walks import IRREGULAR
 
@@ -45,7 +45,7 @@ def why_not_drawn(op: str, input: Any, dtypes: tuple[torch.dtype, ...] = FLOAT_D
         return Needless("an empty tensor needs no kernel")
     if input.dtype not in dtypes:
         return f"it does not take {dtype_name(input.dtype)}"
-    return NO_BACKEND if is_left_to_pytorch(op, input.device) else None
+    return needs_reference((input,)) or (NO_BACKEND if is_left_to_pytorch(op, input.device) else None)
 
 
 def is_left_to_pytorch(op: str, device: torch.device) -> bool:
