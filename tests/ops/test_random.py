@@ -25,6 +25,7 @@ from kernport.kernels.random import philox as kernels
 from kernport.simulator.interpreter import interpret
 from kernport.specs.random import distributions, philox
 from kernport.specs.random.seeds import _draw_from_state
+from kernport.testing import compare_with_pytorch
 from layouts import HAS_GPU
 
 DRAWS = {
@@ -60,11 +61,11 @@ def one_counter(seed_ptr, counter_ptr, out_ptr):
 
 @triton.jit
 def transformed(words_ptr, out_ptr):
-    at = tl.arange(0, 256)
+    at = tl.arange(0, 4096)
     given = tl.load(words_ptr + at).to(tl.uint32)
     first, second = kernels.normal_pairs(given, given)
     tl.store(out_ptr + at, kernels.exponentials(given))
-    tl.store(out_ptr + 256 + at, tl.sqrt(first * first + second * second))
+    tl.store(out_ptr + 4096 + at, tl.sqrt(first * first + second * second))
 
 
 @pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
@@ -80,13 +81,13 @@ def test_philox_gives_the_published_answers(counter, key, expected):
 
 
 def test_extreme_words_give_finite_and_accurate_tails():
-    low = torch.logspace(0, 31, 128, base=2, dtype=torch.float64).long() - 1
+    low = torch.logspace(0, 31, 2048, base=2, dtype=torch.float64).long() - 1
     given = torch.cat([low, philox.WORD - low])
-    interpret(transformed, (1, 1, 1), [given, out := torch.empty(2, 256)])
+    interpret(transformed, (1, 1, 1), [given, out := torch.empty(2, 4096)])
     exact = philox.exponentials(given)
-    assert_close(out.double(), torch.stack([exact, (2 * exact).sqrt()]), rtol=1e-6, atol=0)
+    assert_close(out.double(), torch.stack([exact, (2 * exact).sqrt()]), rtol=3e-7, atol=0)
     assert out[0].min() > 0
-    assert out[1].max() > 6.6
+    assert out[1].max() > 6.7
 
 
 @pytest.mark.parametrize(
@@ -210,10 +211,11 @@ def test_multinomial_takes_classes_of_weight_zero_only_when_no_other_is_left(dev
     assert drawn.tolist() == [3, 1, 0, 2]
 
 
-def test_multinomial_carries_its_sums_over_more_groups_than_a_tile_holds(device):
-    weights = torch.zeros(20_000)
-    weights[[3, 8191, 8192, 19_999]] = torch.tensor([1.0, 2, 3, 4])
-    assert_frequencies(ops.multinomial(weights.to(device), 2500, True), weights)
+@pytest.mark.parametrize(("classes", "num_samples"), [(20_000, 2500), (140_000, 1)])
+def test_multinomial_carries_its_sums_over_more_groups_than_a_tile_holds(device, classes, num_samples):
+    weights = torch.rand(classes, device=device) * 1e-6
+    weights[-8000:] = 1e-4
+    assert compare_with_pytorch("multinomial", (weights, num_samples, True)) == []
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a device-side assert would end the process")

@@ -27,7 +27,7 @@ def fill(
         is_full = (tile + 1) * BLOCK <= count
         if DISTRIBUTION == "uniform":
             bits = philox.upper_bits(philox.random_words(seed_ptr, tile, 0, BLOCK), 24)
-            values = shift + bits.to(tl.float32) * 2.0**-24 * scale
+            values = shift + bits.to(tl.float32) * (2.0**-24 * scale)
         elif DISTRIBUTION == "normal":
             first, second, third, fourth = philox.draw(seed_ptr, tile, 0, BLOCK)
             z0, z1 = philox.normal_pairs(first, second)

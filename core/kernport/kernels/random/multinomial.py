@@ -1,6 +1,5 @@
 """multinomial, by the fixed-point sums and the exponential race that its spec describes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from kernport.tuning.sizes import ceil_div, next_power_of_two
 
 # That of NaN and infinity. A negative weight gets it too.
 _INVALID_EXPONENT = tl.constexpr(255)
+# A sample's words and 64-bit sums take as much room as this many weights.
+_SAMPLE_COST = 8
 
 
 @triton.jit
@@ -62,32 +63,14 @@ def weigh_groups(
         tl.store(packed_ptr + index, (exponents.to(tl.int64) << 32) + tl.sum(weights, 1), index < count)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "n_rows", "n_groups"])
-def accumulate_groups(
-    packed_ptr: tl.tensor, sums_ptr: tl.tensor, valid_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_rows: tl.tensor, n_groups: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, GUARD_BITS: tl.constexpr,
-    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Turns each row's group sums into running sums, and checks the row."""
-    for turn in range(count_turns(n_tiles, PERSISTENT)):
-        rows = pick_tile(turn, n_tiles, False, INDEX) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-        largest = tl.zeros([BLOCK_ROWS, 1], tl.int32)
-        for start in range(0, n_groups, BLOCK_N):
-            cols = start + tl.arange(0, BLOCK_N)[None, :]
-            packed = tl.load(packed_ptr + rows * n_groups + cols, (rows < n_rows) & (cols < n_groups), 0)
-            largest = tl.maximum(largest, tl.max((packed >> 32).to(tl.int32), 1)[:, None])
-        total = tl.zeros([BLOCK_ROWS, 1], tl.int64)
-        for start in range(0, n_groups, BLOCK_N):
-            cols = start + tl.arange(0, BLOCK_N)[None, :]
-            mask = (rows < n_rows) & (cols < n_groups)
-            packed = tl.load(packed_ptr + rows * n_groups + cols, mask, 0)
-            shifts = tl.minimum(largest - (packed >> 32).to(tl.int32), 63).to(tl.int64)
-            sums = packed.to(tl.int32).to(tl.int64) << GUARD_BITS >> shifts
-            tl.store(sums_ptr + rows * n_groups + cols, total + tl.cumsum(sums, 1), mask)
-            total += tl.sum(sums, 1)[:, None]
-        if tl.max((((largest == _INVALID_EXPONENT) | (total == 0)) & (rows < n_rows)).to(tl.int32)) != 0:
-            tl.store(valid_ptr, 0)
+@triton.jit
+def aligned_sums(
+    pointers: tl.tensor, mask: tl.tensor, largest: tl.tensor, GUARD_BITS: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """The groups' sums in units of their row's largest exponent."""
+    packed = tl.load(pointers, mask, 0)
+    shifts = tl.minimum(largest - (packed >> 32).to(tl.int32), 63).to(tl.int64)
+    return packed.to(tl.int32).to(tl.int64) << GUARD_BITS >> shifts
 
 
 @triton.jit
@@ -95,6 +78,60 @@ def fraction_of(totals: tl.tensor, low_words: tl.tensor, high_words: tl.tensor) 
     """A uniform integer below each total, from 64 random bits."""
     targets = philox.scaled_down(tl.zeros(totals.shape, tl.uint64), low_words, totals >> 32, totals)
     return philox.scaled_down(targets, high_words, totals >> 32, totals).to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def pick_classes(
+    rows_ptr: tl.tensor, groups: tl.tensor, low_words: tl.tensor, high_words: tl.tensor,
+    width: tl.tensor, col_stride: tl.tensor, GROUP: tl.constexpr, ANY_MASKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    weights, _ = load_groups(rows_ptr, groups, width, col_stride, GROUP, ANY_MASKS)
+    targets = fraction_of(tl.sum(weights, 1).to(tl.int64), low_words, high_words).to(tl.int32)
+    passed = tl.sum((tl.cumsum(weights, 1) <= targets[:, None]).to(tl.int32), 1)
+    return tl.minimum(groups * GROUP + passed, width - 1)  # only an invalid row gets past its last class
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_rows", "n_groups"])
+def scan_groups(
+    x_ptr: tl.tensor, seed_ptr: tl.tensor, packed_ptr: tl.tensor,
+    sums_ptr: tl.tensor, y_ptr: tl.tensor, valid_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_rows: tl.tensor, n_groups: tl.tensor,
+    width: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr, GUARD_BITS: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Checks each row. It stores the groups' running `sums` for `search`, or draws a row's one sample."""
+    for turn in range(count_turns(n_tiles, PERSISTENT)):
+        tile = pick_tile(turn, n_tiles, False, INDEX)
+        rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        cols, is_row = tl.arange(0, BLOCK_N)[None, :], rows[:, None] < n_rows
+        offsets = rows[:, None] * n_groups + cols
+        largest = tl.zeros([BLOCK_ROWS], tl.int32)
+        for start in range(0, n_groups, BLOCK_N):
+            packed = tl.load(packed_ptr + start + offsets, is_row & (start + cols < n_groups), 0)
+            largest = tl.maximum(largest, tl.max((packed >> 32).to(tl.int32), 1))
+        totals = tl.zeros([BLOCK_ROWS], tl.int64)
+        for start in range(0, n_groups, BLOCK_N):
+            mask = is_row & (start + cols < n_groups)
+            sums = aligned_sums(packed_ptr + start + offsets, mask, largest[:, None], GUARD_BITS)
+            if sums_ptr is not None:
+                tl.store(sums_ptr + start + offsets, totals[:, None] + tl.cumsum(sums, 1), mask)
+            totals += tl.sum(sums, 1)
+        if tl.max((((largest == _INVALID_EXPONENT) | (totals == 0)) & (rows < n_rows)).to(tl.int32)) != 0:
+            tl.store(valid_ptr, 0)
+        if y_ptr is not None:
+            first, second, third, fourth = philox.draw(seed_ptr, tile, 0, 4 * BLOCK_ROWS)
+            left, groups = fraction_of(totals, first, second), tl.zeros([BLOCK_ROWS], tl.int32)
+            for start in range(0, n_groups, BLOCK_N):
+                mask = is_row & (start + cols < n_groups)
+                sums = aligned_sums(packed_ptr + start + offsets, mask, largest[:, None], GUARD_BITS)
+                groups += tl.sum((tl.cumsum(sums, 1) <= left[:, None]).to(tl.int32), 1)
+                left -= tl.sum(sums, 1)
+            classes = pick_classes(
+                x_ptr + tl.minimum(rows, n_rows - 1) * row_stride, tl.minimum(groups, n_groups - 1).to(INDEX),
+                third, fourth, width, col_stride, GROUP, ANY_MASKS,
+            )  # fmt: skip
+            tl.store(y_ptr + rows, classes, rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "count", "num_samples", "n_groups", "n_steps"])
@@ -116,11 +153,9 @@ def search(
         for step in range(n_steps):
             probes = tl.minimum(groups + (1 << (n_steps - 1 - step)), n_groups - 1)
             groups = tl.where(tl.load(sums_ptr + rows * n_groups + (probes - 1)) <= targets, probes, groups)
-        weights, _ = load_groups(x_ptr + rows * row_stride, groups, width, col_stride, GROUP, ANY_MASKS)
-        in_group = fraction_of(tl.sum(weights, 1).to(tl.int64), third, fourth).to(tl.int32)
-        passed = tl.sum((tl.cumsum(weights, 1) <= in_group[:, None]).to(tl.int32), 1)
-        # Only an invalid row gets past its last class.
-        tl.store(y_ptr + index, tl.minimum(groups * GROUP + passed, width - 1), index < count)
+        rows_ptr = x_ptr + rows * row_stride
+        classes = pick_classes(rows_ptr, groups, third, fourth, width, col_stride, GROUP, ANY_MASKS)
+        tl.store(y_ptr + index, classes, index < count)
 
 
 @triton.jit(do_not_specialize=runs.VARY_WITH_SIZE)
@@ -143,84 +178,91 @@ def race_keys(
         runs.store_run(y_ptr + index, tl.where(mantissas > 0, keys, 0), index, count, is_full)
 
 
-class InverseCdf(runs.Runs):
+class _Grouped(runs.Runs):
+    def default_block(self, launch: Launch) -> int:
+        return 2048
+
+
+class InverseCdf(_Grouped):
     """Reads the weights once, and one group again for each sample. It writes only a sum for each group."""
 
     def cannot(self, launch: Launch) -> str | None:
         return "it draws with replacement" if launch.scalars["races"] else None
 
-    def default_block(self, launch: Launch) -> int:
-        return 2048
-
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        accumulate, sums, arguments = _bind_sums(launch, config, bind)
-        count = sums.shape[0] * launch.scalars["num_samples"]
+        y, (sums, arguments) = launch.tensor("y"), _groups(launch, config)
+        if launch.scalars["num_samples"] == 1:
+            draw = _bind_scan(launch, config, bind, None, y)
+            return lambda x, seed, y, valid: draw(x, seed, None, y, valid)
+        scan, new_sums = _bind_scan(launch, config, bind, sums, None), bind.allocator(sums)
+        count = arguments["n_rows"] * launch.scalars["num_samples"]
         grid, loop = limited_grid(launch, config, ceil_div(count, arguments["BLOCK_GROUPS"]))
-        tensors = [launch.tensor("x"), launch.tensor("seed"), sums, launch.tensor("y")]
-        n_steps = (sums.shape[1] - 1).bit_length()
-        run = bind(search, grid, tensors, **arguments, **loop, count=count, n_steps=n_steps)
-        return lambda x, seed, y, valid: run(x, seed, accumulate(x, valid), y)
+        tensors = [launch.tensor("x"), launch.tensor("seed"), sums, y]
+        n_steps = (arguments["n_groups"] - 1).bit_length()
+        search_all = bind(search, grid, tensors, **arguments, **loop, count=count, n_steps=n_steps)
+
+        def run(x: Any, seed: Any, y: Any, valid: Any) -> None:
+            scan(x, seed, running := new_sums(), None, valid)
+            search_all(x, seed, running, y)
+
+        return run
 
 
-class Race(runs.Runs):
+class Race(_Grouped):
     """Reads the weights once to check the rows and once for the keys, which it writes for `topk`."""
 
     def cannot(self, launch: Launch) -> str | None:
         return None if launch.scalars["races"] else "a search is cheaper for this call"
 
-    def default_block(self, launch: Launch) -> int:
-        return 2048
-
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        check, _, _ = _bind_sums(launch, config, bind)
+        check = _bind_scan(launch, config, bind, None, None)
         tensors = [launch.tensor(name) for name in ("x", "seed", "y")]
         write_keys = self.bind_runs(launch, config, bind, race_keys, tensors, ("x",))
 
         def run(x: Any, seed: Any, y: Any, valid: Any) -> None:
-            check(x, valid)
+            check(x, seed, None, None, valid)
             write_keys(x, seed, y)
 
         return run
 
 
-def _bind_sums(
-    launch: Launch, config: Config, bind: Bind
-) -> tuple[Callable[[Any, Any], Any], TensorInfo, dict[str, Any]]:
-    """The function from `x` and `valid` to the groups' running sums; their layout; and the arguments."""
-    x, valid, group, block = (
-        launch.tensor("x"),
-        launch.tensor("valid"),
-        launch.scalars["GROUP"],
-        config.meta["BLOCK"],
-    )
+def _groups(launch: Launch, config: Config) -> tuple[TensorInfo, dict[str, Any]]:
+    """The layout of a sum for each group, and the arguments that the launches share."""
+    x, group = launch.tensor("x"), launch.scalars["GROUP"]
     (n_rows, width), (row_stride, col_stride) = (1, *x.shape)[-2:], (0, *x.strides)[-2:]
     n_groups = ceil_div(width, group)
-    sums = TensorInfo.dense([n_rows, n_groups], torch.int64)
-    arguments = {
+    return TensorInfo.dense([n_rows, n_groups], torch.int64), {
         **launch.scalars,
         "n_rows": n_rows,
         "n_groups": n_groups,
         "width": width,
         "row_stride": row_stride,
         "col_stride": col_stride,
-        "BLOCK_GROUPS": max(block // group, 1),
+        "BLOCK_GROUPS": max(config.meta["BLOCK"] // max(group, _SAMPLE_COST), 1),
         "ANY_MASKS": launch.profile.any_masks,
         "INDEX": index_type(launch),
     }
-    count = n_rows * n_groups
-    grid, loop = limited_grid(launch, config, ceil_div(count, arguments["BLOCK_GROUPS"]))
-    weigh = bind(weigh_groups, grid, [x, sums, valid], **arguments, **loop, count=count)
-    elements = max(block // 2, 1)  # of 8 bytes
+
+
+def _bind_scan(
+    launch: Launch, config: Config, bind: Bind, sums: TensorInfo | None, y: TensorInfo | None
+) -> Runner:
+    """`weigh_groups` and then `scan_groups`. The runner takes `x, seed, sums, y, valid`."""
+    x, seed, valid = (launch.tensor(name) for name in ("x", "seed", "valid"))
+    packed, arguments = _groups(launch, config)
+    n_rows, n_groups = packed.shape
+    grid, loop = limited_grid(launch, config, ceil_div(n_rows * n_groups, arguments["BLOCK_GROUPS"]))
+    weigh = bind(weigh_groups, grid, [x, packed, valid], **arguments, **loop, count=n_rows * n_groups)
+    elements = max(config.meta["BLOCK"] // 2, 1)  # of 8 bytes
     block_n = min(elements, next_power_of_two(n_groups))
-    grid, loop = limited_grid(launch, config, ceil_div(n_rows, elements // block_n))
-    tile = {"BLOCK_ROWS": elements // block_n, "BLOCK_N": block_n}
-    scan = bind(accumulate_groups, grid, [sums, sums, valid], **arguments, **loop, **tile)
-    new_sums = bind.allocator(sums)
+    block_rows = min(elements // block_n, arguments["BLOCK_GROUPS"])
+    grid, loop = limited_grid(launch, config, ceil_div(n_rows, block_rows))
+    tensors = [x, seed, packed, sums, y, valid]
+    scan = bind(scan_groups, grid, tensors, **arguments, **loop, BLOCK_ROWS=block_rows, BLOCK_N=block_n)
+    new_packed = bind.allocator(packed)
 
-    def accumulate(x: Any, valid: Any) -> Any:
-        packed, running = new_sums(), new_sums()
-        weigh(x, packed, valid)
-        scan(packed, running, valid)
-        return running
+    def run(x: Any, seed: Any, sums: Any, y: Any, valid: Any) -> None:
+        weigh(x, packed := new_packed(), valid)
+        scan(x, seed, packed, sums, y, valid)
 
-    return accumulate, sums, arguments
+    return run

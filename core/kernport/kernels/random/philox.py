@@ -38,11 +38,18 @@ def upper_bits(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exponentials(words: tl.tensor) -> tl.tensor:
-    """`-log(1 - u)` for a fraction u of 31 bits. It is accurate at both ends, though fp32 has only 24."""
-    bits = upper_bits(words, 31)
-    u = bits.to(tl.float32) * 2.0**-31 + 2.0**-32
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
-    return tl.where(u < 2.0**-4, series, -tl.log((2**31 - 1 - bits).to(tl.float32) * 2.0**-31 + 2.0**-32))
+    """`-log(u)` for a fraction u of 32 bits, to 3e-7 of itself, in half the instructions of `tl.log`.
+
+    Read as signed, the word is u below 1/2 and u - 1 above, so fp32 resolves both ends. Then u is
+    `(1 + f) / 2**n` with f in [-1/2, 0], where a minimax polynomial gives `log(1 + f) / f`.
+    """
+    signed = words.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-32 + 2.0**-33
+    bits = signed.to(tl.int32, bitcast=True)
+    f = tl.where(bits < 0, signed, (bits & 0x7FFFFF | 126 << 23).to(tl.float32, bitcast=True) - 1)
+    n = tl.maximum(126 - upper_bits(bits.to(tl.uint32, bitcast=True), 9), 0)
+    quotient = -0.269662941 + f * (0.0508235615 + f * (-0.751616514 + f * (-1.03616786 + f * -1.16061428)))
+    quotient = 1 + f * (-0.50002461 + f * (0.332129228 + f * quotient))
+    return n.to(tl.float32) * 0.6931471805599453 - f * quotient
 
 
 @triton.jit

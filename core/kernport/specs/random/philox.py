@@ -34,8 +34,8 @@ def random_words(seed: Tensor, count: int, plane: int = 0) -> Tensor:
 
 
 def exponentials(words: Tensor) -> Tensor:
-    """In float64. 31 bits stand for the middle of their interval, so none give 0 or infinity."""
-    return -torch.log1p(((words >> 1).double() + 0.5) * -(2.0**-31))
+    """In float64. A word stands for the middle of its interval, so none gives 0 or infinity."""
+    return -torch.log((words.double() + 0.5) * 2.0**-32)
 
 
 def normals(seed: Tensor, count: int) -> Tensor:
