@@ -39,7 +39,7 @@ def to_key(x: tl.tensor) -> tl.tensor:
 def to_value(keys: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
     """The inverse of `to_key`, but for the keys that `is_shared` names."""
     if like_ptr.dtype.element_ty == tl.float32:
-        return (tl.abs(keys) | (keys & -0x80000000)).to(tl.float32, bitcast=True)
+        return (tl.abs(keys) | (keys & -0x80000000)).to(tl.int32).to(tl.float32, bitcast=True)
     elif like_ptr.dtype.element_ty.is_floating():
         return (tl.abs(keys) | (keys & -0x8000)).to(tl.int16).to(like_ptr.dtype.element_ty, bitcast=True)
     else:

@@ -86,11 +86,16 @@ def sort_tiles(
 
 @triton.jit
 def _load_words(
-    words_ptr: tl.tensor, cols_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, WIDE: tl.constexpr
+    words_ptr: tl.tensor,
+    cols_ptr: tl.tensor,
+    row_start: tl.tensor,
+    places: tl.tensor,
+    WIDE: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    words, cols = tl.load(words_ptr + row_start + places), places
+    words, cols = tl.load(words_ptr + row_start + places, eviction_policy=EVICT), places
     if cols_ptr is not None:
-        cols = tl.load(cols_ptr + row_start + places)
+        cols = tl.load(cols_ptr + row_start + places, eviction_policy=EVICT)
     elif WIDE and words.dtype == tl.int32:  # the column's higher bits are those of its run's place
         keys, low = unpack(words)
         words = pack(keys, (places & -0x10000) | low, WIDE, False)
@@ -112,9 +117,9 @@ def _merge_path(
     while step > 0:
         probes = taken + tl.arange(1, PROBES + 1)[None, :] * step - 1
         at = tl.minimum(tl.maximum(probes, least), most - 1)
-        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WIDE)
+        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WIDE, "")
         rivals = tl.minimum(right + ranks - 1 - at, right + n_right - 1)
-        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WIDE)
+        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WIDE, "")
         wins = (probes < least) | (
             (probes < most) & precedes(word, col, rival, rival_col, cols_ptr is not None)
         )
@@ -123,32 +128,27 @@ def _merge_path(
     return taken
 
 
-@triton.jit(
-    do_not_specialize=[
-        *UNSPECIALIZED,
-        "k",
-        "padded_width",
-        "run_length",
-        "kept",
-        "tiles_per_pair",
-        "first_step",
-    ]
-)
+_OF_RUNS = ["k", "padded_width", "run_length", "kept", "tiles_per_pair", "first_step", "is_reversed"]
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED + _OF_RUNS)
 def merge_runs(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor,
     values_ptr: tl.tensor, indices_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, k: tl.tensor,
     padded_width: tl.tensor, run_length: tl.tensor, kept: tl.tensor, tiles_per_pair: tl.tensor,
-    first_step: tl.tensor, flip: tl.tensor,
+    first_step: tl.tensor, is_reversed: tl.tensor, flip: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     LEVELS: tl.constexpr, PROBES: tl.constexpr, WIDE: tl.constexpr, PAIRED: tl.constexpr,
-    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program makes one tile of a merge, from a piece of the left run and a reversed one of the right."""
     BLOCK_N: tl.constexpr = 1 << LEVELS
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
+        # Passes alternate in direction, so that each starts on what the last one left in the cache.
+        tile = tl.where(is_reversed != 0, n_tiles - 1 - tile, tile)
         row, block = tile // n_blocks, tile % n_blocks
         row_start, first = row * padded_width, block % tiles_per_pair * BLOCK_N
         left = block // tiles_per_pair * 2 * run_length
@@ -165,7 +165,7 @@ def merge_runs(
         sources = tl.where(
             lanes < through - before, left + before + lanes, right + first - before + (BLOCK_N - 1) - lanes
         )
-        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WIDE)
+        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WIDE, EVICT)
         words, cols = bitonic_merge(words, cols, LEVELS, PAIRED)
         places = left + first + lanes
         if indices_ptr is None:

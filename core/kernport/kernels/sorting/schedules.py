@@ -28,11 +28,16 @@ class Merged(Schedule):
 
     config_keys = powers_of_two("BLOCK")
 
+    def per_thread(self, launch: Launch) -> int:
+        """Elements. Beyond these, a level of the network costs more than a merge pass."""
+        return 8 if launch.tensor("indices").shape[2] <= 256 else 16
+
     def configs(self, launch: Launch) -> list[Config]:
-        one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": launch.memory_model.grid_cap})
-        width = next_power_of_two(launch.sizes["width"])
-        wanted = max(width, 1024) if width <= 4096 else 1024
-        return [_with_warps(launch, one.with_meta(BLOCK=elements_that_fit(launch, one, wanted)))]
+        """One warp, because a stage between warps costs more than a whole merge pass."""
+        model = launch.memory_model
+        one = Config(meta={"BLOCK": 1, "PROGRAMS_PER_CORE": model.grid_cap}, num_warps=1)
+        wanted = self.per_thread(launch) * launch.profile.warp_size if model.has_threads else 1024
+        return [one.with_meta(BLOCK=elements_that_fit(launch, one, wanted))]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         rows = ceil_div(count_rows(launch), launch.profile.cores)
@@ -42,7 +47,7 @@ class Merged(Schedule):
         return "BLOCK"
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return _tile(launch, config, launch.sizes["width"])
+        return _tile(launch, config.meta["BLOCK"], launch.sizes["width"])
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements, itemsize = config.meta["BLOCK"], launch.tensor("x").dtype.itemsize
@@ -72,7 +77,8 @@ class Filtered(Merged):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         x, (groups, rows, width, k) = launch.tensor("x"), launch.sizes.values()
-        block_rows, block_n = self.tile(launch, config)
+        # The pass over the input holds no network, and so has room for a larger tile.
+        block_rows, block_n = _tile(launch, 4 * config.meta["BLOCK"], width)
         chunk = min(1 << ((width // k).bit_length() // 2), block_n)
         n_chunks, n_blocks = ceil_div(width, chunk), ceil_div(width, block_n)
         key = {4: torch.int32, 8: torch.int64}.get(x.dtype.itemsize, torch.int16)
@@ -106,6 +112,9 @@ class Filtered(Merged):
 
 class Radix(Merged):
     """An LSD radix sort. Each byte of the key costs about as much as two merges, whatever the width."""
+
+    def per_thread(self, launch: Launch) -> int:
+        return 32
 
     def cannot(self, launch: Launch) -> str | None:
         if not has_vector_loads(launch):
@@ -166,14 +175,6 @@ class Radix(Merged):
         return run
 
 
-def _with_warps(launch: Launch, config: Config) -> Config:
-    """32 elements a thread. A stage between warps costs several times one within a warp."""
-    if not launch.memory_model.has_threads:
-        return config
-    warps = config.meta["BLOCK"] // (32 * launch.profile.warp_size)
-    return replace(config, num_warps=clamp_to_power_of_two(warps, 1, launch.profile.max_warps))
-
-
 def _arguments(launch: Launch, config: Config, block_n: int, is_large: bool) -> dict[str, Any]:
     """Those of every launch whose tiles have `block_n` columns."""
     threads = (config.num_warps or 1) * launch.profile.warp_size
@@ -195,11 +196,10 @@ def _flip(launch: Launch) -> int:
 
 
 def _is_paired(launch: Launch) -> bool:
-    return launch.tensor("x").dtype.itemsize == 8 or launch.sizes["width"] >= 2**30
+    return launch.tensor("x").dtype.itemsize == 8 or launch.sizes["width"] >= 2**31
 
 
-def _tile(launch: Launch, config: Config, length: int) -> tuple[int, int]:
-    block = config.meta["BLOCK"]
+def _tile(launch: Launch, block: int, length: int) -> tuple[int, int]:
     block_n = min(block, next_power_of_two(length))
     if launch.sizes["groups"] == 1 and launch.memory_model.has_threads:  # a new batch size compiles nothing
         return block // block_n, block_n
@@ -213,7 +213,7 @@ def _bind_sort(
     x, values, indices = launch.tensor("x"), launch.tensors["values"], launch.tensor("indices")
     width, k, n_rows = x.shape[2], indices.shape[2], count_rows(launch)
     length = k * chunk if chunks else width
-    block_rows, block_n = _tile(launch, config, length)
+    block_rows, block_n = _tile(launch, config.meta["BLOCK"], length)
     n_blocks = ceil_div(length, block_n)
     padded_width, kept = n_blocks * block_n, ceil_div(k, block_n) * block_n
     is_paired = _is_paired(launch)
@@ -255,6 +255,7 @@ def _bind_sort(
                 merge_runs, limited_grid(launch, config, n_rows * per_row), scratch(run), 2 * run,
                 n_blocks=per_row, run_length=run, kept=kept,
                 tiles_per_pair=per_pair, first_step=first_step, PROBES=_PROBES,
+                is_reversed=len(passes) % 2, EVICT="",
             )
         )  # fmt: skip
         run *= 2
