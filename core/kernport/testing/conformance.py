@@ -121,7 +121,7 @@ def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None =
     outcome = Outcome(
         case=case, status="failed" if problems else "passed", problems=problems, kernels=kernels
     )
-    own = [plan for plan in plans if plan.op == case.op] or plans  # the others may be fills and copies
+    own = [plan for plan in plans if plan.op == case.op or not on_host]  # there, fills and copies have plans
     needed_one = [plan for plan in own if not isinstance(plan.reason, Needless)]
     if problems or kernels or not needed_one or not isinstance(case.sample, Sample):
         return outcome
