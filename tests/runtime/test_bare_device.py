@@ -15,6 +15,8 @@ from kernport import ops
 from kernport.backends.device_runtime import runtime_of
 from kernport.testing import bare_device, observe
 
+pytestmark = pytest.mark.quick
+
 
 def fail(*_):
     raise ValueError("on purpose")
@@ -108,6 +110,32 @@ def test_the_known_devices_plugin_owns_it_until_another_is_named(bare):
             False,
             "PrivateUse1",
         )
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=["foreach", "fused"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_and_the_optimizers_accept_it(bare, dtype, options):
+    def step(model, x):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, **options)
+        with torch.autocast(x.device.type, dtype):
+            y = model(x)
+        y.sum().backward()
+        optimizer.step()
+        return y.cpu(), model.weight.cpu()
+
+    model, x = torch.nn.Linear(8, 4), torch.rand(3, 8)
+    expected = step(copy.deepcopy(model), x)
+    with kernport.enable():
+        torch.testing.assert_close(step(model.to(bare), x.to(bare)), expected)
+
+
+def test_a_checkpoint_draws_the_same_dropout_again(bare):
+    x = torch.ones(64).to(bare).requires_grad_()
+    with kernport.enable():
+        y = checkpoint(torch.nn.functional.dropout, x, use_reentrant=True)
+        y.sum().backward()
+    assert set(y.cpu().tolist()) == {0, 2}
+    assert torch.equal(x.grad.cpu(), y.cpu())
 
 
 def test_bad_names_are_refused(bare):

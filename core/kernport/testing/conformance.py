@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,7 +28,7 @@ from kernport.testing.comparison import compare_with_pytorch
 from kernport.testing.fences import Fences
 from kernport.testing.rules import Rules, broken_rules
 from kernport.testing.targets import Target
-from kernport.testing.transfers import HOST, Transfer, run_on, served
+from kernport.testing.transfers import HOST, Transfer, bare_device_among, run_on, served
 from kernport.testing.variations import REFUSALS, Variations, choose_trials
 from kernport.tuning.tables import Table
 
@@ -103,8 +102,8 @@ def run_case(case: Case) -> Outcome:
 
 
 def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None = None) -> Outcome:
-    fences, device = Fences(), case.target.device
-    on_host = None if has_operator_library(device) else partial(_reference_on_host, device)
+    fences = Fences()
+    on_host = None if has_operator_library(case.target.device) else _reference_on_host
     # A backend may have a kernel for only one of an op's stages.
     observation = Observation(allocator=fences.allocator, falls_back=True, run_reference=on_host)
     with case.target.scope(), observing(observation) as plans, on_trial(table or {}):
@@ -128,9 +127,10 @@ def _run(case: Case, claimed: Collection[tuple[str, str]], table: Table | None =
     return replace(outcome, status="skipped", problems=[_why_not_run(needed_one, claimed)])
 
 
-def _reference_on_host(device: torch.device, reference: Callable[..., Any], *tensors: Any) -> Any:
+def _reference_on_host(reference: Callable[..., Any], *tensors: Any) -> Any:
     """So that a backend's first kernel can be checked before it has those that a reference would need."""
-    if wants_gradient(*tensors):  # PyTorch is to differentiate it
+    device = bare_device_among(tensors)
+    if device is None or wants_gradient(*tensors):  # autograd would lose its way across a transfer
         return reference(*tensors)
     return run_on(HOST, device, reference, *tensors)
 
