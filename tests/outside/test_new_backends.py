@@ -32,6 +32,8 @@ def test_second_tutorial_works_as_written(with_core):
     assert [line for line in shown if line not in output] == []
     losses = re.findall("step .*", output)
     assert (losses[3:], "\nok\n" in output) == (losses[:3], True)
+    tested = with_core.run("cd second/kernport-acme && PYTHONPATH=stand_in pytest -k 'softmax and odd'")
+    assert "with no operator library): " in tested
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ kernport_conformance = "acme"
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
@@ -12,6 +13,7 @@ from kernport.errors import KernportError
 from kernport.testing.conformance import Case, cases, run_case
 from kernport.testing.summary import NO_KERNEL_RAN, as_record, failure_lines, summarize_target, summary_lines
 from kernport.testing.targets import find_targets
+from kernport.testing.transfers import served
 
 SWITCH = "kernport_conformance"
 
@@ -30,6 +32,13 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 
 
 class _Backend(pytest.Collector):
+    def setup(self) -> None:
+        """`enable()` takes longer than most cases, so they share one."""
+        stack = ExitStack()
+        self.addfinalizer(stack.close)
+        for device in self._devices:
+            stack.enter_context(served(device))
+
     def collect(self) -> Iterator[pytest.Item]:
         try:
             listed = [case for target in find_targets(self.name) for case in cases(target)]
@@ -37,6 +46,7 @@ class _Backend(pytest.Collector):
             raise self.CollectError(str(error)) from None
         if not listed:
             raise self.CollectError(f"{NO_KERNEL_RAN}: {self.name} has no device with a kernel to check")
+        self._devices = {case.target.device for case in listed}
         for case in listed:
             place = f"{case.target.simulated or case.target.device}{'-small' * bool(case.target.limits)}"
             yield _CaseItem.from_parent(self, name=f"{place}, {case}".replace(", ", "-"), case=case)
