@@ -140,7 +140,7 @@ def _route_helper_calls() -> None:
 
 def _fix_arithmetic(builder: Any) -> None:
     """The interpreter keeps bfloat16 and fp8 as integers: it casts them wrongly, and computes on the bits."""
-    cast, binary = builder.cast_impl, builder.binary_op
+    cast, binary, histogram = builder.cast_impl, builder.binary_op, builder.create_histogram
 
     def widen(handle: Any) -> Any:
         if dtype := _FLOAT8.get(handle.dtype.scalar.name):
@@ -170,7 +170,12 @@ def _fix_arithmetic(builder: Any) -> None:
         product = np.matmul(widen(a).data, widen(b).data, dtype=np.float64).astype(sums.data.dtype)
         return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 
+    def fixed_histogram(*args: Any) -> Any:
+        # Triton 3.2's leaves the counts as NumPy's int64, which a store then writes whole.
+        return interpreter.TensorHandle(histogram(*args).data.astype(np.int32), tl.int32)
+
     builder.cast_impl = fixed_cast
+    builder.create_histogram = fixed_histogram
     builder.create_fp_to_fp = lambda source, target, rounding: fixed_cast(source, target)
     builder.binary_op = fixed_binary
     builder.create_dot = fixed_dot
