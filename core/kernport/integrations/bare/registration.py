@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -18,11 +19,11 @@ from kernport.dispatch.operator import Operator
 from kernport.integrations.bare.autocast import autocast_kernels
 from kernport.integrations.bare.composites import above_lowering, composite_kernel
 from kernport.integrations.bare.copies import copy_route
-from kernport.integrations.bare.float64 import avoid_float64
 from kernport.integrations.bare.forms import Call
 from kernport.integrations.bare.leaves import leaf_kernel
 from kernport.integrations.bare.overloads import has_composite_kernel, has_kernel_for, is_composite
 from kernport.integrations.bare.routes import Routes, kernel_routes
+from kernport.integrations.bare.workarounds import apply_workarounds
 
 _COPY = torch.ops.aten.copy_.default
 
@@ -31,20 +32,31 @@ class _Server:
     """The registrations on one device type's dispatch keys."""
 
     def __init__(self, key: str, device_type: str) -> None:
-        self.device_type, self._key, self._keyset = device_type, key, DispatchKeySet(_parse_dispatch_key(key))
+        self._device_type, self._key, self._keyset = (
+            device_type,
+            key,
+            DispatchKeySet(_parse_dispatch_key(key)),
+        )
         self._has_own_fallback = _dispatch_has_backend_fallback(_parse_dispatch_key(key))
         self._registered: dict[OpOverload, tuple[Any, Library]] = {}
-        self._fallbacks, self._rules = Library("_", "IMPL"), Library("aten", "IMPL")
+        self._undo = ExitStack()
 
     def open(self) -> None:
+        """All that does not depend on the enabled ops."""
+        fallbacks, library = Library("_", "IMPL"), Library("aten", "IMPL")
+        for each in fallbacks, library:
+            self._undo.callback(each._destroy)
+        apply_workarounds(self._undo)
         if not self._has_own_fallback:
-            self._fallbacks.fallback(lambda op, *args, **kwargs: _fallback(op)(*args, **kwargs), self._key)
+            fallbacks.fallback(
+                _untraced(lambda op, *args, **kwargs: _fallback(op)(*args, **kwargs)), self._key
+            )
         autocast = _parse_dispatch_key(f"Autocast{self._key}")
         if autocast is not None and not _dispatch_has_backend_fallback(autocast):
-            self._fallbacks.fallback(fallthrough_kernel, autocast.name)
-            for op, kernel in autocast_kernels(self.device_type):
+            fallbacks.fallback(fallthrough_kernel, autocast.name)
+            for op, kernel in autocast_kernels(self._device_type):
                 if not has_kernel_for(op, autocast.name):
-                    self._rules.impl(op, kernel, autocast.name)
+                    library.impl(op, _untraced(kernel), autocast.name)
 
     def update(self, routes: Routes) -> None:
         wanted: dict[OpOverload, Any] = {**routes.leaves, **routes.composites, _COPY: ()}
@@ -54,11 +66,12 @@ class _Server:
             kernels, library = self._kernels(op, routes), Library("aten", "IMPL")
             self._registered[op] = wanted[op], library
             for key, kernel, with_keyset in kernels:
-                library.impl(op, kernel, key, with_keyset=with_keyset, allow_override=True)
+                library.impl(op, _untraced(kernel), key, with_keyset=with_keyset, allow_override=True)
 
     def close(self) -> None:
-        for library in *(library for _, library in self._registered.values()), self._rules, self._fallbacks:
+        for _, library in self._registered.values():
             library._destroy()
+        self._undo.close()
 
     def _kernels(self, op: OpOverload, routes: Routes) -> list[tuple[str, Call, bool]]:
         """Each with its dispatch key, and whether it takes the key set."""
@@ -83,7 +96,7 @@ class _Server:
 
     def _own_copy(self, original: Call) -> Call | None:
         """Only PyTorch's own GPU kernels are known to cast and to follow strides."""
-        return original if builds_gpu_kernels(self.device_type) else None
+        return original if builds_gpu_kernels(self._device_type) else None
 
     def _original(self, op: OpOverload) -> Call | None:
         if not (self._has_own_fallback or has_kernel_for(op, self._key) or has_composite_kernel(op)):
@@ -91,6 +104,14 @@ class _Server:
         kernel, keyset = _kernel_at(op, self._key), self._keyset
         tensors = [at for at, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
         return lambda *args, **kwargs: kernel(keyset, *_with_tensors(args, tensors), **kwargs)
+
+
+def _untraced(kernel: Call) -> Call:
+    """After a graph break, torch.compile would trace a Python kernel and all it calls. This costs no time."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def _kernel_at(op: OpOverload, key: str) -> Call:
@@ -131,9 +152,8 @@ def bare_keys() -> dict[str, str]:
 def serve(ops: Collection[Operator[..., Any]] | None) -> None:
     """Serve every bare device with these ops, and PyTorch's decompositions. None ends that."""
     keys = {} if ops is None else bare_keys()
-    for key in _servers.keys() - keys.keys():
+    for key in [key for key in reversed(_servers) if key not in keys]:
         _servers.pop(key).close()
-    avoid_float64(bool(keys))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key, device_type in keys.items():
