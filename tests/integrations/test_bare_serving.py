@@ -19,6 +19,7 @@ import kernport
 from kernport import ops
 from kernport.integrations.bare import route_of
 from kernport.testing import observe
+from kernport.testing.host_device import run_with_stand_in
 
 aten = torch.ops.aten
 
@@ -67,7 +68,8 @@ def test_disable_undoes_it_all(bare):
     def registrations():
         keys = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
         kernels = [set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in keys]
-        return kernels, torch._tensor_str._tensor_str, torch.amp.GradScaler.unscale_
+        replaced = torch._tensor_str._tensor_str, torch.amp.GradScaler.unscale_
+        return kernels, replaced, torch.backends.mha.get_fastpath_enabled()
 
     x, before = values(3).to(bare), registrations()
     kernport.enable()
@@ -184,6 +186,45 @@ def test_a_grad_scaler_skips_an_overflow_and_then_grows(served):
     assert_close(train(served), train("cpu"))
 
 
+def test_a_0d_host_tensor_goes_with_the_devices(served):
+    def call(x):
+        two = torch.tensor(2.0)
+        return [each.cpu() for each in (two - x, x.maximum(two), x.xlogy(two), (x > 0) & (two > 0))]
+
+    assert_close(call(values(3).to(served)), call(values(3)))
+
+
+def test_a_transformer_layer_runs_in_inference(served):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), values(2, 3, 8)
+    with torch.no_grad():
+        assert_close(layer(x), layer.to(served)(x.to(served)).cpu())
+
+
+@pytest.mark.slow
+def test_torch_compile_does_not_trace_the_serving_after_a_graph_break(served):
+    def broken(x):
+        return (x @ x).softmax(0).tril() + x[x > 0].sum().item()
+
+    assert_matches(torch.compile(broken, backend="aot_eager"), served, values(3, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("bare")  # for its skip
+def test_a_device_needs_no_views_of_its_own(tmp_path):
+    source = """
+        import copy, json, torch, kernport
+        from kernport.testing import bare
+        bare._VIEWS = (torch.ops.aten.set_.source_Storage_storage_offset,)
+        device = bare.bare_device("mlu590")
+        with kernport.enable():
+            x = torch.arange(6.0, device=device).requires_grad_()
+            y = x.view(2, 3).t().reshape(6).unfold(0, 2, 3).square()
+            y.sum().backward()
+            print(json.dumps([y.tolist(), copy.deepcopy(x.grad).tolist()]))
+    """
+    assert run_with_stand_in(tmp_path, source) == [[[0, 9], [16, 4]], [0, 0, 4, 6, 8, 0]]
+
+
 def test_exclude_leaves_an_op_to_its_decomposition_and_ops_narrows_nothing(bare):
     x = values(3, 3)
     with kernport.enable("cat", exclude="softmax"):
@@ -260,6 +301,20 @@ def test_a_call_with_nothing_to_compute(served, call):
     found = call(values(3, 3).to(served))
     assert found.device == served
     assert_close(found.cpu(), call(values(3, 3)), equal_nan=True)
+
+
+@pytest.mark.parametrize("odd", [torch.empty(0), torch.ones(2).half()[None].expand(0, 2)])
+def test_a_foreach_op_updates_each_tensor_once_beside_an_empty_one(served, odd):
+    tensors = [each.to(served) for each in (torch.ones(3), odd, torch.ones(2))]
+    torch._foreach_add_(tensors, 1.0)
+    assert [tensor.flatten().tolist() for tensor in tensors] == [[2, 2, 2], [], [2, 2]]
+
+
+def test_a_foreach_op_that_fails_midway_updates_no_tensor_twice(served):
+    tensors = [torch.ones(3).to(served), torch.ones(3).double().to(served)]
+    with pytest.raises(kernport.MissingOpError, match="float64"):
+        torch._foreach_add_(tensors, 1.0)
+    assert tensors[0].max() <= 2
 
 
 # Copies
@@ -355,10 +410,11 @@ def test_a_backward_with_no_decomposition_is_the_derivative_of_the_forwards(serv
     assert_matches(function, served, values(1, 2, 3))
 
 
-def test_searching_and_repeating_go_through_bucketize(served):
+def test_searching_repeating_and_unique_need_no_kernels_of_their_own(served):
     def call(counts):
         found = torch.searchsorted(counts.cumsum(0), counts, side="right")
-        return found.cpu(), counts.repeat_interleave(counts).cpu()
+        repeated = counts.repeat_interleave(counts)
+        return [each.cpu() for each in (found, repeated, *repeated.view(2, 3).unique(True, True, True))]
 
     counts = torch.tensor([2, 0, 3, 1])
     assert_close(call(counts.to(served)), call(counts))

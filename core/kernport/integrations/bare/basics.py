@@ -87,6 +87,27 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
     return torch.bucketize(positions, ends, right=True, out_int32=repeats.dtype == torch.int32)
 
 
+def _unique_consecutive(
+    self: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is not None:
+        return NotImplemented
+    values, nothing = self.flatten(), self.new_empty(0, dtype=torch.int64)
+    is_first = torch.cat([values.new_ones(1, dtype=torch.bool), values[1:] != values[:-1]])
+    starts = is_first.nonzero().flatten()
+    return (
+        values[starts],
+        (is_first.cumsum(0) - 1).view(self.shape) if inverse else nothing,
+        starts.diff(append=starts.new_full((1,), len(values))) if counts else nothing,
+    )
+
+
+def _unique(self: Tensor, _sorted: bool = True, inverse: bool = False, counts: bool = False) -> Any:
+    ordered, order = self.flatten().sort()
+    values, ranks, totals = _unique_consecutive(ordered, inverse, counts)
+    return values, ranks.scatter(0, order, ranks).view(self.shape) if inverse else ranks, totals
+
+
 BASICS: dict[str, Call] = {
     **{name: partial(_on_metadata, name) for name in _METADATA_OPS},
     **CELLS,
@@ -99,6 +120,9 @@ BASICS: dict[str, Call] = {
     "searchsorted.Tensor": _searchsorted,
     "searchsorted.Scalar": _searchsorted,
     "repeat_interleave.Tensor": _repeat_interleave,
+    "unique_consecutive": _unique_consecutive,
+    "_unique2": _unique,
+    "_unique": lambda *args: _unique(*args)[:2],
     "equal": _equal,
     "_assert_async": _assert,
     "_assert_async.msg": _assert,

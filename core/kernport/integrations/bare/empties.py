@@ -28,7 +28,7 @@ def _on_device(values: Any) -> list[Tensor]:
 
 def without_data(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result, or `NotImplemented` if the call has elements to read and to write."""
-    if op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in DEVICE_OPS:
+    if op.namespace != "aten" or op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in DEVICE_OPS:
         return NotImplemented
     inputs = _on_device((args, [value for name, value in kwargs.items() if name not in out_names(op)]))
     if inputs and all(tensor.numel() for tensor in inputs):

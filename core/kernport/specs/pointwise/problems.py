@@ -107,7 +107,7 @@ def _check(op: Pointwise, call: Call, result: Result) -> None:
 def _like(argument: Argument, common: torch.dtype) -> tuple[Any, ...]:
     """All that PyTorch's checks look at, and nothing that changes from step to step."""
     value = argument.value
-    if argument.place is not None:
+    if argument.rank:
         return Tensor, argument.dtype, argument.rank - 1
     kind = value.__class__
     if argument.dtype and is_representable(common, value):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from kernport.dispatch.interception import is_eager
-from kernport.records import Options, Tensors, dtype_name
+from kernport.records import Options, Tensors
 from kernport.specs.walks import IRREGULAR, Staged
 
 # A plan's key takes -0.0 for 0.0, so the form must tell them apart.
@@ -43,7 +43,7 @@ def staged(values: Sequence[Any], are_choices: Sequence[bool], outs: Sequence[Te
             if device is None or value.requires_grad or not is_eager((value,)):
                 words.append(_place(tensors, value if device is None else value.to(device)))
                 continue
-            word, value = dtype_name(value.dtype), value.item()
+            word, value = str(value.dtype), value.item()  # "torch.bool", since "bool" is Python's
         if type(value) not in (bool, int, float):
             if not isinstance(value, Real):
                 return IRREGULAR
@@ -120,7 +120,7 @@ def unstaged(tensors: Tensors, form: str, scalars: Sequence[Any], default: torch
         name = word.removesuffix(_NEGATIVE_ZERO)
         if name in python_types:
             return Argument(next(numbers), dtype=python_types[name])
-        return Argument(next(numbers), dtype=getattr(torch, name), rank=1)
+        return Argument(next(numbers), dtype=getattr(torch, name.removeprefix("torch.")), rank=1)
 
     for first in range(0, len(tensors), count):
         own = tensors[first : first + count]
