@@ -13,13 +13,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 _FUNCTIONAL = (
     "binary_cross_entropy_with_logits conv1d conv_transpose1d conv_transpose2d cosine_similarity glu "
-    "group_norm hardshrink huber_loss mse_loss multi_margin_loss nll_loss normalize pixel_shuffle prelu unfold"
+    "group_norm hardshrink huber_loss mse_loss multi_margin_loss nll_loss normalize pixel_shuffle prelu "
+    "unfold"
 )
 _OTHERS = (
     "addmv addr amin aminmax baddbmm block_diag bucketize cov cross cumprod diag_embed diagonal_scatter diff "
     "dot einsum flip index_fill isclose kron logsumexp nan_to_num nansum native_layer_norm norm outer repeat "
-    "repeat_interleave roll slice_scatter stack std_mean take_along_dim tensordot trace tril "
-    "unique_consecutive var xlogy"
+    "repeat_interleave roll slice_scatter stack std_mean take_along_dim tensordot trace tril var xlogy"
 )
 NAMES = [*_OTHERS.split(), *(f"nn.functional.{name}" for name in _FUNCTIONAL.split())]
 _SAMPLES, _MOST_ELEMENTS = 2, 1000

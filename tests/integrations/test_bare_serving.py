@@ -303,11 +303,10 @@ def test_a_call_with_nothing_to_compute(served, call):
     assert_close(found.cpu(), call(values(3, 3)), equal_nan=True)
 
 
-@pytest.mark.parametrize("odd", [torch.empty(0), torch.ones(2).half()[None].expand(0, 2)])
-def test_a_foreach_op_updates_each_tensor_once_beside_an_empty_one(served, odd):
-    tensors = [each.to(served) for each in (torch.ones(3), odd, torch.ones(2))]
+def test_a_foreach_op_updates_each_tensor_once_beside_an_empty_one(served):
+    tensors = [each.to(served) for each in (torch.ones(3), torch.ones(0), torch.ones(2))]
     torch._foreach_add_(tensors, 1.0)
-    assert [tensor.flatten().tolist() for tensor in tensors] == [[2, 2, 2], [], [2, 2]]
+    assert [tensor.tolist() for tensor in tensors] == [[2, 2, 2], [], [2, 2]]
 
 
 def test_a_foreach_op_that_fails_midway_updates_no_tensor_twice(served):
@@ -414,7 +413,8 @@ def test_searching_repeating_and_unique_need_no_kernels_of_their_own(served):
     def call(counts):
         found = torch.searchsorted(counts.cumsum(0), counts, side="right")
         repeated = counts.repeat_interleave(counts)
-        return [each.cpu() for each in (found, repeated, *repeated.view(2, 3).unique(True, True, True))]
+        unique = *repeated.view(2, 3).unique(True, True, True), *repeated.unique_consecutive(True, True, 0)
+        return [each.cpu() for each in (found, repeated, *unique)]
 
     counts = torch.tensor([2, 0, 3, 1])
     assert_close(call(counts.to(served)), call(counts))

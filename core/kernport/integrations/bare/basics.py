@@ -90,7 +90,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
 def _unique_consecutive(
     self: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> Any:
-    if dim is not None:
+    if dim is not None and (self.dim() != 1 or dim not in (0, -1)):
         return NotImplemented
     values, nothing = self.flatten(), self.new_empty(0, dtype=torch.int64)
     is_first = torch.cat([values.new_ones(1, dtype=torch.bool), values[1:] != values[:-1]])

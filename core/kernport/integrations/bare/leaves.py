@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch._C import _DisableAutocast, _is_any_autocast_enabled, _is_fwd_grad_enabled, _set_grad_enabled
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
@@ -50,6 +50,8 @@ def leaf_kernel(op: OpOverload, calls: Sequence[Call], original: Call | None) ->
     """`calls` run Kernport's ops. `original` is the device's own kernel, or PyTorch's composite."""
     scope, references, current_token = scopes._thread, bypass.thread, scopes.current_token
     declined = _NO_KERNEL if calls else None
+    if op._schema.is_mutable and op.name().startswith("aten::_foreach_"):
+        calls = [partial(_if_uniform, call) for call in calls]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if references.bypasses:
@@ -89,6 +91,15 @@ def leaf_kernel(op: OpOverload, calls: Sequence[Call], original: Call | None) ->
                 _set_grad_enabled(True)
 
     return kernel
+
+
+def _if_uniform(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """A kernel that refused only some of a list's tensors would leave the others to be updated twice."""
+    for values in args:
+        is_tensors = type(values) is list and values and isinstance(values[0], Tensor)
+        if is_tensors and len({(tensor.dtype, tensor.is_cpu) for tensor in values}) > 1:
+            return NotImplemented
+    return call(*args, **kwargs)
 
 
 def _without_kernel(unserved: Unserved, original: Call | None) -> Any:
