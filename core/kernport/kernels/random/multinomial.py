@@ -131,7 +131,7 @@ def scan_groups(
                 x_ptr + tl.minimum(rows, n_rows - 1) * row_stride, tl.minimum(groups, n_groups - 1).to(INDEX),
                 third, fourth, width, col_stride, GROUP, ANY_MASKS,
             )  # fmt: skip
-            tl.store(y_ptr + rows, classes, rows < n_rows)
+            tl.store(y_ptr + rows[:, None], classes[:, None], is_row)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "count", "num_samples", "n_groups", "n_steps"])

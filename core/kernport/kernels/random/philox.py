@@ -14,9 +14,10 @@ def draw(
     if tile.dtype == tl.int64:
         high = (counters >> 32).to(tl.int32)
     key, stream = tl.load(seed_ptr), tl.load(seed_ptr + 1)
-    return tl.philox(
+    first, second, third, fourth = tl.philox(
         key, counters.to(tl.int32), high + (plane << 28), stream.to(tl.int32), (stream >> 32).to(tl.int32)
     )
+    return first, second, third, fourth
 
 
 @triton.jit

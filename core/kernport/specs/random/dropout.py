@@ -61,7 +61,7 @@ def _mask(x: Tensor, seed: Tensor, p: float, order: Sequence[int]) -> Tensor:
 
 def _masked(x: Tensor, mask: Tensor, scale: float, order: Sequence[int]) -> Tensor:
     """A product, so that a dropped NaN or infinity gives NaN, as in PyTorch."""
-    return in_order((widened(x) * mask * scale).to(x.dtype).permute(order).flatten(), x.shape, order)
+    return in_order((widened(x) * mask * scale).to(x.dtype).permute(tuple(order)).flatten(), x.shape, order)
 
 
 def _forward(x: Tensor, seed: Tensor, p: float, stores_mask: bool) -> tuple[Tensor, Tensor | None]:

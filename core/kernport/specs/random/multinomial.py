@@ -147,6 +147,10 @@ def _present(result: Tensor, options: Options) -> Any:
     return topk(result, num_samples).indices if races else result
 
 
+def _lowered(*args: Any, **kwargs: Any) -> Tensor:
+    return multinomial(*args, **kwargs)
+
+
 def _example(tensor: Tensor, dim: int, num_samples: int = 1, replacement: bool = False) -> tuple[Any, ...]:
     return as_matrix(tensor.detach().abs()), min(num_samples, tensor.shape[-1]), replacement
 
@@ -170,7 +174,7 @@ multinomial = define(
             inverse_cdf="kernport.kernels.random.multinomial:InverseCdf",
             race="kernport.kernels.random.multinomial:Race",
         ),
-        lowerings=[Lowering(name="multinomial", call=lambda *args, **kwargs: multinomial(*args, **kwargs))],
+        lowerings=[Lowering(name="multinomial", call=_lowered)],
         samples=samples.MULTINOMIAL,
         error_samples=samples.MULTINOMIAL_ERRORS,
         benchmarks=[

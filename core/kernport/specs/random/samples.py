@@ -79,6 +79,7 @@ MULTINOMIAL = [
     sample("no rows", lambda make: (make(0, 8), 2)),
     sample("one class", lambda make: (make(3, 1).exp(), 1)),
     sample("one sample", lambda make: (make(5, 1027).softmax(1), 1)),
+    sample("a few from one row", lambda make: (make(1, 300).exp(), 2, True)),
     sample("1-d, with zeros", lambda make: (make(300).relu(), 70, True)),
     sample("transposed", lambda make: (make(90, 3).exp().t(), 5, True)),
     sample("equal rows", lambda make: (make(1, 5).exp().expand(40, 5), 2, True)),
