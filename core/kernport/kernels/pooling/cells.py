@@ -1,6 +1,6 @@
 """Cells: `H_CELL` by `W_CELL` adjacent results that one thread computes from the same loads.
 
-Loads are [rows, columns], one element a cell. Results are [rows, layers, columns * REPEAT]. Those that are
+Loads are [rows, columns], one element a cell. Results are [layers, rows, columns * REPEAT]. Those that are
 adjacent in memory widen the columns by `REPEAT`, so that they are stored as a vector, and the others are the
 layers. With cells of one result, the tile keeps its two dims.
 """
@@ -8,7 +8,6 @@ layers. With cells of one result, the tile keeps its two dims.
 import triton
 import triton.language as tl
 
-from kernport.kernels.tiles import known_multiple
 from kernport.kernels.upsampling.pixels import repeat_columns, store_tile
 
 
@@ -20,7 +19,7 @@ def over_cell(
     if values.shape[1] == BLOCK_N:
         values = repeat_columns(values, REPEAT)
     if LAYERS * REPEAT > 1:
-        values = values[:, None, :]
+        values = values[None, :, :]
     return values
 
 
@@ -32,7 +31,7 @@ def cell_offsets(
     if H_CELL * W_CELL == 1:
         return tl.zeros([1, 1], tl.int32), tl.zeros([1, 1], tl.int32)
     else:
-        layers = tl.arange(0, H_CELL * W_CELL // REPEAT)[None, :, None]
+        layers = tl.arange(0, H_CELL * W_CELL // REPEAT)[:, None, None]
         if REPEAT > 1:
             return layers, tl.arange(0, BLOCK_N * REPEAT)[None, None, :] % REPEAT
         else:
@@ -59,16 +58,14 @@ def store_cells(
         n, c = over_cell(n, 2, REPEAT, BLOCK_N), over_cell(c, 2, REPEAT, BLOCK_N)
         mask = over_cell(mask, 2, REPEAT, BLOCK_N) & (h < height)
         if CHANNELS_LAST:
-            offsets, mask = (
-                ((n * height + h) * width + w) * known_multiple(channels, RUN) + c,
-                mask & (w < width),
-            )
+            offsets = ((n * height + h) * width + w) * channels + c
+            mask &= w < width
         else:
             offsets = (n * channels + c) * height * width + (h * width + w)
         if REPEAT > 1:
-            offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, 1, REPEAT]), [1, 1, REPEAT])
             mask = tl.max_constancy(mask, [1, 1, REPEAT])
-        pointers = y_ptr + offsets
-        if RUN * REPEAT == 1 and BLOCK_N > 1:  # as in `source_pointers`
-            pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 1, 1]), [1, 1, 2])
+        # The alignment sets the vector's width. The contiguity only orders the dims: columns, rows, and last
+        # the layers, which so stay within a thread.
+        BYTES: tl.constexpr = RUN * REPEAT * y_ptr.dtype.element_ty.primitive_bitwidth // 8
+        pointers = tl.max_contiguous(tl.multiple_of(y_ptr + offsets, [1, 1, BYTES]), [1, 2, 16])
         tl.store(pointers, values.to(y_ptr.dtype.element_ty), mask)

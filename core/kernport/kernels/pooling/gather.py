@@ -68,7 +68,7 @@ def pool_forward(
     h_size: tl.tensor, h_count: tl.tensor, h_extent: tl.tensor, h_step: tl.tensor, h_padding: tl.tensor,
     w_size: tl.tensor, w_count: tl.tensor, w_extent: tl.tensor, w_step: tl.tensor, w_padding: tl.tensor,
     h_dilation: tl.tensor, w_dilation: tl.tensor, h_trips: tl.tensor, w_trips: tl.tensor, pitch: tl.tensor,
-    divisor: tl.tensor, MAX: tl.constexpr, IDENTITY: tl.constexpr, COUNTS_PADDING: tl.constexpr,
+    divisor: tl.tensor, MAX: tl.constexpr, IDENTITY: tl.constexpr, COUNTS_PAD: tl.constexpr,
     H_CELL: tl.constexpr, H_EXTENT: tl.constexpr, H_STEP: tl.constexpr,
     H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr,
@@ -115,15 +115,15 @@ def pool_forward(
                     acc, position = line, line_position
                 else:
                     new, moved = _combine(
-                        acc, position, line[:, None, :], line_position[:, None, :], MAX, TRACKS
+                        acc, position, line[None, :, :], line_position[None, :, :], MAX, TRACKS
                     )
                     owns = is_within(i - down * H_STEP, H_EXTENT)
                     acc, position = tl.where(owns, new, acc), tl.where(owns, moved, position)
         if divisor is not None:
             acc = divided(acc, divisor)
         elif not MAX:
-            h_pixels = count_pixels(own_h, h_size, h_count, h_extent, h_step, h_padding, COUNTS_PADDING)
-            w_pixels = count_pixels(own_w, w_size, w_count, w_extent, w_step, w_padding, COUNTS_PADDING)
+            h_pixels = count_pixels(own_h, h_size, h_count, h_extent, h_step, h_padding, COUNTS_PAD)
+            w_pixels = count_pixels(own_w, w_size, w_count, w_extent, w_step, w_padding, COUNTS_PAD)
             acc = divided(acc, h_pixels * w_pixels)
         for output in tl.static_range(1 + TRACKS):
             if output:
@@ -146,7 +146,7 @@ def pool_backward(
     h_trips: tl.tensor, w_trips: tl.tensor, pitch: tl.tensor, divisor: tl.tensor,
     H_CELL: tl.constexpr, H_EXTENT: tl.constexpr, H_STEP: tl.constexpr, H_OFFSET: tl.constexpr,
     W_CELL: tl.constexpr, W_EXTENT: tl.constexpr, W_STEP: tl.constexpr, W_OFFSET: tl.constexpr,
-    COUNTS_PADDING: tl.constexpr, H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    COUNTS_PAD: tl.constexpr, H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     SPLIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr,
     VECTOR: tl.constexpr, ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -179,12 +179,13 @@ def pool_backward(
                 tl.cast(w_count, INDEX) * pixel, pixel, CHANNELS_LAST, SPLIT, RUN, ANY_MASKS,
             )  # fmt: skip
             here = (own_h * pitch + own_w).to(indices_ptr.dtype.element_ty).to(INDEX)
-        acc, _ = tl.broadcast(
-            over_cell(tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32), LAYERS, REPEAT, BLOCK_N), own_h + own_w
-        )
+        zeros = over_cell(tl.zeros([BLOCK_ROWS, BLOCK_N], tl.float32), LAYERS, REPEAT, BLOCK_N)
+        zeros, _ = tl.broadcast(zeros, down)
+        acc = zeros
         for h_trip in range(h_trips):
             for h_tap in tl.static_range(H_UNROLL):
-                i = h_trip * H_UNROLL + h_tap
+                i, line = h_trip * H_UNROLL + h_tap, zeros
+                rows = count_pixels(top + i, h_size, h_count, h_extent, h_step, h_padding, COUNTS_PAD)
                 for w_trip in range(w_trips):
                     for w_tap in tl.static_range(W_UNROLL):
                         j = w_trip * W_UNROLL + w_tap
@@ -192,23 +193,18 @@ def pool_backward(
                         in_cell = _is_tap(i, top, h_taps, H_CELL) & _is_tap(j, left, w_taps, W_CELL)
                         step = dh * h_stride + dw * w_stride
                         values = load_tap(corners, step, mask, in_cell, 0.0, RUN, ANY_MASKS).to(tl.float32)
-                        if indices_ptr is None and divisor is None:
-                            h_pixels = count_pixels(
-                                top + i, h_size, h_count, h_extent, h_step, h_padding, COUNTS_PADDING
-                            )
-                            w_pixels = count_pixels(
-                                left + j, w_size, w_count, w_extent, w_step, w_padding, COUNTS_PADDING
-                            )
-                            values *= (1 / h_pixels.to(tl.float32)) * (1 / w_pixels.to(tl.float32))
-                        counts = is_within(H_OFFSET + down - i * H_STEP, H_EXTENT)
-                        counts &= is_within(W_OFFSET + across - j * W_STEP, W_EXTENT)
+                        owns = is_within(W_OFFSET + across - j * W_STEP, W_EXTENT)
                         if indices_ptr is not None:
                             step = (dh * w_count + dw) * pixel
-                            winners = load_tap(index_corners, step, mask, in_cell, 0, RUN, ANY_MASKS).to(
-                                INDEX
+                            winners = load_tap(index_corners, step, mask, in_cell, 0, RUN, ANY_MASKS)
+                            owns &= over_cell(winners.to(INDEX), LAYERS, REPEAT, BLOCK_N) == here
+                        elif divisor is None:
+                            cols = count_pixels(
+                                left + j, w_size, w_count, w_extent, w_step, w_padding, COUNTS_PAD
                             )
-                            counts &= over_cell(winners, LAYERS, REPEAT, BLOCK_N) == here
-                        acc = tl.where(counts, acc + over_cell(values, LAYERS, REPEAT, BLOCK_N), acc)
+                            values *= (1 / rows.to(tl.float32)) * (1 / cols.to(tl.float32))
+                        line = tl.where(owns, line + over_cell(values, LAYERS, REPEAT, BLOCK_N), line)
+                acc = tl.where(is_within(H_OFFSET + down - i * H_STEP, H_EXTENT), acc + line, acc)
         store_cells(
             dx_ptr, acc if divisor is None else divided(acc, divisor), n, c, own_h, own_w, mask, channels,
             h_size, w_size, tile, n_blocks, n_rows, n_cols, CHANNELS_LAST, REPEAT, BLOCK_N, RUN, VECTOR,

@@ -45,6 +45,12 @@ class Windows:
             return overlap if cell > 1 else min(overlap, self.count)
         return (self._offset + cell - 1) // self.stride + 1
 
+    def regular_cell(self, most: int) -> int:
+        """The longest cell of pixels that lies among the windows in the same way wherever it is."""
+        if self.is_small and most % (self.stride or 1) == 0:
+            return most
+        return gcd(most, self.extent or 1, self.stride or 1, self.padding)
+
     def is_uniform_over(self, cell: int) -> bool:
         """Whether all pixels of an aligned cell lie in the same windows."""
         return gcd(cell, self.extent or 1, self.stride or 1, self.padding) == cell
@@ -125,5 +131,5 @@ class Pool:
             "divisor": self.divisor,
             "MAX": is_max,
             "IDENTITY": lowest if is_max else 0,
-            "COUNTS_PADDING": launch.scalars["counts_padding"],
+            "COUNTS_PAD": launch.scalars["counts_padding"],
         }

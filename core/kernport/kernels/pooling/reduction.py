@@ -17,7 +17,7 @@ def reduce_windows(
     h_size: tl.tensor, h_extent: tl.tensor, h_step: tl.tensor, h_padding: tl.tensor, h_dilation: tl.tensor,
     w_size: tl.tensor, w_extent: tl.tensor, w_step: tl.tensor, w_padding: tl.tensor, w_dilation: tl.tensor,
     h_trips: tl.tensor, w_trips: tl.tensor, pitch: tl.tensor, divisor: tl.tensor,
-    MAX: tl.constexpr, IDENTITY: tl.constexpr, COUNTS_PADDING: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    MAX: tl.constexpr, IDENTITY: tl.constexpr, COUNTS_PAD: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_W: tl.constexpr,
     H_UNROLL: tl.constexpr, W_UNROLL: tl.constexpr,
     C_RUN: tl.constexpr, W_RUN: tl.constexpr, ANY_MASKS: tl.constexpr,
@@ -69,8 +69,8 @@ def reduce_windows(
                 position += top * pitch + left
                 tl.store(indices_ptr + outputs, position.to(indices_ptr.dtype.element_ty), mask)
         elif divisor is None:
-            h_pixels = count_pixels(h, h_size, height, h_extent, h_step, h_padding, COUNTS_PADDING)
-            w_pixels = count_pixels(w, w_size, width, w_extent, w_step, w_padding, COUNTS_PADDING)
+            h_pixels = count_pixels(h, h_size, height, h_extent, h_step, h_padding, COUNTS_PAD)
+            w_pixels = count_pixels(w, w_size, width, w_extent, w_step, w_padding, COUNTS_PAD)
             result = divided(tl.sum(acc, 1, keep_dims=True), h_pixels * w_pixels)
         else:
             result = divided(tl.sum(acc, 1, keep_dims=True), divisor)

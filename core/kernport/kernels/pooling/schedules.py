@@ -18,6 +18,7 @@ from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, 
 from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, gcd, next_power_of_two
 
+_LOADS = 18
 _MAX_REPEAT = 8
 _MIN_PLANES = 3
 _MIN_TILE = 256
@@ -55,24 +56,24 @@ class Gathered(Resampling):
 
     def defaults(self, launch: Launch) -> Config:
         pool, backward = Pool.of(launch), launch.kernel.backward
-        h_cell, w_cell = (gcd(4, dim.stride or 1) if backward else 1 for dim in (pool.rows, pool.cols))
-        if pool.rows.stride == 1 and pool.rows.taps() > 1:
-            h_cell = 4
-        if pool.channels_last:
-            h_cell, w_cell = min(h_cell, 4 // min(w_cell, 2)), min(w_cell, 2)
-        block = 128 * pool.gather.run if pool.gather.has_runs else 512
-        meta = {"H_CELL": h_cell, "W_CELL": w_cell, "LANES": 16 if pool.gather.has_runs else LANES}
-        unroll = 18 if has_vector_loads(launch) else 1
-        cell = math.prod(_cell(launch, Config(meta=meta)))
-        return Config(
-            meta={"BLOCK": min(4096, max(1024, block * cell)), "LOADS": unroll, **meta}, num_warps=4
-        )
+        gather, vectors = pool.gather, has_vector_loads(launch) and pool.gather.has_runs
+        h_cell, w_cell = _cell(launch, *_best_cell(pool, backward, vectors))
+        taps = Windows.overlap if backward else Windows.taps
+        loads = min(_LOADS, taps(pool.rows, h_cell) * taps(pool.cols, w_cell))
+        # Further cells amortize a thread's index arithmetic, until their loads take too many registers.
+        loads *= 2 if backward and launch.scalars["is_max"] else 1
+        cells = clamp_to_power_of_two((4 if vectors else 64) // loads, 1 if vectors else 2, 32)
+        results = min(32, cells * h_cell * w_cell * (gather.run if vectors else 1))
+        meta = {"BLOCK": LANES * (results if backward else min(results, 8 * h_cell)), "H_CELL": h_cell}
+        meta |= {"W_CELL": w_cell, "LANES": 16 if vectors else LANES}
+        return Config(meta={**meta, "LOADS": _LOADS if has_vector_loads(launch) else 1}, num_warps=4)
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK": max(ceil_div(Pool.of(launch).n_results, launch.profile.cores), _MIN_TILE)}
 
     def tilings(self, launch: Launch, config: Config) -> list[Tiling]:
-        gather, meta, cell = Pool.of(launch).gather, config.meta, _cell(launch, config)
+        gather, meta = Pool.of(launch).gather, config.meta
+        cell = _cell(launch, meta["H_CELL"], meta["W_CELL"])
         gather = replace(gather, shape=(*gather.shape[:2], *map(ceil_div, gather.shape[2:], cell)))
         by_planes = not gather.channels_last and math.prod(gather.shape[:2]) >= _MIN_PLANES
         cells, splits = max(1, meta["BLOCK"] // math.prod(cell)), (2,) if by_planes else (3, 2)
@@ -82,7 +83,8 @@ class Gathered(Resampling):
         return _footprint(launch, config)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        pool, backward, (h_cell, w_cell) = Pool.of(launch), launch.kernel.backward, _cell(launch, config)
+        pool, backward = Pool.of(launch), launch.kernel.backward
+        h_cell, w_cell = _cell(launch, config.meta["H_CELL"], config.meta["W_CELL"])
         grid, tiles = self.tilings(launch, config)[0].arguments(launch, config)
         if pool.needs_int64:
             tiles["INDEX"] = tl.int64
@@ -99,25 +101,26 @@ class Gathered(Resampling):
         return lambda *tensors: run(tensors[source], tensors[result], tensors[indices])
 
 
-def _cell(launch: Launch, config: Config) -> tuple[int, int]:
-    """The config's height and width of a cell, as far as this call can use them."""
-    pool, meta = Pool.of(launch), config.meta
-    *_, height, width = pool.result.shape
+def _best_cell(pool: Pool, backward: bool, vectors: bool) -> tuple[int, int]:
+    """Tall where windows overlap. In the backward, it also covers the stride."""
+    rows, cols = pool.rows, pool.cols
+    overlaps = rows.overlap() > 1
+    if not backward:
+        return 4 if overlaps and rows.stride == 1 else 2 if overlaps and vectors else 1, 1
+    w_cell = gcd(2 if pool.channels_last else 4, cols.stride or 1)
+    return 4 // w_cell if vectors else 4 if overlaps else gcd(4, rows.stride or 1), w_cell
+
+
+def _cell(launch: Launch, height: int, width: int) -> tuple[int, int]:
+    """The largest cell up to this size that the call can use."""
     if not has_vector_loads(launch):
         return 1, 1
-    h_cell, w_cell = min(meta["H_CELL"], next_power_of_two(height)), min(meta["W_CELL"], _MAX_REPEAT)
+    pool = Pool.of(launch)
+    rows, cols = pool.rows, pool.cols
     if not launch.kernel.backward:
-        return h_cell if pool.rows.is_small and pool.rows.dilation == 1 else 1, 1
-    h_cell, w_cell = (
-        cell
-        if dim.is_small and cell % (dim.stride or 1) == 0
-        else gcd(cell, dim.extent or 1, dim.stride or 1, dim.padding)
-        for dim, cell in (
-            (pool.rows, h_cell),
-            (pool.cols, w_cell if pool.channels_last else gcd(w_cell, width)),
-        )
-    )
-    return h_cell, w_cell
+        return min(height, next_power_of_two(rows.count)) if rows.is_small and rows.dilation == 1 else 1, 1
+    width = min(width, _MAX_REPEAT) if pool.channels_last else gcd(width, _MAX_REPEAT, cols.size)
+    return rows.regular_cell(min(height, next_power_of_two(rows.size))), cols.regular_cell(width)
 
 
 class Reduced(Schedule):
@@ -136,7 +139,7 @@ class Reduced(Schedule):
             return "the bounds of its windows need more bits than its offsets"
         taps, spacing = pool.rows.taps() * pool.cols.taps(), pool.cols.size // pool.cols.count
         is_scattered = spacing >= 8 and not pool.channels_last
-        is_serial = taps >= 32 and pool.n_results < launch.cores * 1024 * pool.gather.run
+        is_serial = taps >= 32 and pool.n_results < launch.cores * 512 * pool.gather.run
         return None if is_scattered or is_serial else "its windows are small, or close together"
 
     def configs(self, launch: Launch) -> list[Config]:

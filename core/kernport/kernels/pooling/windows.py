@@ -61,11 +61,11 @@ def outputs_of(
 @triton.jit
 def count_pixels(
     output: tl.tensor, size: tl.tensor, count: tl.tensor, extent: tl.tensor, stride: tl.tensor,
-    padding: tl.tensor, COUNTS_PADDING: tl.constexpr,
+    padding: tl.tensor, COUNTS_PAD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """This dim's factor in an average's divisor. It is at least 1, even for an output out of bounds."""
     start, end = _bounds(output, size, count, extent, stride, padding)
-    margin = padding if COUNTS_PADDING else 0
+    margin = padding if COUNTS_PAD else 0
     return tl.maximum(tl.minimum(end, size + margin) - tl.maximum(start, -margin), 1)
 
 
