@@ -60,3 +60,11 @@ def test_whole_powers_of_small_integers_are_exact():
 def test_log10_of_a_power_of_ten_is_an_integer():
     exponents = torch.arange(-37, 39)
     assert torch.equal(evaluate("log10", (10 ** exponents.double()).float()), exponents.float())
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-30, 1, 1e30])
+def test_fmod_is_exact_where_a_whole_tile_has_small_quotients(scale):
+    y = (torch.rand(2**15) + 0.5) * scale
+    whole = torch.randint(-(10**6), 10**6, y.shape) >> torch.randint(20, y.shape)
+    for x in y * whole, y * (whole + torch.rand_like(y)), (y * whole).nextafter(0 * y):
+        assert torch.equal(evaluate("fmod", x, y).double(), x.double().fmod(y.double()))

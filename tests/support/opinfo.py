@@ -84,7 +84,7 @@ def _our_arguments(op, sample):
     return (sample.input, [None if isinstance(s, slice) else torch.as_tensor(s) for s in subscript]), {}
 
 
-def _results(function, args, kwargs):
+def results_of(function, args, kwargs):
     """The outputs, then any gradients."""
     outputs = tree_leaves(function(*args, **kwargs))
     leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -96,14 +96,25 @@ def _results(function, args, kwargs):
     return [*(output.detach() for output in outputs), *gradients]
 
 
-def _in_float64(value):
+def in_float64(value):
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return value.detach().double().requires_grad_(value.requires_grad)
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
-def _check(op, info, sample, dtype):
+def assert_matches(actual, expected, find_exact, dtype, label):
     """A result is PyTorch's within its default tolerance, or else as near to float64 as the kit asks."""
+    assert len(actual) == len(expected)
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        try:
+            torch.testing.assert_close(got, wanted, equal_nan=True)
+        except AssertionError:
+            coarsest = dtype if dtype.is_floating_point else got.dtype
+            problem = find_inaccuracy(got, wanted, find_exact()[position], Tolerance(), coarsest)
+            assert problem is None, f"result {position} of {label} {problem}"
+
+
+def _check(op, info, sample, dtype):
     from torch.testing._internal.common_methods_invocations import wrapper_set_seed
 
     ours = _our_arguments(op, sample)
@@ -115,28 +126,20 @@ def _check(op, info, sample, dtype):
         {name: value for name, value in sample.kwargs.items() if name != "options"},
     )
     with kernport.use_backend("reference"):
-        expected = _results(info, *theirs)
+        expected = results_of(info, *theirs)
     function = getattr(kernport.ops, op)
     if sample.kwargs.get("dropout_p"):  # as PyTorch's entry seeds its own call
         function = partial(wrapper_set_seed, function)
     with observe() as plans:
         try:
             with kernport.strict():  # so that no call is left to a faster library
-                actual = _results(function, *ours)
+                actual = results_of(function, *ours)
         except kernport.NoKernelError:
-            actual = _results(function, *ours)
-    assert len(actual) == len(expected)
-    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        try:
-            torch.testing.assert_close(got, wanted, equal_nan=True)
-        except AssertionError:
-            # PyTorch's own takes nothing but fp8.
-            widely = kernport.get_op(op).spec.reference if op == "scaled_mm" else info
-            exact = _results(widely, *tree_map(_in_float64, theirs))[position]
-            problem = find_inaccuracy(
-                got, wanted, exact, Tolerance(), dtype if dtype.is_floating_point else got.dtype
-            )
-            assert problem is None, f"result {position} of {op} on {sample.summary()} {problem}"
+            actual = results_of(function, *ours)
+    # PyTorch's own scaled_mm takes nothing but fp8.
+    widely = kernport.get_op(op).spec.reference if op == "scaled_mm" else info
+    label = f"{op} on {sample.summary()}"
+    assert_matches(actual, expected, lambda: results_of(widely, *tree_map(in_float64, theirs)), dtype, label)
     if any(plan.op == op and not plan.backward and plan.kernel for plan in plans):
         return KERNEL
     plan = kernport.explain(op, *ours[0], **ours[1]).forward
@@ -180,29 +183,35 @@ def run_samples(op, device, dtype, step=1, first=0):
     return outcomes
 
 
-def _run_job(op, device, dtype, *share):
+def _run_job(run, name, *arguments):
     torch.set_num_threads(1)
     try:
-        return run_samples(op, device, dtype, *share)
+        return run(name, *arguments)
     except Exception as error:
-        return Counter({f"MISMATCH in {dtype}: {type(error).__name__}: {str(error)[:600]}": 1})
+        return Counter({f"MISMATCH in {arguments}: {type(error).__name__}: {str(error)[:800]}": 1})
 
 
 def _report(name, outcomes):
     print(f"{name}: {', '.join(f'{count} {how}' for how, count in outcomes.most_common())}", flush=True)
 
 
+def run_all(run, shares):
+    """`run(name, *share)` for each share of each name, on all cores. It exits with 1 on a mismatch."""
+    totals = Counter()
+    with ProcessPoolExecutor(min(16, os.cpu_count()), get_context("spawn")) as pool:
+        jobs = {name: [pool.submit(_run_job, run, name, *share) for share in shares[name]] for name in shares}
+        for name, futures in jobs.items():
+            outcomes = sum((future.result() for future in futures), Counter())
+            totals += outcomes
+            _report(name, outcomes)
+    _report("all ops", totals)
+    sys.exit(any(how.startswith("MISMATCH") for how in totals))
+
+
 if __name__ == "__main__":
-    device, totals = "cuda" if torch.cuda.is_available() else "cpu", Counter()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     if others := set(sys.argv[1:]) - NAMES.keys():
         sys.exit(f"PyTorch has no samples for {', '.join(sorted(others))}")
     # In shares, because on a GPU nearly every sample waits for the compiler.
     shares = [(device, dtype, 3, first) for first in range(3) for dtype in DTYPES]
-    with ProcessPoolExecutor(min(16, os.cpu_count()), get_context("spawn")) as pool:
-        jobs = {op: [pool.submit(_run_job, op, *share) for share in shares] for op in sys.argv[1:] or NAMES}
-        for op, futures in jobs.items():
-            outcomes = sum((future.result() for future in futures), Counter())
-            totals += outcomes
-            _report(op, outcomes)
-    _report("all ops", totals)
-    sys.exit(any(how.startswith("MISMATCH") for how in totals))
+    run_all(run_samples, dict.fromkeys(sys.argv[1:] or NAMES, shares))

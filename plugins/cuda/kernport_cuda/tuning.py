@@ -32,6 +32,8 @@ def choose_warps(launch: Launch, config: Config) -> int:
         threads = launch.footprint(config).loaded // config.meta["UNROLL"] // 16
     elif launch.kernel.op == "mv":  # each thread should have several vectors of the matrix in flight
         threads = 32 if launch.tile_elements(config) * launch.dtypes[0].itemsize <= 4096 else 128
+    elif launch.kernel.name.endswith("_pointwise"):
+        threads = max(128, launch.tile_elements(config) // 32)
     elif launch.kernel.op in ("nonzero", "masked_select"):
         threads = launch.tile_elements(config) // 32  # within one warp, a scan needs no barrier
     else:

@@ -66,16 +66,21 @@ def _multiply_modulo(a: tl.tensor, b: tl.tensor, modulus: tl.tensor, inverse: tl
 
 @triton.jit
 def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """With x = a 2^(e + d) and y = m 2^e, it is (a 2^d mod m) 2^e. Squaring gives 2^d mod m with no loop."""
+    """With x = a 2^(e + d) and y = m 2^e, it is (a 2^d mod m) 2^e. For large d, squaring gives 2^d mod m."""
     significand, x_exponent = _significand_and_exponent(x)
     modulus, y_exponent = _significand_and_exponent(y)
     modulus = tl.maximum(modulus, 1)
     inverse = 1.0 / modulus.to(tl.float32)
     shift = tl.maximum(x_exponent - y_exponent, 0)
-    rest = from_bits(((shift >> 4) + 127) << 23).to(tl.int32) % modulus
-    for step in tl.static_range(4):
-        rest = _multiply_modulo(rest, rest << ((shift >> (3 - step)) & 1), modulus, inverse)
-    rest = _multiply_modulo(rest, significand, modulus, inverse)
+    quotient = significand.to(tl.float32) * inverse * from_bits((tl.minimum(shift, 64) + 127) << 23)
+    if tl.max(quotient) < 1048576.0:  # then it is off by at most one, and the products may wrap
+        rest = (significand << shift) - quotient.to(tl.int32) * modulus
+        rest = tl.where(rest >= modulus, rest - modulus, rest)
+    else:
+        rest = from_bits(((shift >> 4) + 127) << 23).to(tl.int32) % modulus
+        for step in tl.static_range(4):
+            rest = _multiply_modulo(rest, rest << ((shift >> (3 - step)) & 1), modulus, inverse)
+        rest = _multiply_modulo(rest, significand, modulus, inverse)
     rest = tl.where(rest < 0, rest + modulus, rest)
     result = copysign(rest.to(tl.float32) * 1.1920928955078125e-07 * from_bits(y_exponent << 23), x)
     result = tl.where(tl.abs(x) < tl.abs(y), x, result)

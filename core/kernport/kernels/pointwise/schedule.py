@@ -36,7 +36,8 @@ class _Bound(NamedTuple):
 
 class Generated(WalkSchedule):
     def default_block(self, launch: Launch) -> int:
-        return 4096 if is_transposing(self.walk(launch)) else 2048
+        walk = self.walk(launch)
+        return 4096 if is_transposing(walk) else 1024 if walk.rows else 2048
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         signature, elements = launch.scalars["calls"][0].signature, config.meta["BLOCK"]

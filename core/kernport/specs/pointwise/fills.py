@@ -10,7 +10,7 @@ from kernport.records import Benchmark, Lowering
 from kernport.specs.pointwise.declaring import Operand, pointwise
 from kernport.specs.pointwise.definition import POSITION
 from kernport.specs.sampling import error, integers, sample
-from kernport.specs.walks import SQUARE
+from kernport.specs.walks import REAL_DTYPES, SQUARE
 
 
 @pointwise(
@@ -80,7 +80,12 @@ def _fill(input: Tensor, value: Any) -> Tensor:
         if 0 in input.stride()
         else input
     )
-    fill(target, value, out=target)
+    if input.dtype in REAL_DTYPES:
+        fill(target, value, out=target)
+    else:  # no kernel computes in it, but its bits can be copied
+        target.copy_(
+            value if isinstance(value, Tensor) else torch.full((), value, dtype=input.dtype, device="cpu")
+        )
     return input
 
 

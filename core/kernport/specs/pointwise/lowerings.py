@@ -1,6 +1,7 @@
 """Finds the ATen overloads that a pointwise op serves: functional, in-place, `out=` and `_foreach_`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ def lowerings_of(op: Pointwise, aten: str, function: _Function) -> Iterator[Lowe
 
 
 def _is_leaf(overload: str) -> bool:
-    """Autograd sees only a composite's parts, and some overloads exist only in TorchScript."""
+    """Autograd sees only a pure composite's parts, and some overloads exist only in TorchScript."""
     name = f"aten::{overload}"
-    return torch._C._dispatch_has_kernel(name) and not torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, "CompositeImplicitAutograd"
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return torch._C._dispatch_has_kernel(name) and (
+        has_kernel("CPU") or not has_kernel("CompositeImplicitAutograd")
     )
 
 
