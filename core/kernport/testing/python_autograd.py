@@ -34,7 +34,7 @@ class _Engine(torch._C._ImperativeEngine):
         uses_threads = self.has_device_thread and torch.autograd.is_multithreading_enabled()
         try:
             with torch.autograd.set_multithreading_enabled(uses_threads):
-                return super().run_backward(*args, **kwargs)  # type: ignore[misc]
+                return super().run_backward(*args, **kwargs)
         except SystemError:  # the engine failed, and found no error
             if not _hook_errors:
                 raise
