@@ -76,7 +76,7 @@ def test_kernel_for_one_stage_is_checked_and_the_summary_tells_what_it_skipped(i
     for line in (
         r"  ran: softmax",
         r"  skipped: \d+ of softmax: acme/own: only a few contiguous rows",
-        r"No kernel was offered for add_rms_norm, .*, rope, .*, weight_norm",
+        r"No kernel was offered for abs, .*, rope, .*, weight_norm, .*",
         r"A table names kernels that do not exist: owm",
     ):
         assert re.search(f"^{line}$", out, re.MULTILINE)
