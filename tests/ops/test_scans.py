@@ -18,10 +18,10 @@ def test_small_terms_survive_a_large_carry(device):
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
 def test_integers_are_exact_and_wrap_across_chunks(device, dtype):
-    x = torch.randint(-(2**62), 2**62, (2, 40_000), device=device)
+    x = torch.randint(-(2**62), 2**62, (2, 70_000), device=device)
     with kernport.strict(), observe() as plans:
         assert torch.equal(ops.cumsum(x, 1, dtype=dtype), x.cumsum(1, dtype=dtype))
-    assert [plan.kernel for plan in plans] == ["cumsum_split"]
+    assert [plan.kernel for plan in plans] in (["cumsum_split"], ["cumsum_look_back"])
 
 
 def test_input_is_cast_before_it_is_summed(device):
@@ -31,7 +31,7 @@ def test_input_is_cast_before_it_is_summed(device):
 
 
 def test_infinity_reaches_later_chunks_and_no_earlier_element(device):
-    x = torch.ones(40_000, device=device)
-    x[5000], x[30_000] = torch.inf, -torch.inf
+    x = torch.ones(70_000, device=device)
+    x[5000], x[60_000] = torch.inf, -torch.inf
     with kernport.strict():
         torch.testing.assert_close(ops.cumsum(x, 0), x.cumsum(0), rtol=0, atol=0, equal_nan=True)

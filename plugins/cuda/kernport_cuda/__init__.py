@@ -17,6 +17,13 @@ _OWN_KERNELS = kernport.kernel_family(
 ) + kernport.kernel_family(
     ("add_rms_norm", "layer_norm", "rms_norm"), stages="backward", resident="kernport_cuda.norms:Resident"
 )
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
+_OWN_KERNELS += kernport.kernel_family(
+    "cumsum",
+    stages="forward",
+    dtypes=(torch.float32, torch.float16, torch.bfloat16, *_INTEGERS),
+    look_back="kernport_cuda.scans:LookBack",
+)
 
 
 @kernport.hookimpl

@@ -18,31 +18,47 @@ from kernport.kernels.indexing.copies import bind_copy
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.sources import jit_source
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
-from kernport.kernels.walks import WalkSchedule, side_offsets, tile_columns, tile_rows, tile_shape
+from kernport.kernels.walks import (
+    WalkSchedule,
+    has_vector_loads,
+    side_offsets,
+    tile_columns,
+    tile_rows,
+    tile_shape,
+)
 from kernport.launch.codegen import listed, numbered
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
-from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 # With 64-bit sizes, their arguments still fit in the 4 KiB that a launch may have.
 _MAX_PIECES = 64
+_MAX_MERGED = 4
+_MERGED_BYTES = 128
 
-_KERNEL = """
-def copy_pieces(
-    {pointers}y_ptr, n_tiles, n_blocks, n_rows, rows0, rows1, y_r0, y_r1, y_r2, {numbers}
+_SIGNATURE = """
+def {name}(
+    {pointers}y_ptr, n_tiles, n_blocks, n_rows, y_width, rows0, rows1, y_r0, y_r1, y_r2, {numbers}
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    VECTOR: tl.constexpr, ALIGNMENT: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ):
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         block = tile % n_blocks
-{search}
-        x_ptr = tl.multiple_of(address.to(x0.dtype), ALIGNMENT)
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
-        cols, col_mask = tile_columns(block - first, width, BLOCK_N, VECTOR)
-        x = tl.load(x_ptr + row_starts(rows, rows0, rows1, {strides}VECTOR) + cols, row_mask & col_mask)
-        y_rows = row_starts(rows, rows0, rows1, y_r0, y_r1, y_r2, VECTOR) + known_multiple(start, VECTOR)
-        tl.store(y_ptr + y_rows + cols, x, row_mask & col_mask)
+        y_rows = y_ptr + row_starts(rows, rows0, rows1, y_r0, y_r1, y_r2, VECTOR)
+"""
+# A binary search would be slower: LLVM merges its branches, and then loads every argument into a register.
+_COPY = """
+if (first_{slot} <= block) & (block < {end}):
+    x_rows = {x_rows}
+    copy_block(x_rows, y_rows, row_mask, block - first_{slot}, start_{slot}, width_{slot}, BLOCK_N, VECTOR)
+"""
+_MERGE = "x = merge_piece({x_rows}, x, row_mask, cols, start_{slot}, width_{slot}, VECTOR)"
+_MERGED_ROWS = """
+cols, col_mask = tile_columns(block, y_width, BLOCK_N, VECTOR)
+x = tl.zeros([BLOCK_ROWS, BLOCK_N], x0.dtype.element_ty)
+{merges}
+tl.store(y_rows + cols, x, row_mask & col_mask)
 """
 
 
@@ -57,33 +73,49 @@ def row_starts(
         return known_multiple(side_offsets(rows, rows0, rows1, r0, r1, r2, 1), VECTOR)
 
 
-def _search(slots: range, fields: Sequence[str]) -> str:
-    """A binary search for the piece that holds `block`. It leaves that piece's arguments in `fields`.
+@triton.jit
+def copy_block(
+    x_rows: tl.tensor, y_rows: tl.tensor, row_mask: tl.tensor, block: tl.tensor, start: tl.tensor,
+    width: tl.tensor, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    cols, col_mask = tile_columns(block, width, BLOCK_N, VECTOR)
+    x = tl.load(x_rows + cols, row_mask & col_mask)
+    tl.store(y_rows + known_multiple(start, VECTOR) + cols, x, row_mask & col_mask)
 
-    The pointer goes as an integer, because AMD's compiler fails on pointers that come out of nested branches.
-    """
-    if len(slots) == 1:
-        casts = [f"{field} = tl.cast({field}_{slots[0]}, INDEX)" for field in fields]
-        return "\n".join([f"address = x{slots[0]}.to(tl.int64)", *casts])
-    half = len(slots) // 2
-    lower, upper = (indent(_search(part, fields), "    ") for part in (slots[:half], slots[half:]))
-    return f"if block < first_{slots[half]}:\n{lower}\nelse:\n{upper}"
+
+@triton.jit
+def merge_piece(
+    x_rows: tl.tensor, others: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, start: tl.tensor,
+    width: tl.tensor, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of the output: this piece in its columns, and `others` in the rest."""
+    cols -= known_multiple(start, VECTOR)
+    mask = row_mask & (cols >= 0) & (cols < known_multiple(width, VECTOR))
+    return tl.where(mask, tl.load(x_rows + cols, mask), others)
 
 
 @cache
-def _kernel(n_slots: int, n_axes: int) -> Any:
-    pointers, strides = numbered("x", n_slots), numbered("r", n_axes)
-    fields = ["first", "start", "width", *strides]
+def _kernel(n_slots: int, n_axes: int, merges: bool) -> Any:
+    def for_slot(statement: str, slot: int) -> str:
+        strides = listed(f"r{axis}_{slot}" if axis < n_axes else "None" for axis in range(3))
+        return statement.format(
+            x_rows=f"x{slot} + row_starts(rows, rows0, rows1, {strides}VECTOR)",
+            slot=slot,
+            end=f"first_{slot + 1}" if slot + 1 < n_slots else "n_blocks",
+        )
+
+    statements = [for_slot(_MERGE if merges else _COPY, slot) for slot in range(n_slots)]
+    body = _MERGED_ROWS.format(merges="\n".join(statements)) if merges else "".join(statements)
+    fields = ["first", "start", "width", *numbered("r", n_axes)]
     numbers = [f"{field}_{slot}" for slot in range(n_slots) for field in fields]
-    source = _KERNEL.format(
-        pointers=listed(pointers),
+    signature = _SIGNATURE.format(
+        name="merge_pieces" if merges else "copy_pieces",
+        pointers=listed(numbered("x", n_slots)),
         numbers=listed(numbers),
-        search=indent(_search(range(n_slots), fields), " " * 8),
-        strides=listed([*strides, "None", "None", "None"][:3]),
     )
-    helpers = count_turns, pick_tile, known_multiple, tile_rows, tile_columns, row_starts
-    shared = ["n_tiles", "n_blocks", "n_rows", "rows0", "rows1", "y_r0", "y_r1", "y_r2"]
-    return jit_source(source, helpers, do_not_specialize=[*pointers, *shared, *numbers])
+    helpers = count_turns, pick_tile, tile_rows, tile_columns, row_starts, copy_block, merge_piece
+    shared = ["n_tiles", "n_blocks", "n_rows", "y_width", "rows0", "rows1", "y_r0", "y_r1", "y_r2"]
+    return jit_source(signature + indent(body, " " * 8), helpers, do_not_specialize=[*shared, *numbers])
 
 
 class _Piece(NamedTuple):
@@ -103,8 +135,8 @@ def _share_a_launch(first: _Piece, other: _Piece) -> bool:
 
 
 def _groups(launch: Launch, pieces: Sequence[_Piece]) -> list[list[_Piece]]:
-    # A scratchpad's compiler must know at compile time which tensor a tile comes from.
-    most = _MAX_PIECES if launch.memory_model.has_threads else 1
+    # A scratchpad's compiler plans buffers for each piece's branch, which takes long.
+    most = _MAX_PIECES if launch.memory_model.has_threads else _MAX_PIECES // 8
     groups: list[list[_Piece]] = []
     for piece in pieces:
         open_groups = (group for group in groups if len(group) < most and _share_a_launch(group[0], piece))
@@ -115,6 +147,18 @@ def _groups(launch: Launch, pieces: Sequence[_Piece]) -> list[list[_Piece]]:
     return groups
 
 
+def _merges(launch: Launch, group: Sequence[_Piece], width: int) -> bool:
+    """Whether a few narrow pieces make up whole rows of the output, which a tile then writes at once."""
+    rows, y = group[0].walk.rows, launch.tensor("y")
+    is_narrow = len(group) <= _MAX_MERGED and width * y.dtype.itemsize <= _MERGED_BYTES
+    return is_narrow and has_vector_loads(launch) and bool(rows) and rows[-1].strides["y"] == width
+
+
+def _row_order(group: Sequence[_Piece]) -> list[int]:
+    """The row axes, innermost first."""
+    return list(range(len(group[0].walk.rows)))[::-1]
+
+
 def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Piece]) -> Runner:
     """The runner takes all of the call's tensors."""
     y, walk, number = launch.tensor("y"), group[0].walk, group[0].number
@@ -123,34 +167,34 @@ def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Pie
         copy = bind_copy(launch, config, bind, alone, group[0].layout, y, group[0].start)
         return lambda tensors: copy(tensors[number], tensors[-1])
 
-    mean = Axis(size=sum(piece.walk.width for piece in group) // len(group), strides={})
-    block_rows, block_n = tile_shape(launch, replace(walk, cols=(mean,)), config.meta["BLOCK"])
+    y_width = sum(piece.walk.width for piece in group)
+    merges = _merges(launch, group, y_width)
+    tiled = replace(walk, cols=(Axis(size=y_width if merges else y_width // len(group), strides={}),))
+    block_rows, block_n = tile_shape(launch, tiled, config.meta["BLOCK"])
     firsts = [0, *accumulate(ceil_div(piece.walk.width, block_n) for piece in group)]
+    n_blocks = ceil_div(y_width, block_n) if merges else firsts[-1]
     # Spare slots repeat the last piece, and start past the last block.
-    slots = [*group, *group[-1:] * (next_power_of_two(len(group)) - len(group))]
-    sizes, y_strides = (
-        [axis.size for axis in walk.rows[:0:-1]],
-        [axis.strides["y"] for axis in walk.rows[::-1]],
-    )
-    arguments = dict(zip(numbered("rows", 2), [*sizes, None, None], strict=False))
+    slots = [*group, *[group[-1]] * (0 if merges else next_power_of_two(len(group)) - len(group))]
+    order = _row_order(group)
+    axes = [walk.rows[at] for at in order]
+    y_strides = [axis.strides["y"] for axis in axes]
+    arguments = dict(zip(numbered("rows", 2), [*(axis.size for axis in axes[:-1]), None, None], strict=False))
     arguments |= dict(zip(numbered("y_r", 3), [*y_strides, None, None, None], strict=False))
     multiples = y_strides
     for slot, piece in enumerate(slots):
         own = {"start": piece.start, "width": piece.walk.width}
-        own |= {f"r{at}": axis.strides["x"] for at, axis in enumerate(piece.walk.rows[::-1])}
+        own |= {f"r{axis}": piece.walk.rows[at].strides["x"] for axis, at in enumerate(order)}
         multiples += own.values()
         own["first"] = firsts[min(slot, len(group))]
         arguments |= {f"{field}_{slot}": value for field, value in own.items()}
 
-    aligned = all(piece.layout.aligned for piece in group)
-    grid, loop = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * firsts[-1])
+    aligned = all(piece.layout.aligned for piece in group)  # one binary for any mix of alignments
+    grid, loop = limited_grid(launch, config, ceil_div(walk.n_rows, block_rows) * n_blocks)
     copy = bind(
-        _kernel(len(slots), len(walk.rows)),
-        grid,
-        [*(piece.layout for piece in slots), y],
-        n_blocks=firsts[-1], n_rows=walk.n_rows, BLOCK_ROWS=block_rows, BLOCK_N=block_n,
+        _kernel(len(slots), len(axes), merges), grid,
+        [*(replace(piece.layout, aligned=aligned) for piece in slots), y],
+        n_blocks=n_blocks, n_rows=walk.n_rows, y_width=y_width, BLOCK_ROWS=block_rows, BLOCK_N=block_n,
         VECTOR=gcd(launch.elements_in(16), *multiples), INDEX=index_type(launch), **arguments, **loop,
-        ALIGNMENT=ALIGNMENT_BYTES if aligned else group[0].layout.dtype.itemsize,
     )  # fmt: skip
     pick = itemgetter(*(piece.number for piece in slots), -1)
     return lambda tensors: copy(*pick(tensors))

@@ -32,7 +32,7 @@ def _column_offsets(
 
 
 @triton.jit
-def _load_terms(
+def load_terms(
     pointers: tl.tensor, mask: tl.tensor, PRODUCT: tl.constexpr, TERM: tl.constexpr, TOTAL: tl.constexpr
 ) -> tl.tensor:
     """As in PyTorch, the input is cast to the result's dtype first. Padding is the identity."""
@@ -75,7 +75,7 @@ def _scanned(terms: tl.tensor, carry: tl.tensor, error: tl.tensor, PRODUCT: tl.c
 
 
 @triton.jit
-def _advance(
+def advance_carry(
     carry: tl.tensor, error: tl.tensor, total: tl.tensor, PRODUCT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The next carry. Knuth's two-sum keeps what a float sum rounds away, so long rows stay accurate."""
@@ -110,7 +110,7 @@ def chunk_totals(
         for step in range(chunk_blocks):
             cols = block_columns(chunk * chunk_blocks + step, BLOCK_N, INDEX)
             pointers = x_rows + _column_offsets(cols, width, x_col_stride, ROW_VECTOR, REVERSE)
-            lanes = _combine(lanes, _load_terms(pointers, mask, PRODUCT, TERM, TOTAL), PRODUCT)
+            lanes = _combine(lanes, load_terms(pointers, mask, PRODUCT, TERM, TOTAL), PRODUCT)
         tl.store(
             totals_ptr + (group * n_chunks + chunk) * n_rows + rows, _row_totals(lanes, PRODUCT), row_mask
         )
@@ -140,7 +140,7 @@ def scan_chunks(
                 chunks = block_columns(block, BLOCK_N, INDEX)
                 pointers = totals_ptr + (group * n_chunks + chunks) * n_rows + rows
                 totals = tl.load(pointers, row_mask & (chunks < chunk), PRODUCT)
-                carry, error = _advance(carry, error, _row_totals(totals, PRODUCT), PRODUCT)
+                carry, error = advance_carry(carry, error, _row_totals(totals, PRODUCT), PRODUCT)
         whole_blocks = 0
         if LOOPS:
             whole_blocks = width // BLOCK_N
@@ -149,13 +149,13 @@ def scan_chunks(
                 cols = block_columns(block, BLOCK_N, INDEX)
                 x_cols = _column_offsets(cols, width, x_col_stride, ROW_VECTOR, REVERSE)
                 y_cols = _column_offsets(cols, width, y_col_stride, ROW_VECTOR, REVERSE)
-                terms = _load_terms(x_rows + x_cols, mask, PRODUCT, TERM, TOTAL)
+                terms = load_terms(x_rows + x_cols, mask, PRODUCT, TERM, TOTAL)
                 tl.store(y_rows + y_cols, _scanned(terms, carry, error, PRODUCT), mask)
-                carry, error = _advance(carry, error, _row_totals(terms, PRODUCT), PRODUCT)
+                carry, error = advance_carry(carry, error, _row_totals(terms, PRODUCT), PRODUCT)
         if (chunk == n_chunks - 1) & (whole_blocks * BLOCK_N < width):
             cols = block_columns(whole_blocks, BLOCK_N, INDEX)
             x_cols = _column_offsets(cols, width, x_col_stride, ROW_VECTOR, REVERSE)
             y_cols = _column_offsets(cols, width, y_col_stride, ROW_VECTOR, REVERSE)
             tail_mask = row_mask & (cols < known_multiple(width, COL_VECTOR))
-            terms = _load_terms(x_rows + x_cols, tail_mask, PRODUCT, TERM, TOTAL)
+            terms = load_terms(x_rows + x_cols, tail_mask, PRODUCT, TERM, TOTAL)
             tl.store(y_rows + y_cols, _scanned(terms, carry, error, PRODUCT), tail_mask)

@@ -1,6 +1,7 @@
 """The scans' schedules. No program waits for another, and the order of the sums is fixed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,14 +26,15 @@ from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, 
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
-_TILE_ELEMENTS = 4096
-_SHORT_ROWS_ELEMENTS = 2048
+_TILE_BYTES = 16 * 1024
+# A tile of interleaved rows spans a cache line, or fewer rows if that would leave cores idle.
 _RUN_BYTES = 128
+_FEW_ROWS = 32
 # With fewer blocks in a row, a second launch costs more than it saves.
 _SPLIT_BLOCKS = 8
 
 
-def _total_dtype(launch: Launch) -> torch.dtype:
+def total_dtype(launch: Launch) -> torch.dtype:
     """A narrow integer wraps alike in 32 bits."""
     dtype = launch.tensor("y").dtype
     return torch.float32 if dtype.is_floating_point else torch.promote_types(dtype, torch.int32)
@@ -45,6 +47,19 @@ def _col_vector(launch: Launch) -> int:
     return gcd(8, launch.sizes["width"], *(gcd(group, row) for group, row, _ in strides))
 
 
+def scan_arguments(launch: Launch) -> dict[str, Any]:
+    """`row_arguments`, and the constants that no config changes."""
+    total, is_backward = total_dtype(launch), launch.kernel.backward
+    return row_arguments(launch) | {
+        "PRODUCT": int(launch.kernel.op == "cumprod"),
+        "REVERSE": is_backward,
+        "TERM": getattr(tl, dtype_name(total if is_backward else launch.tensor("y").dtype)),
+        "TOTAL": getattr(tl, dtype_name(total)),
+        "ROW_VECTOR": row_vector(launch) if has_vector_loads(launch) and rows_interleave(launch) else 1,
+        "COL_VECTOR": _col_vector(launch),
+    }
+
+
 class Looped(Schedule):
     """A program scans whole rows with a carry: each element is read once and written once."""
 
@@ -53,12 +68,16 @@ class Looped(Schedule):
     def configs(self, launch: Launch) -> list[Config]:
         one = Config(meta={"BLOCK_ROWS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})
         width = next_power_of_two(launch.sizes["width"])
-        elements = elements_that_fit(
-            launch, one, _TILE_ELEMENTS if width > _SHORT_ROWS_ELEMENTS else _SHORT_ROWS_ELEMENTS
-        )
-        least_rows = min(rows_for_bytes(launch, _RUN_BYTES), elements) if rows_interleave(launch) else 1
+        interleaves = rows_interleave(launch)
+        most = _TILE_BYTES // total_dtype(launch).itemsize
+        elements = elements_that_fit(launch, one, most if interleaves or width > most // 2 else most // 2)
+        least_rows = min(rows_for_bytes(launch, _RUN_BYTES), elements) if interleaves else 1
+        if least_rows > _FEW_ROWS and count_tiles(launch, least_rows) < 2 * launch.cores:
+            least_rows = _FEW_ROWS
         block_n = min(elements // least_rows, width)
-        return [one.with_meta(BLOCK_ROWS=rows_in_tile(launch, elements // block_n), BLOCK_N=block_n)]
+        config = one.with_meta(BLOCK_ROWS=rows_in_tile(launch, elements // block_n), BLOCK_N=block_n)
+        # Interleaved rows make few programs, whose loads must overlap their own scans.
+        return [replace(config, num_stages=3) if interleaves and width > block_n else config]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}
@@ -71,7 +90,7 @@ class Looped(Schedule):
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         elements = launch.tile_elements(config)
-        tile_bytes = _total_dtype(launch).itemsize * elements
+        tile_bytes = total_dtype(launch).itemsize * elements
         return launch.memory_model.footprint(
             held=2 * tile_bytes,
             live=tile_bytes,
@@ -85,28 +104,23 @@ class Looped(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         (block_rows, block_n), sizes = self.tile(launch, config), launch.sizes
-        total, is_backward = _total_dtype(launch), launch.kernel.backward
         chunk_blocks = self.chunk_blocks(launch, block_n)
         n_chunks, row_tiles = (
             ceil_div(sizes["width"], chunk_blocks * block_n),
             count_tiles(launch, block_rows),
         )
-        arguments: dict[str, Any] = row_arguments(launch) | {
+        arguments = scan_arguments(launch) | {
             "n_chunks": n_chunks,
             "chunk_blocks": chunk_blocks,
-            "PRODUCT": int(launch.kernel.op == "cumprod"),
-            "REVERSE": is_backward,
-            "TERM": getattr(tl, dtype_name(total if is_backward else launch.tensor("y").dtype)),
-            "TOTAL": getattr(tl, dtype_name(total)),
-            "ROW_VECTOR": row_vector(launch) if has_vector_loads(launch) and rows_interleave(launch) else 1,
-            "COL_VECTOR": _col_vector(launch),
             "LOOPS": sizes["width"] > block_n,
             "STAGES": config.num_stages or 1,
         }
         del arguments["INDEX"]  # the chain's own
         chain, totals = Chain(launch, config, bind), None
         if n_chunks > 1:
-            totals = chain.scratch(TensorInfo.dense([sizes["groups"], n_chunks, sizes["rows"]], total))
+            totals = chain.scratch(
+                TensorInfo.dense([sizes["groups"], n_chunks, sizes["rows"]], total_dtype(launch))
+            )
             chain.add(chunk_totals, row_tiles * (n_chunks - 1), ["x", totals], **arguments)
         chain.add(scan_chunks, row_tiles * n_chunks, ["x", totals, "y"], **arguments)
         return chain.runner()

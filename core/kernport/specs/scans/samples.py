@@ -21,9 +21,10 @@ def _samples(values: Callable[[Tensor], Tensor], longest: int) -> list[Sample]:
 
 
 CUMSUM = [
-    *_samples(lambda x: x, 40_003),
+    *_samples(lambda x: x, 70_003),
     sample("long columns", lambda make: (make(4200, 8), 0)),
     sample("several blocks of a slice", lambda make: (make(5, 4200)[:, :4100], 1), upstream="strided"),
+    sample("two long rows of integers", lambda make: (integers(make, torch.int64, 2, 36_000) << 40, 1)),
     sample("bools", lambda make: (make(3, 300) > 0, 1, {"dtype": torch.int32})),
     sample("to float32", lambda make: (make(4, 64), 1, {"dtype": torch.float32})),
     sample(
@@ -35,7 +36,7 @@ CUMSUM = [
     ),
 ]
 CUMPROD = [
-    *_samples(lambda x: (x > 0).to(x.dtype) * 2 - 1, 40_003),
+    *_samples(lambda x: (x > 0).to(x.dtype) * 2 - 1, 70_003),
     sample("with a zero", lambda make: (with_values(make(3, 6), ((1, 2), 0)), 1)),
 ]
 ERRORS = [
