@@ -342,6 +342,14 @@ def test_a_transfer_casts_and_broadcasts(served):
     assert_close(fill(torch.zeros(3, 4).half(), x.to(served)), expected)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_transfer_needs_no_pinned_memory(served, workers):
+    x = values(4, 2)
+    loader = torch.utils.data.DataLoader(x, batch_size=2, pin_memory=True, num_workers=workers)
+    batches = [batch.to(served, non_blocking=True) for batch in loader]
+    assert_close(torch.cat(batches).to("cpu", non_blocking=True), x)
+
+
 def test_a_lazy_negation_or_conjugation_is_copied(served):
     x = torch.view_as_complex(values(3, 2))
     assert_close(x.to(served).conj().cpu(), x.conj())

@@ -115,7 +115,7 @@ BASICS: dict[str, Call] = {
     "set_.source_Tensor": _set_tensor,
     "set_": lambda self: _set_tensor(self, self.new_empty(0)),
     "_local_scalar_dense": lambda self: self.cpu().item(),
-    "_fused_sdp_choice": lambda *args, **kwargs: int(torch._C._SDPBackend.MATH),
+    "_fused_sdp_choice": lambda *args, **kwargs: torch._C._SDPBackend.MATH.value,
     "_efficientzerotensor": torch.zeros,
     "searchsorted.Tensor": _searchsorted,
     "searchsorted.Scalar": _searchsorted,

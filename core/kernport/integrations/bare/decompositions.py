@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torch._C import _is_alias_of
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only

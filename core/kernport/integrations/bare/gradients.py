@@ -28,7 +28,7 @@ def by_autograd(op: OpOverload) -> Call | None:
         named, upstream = defaults | dict(zip(names, args, strict=False)) | kwargs, args[0]
         if "input_size" in named:
             named[needed[0]] = upstream.new_zeros(named["input_size"])
-        values = [named[name] for name in needed]
+        values: list[Any] = [named[name] for name in needed]
         with (
             torch.inference_mode(False),
             _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),

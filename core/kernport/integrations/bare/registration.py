@@ -25,19 +25,22 @@ from kernport.integrations.bare.overloads import has_composite_kernel, has_kerne
 from kernport.integrations.bare.routes import Routes, kernel_routes
 from kernport.integrations.bare.workarounds import apply_workarounds
 
-_COPY = torch.ops.aten.copy_.default
+aten = torch.ops.aten
+_COPY = aten.copy_.default
 
 
 class _Server:
     """The registrations on one device type's dispatch keys."""
 
     def __init__(self, key: str, device_type: str) -> None:
+        parsed = _parse_dispatch_key(key)
+        assert parsed is not None
         self._device_type, self._key, self._keyset = (
             device_type,
             key,
-            DispatchKeySet(_parse_dispatch_key(key)),
+            DispatchKeySet(parsed),
         )
-        self._has_own_fallback = _dispatch_has_backend_fallback(_parse_dispatch_key(key))
+        self._has_own_fallback = _dispatch_has_backend_fallback(parsed)
         self._registered: dict[OpOverload, tuple[Any, Library]] = {}
         self._undo = ExitStack()
 
@@ -51,6 +54,14 @@ class _Server:
             fallbacks.fallback(
                 _untraced(lambda op, *args, **kwargs: _fallback(op)(*args, **kwargs)), self._key
             )
+        if not (builds_gpu_kernels(self._device_type) or _can_pin_memory()):
+            to_copy = self._original(aten._to_copy.default)
+            assert to_copy
+            # PyTorch pins the result of a copy to the host that does not block.
+            library.impl(
+                "_to_copy", _untraced(lambda x, non_blocking=False, **how: to_copy(x, **how)), self._key
+            )
+            library.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
         autocast = _parse_dispatch_key(f"Autocast{self._key}")
         if autocast is not None and not _dispatch_has_backend_fallback(autocast):
             fallbacks.fallback(fallthrough_kernel, autocast.name)
@@ -104,6 +115,14 @@ class _Server:
         kernel, keyset = _kernel_at(op, self._key), self._keyset
         tensors = [at for at, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
         return lambda *args, **kwargs: kernel(keyset, *_with_tensors(args, tensors), **kwargs)
+
+
+def _can_pin_memory() -> bool:
+    try:
+        torch.empty(1, device="cpu", pin_memory=True)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _untraced(kernel: Call) -> Call:

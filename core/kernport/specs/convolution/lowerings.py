@@ -56,7 +56,7 @@ def _as_2d(input: Tensor, weight: Tensor, window: _Window) -> tuple[Tensor, Tens
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, window: _Window) -> Tensor:
     output: Tensor = run_forward("conv2d", (*_as_2d(input, weight, window), bias), window.in_2d(input))
     if weight.dim() == 5:
-        return output.unflatten(0, (len(input), -1)).transpose(1, 2).contiguous()
+        return torch.unflatten(output, 0, (len(input), -1)).transpose(1, 2).contiguous()
     return output.squeeze(2).contiguous() if weight.dim() == 3 else output
 
 
