@@ -179,6 +179,14 @@ def test_bad_call_raises_pytorchs_error_and_writes_nothing(device, name):
     assert x.flatten().tolist() == list(range(12))
 
 
+def test_gradient_from_the_result_of_a_negative_slope_is_refused(device):
+    x = torch.ones(3, device=device)
+    with pytest.raises(RuntimeError, match="negative slope"):
+        ops.leaky_relu_backward(x, x, -0.5, True)
+    with pytest.raises(TypeError, match=r"leaky_relu\(\) got an unexpected keyword argument 'slope'"):
+        ops.leaky_relu(x, slope=2)
+
+
 def test_in_place_passes_the_tensor_once_and_counts_the_write(plans, device):
     x = torch.arange(6.0, device=device)
     version = x._version

@@ -36,10 +36,11 @@ class Pointwise:
     """Whether the formula gets float32, int32 or int64. If not, it gets the common dtype, bit for bit."""
 
 
-def binder(signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
+def binder(op: Pointwise) -> Callable[..., tuple[Any, ...]]:
     """`Signature.bind` with the defaults applied, at a tenth of its cost. Any argument may be positional."""
-    parameters = signature.parameters
+    parameters = op.signature.parameters
     defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     listed = ", ".join(f"{name}={name}" if name in defaults else name for name in parameters)
     bind: Callable[..., tuple[Any, ...]] = eval(f"lambda {listed}: ({', '.join(parameters)},)", defaults)
+    bind.__qualname__ = op.name  # for the error of a wrong argument
     return bind

@@ -44,7 +44,7 @@ def transposed(op: str, values: Values) -> list[Values]:
 
 
 def with_forms(op: Pointwise, spec: OpSpec[..., Any], functional: Callable[..., Any]) -> Callable[..., Any]:
-    bind, forms = binder(op.signature), _Forms(op, spec, functional)
+    bind, forms = binder(op), _Forms(op, spec, functional)
 
     def function(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         values = bind(*args, **kwargs)

@@ -111,8 +111,8 @@ def _like(argument: Argument, common: torch.dtype) -> tuple[Any, ...]:
         return Tensor, argument.dtype, argument.rank - 1
     kind = value.__class__
     if argument.dtype and is_representable(common, value):
-        # Integers have no negative powers.
-        return kind, kind(-2 if not common.is_floating_point and value < 0 else 2)
+        # The sign counts: integers have no negative powers, and an in-place leaky_relu no negative slope.
+        return kind, kind(-2 if value < 0 else 2)
     return kind, pinned(value)
 
 

@@ -89,7 +89,7 @@ def pointwise_spec(
 
 
 def _arguments(op: Pointwise, autocast_as: str | None) -> Callable[..., Staged]:
-    bind, are_choices = binder(op.signature), [name in op.choices for name in op.signature.parameters]
+    bind, are_choices = binder(op), [name in op.choices for name in op.signature.parameters]
 
     def arguments(*args: Any, **kwargs: Any) -> Staged:
         values = bind(*args, **kwargs)
@@ -113,7 +113,7 @@ def _upcasts(aten: str, device: torch.device) -> bool:
 
 
 def _public_reference(op: Pointwise) -> Callable[..., Any]:
-    bind, names = binder(op.signature), list(op.signature.parameters)
+    bind, names = binder(op), list(op.signature.parameters)
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         values = bind(*args, **kwargs)

@@ -30,11 +30,7 @@ def staged(values: Sequence[Any], are_choices: Sequence[bool], outs: Sequence[Te
     for value, is_choice in zip(values, are_choices, strict=True):
         word = None
         if is_choice or value is None:
-            if (
-                not isinstance(value, (str, int, float, type(None)))
-                or "|" in repr(value)
-                or ">" in repr(value)
-            ):
+            if not _is_literal(value):
                 return IRREGULAR
             words.append(f"={value!r}")
             continue
@@ -57,6 +53,13 @@ def staged(values: Sequence[Any], are_choices: Sequence[bool], outs: Sequence[Te
     if outs:
         form += ">" + "|".join([_place(tensors, out) for out in outs])
     return (tuple(tensors), (form, tuple(scalars), torch.get_default_dtype())) if tensors else IRREGULAR
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether its `repr` can stand in a form, and in a kernel's source."""
+    if isinstance(value, str):
+        return "|" not in value and ">" not in value
+    return value is None or (type(value) in (bool, int, float) and math.isfinite(value))
 
 
 def _other_device(values: Sequence[Any]) -> torch.device | None:
