@@ -142,7 +142,7 @@ def test_aten_op_is_served_in_all_its_forms_on_a_bare_device(bare):
         return tl.where(x == 0, at_zero, (x > 0).to(x.dtype))
 
     with kernport.enable(), observe() as plans:
-        kernport.pointwise(aten="heaviside")(heaviside)
+        kernport.pointwise(aten="aten::heaviside.default")(heaviside)
         x, half = torch.tensor([-1.0, 0, 2]).to(bare), torch.tensor([0.5]).to(bare)
         results = [x.heaviside(half), torch.heaviside(x, half, out=x.new_empty(0)), x.heaviside_(half)]
         assert [result.tolist() for result in results] == [[0, 0.5, 1]] * 3

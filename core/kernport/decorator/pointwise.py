@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, get_args, overload
 
@@ -43,10 +44,8 @@ def pointwise(
     """
     if promotion not in get_args(Promotion):
         raise unknown_name("promotion", promotion, get_args(Promotion))
-    parameters, aten = (
-        _as_list(parameters),
-        [name.removeprefix("aten::").removeprefix("aten.") for name in _as_list(aten)],
-    )
+    parameters = _as_list(parameters)
+    aten = [re.sub(r"^aten(::|\.)|\..*", "", name) for name in _as_list(aten)]  # one overload stands for all
 
     def decorate(function: Any) -> Function:
         op = _definition(function, promotion, parameters, reference)
