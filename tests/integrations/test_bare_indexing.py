@@ -57,7 +57,7 @@ CALLS = {
     "weighted bincount": lambda x, rows, _: rows.bincount(x.detach()[:3, 0]),
     **{
         f"scatter_reduce {how}": reduced(how, how in ("sum", "amax"))
-        for how in ("sum", "mean", "amax", "amin")
+        for how in ("sum", "mean", "prod", "amax", "amin")
     },
 }
 

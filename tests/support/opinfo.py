@@ -72,6 +72,8 @@ def infos_of(op):
 
 def _our_arguments(op, sample):
     """None for a subscript that is more than indices and whole dims."""
+    if op == "embedding":  # PyTorch's samples have the weight first
+        return (*sample.args, sample.input), sample.kwargs
     if op != "index":
         return (sample.input, *sample.args), sample.kwargs
     subscript = sample.args[0]

@@ -18,6 +18,7 @@ from kernport.records import (
     kernel_family,
 )
 from kernport.specs.catalog import define
+from kernport.specs.common import as_constant
 from kernport.specs.indexing import lowerings, samples
 from kernport.specs.indexing.problems import (
     GATHER_SCHEDULES,
@@ -39,6 +40,7 @@ def _embedding(
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Tensor:  # fmt: skip
     """The rows of `weight` that `input` names, as `torch.nn.functional.embedding`."""
+    max_norm, norm_type = as_constant("max_norm", max_norm), as_constant("norm_type", norm_type)
     return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
 
@@ -48,6 +50,7 @@ def _arguments(
 ) -> Staged:  # fmt: skip
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
         return IRREGULAR
+    as_constant("norm_type", norm_type)
     if max_norm is not None:
         return "max_norm changes the weight"
     if sparse and wants_gradient(weight):

@@ -14,12 +14,15 @@ from torch._C import _is_alias_of
 
 from kernport.records import Lowering, Options, Tensors
 from kernport.specs.catalog import built_in
+from kernport.specs.common import widened
 from kernport.specs.lowering import run_backward, run_forward
 from kernport.specs.pointwise.overlap import safe_to_read
 from kernport.specs.rows import wrap_dim
 from kernport.specs.walks import as_scalar_tensor, broadcast_shape
 
 Indices = Sequence[Tensor | None]
+
+_COMBINE = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
 
 
 def _moves_nothing(op: str, tensors: Tensors, options: Options) -> Any:
@@ -80,28 +83,46 @@ def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, in_pl
     return _scatter_elements("scatter", input, dim, spread, source, in_place=in_place)
 
 
+def _scatter_mean(input: Tensor, dim: int, index: Tensor, src: Tensor, include_self: bool) -> Tensor:
+    total = input.scatter_reduce(dim, index, src, "sum", include_self=include_self)
+    counts = torch.full_like(input, include_self, dtype=torch.int32).scatter_(dim, index, 1, reduce="add")
+    rounding = None if input.is_floating_point() else "floor"
+    return total.div(counts.clamp_(min=1), rounding_mode=rounding).to(input.dtype)
+
+
+def _running_products(index: Tensor, src: Tensor) -> Tensor:
+    """A segmented scan along the first dim of a sorted index, in steps that double."""
+    products = widened(src).clone() if src.is_floating_point() else src.clone()
+    for bit in range((len(index) - 1).bit_length()):
+        step = 1 << bit
+        products[step:] *= products[:-step].masked_fill(index[step:] != index[:-step], 1)
+    return products.to(src.dtype)
+
+
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
     scatter = partial(_scatter_elements, "scatter", in_place=False)
-    if reduce not in ("sum", "mean", "amax", "amin", "max", "min"):
-        return NotImplemented
-    if (written := scatter(input, dim, index, src)) is NotImplemented or not index.numel():
-        return written  # it has checked the arguments
-    if reduce in ("sum", "mean"):
-        total = (input if include_self else input.scatter(dim, index, 0)).scatter_add(dim, index, src)
-        if reduce == "sum":
-            return total
-        counts = torch.full_like(input, include_self, dtype=torch.int32)
-        counts = counts.scatter_(dim, index, 1, reduce="add").clamp_(min=1)
-        return torch.div(total, counts, rounding_mode=None if input.is_floating_point() else "floor").to(
-            input
-        )
-    # The last write wins, so the sources go in order. A NaN sorts last, and so propagates.
-    is_max, src = reduce.endswith("max"), src.as_strided(index.shape, src.stride() or (1,) * index.dim())
-    order = (src if is_max else -src if src.is_floating_point() else ~src).argsort(dim)
-    last = scatter(input, dim, index.gather(dim, order), src.gather(dim, order), ordered=True)
-    return (torch.maximum if is_max else torch.minimum)(input, last) if include_self else last
+    if reduce == "mean":
+        return _scatter_mean(input, dim, index, src, include_self)
+    if reduce == "sum":
+        return scatter(input if include_self else input.scatter(dim, index, 0), dim, index, src, reduce="add")
+    checked = scatter(input, dim, index, src) if reduce in _COMBINE else NotImplemented
+    if checked is NotImplemented or not index.numel():
+        return checked
+    # In a fixed order the last write wins, so each result is put last. A NaN sorts last too.
+    index, src = torch.atleast_1d(index, src)
+    src = src.as_strided(index.shape, src.stride())
+    keys = (
+        index if reduce == "prod" else src if "max" in reduce else -src if src.is_floating_point() else ~src
+    )
+    order = keys.argsort(dim=dim, stable=True)
+    index, src = index.gather(dim, order), src.gather(dim, order)
+    if reduce == "prod":
+        src = _running_products(index.transpose(0, dim), src.transpose(0, dim)).transpose(0, dim)
+    base = torch.ones_like(input) if reduce == "prod" and include_self else input
+    last = scatter(base, dim, index, src, ordered=True)
+    return _COMBINE[reduce](input, last) if include_self else last
 
 
 def _with_bool_masks(indices: Indices) -> Indices:

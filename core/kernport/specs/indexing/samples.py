@@ -56,8 +56,8 @@ SCATTER_ERRORS = [
 ]
 SCATTER_ADD = [
     sample(
-        "transposed, by int32",
-        lambda make: (make(6, 3).t(), 1, _index(make, 6, 3, 10).int(), make(3, 10)),
+        "transposed",
+        lambda make: (make(6, 3).t(), 1, _index(make, 6, 3, 10), make(3, 10)),
         upstream="transposed",
     ),
     sample(
