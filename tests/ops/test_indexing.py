@@ -112,6 +112,16 @@ def test_integers_add_exactly_and_wrap(plans, device, dtype, ordered):
     assert plans[-1].kernel == ("scatter_add_sorted" if ordered else "scatter_add_put")
 
 
+@pytest.mark.parametrize("chip", ["h100", "ascend910b"])
+@pytest.mark.parametrize("lengths", [(1, 31, 32, 33, 927, 40), (1023, 2), (5, 1100, 1)])
+def test_segments_sum_each_row_once_wherever_they_meet_the_chunks(chip, lengths):
+    index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    index, source = index[torch.randperm(len(index))], torch.randint(1, 2**20, (len(index), 2))
+    x = torch.ones(len(lengths), 2, dtype=torch.int64)
+    with kernport.simulate(chip, cores=1), kernport.strict():
+        same(ops.index_put(x, [index], source, True), x.index_put((index,), source, True))
+
+
 @pytest.mark.parametrize("n_tokens", [600, 1100])
 def test_gradient_of_an_embedding_sums_in_float32_whichever_sort_runs(n_tokens):
     """One core ranks up to 1024 keys itself. In bfloat16, the sums would stop at 256."""

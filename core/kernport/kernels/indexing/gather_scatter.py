@@ -34,6 +34,7 @@ from kernport.tuning import ConfigKey
 # From these sizes on, sorting the indices costs less than one atomic per element.
 _SORTED_WIDTH = 32
 _SORTED_ELEMENTS = 2**23
+_FEW_PER_CORE = 4096
 
 
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "bound"])
@@ -204,7 +205,13 @@ class Put(_GatherScatter):
         table = replace(y, dtype=sum_dtype(launch), aligned=True) if is_widened else y
         walk, in_place = launch.scalars["copy"], "y" in launch.reused
         copy = bind_copy(launch, config, bind, walk, x, table) if is_widened or not in_place else None
-        put = self.bind_gather_scatter(launch, config, bind, "add" if accumulates else "put", table, source)
+        if has_vector_loads(launch) and math.prod(launch.sizes.values()) < _FEW_PER_CORE * launch.cores:
+            put_config = config.with_meta(BLOCK=min(config.meta["BLOCK"], 512))  # to use every core
+        else:
+            put_config = config
+        put = self.bind_gather_scatter(
+            launch, put_config, bind, "add" if accumulates else "put", table, source
+        )
         allocate, downcast = None, None
         if is_widened:  # in place, y may have gaps
             whole = walk if in_place else Walk.over(axes_of([y.span], x=[1], y=[1]))

@@ -1,11 +1,11 @@
 """Scatter without atomics: sort the keys, then do a segmented reduction over equal ones.
 
-The sort is stable, so a segment's last element is the last write, and sums are deterministic. The whole
-chunks of a long segment are summed beforehand, which keeps each program's work near the square root of the
-number of keys.
+The sort is stable, so a segment's last element is the last write, and sums are deterministic. A long segment
+is summed as a tree. The sorted rows are cut into chunks, and where a segment runs on into a chunk, its rows
+there are summed beforehand. Those sums are cut and summed likewise, level by level. So no program adds more
+than a chunk's rows from any level, however often a key repeats.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -32,14 +32,13 @@ from kernport.kernels.walks import (
     widen,
 )
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
-from kernport.symbolic.numbers import guarded
 from kernport.tuning import ConfigKey
-from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
-_MIN_CHUNK = 32
+_BITS = tl.constexpr(5)
+_CHUNK = tl.constexpr(2**_BITS.value)
 # Up to this many comparisons a core, ranking the keys takes less time than a sort's launches.
 _RANKED_PAIRS = 2**20
-_VARY = [*VARY_WITH_SIZE, "n_rows", "chunk"]
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_keys"])
@@ -48,7 +47,8 @@ def rank_keys(
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A stable enumeration sort: a key goes after the smaller ones, and after the equal ones before it."""
-    LAST: tl.constexpr = 0x7FFFFFFF if key_ptr.dtype.element_ty == tl.int32 else 0x7FFFFFFFFFFFFFFF
+    SIGN: tl.constexpr = 31 if key_ptr.dtype.element_ty == tl.int32 else 63
+    LAST: tl.constexpr = 0x7FFFFFFF if SIGN == 31 else 0x7FFFFFFFFFFFFFFF
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         first = pick_tile(trip, n_tiles, False, tl.int32) * BLOCK_ROWS
         own = tl.minimum(first + tl.arange(0, BLOCK_ROWS)[:, None], n_keys - 1)  # the overhang repeats a key
@@ -58,7 +58,9 @@ def rank_keys(
         for start in range(0, n_keys, BLOCK_N):
             others = start + tl.arange(0, BLOCK_N)[None, :]
             limit = key + (start < diagonal).to(key.dtype)
-            ahead += (tl.load(key_ptr + others, others < n_keys, LAST) < limit).to(tl.int32)
+            # The difference's sign takes fewer instructions than a comparison.
+            difference = tl.load(key_ptr + others, others < n_keys, LAST) - limit
+            ahead -= (difference >> SIGN).to(tl.int32)
         rank = tl.sum(ahead, 1, keep_dims=True)
         tl.store(sorted_ptr + rank, key)
         tl.store(order_ptr + rank, own.to(tl.int64))
@@ -90,47 +92,78 @@ def segment_lengths(
 def _load_rows(
     pointers: tl.tensor, wanted: tl.tensor, col_mask: tl.tensor, ANY_MASKS: tl.constexpr
 ) -> tl.tensor:
-    """Without `ANY_MASKS`, a tile has one row, which is always wanted."""
+    """Without `ANY_MASKS`, unwanted rows are loaded too, so their pointers must be valid."""
     if ANY_MASKS:
         return tl.load(tl.broadcast_to(pointers, (wanted & col_mask).shape), wanted & col_mask, 0)
     else:
-        return tl.broadcast_to(load_broadcast(pointers, None, col_mask), col_mask.shape)
+        return tl.broadcast_to(load_broadcast(pointers, None, col_mask), (wanted & col_mask).shape)
 
 
-@triton.jit(do_not_specialize=_VARY)
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_terms", "span", "start"])
 def sum_chunks(
     key_ptr: tl.tensor, order_ptr: tl.tensor, values_ptr: tl.tensor, sums_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, width: tl.tensor, chunk: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, width: tl.tensor,
+    n_terms: tl.tensor, span: tl.tensor, start: tl.tensor,
     rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    ANY_MASKS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums each chunk that lies within one segment."""
+    """One level of sums, from row `start` on. Without values, its terms are the level that ends there.
+
+    Each term stands for `span` keys. No segment runs on into the first chunk, so that has no tile.
+    """
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
-        first = tile // n_blocks * chunk
-        if tl.load(key_ptr + first) == tl.load(key_ptr + first + chunk - 1):
+        chunk = tile // n_blocks + 1
+        key = tl.load(key_ptr + chunk * _CHUNK * span)
+        if tl.load(key_ptr + chunk * _CHUNK * span - 1) == key:
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             acc = tl.zeros([BLOCK_ROWS, BLOCK_N], sums_ptr.dtype.element_ty)
-            for done in range(0, chunk, BLOCK_ROWS):
-                rows = as_scalar(
-                    tl.load(order_ptr + first + done + tl.arange(0, BLOCK_ROWS)[:, None]).to(INDEX)
-                )
-                offsets = strided_offsets(
-                    rows, cols, rows0, rows1, cols0, cols1,
-                    values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
-                )  # fmt: skip
-                acc += widen(load_broadcast(values_ptr + offsets, None, col_mask))
-            tl.store(sums_ptr + tile // n_blocks * width + cols, tl.sum(acc, 0, keep_dims=True), col_mask)
+            for done in range(0, _CHUNK, BLOCK_ROWS):
+                terms = chunk * _CHUNK + done
+                if BLOCK_ROWS > 1:  # else a scalar, which every compiler accepts as a row's offset
+                    terms += tl.arange(0, BLOCK_ROWS)[:, None]
+                places = tl.minimum(terms, n_terms - 1)
+                wanted = (terms < n_terms) & (tl.load(key_ptr + places * span) == key)
+                if values_ptr is None:
+                    pointers = sums_ptr + (start - n_terms + places) * known_multiple(width, VECTOR) + cols
+                else:
+                    pointers = values_ptr + strided_offsets(
+                        tl.load(order_ptr + places).to(INDEX), cols, rows0, rows1, cols0, cols1,
+                        values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
+                    )  # fmt: skip
+                acc += tl.where(wanted, widen(_load_rows(pointers, wanted, col_mask, ANY_MASKS)), 0)
+            sums = sums_ptr + (start + chunk) * known_multiple(width, VECTOR) + cols
+            tl.store(sums, tl.sum(acc, 0, keep_dims=True), col_mask)
 
 
-@triton.jit(do_not_specialize=_VARY)
+@triton.jit
+def _add_sums(
+    total: tl.tensor, sums_ptr: tl.tensor, cols: tl.tensor, col_mask: tl.tensor, first: tl.tensor,
+    last: tl.tensor, n_keys: tl.tensor, n_levels: tl.tensor, width: tl.tensor,
+    ANY_MASKS: tl.constexpr, IN_FLIGHT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds a segment's rows after its first chunk: at each level, the sums up to the next chunk of sums."""
+    start = tl.cast(0, first.dtype)
+    for level in range(tl.where(_max_of((last >> _BITS) - (first >> _BITS)) > 0, n_levels, 0)):
+        shift = tl.cast(_BITS * (level + 1), first.dtype)
+        before = first >> shift  # the sum whose chunk has the first row
+        count = tl.minimum(last >> shift, before | (_CHUNK - 1)) - before
+        for done in range(0, _max_of(count), IN_FLIGHT):
+            for j in tl.static_range(IN_FLIGHT):
+                row = as_scalar(tl.where(done + j < count, start + before + 1 + done + j, 0))
+                total += _load_rows(sums_ptr + row * width + cols, done + j < count, col_mask, ANY_MASKS)
+        start += ((n_keys - 1) >> shift) + 1
+    return total
+
+
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "n_levels"])
 def reduce_segments(
     key_ptr: tl.tensor, order_ptr: tl.tensor, length_ptr: tl.tensor, values_ptr: tl.tensor,
     sums_ptr: tl.tensor, table_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, chunk: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_levels: tl.tensor,
     alpha: tl.tensor, rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
     values_c0: tl.tensor, values_c1: tl.tensor, values_c2: tl.tensor,
@@ -150,12 +183,10 @@ def reduce_segments(
             targets += strided_offsets(
                 first, cols, None, None, cols0, cols1, None, None, None, table_c0, table_c1, table_c2, VECTOR
             )
-            # `singles` elements are read one by one: those before and after the segment's whole chunks.
-            head, chunks, singles = length - 1, length * 0, tl.minimum(length, 1)
-            if ACCUMULATE:
-                head = tl.minimum((chunk - first % chunk) % chunk, length)
-                chunks = (length - head) // chunk
-                singles = length - chunks * chunk
+            last = first + length - 1
+            # The rows read one by one: those in the segment's first chunk, or only the last write.
+            begin = first if ACCUMULATE else last
+            singles = tl.minimum(length, (_CHUNK - first % _CHUNK) if ACCUMULATE else 1)
             mask = ((length > 0) & col_mask) if ANY_MASKS else col_mask
             if ONTO_ZEROS:
                 result = tl.zeros(mask.shape, table_ptr.dtype.element_ty)
@@ -167,8 +198,7 @@ def reduce_segments(
                 for start in range(piece, stop, IN_FLIGHT if piece else 1):
                     for j in tl.static_range(IN_FLIGHT if piece else 1):
                         i = start + j
-                        skipped = tl.where(i < head, 0, chunks * chunk) if ACCUMULATE else head
-                        rows = tl.load(order_ptr + as_scalar(tl.where(i < singles, first + skipped + i, 0)))
+                        rows = tl.load(order_ptr + as_scalar(tl.where(i < singles, begin + i, 0)))
                         offsets = strided_offsets(
                             rows.to(INDEX), cols, rows0, rows1, cols0, cols1,
                             values_r0, values_r1, values_r2, values_c0, values_c1, values_c2, VECTOR,
@@ -180,11 +210,10 @@ def reduce_segments(
                             result = values
             if ACCUMULATE:
                 if sums_ptr is not None:
-                    for start in range(0, _max_of(chunks), IN_FLIGHT):
-                        for j in tl.static_range(IN_FLIGHT):
-                            row = as_scalar((first + head) // chunk + start + j)
-                            sums = sums_ptr + row * known_multiple(width, VECTOR) + cols
-                            total += _load_rows(sums, start + j < chunks, col_mask, ANY_MASKS)
+                    total = _add_sums(
+                        total, sums_ptr, cols, col_mask, first, last, n_rows, n_levels,
+                        known_multiple(width, VECTOR), ANY_MASKS, IN_FLIGHT,
+                    )  # fmt: skip
                 if MEAN:
                     total /= tl.maximum(length, 1).to(tl.float32)
                 total = widen(result) + total * alpha
@@ -198,9 +227,12 @@ def _max_of(column: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(column, 1), 0)
 
 
-@guarded
-def _chunk_length(n_keys: int) -> int:
-    return max(_MIN_CHUNK, next_power_of_two(math.isqrt(n_keys)))
+def _count_terms(launch: Launch) -> list[int]:
+    """The number of keys, and then of the sums in each level."""
+    counts = [launch.scalars["slices"].n_rows]
+    while counts[-1] > _CHUNK.value and launch.scalars["accumulates"]:
+        counts.append(ceil_div(counts[-1], _CHUNK.value))
+    return counts
 
 
 def _bind_sort(launch: Launch, config: Config, bind: Bind, keys: TensorInfo, order: TensorInfo) -> Runner:
@@ -274,12 +306,11 @@ class Sorted(WalkSchedule):
         source, y = launch.tensor("source"), launch.tensor("y")
         walk, scalars, keys = self.walk(launch), launch.scalars, key_layout(launch)
         order = TensorInfo.dense(keys.shape, torch.int64)
-        chunk = _chunk_length(walk.n_rows)
         any_masks = launch.profile.any_masks
         keyed = scalars["keyed"][0]
         key_steps = [*scalars["steps"], *(axis.strides["table"] for axis in (*keyed.rows, *keyed.cols))]
         arguments = walk_arguments(launch, walk, "values", "table", extra_offsets=key_steps) | {
-            "chunk": chunk,
+            "n_levels": len(_count_terms(launch)) - 1,
             "alpha": alpha_argument(launch),
             "ACCUMULATE": scalars["accumulates"],
             "ONTO_ZEROS": "x" not in launch.tensors,
@@ -291,28 +322,48 @@ class Sorted(WalkSchedule):
         find_keys, sort = bind_keys(launch, config, bind), _bind_sort(launch, config, bind, keys, order)
         find_lengths, allocate_lengths = _bind_lengths(launch, config, bind, keys), bind.allocator(keys)
         block_rows, block_n = self.tile(launch, config)
-        sums, add_chunks, allocate_sums = None, None, None
-        if scalars["accumulates"] and (n_chunks := walk.n_rows // chunk):
-            sums = TensorInfo.dense([n_chunks, walk.width], sum_dtype(launch))
-            by_chunks = Walk(rows=(Axis(size=n_chunks, strides={}),), cols=walk.cols)
-            # Threads take a tall tile, so that a chunk is few round trips to memory.
-            taller = min(16, block_n // 64) if has_vector_loads(launch) and block_n > 64 else 1
-            grid, tiles = walk_grid(launch, config, by_chunks, (1, block_n // taller))
-            tiles["BLOCK_ROWS"] = min(block_rows * taller, _MIN_CHUNK)
-            add_chunks = bind(sum_chunks, grid, [keys, order, source, sums], **arguments, **tiles)
-            allocate_sums = bind.allocator(sums)
+        sums, add_chunks = self._bind_sums(launch, config, bind, [keys, order, source], arguments)
         grid, tiles = walk_grid(launch, config, walk, (block_rows if any_masks else 1, block_n))
         reduce = bind(reduce_segments, grid, [keys, order, keys, source, sums, y], **arguments, **tiles)
 
         def run(source: Any, indices: Any, y: Any, valid: Any) -> None:
             keys, order = sort(find_keys(indices, valid.fill_(1)))
-            lengths, sums = allocate_lengths(), allocate_sums() if allocate_sums else None
-            find_lengths(keys, lengths)
-            if add_chunks:
-                add_chunks(keys, order, source, sums)
-            reduce(keys, order, lengths, source, sums, y)
+            find_lengths(keys, lengths := allocate_lengths())
+            reduce(keys, order, lengths, source, add_chunks(keys, order, source), y)
 
         return run
+
+    def _bind_sums(
+        self, launch: Launch, config: Config, bind: Bind, inputs: list[TensorInfo], arguments: dict[str, Any]
+    ) -> tuple[TensorInfo | None, Runner]:
+        """The layout of all levels' sums, and the runner that makes them from the keys, order and source."""
+        walk, chunk = self.walk(launch), _CHUNK.value
+        counts = _count_terms(launch)
+        if len(counts) == 1:
+            return None, lambda keys, order, source: None
+        layout = TensorInfo.dense([sum(counts[1:]), walk.width], sum_dtype(launch))
+        block_rows, block_n = self.tile(launch, config)
+        if has_vector_loads(launch):  # a tall tile, so that a chunk takes few round trips to memory
+            block_n = min(block_n, max(config.meta["BLOCK"] // 8, 1))
+            block_rows = 2 * config.meta["BLOCK"] // block_n
+        levels = []
+        for level, n_terms in enumerate(counts[:-1]):
+            by_chunks = Walk(rows=(Axis(size=counts[level + 1] - 1, strides={}),), cols=walk.cols)
+            grid, tiles = walk_grid(launch, config, by_chunks, (1, block_n))
+            tiles |= {"BLOCK_ROWS": min(block_rows, chunk), "n_terms": n_terms, "span": chunk**level}
+            tensors = [*([inputs[0], None, None] if level else inputs), layout]
+            levels.append(
+                bind(sum_chunks, grid, tensors, **arguments, **tiles, start=sum(counts[1 : level + 1]))
+            )
+        allocate, first_level, later_levels = bind.allocator(layout), levels[0], levels[1:]
+
+        def run(keys: Any, order: Any, source: Any) -> Any:
+            first_level(keys, order, source, sums := allocate())
+            for add_level in later_levels:
+                add_level(keys, None, None, sums)
+            return sums
+
+        return layout, run
 
 
 class EmbeddingBackward(Sorted):

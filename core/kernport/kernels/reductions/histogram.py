@@ -4,6 +4,7 @@ The input is read once, and once more if the range is the data's. The counts are
 order of additions changes them.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 
 # `tl.histogram` spends instructions on every bin for each element. Past this many, an atomic costs less.
 _MAX_LOCAL_BINS = 512
-_MAX_COPIES = 256
+_MAX_COPIES = 1024
 
 
 @triton.jit(do_not_specialize=["n_tiles"])
@@ -168,7 +169,14 @@ def _shared_copies(launch: Launch, n_tiles: int) -> TensorInfo:
 
 class Privatized(WalkSchedule):
     def default_block(self, launch: Launch) -> int:
-        return 2048 if _local_bins(launch) else 1024
+        if not _local_bins(launch):
+            return 1024
+        return 4096 if launch.sizes["width"] >= 4 * 4096 * launch.cores else 512
+
+    def configs(self, launch: Launch) -> list[Config]:
+        # The warps merge their counts after each block, so a larger block gets no more of them.
+        warps = min(4, launch.profile.max_warps) if _local_bins(launch) else None
+        return [replace(config, num_warps=warps) for config in super().configs(launch)]
 
     def intermediate_bytes(self, launch: Launch) -> int:
         return 96
