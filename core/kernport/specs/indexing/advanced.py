@@ -196,7 +196,7 @@ def _save_index(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, O
 
 
 def _save_index_put(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    (_input, _values, *indices), (dims, accumulate, *_) = tensors, options
+    (_input, _values, *indices), (dims, accumulate, _ordered, _overwrites) = tensors, options
     return tuple(indices), (dims, accumulate)
 
 

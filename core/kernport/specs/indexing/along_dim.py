@@ -208,7 +208,7 @@ def _save_gather(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, 
 
 
 def _save_scatter(tensors: Tensors, options: Options, *_: Any) -> tuple[Tensors, Options]:
-    (_input, source, index), (dim, accumulates_or_alpha, *_) = tensors, options
+    (_input, source, index), (dim, accumulates_or_alpha, _ordered, _overwrites) = tensors, options
     return (index,), (source.shape, dim, accumulates_or_alpha)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_alias_of
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
 
 from kernport.records import Lowering, Options, Tensors
 from kernport.specs.catalog import built_in

@@ -50,6 +50,10 @@ SCATTER = [
             {"reduce": "add"},
         ),
     ),
+    sample(
+        "bools added",
+        lambda make: (make(2, 9) > 2, 1, _index(make, 9, 2, 12), make(2, 12) > 2, {"reduce": "add"}),
+    ),
 ]  # fmt: skip
 SCATTER_ERRORS = [
     error("too small a source", lambda make: (make(4, 8), 1, _index(make, 8, 4, 3), make(4, 2)))
@@ -89,6 +93,10 @@ INDEX_ADD = [
             integers(make, torch.int16, 3, 8),
             {"alpha": 3},
         ),
+    ),
+    sample(
+        "one place, from a broadcast index",
+        lambda make: (make(5), 0, _index(make, 5, 1).expand(40), make(40), {"alpha": 0.5}),
     ),
 ]
 INDEX_ADD_ERRORS = [error("another width", lambda make: (make(4, 8), 0, _index(make, 4, 3), make(3, 7)))]

@@ -86,6 +86,10 @@ def _describe(input: Tensor, bins: int, min: float, max: float) -> Problem | str
     )
 
 
+def _lowered(*args: Any) -> Tensor:
+    return histc(*args)
+
+
 def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     if minlength < 0:
         raise RuntimeError("minlength should be >= 0")
@@ -125,7 +129,7 @@ histc = define(
             privatized="kernport.kernels.reductions.histogram:Privatized",
         ),
         lowerings=[
-            Lowering(name="histc", call=lambda *args: histc(*args)),
+            Lowering(name="histc", call=_lowered),
             Lowering(name="bincount", call=_bincount),
         ],
         samples=samples.HISTC,
