@@ -8,6 +8,20 @@ from kernport import ops
 from kernport.testing import observe
 
 
+@pytest.fixture(params=[("h100", "cumsum_look_back"), ("mi300x", "cumsum_split")], ids=lambda pair: pair[0])
+def long_rows(request):
+    """The kernel that takes a few long rows, on a simulated chip."""
+    chip, kernel = request.param
+    with kernport.simulate(chip):
+        yield kernel
+
+
+def test_look_back_carries_across_groups_of_blocks(device):
+    x = torch.randint(-(2**62), 2**62, (260 * 2048 + 3,), device=device)
+    with kernport.strict():
+        assert torch.equal(ops.cumsum(x, 0), x.cumsum(0))
+
+
 def test_small_terms_survive_a_large_carry(device):
     """Each block of the tail adds less than half an ulp of the first term."""
     x = torch.full((8 * 4096,), 2.0**-13, device=device)
@@ -17,11 +31,11 @@ def test_small_terms_survive_a_large_carry(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
-def test_integers_are_exact_and_wrap_across_chunks(device, dtype):
-    x = torch.randint(-(2**62), 2**62, (2, 70_000), device=device)
+def test_integers_are_exact_and_wrap_across_chunks(long_rows, dtype):
+    x = torch.randint(-(2**62), 2**62, (2, 70_000))
     with kernport.strict(), observe() as plans:
         assert torch.equal(ops.cumsum(x, 1, dtype=dtype), x.cumsum(1, dtype=dtype))
-    assert [plan.kernel for plan in plans] in (["cumsum_split"], ["cumsum_look_back"])
+    assert [plan.kernel for plan in plans] == [long_rows]
 
 
 def test_input_is_cast_before_it_is_summed(device):
@@ -30,8 +44,8 @@ def test_input_is_cast_before_it_is_summed(device):
         assert ops.cumsum(x, 0, dtype=torch.int32).tolist() == [0, 0, -1, 256]
 
 
-def test_infinity_reaches_later_chunks_and_no_earlier_element(device):
-    x = torch.ones(70_000, device=device)
+def test_infinity_reaches_later_chunks_and_no_earlier_element(long_rows):
+    x = torch.ones(70_000)
     x[5000], x[60_000] = torch.inf, -torch.inf
     with kernport.strict():
         torch.testing.assert_close(ops.cumsum(x, 0), x.cumsum(0), rtol=0, atol=0, equal_nan=True)

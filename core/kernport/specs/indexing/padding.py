@@ -61,8 +61,12 @@ def _arguments(input: Tensor, pad: Sequence[int], mode: str = "constant", value:
         return IRREGULAR
     if mode != "constant":
         has_rank = 1 <= len(amounts) // 2 <= 3 and input.dim() - len(amounts) // 2 in (1, 2)
-        if value or not has_rank or (mode == "circular" and min(amounts) < 0):
+        if value or not has_rank:
             return IRREGULAR
+    if mode == "circular" and min(amounts) < 0:  # only this mode crops before it pads
+        for dim, (before, after) in enumerate(_by_dim(amounts, input.dim())):
+            input = input.narrow(dim, max(-before, 0), input.shape[dim] + min(before, 0) + min(after, 0))
+        amounts = tuple(max(amount, 0) for amount in amounts)
     if not value and (mode != "constant" or not isinstance(value, float) or math.copysign(1, value) > 0):
         return (input, None), (amounts, mode)
     filler = as_scalar_tensor(input, value)

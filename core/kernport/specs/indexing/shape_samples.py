@@ -79,7 +79,7 @@ PAD = [
     ),
     sample("reflect", lambda make: (make(2, 3, 5, 6), (5, 2, -1, 3), "reflect")),
     sample("replicate", lambda make: (make(2, 2, 3, 4, 8).movedim(-1, 1), (6, 0, 1, 2, 0, 1), "replicate")),
-    sample("circular", lambda make: (shifted(make, 3, 4, 8), (8, 3, 1, 1), "circular")),
+    sample("circular", lambda make: (shifted(make, 3, 4, 8), (8, 3, -1, 2), "circular")),
 ]
 PAD_ERRORS = [
     error("an odd count", lambda make: (make(4, 8), (1, 1, 1))),
