@@ -1,4 +1,4 @@
-"""A tile of results, each of which loops over its own taps: the forward's pixels, or the backward's outputs.
+"""A tile of cells, each of which loops over its own taps: the forward's pixels, or the backward's outputs.
 
 A maximum's position is `h * pitch + w`, truncated to the indices' dtype. With the image's width as the pitch,
 that is PyTorch's index. With the window's, one byte tells a small window's pixels apart.
@@ -40,11 +40,12 @@ def _combine(
     MAX: tl.constexpr, TRACKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     if TRACKS:
-        return keep_larger(acc, position, values, here)
+        acc, position = keep_larger(acc, position, values, here)
     elif MAX:
-        return tl.maximum(acc, values, propagate_nan=tl.PropagateNan.ALL), position
+        acc = tl.maximum(acc, values, propagate_nan=tl.PropagateNan.ALL)
     else:
-        return acc + values, position
+        acc += values
+    return acc, position
 
 
 @triton.jit
@@ -152,7 +153,8 @@ def pool_backward(
 ) -> None:  # fmt: skip
     """Loads each output once, for all the pixels of a cell. `height` and `width` count cells.
 
-    The indices are dense, in the layout of `dx`.
+    A cell's first pixel lies `H_OFFSET` rows into its first window. The indices are dense, in the layout of
+    `dx`.
     """
     REPEAT: tl.constexpr = 1 if CHANNELS_LAST else W_CELL
     LAYERS: tl.constexpr = H_CELL * W_CELL // REPEAT

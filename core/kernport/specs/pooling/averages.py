@@ -25,6 +25,7 @@ from kernport.specs.pooling.problems import (
     pooled_shape,
 )
 from kernport.specs.pooling.stages import (
+    Size,
     as_images,
     pool_kernels,
     pool_traffic,
@@ -35,7 +36,6 @@ from kernport.specs.pooling.stages import (
 from kernport.specs.walks import IRREGULAR, Staged, as_integer, refused
 
 P = ParamSpec("P")
-Size = int | Sequence[int]
 Resolved = tuple[list[Side] | None, dict[str, Any]]
 """The windows, or None for bad arguments; and what `pool_problem` needs for the divisor."""
 
@@ -104,6 +104,7 @@ def _backward(
     transpose: Callable[..., Tensor], upstream: Tensor, shape: Sequence[int], channels_last: bool,
     *options: Any,
 ) -> Tensor:  # fmt: skip
+    """In NCHW, whatever the input's layout."""
     wide = widened(upstream).contiguous()
     return in_layout(transpose(wide, wide.new_empty(shape), *options).to(upstream.dtype), channels_last)
 

@@ -1,7 +1,7 @@
 """max_pool2d. The backward gets PyTorch's indices if the caller did, and otherwise one byte per window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from kernport.specs.pooling.problems import (
     pooled_shape,
 )
 from kernport.specs.pooling.stages import (
+    Size,
     pool_kernels,
     pool_traffic,
     takes_dtype,
@@ -32,8 +33,6 @@ from kernport.specs.pooling.stages import (
     window_options,
 )
 from kernport.specs.walks import IRREGULAR, Staged, refused
-
-Size = int | Sequence[int]
 
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 _WINDOW = "int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
@@ -49,7 +48,8 @@ def _max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool2d`. The first of equal maxima wins, and the last NaN."""
-    return F.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    pool: Callable[..., Any] = F.max_pool2d
+    return pool(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 def _arguments(

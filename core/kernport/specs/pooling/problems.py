@@ -17,7 +17,7 @@ POSITIONS = 256
 # Up to here, a window's bounds fit 32 bits wherever the image's offsets do.
 _LONGEST = 2**28
 
-Pair = Sequence[int]
+Pair = tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

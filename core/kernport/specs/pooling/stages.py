@@ -11,6 +11,8 @@ from kernport.records import FLOAT_DTYPES, Kernel, Options, kernel_family
 from kernport.specs.common import has_gpu_kernels
 from kernport.specs.images import as_pair, in_layout
 
+Size = int | list[int] | tuple[int, ...]
+
 _SCHEDULES = "kernport.kernels.pooling.schedules"
 
 
