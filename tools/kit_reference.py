@@ -44,6 +44,9 @@ def document(module: str, source: str, names: Iterable[str]) -> str:
     """A module's section, in the order of its source. That is read because a constant has no `__doc__`."""
     tree, missing = ast.parse(source), set(names)
     paragraphs = [f"## {module}", ast.get_docstring(tree)]
+    missing -= set(
+        re.findall(r"`(\w+)\(", "".join(re.findall(r"(?m)^\|.*", paragraphs[1] or "")))
+    )  # tabulated
     for name, node, docstring in _definitions(tree):
         if name in missing and docstring:
             missing.remove(name)

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from kernport.kernels import elementary
+from kernport.kernels.elementary.error_functions import normal_cdf
 from kernport.simulator.interpreter import interpret
 from layouts import HAS_GPU
 from ulps import operands, ulp_errors
 
 BINARY = {"atan2", "copysign", "fmod", "hypot", "power"}
+FUNCTIONS = vars(elementary) | {"normal_cdf": normal_cdf}
 IN_TORCH = {"power": "pow", "rint": "round"}
 ULPS = dict.fromkeys(elementary.__all__, 4) | {"erfc": 6, "power": 5}
 ULPS |= dict.fromkeys(["copysign", "fmod", "rint", "signbit", "trunc"], 0)
@@ -27,7 +29,7 @@ def _apply(x_ptr, y_ptr, out_ptr, n, FUNCTION: tl.constexpr, BINARY: tl.constexp
 def evaluate(name, *inputs):
     inputs = [x.to("cuda" if HAS_GPU else "cpu") for x in inputs]
     out, block = torch.empty_like(inputs[0]), 512 if HAS_GPU else 2**16
-    arguments = inputs[0], inputs[-1], out, len(out), getattr(elementary, name), name in BINARY, block
+    arguments = inputs[0], inputs[-1], out, len(out), FUNCTIONS[name], name in BINARY, block
     grid = triton.cdiv(len(out), block), 1, 1
     _apply[grid](*arguments) if HAS_GPU else interpret(_apply, grid, arguments)
     return out.cpu()
@@ -47,7 +49,9 @@ def test_function_is_within_a_few_ulp_and_has_the_special_values_of_c99(name):
     assert error <= ULPS[name], where
 
 
-@pytest.mark.parametrize(("name", "x"), [("exp", 0), ("cosh", 0), ("erfc", 0), ("tanh", 20)])
+@pytest.mark.parametrize(
+    ("name", "x"), [("exp", 0), ("cosh", 0), ("erfc", 0), ("tanh", 20), ("cos", 0), ("erf", 4)]
+)
 def test_result_is_exactly_one_where_it_should_be(name, x):
     assert evaluate(name, torch.tensor([float(x)])).item() == 1
 
@@ -68,3 +72,24 @@ def test_fmod_is_exact_where_a_whole_tile_has_small_quotients(scale):
     whole = torch.randint(-(10**6), 10**6, y.shape) >> torch.randint(20, y.shape)
     for x in y * whole, y * (whole + torch.rand_like(y)), (y * whole).nextafter(0 * y):
         assert torch.equal(evaluate("fmod", x, y).double(), x.double().fmod(y.double()))
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_periodic_function_is_accurate_next_to_its_zeros_and_poles(name):
+    multiples = torch.arange(1, 2**15, dtype=torch.float64) * torch.pi / 2
+    x = torch.cat([multiples.float(), torch.tensor([16367173 * 2.0**72])])  # the closest of all floats
+    assert ulp_errors(evaluate(name, x), getattr(torch, name)(x.double())).max() <= ULPS[name]
+
+
+@pytest.mark.parametrize("name", ["sin", "tan", "fmod"])
+def test_result_does_not_depend_on_the_rest_of_its_tile(name):
+    x, y = torch.linspace(-6000, 6000, 500), torch.linspace(0.1, 3, 500)
+    beside_huge = evaluate(name, torch.cat([x, torch.tensor([1e30])]), torch.cat([y, torch.ones(1)]))
+    assert torch.equal(evaluate(name, x, y), beside_huge[:-1])
+
+
+def test_normal_cdf_is_as_close_as_one_from_erf():
+    [x] = operands(1, 2**15)
+    exact = torch.special.ndtr(x.double())
+    torch.testing.assert_close(evaluate("normal_cdf", x).double(), exact, atol=2**-23, rtol=0, equal_nan=True)
+    assert not evaluate("normal_cdf", x[x < -13]).any()  # gelu multiplies it by x

@@ -67,6 +67,8 @@ def register_device_type(name: str, module: DeviceModule) -> None:
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     _setup_privateuseone_for_python_backend(name, module, device_guard=device_guard())
+    # Python cannot register an allocator, and `torch.accelerator.empty_cache()` would fail for want of one.
+    vars(torch._C)["_accelerator_isAllocatorInitialized"] = lambda: False
     with torch.inference_mode(False):
         repair_engine(torch._C._acc.create_empty_tensor((0,), torch.float32))
 

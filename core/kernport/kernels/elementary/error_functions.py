@@ -1,10 +1,34 @@
-"""The complementary and the inverse error function."""
+"""The error function, its complement and its inverse, and the normal CDF."""
 
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import clamp, high_half
+from kernport.kernels.elementary.exact import clamp, copysign, high_half
 from kernport.kernels.elementary.exponentials import exp_near_zero, split_exponent
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    size, z = tl.abs(x), x * x
+    # size <= 0.9, 1.4e-8
+    series = 0.11281961 + z * (-0.026772128 + z * (0.0050016334 - z * 0.0006035856))
+    near = size + size * (0.12837915 + z * (-0.37612507 + z * series))
+    # log2(erfc), for 0.9 <= size <= 4, 2.7e-8. It goes on falling beyond.
+    log = -0.93840635 + size * (-0.13175091 + size * (0.022581827 - size * 0.0018197778))
+    return copysign(
+        tl.where(size < 0.9, near, 1.0 - tl.exp2(-0.0026289232 + size * (-1.6163925 + size * log))), x
+    )
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """To the absolute error of (1 + erf(x / sqrt(2))) / 2 in float32, from one polynomial."""
+    size = tl.abs(x)
+    # log2 of the tail, for size <= 6, to an absolute 4.3e-8 of the tail. It goes on falling beyond.
+    log = -3.6963125e-4 + size * (-8.431888e-5 + size * (1.7349612e-5 - size * 9.933408e-7))
+    log = -1.1511092 + size * (-0.45916215 + size * (-0.052664995 + size * (0.007341477 + size * log)))
+    tail = tl.exp2(size * log - 1.0)
+    return tl.where(x < 0.0, tail, 1.0 - tail)
 
 
 @triton.jit

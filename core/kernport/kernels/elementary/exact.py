@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+ROUNDER = tl.constexpr(12582912.0)
+
 
 @triton.jit
 def to_bits(x: tl.tensor) -> tl.tensor:

@@ -3,14 +3,12 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import clamp, copysign, from_bits, to_bits
+from kernport.kernels.elementary.exact import ROUNDER, clamp, copysign, from_bits, to_bits
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # ln 2 in two parts (Cody and Waite). The first has 15 bits, so its multiples are exact.
 _LN2_HIGH = tl.constexpr(0.693145751953125)
 _LN2_LOW = tl.constexpr(1.4286068202862268e-06)
-# Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-_ROUNDER = tl.constexpr(12582912.0)
 
 
 @triton.jit
@@ -20,8 +18,8 @@ def split_exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     Unlike its square, `scale` is always a normal number. So only the last product overflows or underflows.
     """
     x = clamp(x, -110.0, 110.0)
-    biased = x * (0.5 * _LOG2_E) + (_ROUNDER + 127.0)
-    k = biased - (_ROUNDER + 127.0)
+    biased = x * (0.5 * _LOG2_E) + (ROUNDER + 127.0)
+    k = biased - (ROUNDER + 127.0)
     return (x - k * (2.0 * _LN2_HIGH)) - k * (2.0 * _LN2_LOW), from_bits(to_bits(biased) << 23)
 
 
@@ -44,11 +42,18 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    """Halves an argument whose result a GPU would flush to zero."""
+    power = tl.exp2(tl.where(x < -126.0, 0.5 * x, x))
+    return tl.where(x < -126.0, power * power, power)
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     """2^k expm1(rest) + (2^k - 1), at half size since k reaches 128."""
     bounded = clamp(x, -20.0, 89.0)
-    biased = bounded * _LOG2_E + (_ROUNDER + 126.0)
-    k = biased - (_ROUNDER + 126.0)
+    biased = bounded * _LOG2_E + (ROUNDER + 126.0)
+    k = biased - (ROUNDER + 126.0)
     half_scale = from_bits(to_bits(biased) << 23)
     half = half_scale * expm1_near_zero((bounded - k * _LN2_HIGH) - k * _LN2_LOW) + (half_scale - 0.5)
     return tl.where(tl.abs(x) < 1e-8, x, 2.0 * half)

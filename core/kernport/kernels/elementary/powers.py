@@ -1,4 +1,4 @@
-"""pow and hypot."""
+"""pow, rsqrt and hypot."""
 
 import triton
 import triton.language as tl
@@ -47,6 +47,13 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     odd = (trunc(y) == y) & (trunc(0.5 * y) != 0.5 * y)
     result = tl.where(odd, copysign(result, x), result)
     return tl.where((x < 0.0) & (size < float("inf")) & (trunc(y) != y), float("nan"), result)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    """Scales an argument that a GPU would flush to zero."""
+    factor = tl.where(tl.abs(x) < 1e-30, 4096.0, 1.0)
+    return tl.rsqrt(x * factor * factor) * factor
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""tan and the inverse trigonometric functions."""
+"""The inverse trigonometric functions."""
 
 import triton
 import triton.language as tl
@@ -6,11 +6,6 @@ import triton.language as tl
 from kernport.kernels.elementary.exact import copysign, signbit
 
 _PI = tl.constexpr(3.141592653589793)
-
-
-@triton.jit
-def tan(x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x) < 1e-4, x, tl.sin(x) / tl.cos(x))
 
 
 @triton.jit

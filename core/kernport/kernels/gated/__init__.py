@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from kernport.kernels.elementary.error_functions import normal_cdf
+
 __all__ = ["share_and_slope"]
 
 _SQRT_8_OVER_PI = tl.constexpr(1.5957691216057308)
@@ -34,6 +36,6 @@ def share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
         share, slope = _sigmoid_and_derivative(x * (_SQRT_8_OVER_PI + _SQRT_8_OVER_PI * _CUBIC * x * x))
         slope *= _SQRT_8_OVER_PI + 3 * _SQRT_8_OVER_PI * _CUBIC * x * x
     else:
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        share = normal_cdf(x)
         slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
     return share, slope

@@ -102,7 +102,7 @@ def pow(x: tl.tensor, exponent: tl.tensor, SHORTCUT: tl.constexpr) -> tl.tensor:
     elif SHORTCUT == "x^1/2":
         return tl.sqrt_rn(x)
     elif SHORTCUT == "x^-1/2":
-        return tl.rsqrt(x)
+        return elementary.rsqrt(x)
     elif SHORTCUT == "x^-1":
         return reciprocal(x)
     elif SHORTCUT == "x^-2":
@@ -177,12 +177,15 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ceil(x: tl.tensor) -> tl.tensor:
-    return tl.ceil(x) if x.dtype.is_floating() else x
+    """Not `tl.ceil`, which flushes a subnormal to zero on GPUs."""
+    whole = toward_zero(x)
+    return tl.where(whole < x, whole + 1, whole)
 
 
 @triton.jit
 def floor(x: tl.tensor) -> tl.tensor:
-    return tl.floor(x) if x.dtype.is_floating() else x
+    whole = toward_zero(x)
+    return tl.where(whole > x, whole - 1, whole)
 
 
 @triton.jit

@@ -5,16 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def sin(x: tl.tensor) -> tl.tensor:
-    return tl.sin(x)
-
-
-@triton.jit
-def cos(x: tl.tensor) -> tl.tensor:
-    return tl.cos(x)
-
-
-@triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     return tl.log(x)
 
@@ -22,21 +12,6 @@ def log(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log2(x: tl.tensor) -> tl.tensor:
     return tl.log2(x)
-
-
-@triton.jit
-def exp2(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x)
-
-
-@triton.jit
-def erf(x: tl.tensor) -> tl.tensor:
-    return tl.erf(x)
-
-
-@triton.jit
-def rsqrt(x: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(x)
 
 
 @triton.jit
