@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import kernport
 from kernport.testing import observe
 from stock_models import stock_model, train
+from tiny_models import transformers
 
 pytestmark = pytest.mark.slow
 on_both_devices = pytest.mark.parametrize("bare", ["mlu590", "h100"], indirect=True)
@@ -103,3 +104,25 @@ def test_recurrent_layer_has_the_cpus_results_and_gradients(bare, kind, bias):
 
     with running_kernels_of({"sigmoid", "addcmul"}):
         assert_close(run(bare), run("cpu"))
+
+
+def test_trainer_follows_the_cpu(bare, tmp_path, monkeypatch):
+    state = pytest.importorskip("accelerate.state").AcceleratorState
+
+    def losses_on(device):
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))
+        model, inputs = stock_model("llama", "cpu")
+        rows = torch.utils.data.StackDataset(**inputs)
+        options = {"max_steps": 2, "learning_rate": 3e-3, "logging_steps": 1, "report_to": []}
+        try:
+            trainer = transformers.Trainer(
+                model, transformers.TrainingArguments(tmp_path, **options), None, rows
+            )
+            trainer.train()
+        finally:
+            state._reset_state(reset_partial_state=True)
+        assert model.device.type == torch.device(device).type
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    with running_kernels_of({"mm", "scaled_dot_product_attention"}):
+        assert losses_on(bare) == pytest.approx(losses_on("cpu"), rel=1e-4)

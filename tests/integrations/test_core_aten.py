@@ -20,6 +20,9 @@ def run_on(device, name):
     args, kwargs = tree_map_only(torch.device, lambda _: device, core_call(name))
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), (args, kwargs))
     results = tree_leaves((CORE[name](*args, **kwargs), args))
+    results = [each for each in results if not isinstance(each, str)]
+    if name == "_native_batch_norm_legit_no_training":
+        del results[1:3]  # the saved statistics, which only the CPU leaves empty
     assert all(x.device.type == device.type for x in results if isinstance(x, torch.Tensor))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
 

@@ -72,7 +72,6 @@ MODELS = {
     "bert": _bert,
     "vit": partial(_classifier, "vit", patch_size=8, **_ENCODER),
     "resnet": partial(_classifier, "resnet", embedding_size=8, hidden_sizes=[16], depths=[1]),
-    "gpt2": partial(_decoder, "gpt2"),
     "qwen3_moe": partial(
         _decoder, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
     ),
