@@ -268,6 +268,7 @@ def test_out_is_resized_and_in_place_keeps_its_tensor(served):
         (lambda x: x[:0].amax(0), "non-zero size"),
         (lambda x: F.conv1d(x[None], x[:, :2, None]), "channels"),
         (lambda x: F.conv_transpose1d(x[None], x[:2, :, None]), "channels"),
+        (lambda x: F.conv3d(x[None, None, None], x[None, None, None], dilation=0), "dilation"),
         (lambda x: x @ x.cpu(), "same device"),
         (lambda x: torch._assert_async(x.sum().isnan(), "it is a number"), "it is a number"),
     ],

@@ -100,6 +100,8 @@ def _convolution(
     fits = all(len(sizes) == weight.dim() - 2 for sizes in window[:3])
     if not (fits and 3 <= input.dim() == weight.dim() <= 5 and input.numel() and weight.numel()):
         return NotImplemented
+    if min(*stride, *dilation, groups) < 1 or min(padding) < 0:
+        return NotImplemented
     if not transposed:
         return _forward(input, weight, bias, window)
     # A transposed convolution is the plain one's input gradient.
@@ -110,10 +112,7 @@ def _convolution(
     ]
     shape = len(input), weight.shape[1] * groups, *size
     is_valid = (
-        all(
-            min(step, gap) > 0 and pad >= 0 and 0 <= extra < max(step, gap)
-            for _, _, step, pad, gap, extra in axes
-        )
+        all(0 <= extra < max(step, gap) for _, _, step, _, gap, extra in axes)
         and min(shape) > 0
         and (input.shape[1], input.dtype) == (len(weight), weight.dtype)
         and len(weight) % groups == 0
