@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import kernport
@@ -62,6 +63,10 @@ DISCRETE = {
         [0, 1, 2, 3],
     ),
 }
+OPINFO_NAMES = [
+    "bernoulli", "exponential", "multinomial", "native_dropout_backward", "nn.functional.dropout", "normal",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "uniform",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
@@ -174,3 +179,30 @@ def test_bad_arguments_raise_pytorchs_type_of_error(bare, call):
     with pytest.raises(RuntimeError) as ours:
         call(torch.ones(4).to(bare))
     assert ours.type is theirs.type
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPINFO_NAMES)
+def test_opinfo_samples_get_pytorchs_layouts(bare, plans, name):
+    """The values are random, except for the backward's."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def moved(value):
+        if isinstance(value, torch.Tensor):
+            return torch.empty_like(value, device=bare).copy_(value)
+        return bare if value in ("cpu", torch.device("cpu")) else value
+
+    for info in (info for info in op_db if info.name == name):
+        for sample in info.sample_inputs("cpu", torch.float32):
+            args, kwargs = (sample.input, *sample.args), sample.kwargs
+            if info.is_factory_function:
+                kwargs = {"device": "cpu", **kwargs}
+            expected = info(*args, **kwargs)
+            if expected.dtype == torch.float64:  # no kernel has it
+                continue
+            actual = info(*tree_map(moved, args), **tree_map(moved, kwargs))
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            assert actual.is_contiguous() == expected.is_contiguous()
+            if name.endswith("backward"):
+                assert_close(actual.cpu(), expected)
+    assert any(plan.kernel and kernport.get_op(plan.op).spec.is_random for plan in plans)
