@@ -21,7 +21,10 @@ _BUILT_IN = ("layer_norm", "log_softmax", "rms_norm", "softmax", "sort", "topk")
 # FlagGems has a function for each of an op's overloads.
 _GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
 _GEMS_COMPOSITES = ("conv2d", "instance_norm", "scaled_dot_product_attention", "weight_norm")
-_GEMS_NAMES = {"upsample_bicubic2d_aa": "_upsample_bicubic2d_aa"}
+_GEMS_NAMES = {
+    **{op: f"{op}_" for op in ("bernoulli", "exponential", "normal", "uniform")},
+    "upsample_bicubic2d_aa": "_upsample_bicubic2d_aa",
+}
 
 
 def _jsd(input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ FILLS = {
         sample("0-d", lambda make: (make(),)),
         sample("odd count", lambda make: (make(5, 1027), -2.5, 0.3)),
         sample("permuted", lambda make: (make(3, 4, 5).permute(2, 0, 1), 1.0, 1.0625)),
-        sample("equal bounds", lambda make: (make(9), 0.7, 0.7)),
+        sample("equal bounds", lambda make: (make(9), 0.3, 0.3)),
     ],
     "normal": [
         sample("odd count", lambda make: (make(5, 1027),)),
