@@ -100,7 +100,9 @@ def _convolution(
     fits = all(len(sizes) == weight.dim() - 2 for sizes in window[:3])
     if not (fits and 3 <= input.dim() == weight.dim() <= 5 and input.numel() and weight.numel()):
         return NotImplemented
-    if min(*stride, *dilation, groups) < 1 or min(padding) < 0:
+    if min(dilation) < 1:  # PyTorch leaves this check to each device
+        raise RuntimeError(f"dilation should be greater than zero, but got {list(dilation)}")
+    if min(*stride, groups) < 1 or min(padding) < 0:
         return NotImplemented
     if not transposed:
         return _forward(input, weight, bias, window)
