@@ -14,7 +14,7 @@ from kernport.testing import observe
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs devices written in Python")
 
 STEP = """
-    import sys, threading, torch
+    import sys, threading, torch, kernport
     from torch import nn
     from torch.nn import functional as F
     from torch.utils.checkpoint import checkpoint
@@ -24,8 +24,9 @@ STEP = """
         optimizer = torch.optim.AdamW(lstm.parameters())
         hidden = checkpoint(lambda x: F.layer_norm(x, [8]).tanh(), lstm(x)[0], use_reentrant=False)[None]
         attended = F.scaled_dot_product_attention(hidden, hidden, hidden)
-        F.dropout(attended).softmax(-1).sum().backward()
-        optimizer.step()
+        scaler = torch.amp.GradScaler(torch.device(device).type)
+        scaler.scale(kernport.ops.swiglu(F.dropout(attended), attended).sum()).backward()
+        scaler.step(optimizer)
 """
 UNSERVED_CALLS = ["wide.exp()", "torch.linalg.svd(x)", "torch.kthvalue(x, 1)", "torch.pdist(x)"]
 
@@ -67,6 +68,7 @@ def test_step_is_reported_as_a_bare_device_runs_it(bare, tmp_path):
     assert counts["aten::tanh", False, "portable"] == 2
     assert counts["aten::tanh_backward", False, "portable"] == 1
     assert counts["aten::scaled_dot_product_attention", True, "portable"] == 1
+    assert counts["kernport::swiglu_backward", False, "portable"] == 1
     assert counts["aten::lstm.input", True, "decomposition"] == 1
     assert counts["aten::_foreach_lerp_.Scalar", False, "portable"] == 1
     assert not [op for op, _, _ in counts if "mkldnn" in op or "cpu" in op or "native_layer_norm" in op]

@@ -99,7 +99,7 @@ def _print_report(needs: Sequence[Need], title: str) -> None:
     rows = [
         [_name(need), str(need.count), _SERVERS[need.served_by], _detail(need)]
         for need in needs
-        if need.served_by != "device" or need.reason
+        if need.served_by != "device"
     ]
     print_table(["ATen op", "calls", "served by", "through, or cause"], rows, title, width=80)
     for server, label in _SERVERS.items():

@@ -41,7 +41,7 @@ def ops_command(
         print("No op has such a kernel.")
     elif names or family:
         for op in ops if names else ():
-            for text in filter(None, [op.signature, op.aten and f"  serves {', '.join(op.aten)}"]):
+            for text in [op.signature, f"  serves {', '.join(op.aten) or 'no ATen op'}"]:
                 print(textwrap.fill(text, _WIDTH, subsequent_indent="    "))
         print_table(["op", "backend", "kernels", "dtypes"], _kernel_rows(ops), width=_WIDTH)
     else:

@@ -12,6 +12,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 from kernport.coverage.calls import Call, Tally, TensorArgument
 from kernport.integrations.bare.overloads import find_overload
 from kernport.integrations.bare.routes import kernel_routes
+from kernport.integrations.bare.workarounds import apply_workarounds
 from kernport.specs.catalog import operators
 
 # These composites call other ops on the CPU than on a device.
@@ -183,8 +185,9 @@ def _recorded(run: Callable[[], Any]) -> Callable[[], None]:
     return run_recorded
 
 
-def _default_to_foreach() -> None:
-    """As the optimizers do on every device but the CPU."""
+def _treat_cpu_as_bare() -> None:
+    """There, PyTorch's Python code takes other paths, and the optimizers default to `foreach`."""
+    apply_workarounds(ExitStack(), has_library=lambda device: False)
     optimizer: Any = sys.modules["torch.optim.optimizer"]
     devices = optimizer._get_foreach_kernels_supported_devices()
     optimizer._get_foreach_kernels_supported_devices = lambda: [*devices, "cpu"]
@@ -202,7 +205,7 @@ def main() -> None:
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     _record_composites(library)
     _record_new_threads()
-    _default_to_foreach()
+    _treat_cpu_as_bare()
     # However the script ends, and after its threads have.
     atexit.register(_save, output, os.getpid(), library)
     _recorded(lambda: runpy.run_path(script, run_name="__main__"))()

@@ -16,10 +16,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from kernport.backends.scope import current_token
 from kernport.coverage.calls import Call, Need, Server, Tally, TensorArgument
 from kernport.errors import KernportError, MissingOpError, summarize
 from kernport.integrations.aten import enable
-from kernport.integrations.bare import route_of
+from kernport.integrations.bare import Route, route_of
 from kernport.integrations.bare.overloads import find_overload
 from kernport.planning.observation import Observation, observing
 from kernport.planning.plan import Plan
@@ -59,11 +60,20 @@ def _dtypes_of(call: Call) -> set[str]:
 
 def _need_of(call: Call, tally: Tally, device: torch.device, plans: list[Plan]) -> Need:
     need = Need(op=call.op, backward=call.backward, served_by="missing", location=tally.location)
-    op = find_overload(call.op) if call.op.startswith("aten::") else None
+    namespace, _, name = call.op.partition("::")
+    op = find_overload(name) if namespace == "aten" else None
+    if namespace == "kernport" and hasattr(torch.ops.kernport, name):  # its last argument is the scope
+        op, call = (
+            getattr(torch.ops.kernport, name).default,
+            call._replace(args=(*call.args[:-1], current_token())),
+        )
     if op is None:
         return replace(need, missing=call.op, reason="it is not ATen's, so its own library must serve it")
     if any(isinstance(x, TensorArgument) and x.strides is None for x in tree_leaves(call.args)):
         return replace(need, missing=call.op, reason="a tensor is sparse or nested")
+    route = route_of(op) if namespace == "aten" else Route("kernel", name.removesuffix("_backward"))
+    if route.kind == "device":
+        return replace(need, served_by="device")
     try:
         _make(op, call, device, plans)
     except MissingOpError as error:
@@ -73,17 +83,16 @@ def _need_of(call: Call, tally: Tally, device: torch.device, plans: list[Plan]) 
     except Exception as error:  # no kernel ran, so a check of values may fail
         need.reason = f"followed only as far as {summarize(error)}"
         if not plans:
-            kind = route_of(op).kind
-            served_by = "portable" if kind == "kernel" else kind
-            return replace(need, served_by=served_by, missing=call.op if kind == "missing" else None)
+            served_by = "portable" if route.kind == "kernel" else route.kind
+            return replace(need, served_by=served_by, missing=call.op if served_by == "missing" else None)
     ran = [plan for plan in plans if plan.launch]
-    return replace(need, served_by=_server(op, ran), ops={plan.op for plan in ran})
+    return replace(need, served_by=_server(route, ran), ops={plan.op for plan in ran})
 
 
-def _server(op: OpOverload, plans: Iterable[Plan]) -> Server:
+def _server(route: Route, plans: Iterable[Plan]) -> Server:
     """Views, allocation and plain copies need no kernel, whichever op asks for them."""
     kernels = [plan.launch.kernel for plan in plans if plan.launch]
-    direct = [kernel for kernel in kernels if kernel.op == route_of(op).op]
+    direct = [kernel for kernel in kernels if kernel.op == route.op]
     if not direct:
         return "decomposition" if kernels else "device"
     return "portable" if all(kernel.portable for kernel in direct) else "own"

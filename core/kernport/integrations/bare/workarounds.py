@@ -17,10 +17,10 @@ def _format_on_host(format_values: Call, tensor: Tensor, indent: int) -> Any:
     return format_values(tensor if has_operator_library(tensor.device) else tensor.cpu(), indent)
 
 
-def _unscale_in_float32(scaler: GradScaler, unscale: Call, optimizer: Any) -> Any:
+def _unscale_in_float32(scaler: GradScaler, unscale: Call, has_library: Call, optimizer: Any) -> Any:
     """As PyTorch does for MPS. The scale is a power of two by default, so its reciprocal is still exact."""
     scale = scaler._scale
-    if scale is None or has_operator_library(scale.device):
+    if scale is None or has_library(scale.device):
         return unscale(scaler, optimizer)
     vars(scale)["double"] = scale.float
     try:
@@ -34,8 +34,10 @@ def _replace(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any])
     setattr(owner, name, wrap(getattr(owner, name)))
 
 
-def apply_workarounds(undo: ExitStack) -> None:
+def apply_workarounds(undo: ExitStack, has_library: Call = has_operator_library) -> None:
     _replace(undo, _tensor_str, "_tensor_str", lambda stock: partial(_format_on_host, stock))
-    _replace(undo, GradScaler, "unscale_", lambda stock: partialmethod(_unscale_in_float32, stock))
+    _replace(
+        undo, GradScaler, "unscale_", lambda stock: partialmethod(_unscale_in_float32, stock, has_library)
+    )
     undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
     mha.set_fastpath_enabled(False)
