@@ -36,12 +36,12 @@ class KernelInfo:
 class OpInfo:
     name: str
     signature: str
-    family: str
-    """Its package under `kernport.specs`, or the backend that adds it."""
-    aten: tuple[str, ...]
-    """The ATen overloads that it serves. Their in-place and `out=` forms need not be listed."""
     kernels: tuple[KernelInfo, ...]
     spec: OpSpec[..., Any]
+    family: str = ""
+    """Its package under `kernport.specs`, or the backend that adds it."""
+    aten: tuple[str, ...] = ()
+    """The ATen overloads that it serves. Their in-place and `out=` forms need not be listed."""
 
 
 @dataclass(frozen=True, kw_only=True)

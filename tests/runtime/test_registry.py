@@ -36,9 +36,9 @@ def test_filters_keep_the_matching_kernels(install, filters, backends):
     install("acme", VENDOR)
     ops = kernport.list_ops(**filters)
     assert {kernel.backend for op in ops for kernel in op.kernels} == backends
-    without_floats = ("conj_physical", "randperm", "scaled_mm") if "dtype" in filters else ()
+    without_floats = ("bitwise_", "conj_physical", "randperm", "scaled_mm") if "dtype" in filters else ()
     assert [op.name for op in ops] == [
-        op for op in kernport.ops.__all__ if backends and op not in without_floats
+        op for op in kernport.ops.__all__ if backends and not op.startswith(without_floats)
     ]
 
 

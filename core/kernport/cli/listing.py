@@ -39,11 +39,12 @@ def ops_command(
         print_json([_op_json(op) for op in ops])
     elif not ops:
         print("No op has such a kernel.")
-    elif names or family:
-        for op in ops if names else ():
-            for text in [op.signature, f"  serves {', '.join(op.aten) or 'no ATen op'}"]:
-                print(textwrap.fill(text, _WIDTH, subsequent_indent="    "))
-        print_table(["op", "backend", "kernels", "dtypes"], _kernel_rows(ops), width=_WIDTH)
+    elif names:
+        for op in ops:
+            _print_kernels([op.signature, f"serves {', '.join(op.aten) or 'no ATen op'}"], _backend_rows(op))
+    elif family:
+        for rows in dict.fromkeys(map(_backend_rows, ops)):
+            _print_kernels([", ".join(op.name for op in ops if _backend_rows(op) == rows)], rows)
     else:
         print_table(["family", "ops", "own kernels"], _family_rows(ops), width=_WIDTH)
         print(f"{len(ops)} ops. `kernport ops OP` and `kernport ops --family F` list kernels.")
@@ -98,13 +99,10 @@ def _family_rows(ops: Sequence[OpInfo]) -> Iterator[list[str]]:
         yield [family, ", ".join(op.name for op in members), ", ".join(owners)]
 
 
-def _kernel_rows(ops: Sequence[OpInfo]) -> Iterator[list[str]]:
-    """Ops whose rows would be the same share them."""
-    shared: dict[tuple[tuple[str, ...], ...], list[str]] = {}
-    for op in ops:
-        shared.setdefault(_backend_rows(op), []).append(op.name)
-    for rows, names in shared.items():
-        yield from (["" if line else ", ".join(names), *row] for line, row in enumerate(rows))
+def _print_kernels(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for heading in headings:
+        print(textwrap.fill(heading, _WIDTH, subsequent_indent="  "))
+    print_table(["backend", "kernels", "dtypes"], rows, width=_WIDTH)
 
 
 def _backend_rows(op: OpInfo) -> tuple[tuple[str, ...], ...]:
