@@ -119,6 +119,11 @@ def test_compare_with_pytorch_takes_tensors_on_the_device(bare):
     assert {plan.backward for plan in plans if plan.op == "batch_norm" and plan.kernel} == {False, True}
 
 
+def test_a_derivative_of_several_steps_is_as_accurate_as_the_hosts(run):
+    code, out, _ = run("check --bare --simulate mlu590 --op rsqrt --dtype bfloat16 --case broadcast")
+    assert code == 0, out
+
+
 def test_a_stand_in_under_the_chips_own_name_needs_a_backend_that_agrees():
     with pytest.raises(kernport.KernportError, match="mlu says that 'mlu' has an operator library"):
         bare_device("mlu590", device_type="mlu")

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from kernport.backends.device_runtime import has_operator_library
 from kernport.dispatch.interception import constant_while_tracing
 from kernport.errors import NoKernelError
 from kernport.records import Benchmark, Formula, Kernel, Lowering, OpSpec, Stage, Tensors, as_tuple
 from kernport.records.samples import split_keywords
-from kernport.specs.common import another_like, is_autocast
+from kernport.specs.common import another_like, is_autocast, widened
 from kernport.specs.pointwise.definition import Pointwise, binder
 from kernport.specs.pointwise.forms import has_lists, transposed, with_forms
 from kernport.specs.pointwise.lowerings import lowerings_of
@@ -168,7 +169,11 @@ def through_reference(op: Pointwise) -> Gradients:
                 (x.view_as(x) if creates_graph else x.detach().requires_grad_()) if needed else x
                 for x, needed in zip(call.tensors, needs_grad, strict=True)
             ]
-            arguments = [x if x.place is None else x._replace(value=tensors[x.place]) for x in call.arguments]
+            inputs = tensors
+            if op.promotion == "float" and not has_operator_library(tensors[0].device):
+                # Each step of a derivative is a kernel there, and in a half type their roundings add up.
+                inputs = [widened(x) if x.is_floating_point() else x for x in tensors]
+            arguments = [x if x.place is None else x._replace(value=inputs[x.place]) for x in call.arguments]
             results = computed(op, call._replace(arguments=arguments))
         roots, seeds = zip(
             *(x for x in zip(results, upstream, strict=True) if x[0].requires_grad), strict=True
