@@ -47,11 +47,18 @@ def check(x, device, descending, k=None, dim=-1, block=None):
 def test_every_schedule_is_stable_and_keeps_the_bits(device, dtype):
     x = any_bits(dtype, 1100)
     for descending in False, True:
-        assert check(x, device, descending, block=1024) == "sort_merged"
-        with scoped(limits={"cores": 1}):
-            assert check(x, device, descending) == "sort_radix"
+        assert check(x, device, descending) == "sort_merged"
+        if dtype.itemsize <= 2:
+            with scoped(limits={"cores": 1}):
+                assert check(x, device, descending) == "sort_radix"
         if dtype != torch.bool:
             assert check(x, device, descending, k=40) == "topk_filtered"
+
+
+@pytest.mark.parametrize(("dtype", "descending"), [(torch.float32, True), (torch.int32, False)], ids=str)
+def test_radix_sort_of_four_bytes(device, dtype, descending):
+    with scoped(limits={"cores": 1}):
+        assert check(any_bits(dtype, 16_400), device, descending) == "sort_radix"
 
 
 @pytest.mark.parametrize(("k", "kernel"), [(None, "sort_radix"), (5, "topk_filtered"), (900, "topk_merged")])
@@ -69,7 +76,7 @@ def test_merges_of_truncated_runs_find_the_best(device, k):
 def test_half_precision_columns_outgrow_16_bits(device, k):
     x = torch.randn(70_000).bfloat16()
     x[[5, 65_541, 69_999]] = 9
-    assert check(x, device, True, k, block=8192) in ("sort_merged", "topk_filtered")
+    assert check(x, device, True, k, block=8192) == ("topk_filtered" if k else "sort_merged")
 
 
 def test_the_best_may_all_lie_in_the_last_partial_chunk(device):

@@ -91,11 +91,10 @@ def _load_words(
     row_start: tl.tensor,
     places: tl.tensor,
     WIDE: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    words, cols = tl.load(words_ptr + row_start + places, eviction_policy=EVICT), places
+    words, cols = tl.load(words_ptr + row_start + places), places
     if cols_ptr is not None:
-        cols = tl.load(cols_ptr + row_start + places, eviction_policy=EVICT)
+        cols = tl.load(cols_ptr + row_start + places)
     elif WIDE and words.dtype == tl.int32:  # the column's higher bits are those of its run's place
         keys, low = unpack(words)
         words = pack(keys, (places & -0x10000) | low, WIDE, False)
@@ -117,9 +116,9 @@ def _merge_path(
     while step > 0:
         probes = taken + tl.arange(1, PROBES + 1)[None, :] * step - 1
         at = tl.minimum(tl.maximum(probes, least), most - 1)
-        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WIDE, "")
+        word, col = _load_words(words_ptr, cols_ptr, row_start, left + tl.maximum(at, 0), WIDE)
         rivals = tl.minimum(right + ranks - 1 - at, right + n_right - 1)
-        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WIDE, "")
+        rival, rival_col = _load_words(words_ptr, cols_ptr, row_start, rivals, WIDE)
         wins = (probes < least) | (
             (probes < most) & precedes(word, col, rival, rival_col, cols_ptr is not None)
         )
@@ -141,7 +140,7 @@ def merge_runs(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     LEVELS: tl.constexpr, PROBES: tl.constexpr, WIDE: tl.constexpr, PAIRED: tl.constexpr,
-    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr, EVICT: tl.constexpr,
+    ANY_MASKS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program makes one tile of a merge, from a piece of the left run and a reversed one of the right."""
     BLOCK_N: tl.constexpr = 1 << LEVELS
@@ -165,7 +164,7 @@ def merge_runs(
         sources = tl.where(
             lanes < through - before, left + before + lanes, right + first - before + (BLOCK_N - 1) - lanes
         )
-        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WIDE, EVICT)
+        words, cols = _load_words(runs_ptr, run_cols_ptr, row_start, sources, WIDE)
         words, cols = bitonic_merge(words, cols, LEVELS, PAIRED)
         places = left + first + lanes
         if indices_ptr is None:

@@ -22,31 +22,29 @@ def _load_keys(
     x_row: tl.tensor, cols: tl.tensor, width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor
 ) -> tl.tensor:
     """Padding gets the last digit in every byte, and so stays behind the row's end."""
-    return tl.where(cols < width, to_key(tl.load(x_row + cols * x_col_stride, cols < width)) ^ flip, -1)
+    x = tl.load(x_row + tl.minimum(cols, width - 1) * x_col_stride)  # masked loads would be serialized
+    return tl.where(cols < width, to_key(x) ^ flip, -1)
 
 
 @triton.jit
 def _load_digits(
     x_row: tl.tensor, runs_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, width: tl.tensor,
-    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor, PAIRED: tl.constexpr,
+    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     if runs_ptr is None:
         keys = _load_keys(x_row, places, width, x_col_stride, flip)
     else:
-        keys = tl.load(runs_ptr + row_start + places)
-        if not PAIRED:
-            keys, _ = unpack(keys)
-    return (keys >> shift).to(tl.int32) & (BINS - 1)
+        keys, _ = unpack(tl.load(runs_ptr + row_start + places))
+    return (keys >> shift) & (BINS - 1)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def count_digits(
-    x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, offsets_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
+    x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
     blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
-    LEVELS: tl.constexpr, PAIRED: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    LEVELS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program counts a span of tiles. Its totals are, for each digit, how many are equal and how many less.
 
@@ -62,7 +60,7 @@ def count_digits(
         for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
             places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
             digits = _load_digits(
-                x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift, PAIRED
+                x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift
             )
             counts = tl.histogram(tl.reshape(digits, [BLOCK_N]), BINS)
             seen += counts
@@ -88,15 +86,13 @@ def scan_spans(
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def scatter_digits(
-    x_ptr: tl.tensor, runs_ptr: tl.tensor, run_cols_ptr: tl.tensor, offsets_ptr: tl.tensor,
-    totals_ptr: tl.tensor, words_ptr: tl.tensor, cols_ptr: tl.tensor, values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
+    x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
+    words_ptr: tl.tensor, values_ptr: tl.tensor, indices_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
     blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     y_group_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
-    LEVELS: tl.constexpr, LOCAL: tl.constexpr, PAIRED: tl.constexpr,
-    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
+    LEVELS: tl.constexpr, LOCAL: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_N: tl.constexpr = 1 << LEVELS
     lanes = tl.arange(0, BLOCK_N)[None, :]
@@ -105,27 +101,21 @@ def scatter_digits(
         row, block = tile // n_blocks, tile % n_blocks
         x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
         row_start, first = row * padded_width, block * BLOCK_N
-        digits = _load_digits(
-            x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift, PAIRED
-        )
+        digits = _load_digits(x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift)
         tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, x_ptr, LEVELS, LOCAL, False)
         digits, cols = tags >> LEVELS, first + (tags & (BLOCK_N - 1))
         span = row * n_spans + block // blocks_per_span
         places = tl.load(totals_ptr + 2 * span * BINS + digits) + tl.load(offsets_ptr + tile * BINS + digits)
         places = places.to(INDEX) + lanes
         if runs_ptr is None:
-            words = pack(_load_keys(x_row, cols, width, x_col_stride, flip), cols, True, PAIRED)
+            words = pack(_load_keys(x_row, cols, width, x_col_stride, flip), cols, True, False)
         else:
             words = tl.load(runs_ptr + row_start + cols)
-            if PAIRED:
-                cols = tl.load(run_cols_ptr + row_start + cols)
         if indices_ptr is None:
             tl.store(words_ptr + row_start + places, words)
-            if PAIRED:
-                tl.store(cols_ptr + row_start + places, cols)
         else:
             offsets = row // n_rows * y_group_stride + row % n_rows * y_row_stride + places * y_col_stride
             store_results(
                 words, cols, x_row, values_ptr, indices_ptr, offsets, places < width, x_col_stride, flip,
-                PAIRED, True, INDEX,
+                False, True, INDEX,
             )  # fmt: skip

@@ -16,6 +16,8 @@ from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _PROBES = 16
+_RADIX_WIDTH_PER_CORE = {1: 32, 2: 1024, 4: 16384}
+"""By the key's bytes, as timed on Hopper. Eight never repay their passes."""
 _SHORT_COLUMNS = 2**16
 """As many as a 32-bit word can tell apart."""
 
@@ -73,7 +75,10 @@ class Filtered(Merged):
 
     def cannot(self, launch: Launch) -> str | None:
         width, k = launch.sizes["width"], launch.sizes["k"]
-        return "a filter would drop too little" if width <= 256 or width < 16 * k else None
+        if width < max(16 * k, 64):
+            return "a filter would drop too little"
+        is_small = width <= 256 and count_rows(launch) * width < 8192 * launch.profile.cores
+        return "one launch costs less than three" if is_small else None
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         x, (groups, rows, width, k) = launch.tensor("x"), launch.sizes.values()
@@ -111,7 +116,10 @@ class Filtered(Merged):
 
 
 class Radix(Merged):
-    """An LSD radix sort. Each byte of the key costs about as much as two merges, whatever the width."""
+    """An LSD radix sort. For each byte of the key, it reads a word per element twice and writes it once.
+
+    The writes are short runs, so a byte costs about as much as three merge passes, but whatever the width.
+    """
 
     def per_thread(self, launch: Launch) -> int:
         return 32
@@ -119,19 +127,20 @@ class Radix(Merged):
     def cannot(self, launch: Launch) -> str | None:
         if not has_vector_loads(launch):
             return "it scatters single elements"
-        if not 1024 * launch.profile.cores < launch.sizes["width"] < 2**30:
-            return "merging takes fewer passes"
-        return None
+        least = _RADIX_WIDTH_PER_CORE.get(launch.tensor("x").dtype.itemsize)
+        if least is None or launch.sizes["width"] <= least * launch.profile.cores:
+            return "merging costs less"
+        return "it counts in 32 bits" if launch.sizes["width"] >= 2**30 else None
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         x, values, indices = map(launch.tensor, ("x", "values", "indices"))
         n_rows, width, block = count_rows(launch), launch.sizes["width"], config.meta["BLOCK"]
         n_blocks = ceil_div(width, block)
-        max_spans = clamp_to_power_of_two(16 * launch.profile.cores // n_rows, 1, block)
+        max_spans = clamp_to_power_of_two(16 * launch.profile.cores // n_rows, 1, 2 * block)
         blocks_per_span = ceil_div(n_blocks, max_spans)
-        n_spans, bins_per_tile = ceil_div(n_blocks, blocks_per_span), min(block // max_spans, BINS.value)
+        n_spans = ceil_div(n_blocks, blocks_per_span)
+        bins_per_tile = clamp_to_power_of_two(block // max_spans, 1, BINS.value)
         words = TensorInfo.dense([n_rows, n_blocks * block], torch.int64)
-        scratch = [words, replace(words, dtype=torch.int32) if _is_paired(launch) else None]
         offsets = TensorInfo.dense([n_rows, n_blocks, BINS.value], torch.int32)
         totals = TensorInfo.dense([n_rows, n_spans, 2, BINS.value], torch.int32)
         arguments = _arguments(launch, config, block, launch.needs_int64 or words.needs_int64) | {
@@ -151,26 +160,20 @@ class Radix(Merged):
         scan = bound(scan_spans, BINS.value // bins_per_tile, [totals])
         passes = []
         for byte in range(x.dtype.itemsize):
-            is_last = byte == x.dtype.itemsize - 1
-            sources = [x, *(scratch if byte else [None, None]), offsets, totals]
-            targets = [None, None, values, indices] if is_last else [*scratch, None, None]
+            sources = [x, words if byte else None, offsets, totals]
+            targets = [None, values, indices] if byte == x.dtype.itemsize - 1 else [words, None, None]
             count = bound(count_digits, n_spans, sources, shift=8 * byte)
-            passes.append(
-                (count, bound(scatter_digits, n_blocks, sources + targets, shift=8 * byte), is_last)
-            )
-        new_scratch = [info and bind.allocator(info) for info in scratch]
-        new_offsets, new_totals = bind.allocator(offsets), bind.allocator(totals)
+            passes.append((count, bound(scatter_digits, n_blocks, sources + targets, shift=8 * byte)))
+        new_words, new_offsets, new_totals = map(bind.allocator, (words, offsets, totals))
 
         def run(x: Any, values: Any, indices: Any) -> None:
-            sources, offsets, totals = [None, None], new_offsets(), new_totals()
-            for count, scatter, is_last in passes:
-                targets = [None, None] if is_last else [new and new() for new in new_scratch]
-                count(x, *sources, offsets, totals)
+            runs, offsets, totals = None, new_offsets(), new_totals()
+            for done, (count, scatter) in enumerate(passes, 1):
+                targets = (None, values, indices) if done == len(passes) else (new_words(), None, None)
+                count(x, runs, offsets, totals)
                 scan(totals)
-                scatter(
-                    x, *sources, offsets, totals, *targets, *((values, indices) if is_last else (None, None))
-                )
-                sources = targets
+                scatter(x, runs, offsets, totals, *targets)
+                runs = targets[0]
 
         return run
 
@@ -255,7 +258,7 @@ def _bind_sort(
                 merge_runs, limited_grid(launch, config, n_rows * per_row), scratch(run), 2 * run,
                 n_blocks=per_row, run_length=run, kept=kept,
                 tiles_per_pair=per_pair, first_step=first_step, PROBES=_PROBES,
-                is_reversed=len(passes) % 2, EVICT="",
+                is_reversed=len(passes) % 2,
             )
         )  # fmt: skip
         run *= 2
