@@ -8,7 +8,7 @@ It checks each result against eager's, and rewrites the tables in docs/benchmark
 import re
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ from op_tables import PAGE, markdown
 from step_peers import without_library
 from turns import Turns, run_all
 
-_REPEATS, _CASES_PER_JOB = 15, 4
+_REPEATS, _CASES_PER_JOB = 15, 5
 
 Scope = Callable[[], AbstractContextManager[Any]]
 
@@ -45,34 +45,33 @@ def _bytes_in(values: Any) -> int:
     return sum(each.nbytes for each in tree_leaves(values) if isinstance(each, torch.Tensor))
 
 
-def _first_calls(cases: Sequence[Case], scope: Scope, *, may_fail: bool) -> list[Any]:
-    """They compile, on the same values for each peer."""
+def _first_call(case: Case, scope: Scope) -> Any:
+    """It compiles, on the same values for each peer."""
     torch.manual_seed(0)
-    results: list[Any] = []
-    calls = [partial(case.function, *case.arguments()) for case in cases]
+    arguments = case.arguments()
     with scope():
-        for call in calls:
-            try:
-                results.append(call())
-            except Exception as error:
-                if not may_fail:
-                    raise
-                results.append(error)
-    return results
+        return case.function(*arguments)
+
+
+def _checked_traffic(case: Case) -> int:
+    eager = _first_call(case, nullcontext)
+    case.check(_first_call(case, without_library), eager)
+    return _bytes_in((case.arguments(), eager))
+
+
+def _flag_gems_runs(case: Case) -> bool:
+    try:
+        _first_call(case, _flag_gems)
+    except Exception:
+        return False
+    return True
 
 
 def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
     cases, runtime = TABLES[job[0]][job[1] :][:_CASES_PER_JOB], timed_device()[1].runtime()
     peers = {name: scope for name, scope in _PEERS.items() if name != _GEMS or find_spec("flag_gems")}
     with turns.together():
-        results = {name: _first_calls(cases, scope, may_fail=name == _GEMS) for name, scope in peers.items()}
-        for case, ours, eager in zip(cases, results[_OURS], results[_EAGER], strict=True):
-            case.check(ours, eager)
-        moved = [
-            _bytes_in((case.arguments(), result)) for case, result in zip(cases, results[_EAGER], strict=True)
-        ]
-        failed = [at for at, result in enumerate(results.get(_GEMS, ())) if isinstance(result, Exception)]
-        del results, ours, eager
+        moved, gems_runs = list(map(_checked_traffic, cases)), list(map(_flag_gems_runs, cases))
     times = defaultdict[int, dict[str, float]](dict)
     with turns.alone():
         source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
@@ -81,11 +80,11 @@ def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
         for name, scope in peers.items():
             with scope():
                 for at, call in enumerate(calls):
-                    if not (name == _GEMS and at in failed):
+                    if name != _GEMS or gems_runs[at]:
                         call()
                         times[at][name] = runtime.device_time(call, _REPEATS)
         del source, calls, call
-    return [
+    rows = [
         [
             case.label,
             *(f"{1e6 * times[at][name]:.0f}" if name in times[at] else "" for name in _PEERS),
@@ -94,11 +93,13 @@ def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
         ]
         for at, case in enumerate(cases)
     ]
+    print("".join(f"| {' | '.join(row)} |\n" for row in rows), end="", flush=True)
+    return rows
 
 
 def main(
     table: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(TABLES)}.")] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile at once.")] = 12,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile at once.")] = 16,
 ) -> None:
     if unknown := set(table or ()) - TABLES.keys():
         raise typer.BadParameter(f"no table is named {unknown.pop()!r}; choose from {', '.join(TABLES)}")
@@ -113,8 +114,7 @@ def main(
             measured.setdefault(name, []).extend(outcome)
     page = PAGE.read_text("utf-8")
     for name, rows in measured.items():
-        print(text := markdown(_HEADER, rows))
-        page = re.sub(rf"(?<=<!-- no library: {name} -->\n)(?:\|.*\n)*", text, page)
+        page = re.sub(rf"(?<=<!-- no library: {name} -->\n)(?:\|.*\n)*", markdown(_HEADER, rows), page)
     if faults:
         raise SystemExit("".join(faults))
     PAGE.write_text(page, "utf-8")

@@ -269,6 +269,7 @@ def test_fills_and_arange_on_a_bare_device(bare):
         lambda device: torch.arange(1, 0, -0.3, device=device),
         lambda device: torch.arange(300, dtype=torch.bfloat16, device=device),
         lambda device: torch.full((2, 3), 0.1, dtype=torch.float64, device=device),
+        lambda device: torch.arange(0.0, -8.000001, -4.0, dtype=torch.int64, device=device),
         lambda device: torch.arange(0, device=device),
         lambda device: torch.full((2, 3), 7.9, dtype=torch.int8, device=device),
         lambda device: torch.zeros(3, device=device).expand(2, 3).fill_(-math.inf),

@@ -1,12 +1,13 @@
 """Runs PyTorch's OpInfo samples of the pointwise and foreach ops through ATen, with no operator library.
 
-As a script it runs them all, on a GPU whose library is set aside and is the judge.
+As a script it runs them all: on a GPU, whose library is set aside and is the judge, or else on a bare device.
+`--thorough` adds PyTorch's reference inputs.
 """
 
 import sys
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import torch
@@ -14,13 +15,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import kernport
 import opinfo
-from kernport.testing import observe
+from kernport.testing import bare_device, observe
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool)
 _OTHERS = "arange clone contiguous fill full_like half ones_like rsub to true_divide zero_"
 _MOST_ELEMENTS = 2**16
 
 
+@cache
 def infos():
     from torch.testing._internal import common_methods_invocations as samples
 
@@ -41,7 +43,7 @@ def _into_out(info, args, kwargs):
     return [out]
 
 
-def _calls(info, device, dtype, step):
+def _calls(info, device, dtype, step, *, thorough):
     """Each is a function of arguments, and those."""
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     is_foreach = info.name.startswith("_foreach")
@@ -57,7 +59,7 @@ def _calls(info, device, dtype, step):
                 yield partial(_in_place, info), plain
             if info.supports_out and not is_foreach:
                 yield partial(_into_out, info), plain
-    if step == 1 and not is_foreach:  # special values, numbers and mixed dtypes
+    if thorough and not is_foreach:  # special values, numbers and mixed dtypes
         for sample in info.reference_inputs(device, dtype):
             call = (sample.input, *sample.args), sample.kwargs
             if all(x.numel() <= _MOST_ELEMENTS for x in tree_leaves(call) if torch.is_tensor(x)):
@@ -78,17 +80,23 @@ def _outcome(run, call, device=None):
         return error
 
 
-def run_samples(info, dtype, judge, bare=None, step=1):
+def run_samples(info, dtype, judge, bare=None, step=1, thorough=False):
     """Counts how the samples ran. Without a `bare` device, the judge's own is served as one."""
     outcomes = Counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        calls = list(_calls(info, judge, dtype, step)) if info.supports_dtype(dtype, judge) else []
+        calls = (
+            list(_calls(info, judge, dtype, step, thorough=thorough))
+            if info.supports_dtype(dtype, judge)
+            else []
+        )
         expected, actual = [_outcome(*call) for call in calls], []
         with kernport.enable(), observe() as plans:
             for call in calls:
                 found = _outcome(*call, bare)
-                actual.append((tree_map_only(torch.Tensor, lambda x: x.to(judge), found), bool(plans)))
+                actual.append(
+                    (tree_map_only(torch.Tensor, lambda x: x.cpu() if bare else x, found), bool(plans))
+                )
                 plans.clear()
         for (run, call), wanted, (found, ran_kernel) in zip(calls, expected, actual, strict=True):
             label = f"{info.full_name}, {run.func.__name__}, of {call!s:.300}"
@@ -107,12 +115,15 @@ def run_samples(info, dtype, judge, bare=None, step=1):
     return outcomes
 
 
-def _run_on_gpu(name, dtype):
+def _run(name, dtype, thorough):
+    if not torch.cuda.is_available():
+        return run_samples(infos()[name], dtype, "cpu", bare_device("h100"), thorough=thorough)
     from kernport_cuda.runtime import CudaRuntime
 
     CudaRuntime.has_operator_library = False
-    return run_samples(infos()[name], dtype, "cuda")
+    return run_samples(infos()[name], dtype, "cuda", thorough=thorough)
 
 
 if __name__ == "__main__":
-    opinfo.run_all(_run_on_gpu, {name: [(dtype,) for dtype in DTYPES] for name in sys.argv[1:] or infos()})
+    names = [word for word in sys.argv[1:] if word != "--thorough"] or infos()
+    opinfo.run_all(_run, {name: [(dtype, "--thorough" in sys.argv) for dtype in DTYPES] for name in names})

@@ -18,7 +18,7 @@ from kernport.records import dtype_name
 from kernport.records.pointwise import Operand, Signature
 
 SLOTS = 16
-"""The calls in one launch of a batch. Each has the formula inlined, so more would take long to compile."""
+"""The calls in one launch of a batch. Each adds to its arguments, whose size has a limit."""
 
 _HELPERS = (
     tiles.count_turns, tiles.known_multiple, tiles.pick_tile, walks.load_operand, walks.store_tile,
@@ -71,11 +71,12 @@ for trip in range(count_turns(n_tiles, PERSISTENT)):
 
 
 @cache
-def batched_kernel(signature: Signature, operands: tuple[Addressing, ...]) -> Any:
+def batched_kernel(signature: Signature, operands: tuple[Addressing, ...], *, inlines: bool) -> Any:
     """`SLOTS` calls on flat tensors. Their tiles are numbered through, and call i has those from `first_i`.
 
     The tensors are arguments, not a table of addresses: that needs no copy to the device, and no cast from an
-    integer to a pointer, which some compilers lack.
+    integer to a pointer, which some compilers lack. Where a compiler has function calls, the slots share one
+    copy of the formula, which compiles several times sooner.
     """
     formula, pointers, scalars = _formula(signature), _pointers(signature), _scalars(signature)
     offsets = [f"{x.name}_offsets = {'cols' if x.cols else _ORIGIN}" for x in operands]
@@ -86,7 +87,9 @@ def batched_kernel(signature: Signature, operands: tuple[Addressing, ...]) -> An
         *_elements(signature, operands),
     ])  # fmt: skip
     own = [*pointers, *scalars, "width"]
-    segment = _jit("segment", [*own, "block"], ["BLOCK_N", "VECTOR"], source, formula=formula)
+    segment = _jit(
+        "segment", [*own, "block"], ["BLOCK_N", "VECTOR"], source, noinline=not inlines, formula=formula
+    )
     firsts = [*(f"first_{slot}" for slot in range(SLOTS)), "n_tiles"]
     branches = [
         f"if (tile >= {firsts[slot]}) & (tile < {firsts[slot + 1]}):\n"
@@ -188,8 +191,8 @@ def _lines(lines: Iterable[str], depth: int = 0) -> str:
 
 def _jit(
     name: str, parameters: Sequence[str], constants: Sequence[str], body: str, varying: Sequence[str] = (),
-    **functions: Any,
+    noinline: bool = False, **functions: Any,
 ) -> Any:  # fmt: skip
     listed = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in constants)])
     source = f"def {name}({listed}):\n{_lines([body], 1)}\n"
-    return jit_source(source, _HELPERS, functions.items(), do_not_specialize=list(varying))
+    return jit_source(source, _HELPERS, functions.items(), do_not_specialize=list(varying), noinline=noinline)

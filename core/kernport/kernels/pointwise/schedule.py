@@ -154,7 +154,7 @@ def _bind_batch(
     grid, loop = limited_grid(launch, config, firsts[-1])
     places = [place for call in slots for place in call.tensors]
     run = bind(
-        batched_kernel(batch.signature, batch.operands),
+        batched_kernel(batch.signature, batch.operands, inlines=not launch.memory_model.has_threads),
         grid,
         [layouts[place] for place in places],
         BLOCK_N=block,

@@ -59,6 +59,9 @@ def _power_shortcut(common: torch.dtype, input: Any, exponent: Any) -> tuple[str
 )
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """As `torch.pow`."""
+    if isinstance(input, Tensor) and isinstance(exponent, float) and exponent in (0.5, -0.5):
+        # As ATen, but for float16 on the CPU, where -inf would give another result than elsewhere.
+        return input.sqrt() if exponent > 0 else input.rsqrt()
     result: Tensor = torch.pow(input, exponent)  # type: ignore[arg-type]
     return result
 
@@ -88,6 +91,12 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     return result
 
 
+@pointwise(_HERE)
+def abs(input: Tensor) -> Tensor:
+    """As `torch.abs`."""
+    return input.clone() if input.dtype == torch.bool else input.abs()  # only GPUs have it for bools
+
+
 mul = binary("mul", _HERE)
 floor_divide = binary("floor_divide", _HERE, differentiable=False)
 fmod = binary("fmod", f"{_HERE}:c_remainder", rounds_scalars=True)
@@ -97,7 +106,6 @@ minimum = binary("minimum", _HERE, takes_numbers=False, aten=["minimum", "clamp_
 fmax = binary("fmax", _HERE, takes_numbers=False)
 fmin = binary("fmin", _HERE, takes_numbers=False)
 copysign = binary("copysign", "elementary", promotion="float")
-abs = unary("abs", _HERE)
 neg = unary("neg", _HERE)
 sign = unary("sign", _HERE, aten=["sign", "sgn"])
 reciprocal = unary("reciprocal", _HERE, promotion="float", upcasts=True)
