@@ -9,7 +9,7 @@ from kernport.specs.sampling import error, sample, shifted, with_values
 
 FILLS = {
     "uniform": [
-        sample("empty", lambda make: (make(0, 8),)),
+        sample("no rows", lambda make: (make(0, 8),)),
         sample("0-d", lambda make: (make(),)),
         sample("odd count", lambda make: (make(5, 1027), -2.5, 0.3)),
         sample("permuted", lambda make: (make(3, 4, 5).permute(2, 0, 1), 1.0, 1.0625)),
@@ -18,7 +18,7 @@ FILLS = {
     "normal": [
         sample("odd count", lambda make: (make(5, 1027),)),
         sample("column slice", lambda make: (make(6, 100)[:, :71], {"mean": -3.0, "std": 0.02})),
-        sample("no spread", lambda make: (make(9), {"mean": 2.0, "std": 0.0})),
+        sample("a std of 0", lambda make: (make(9), {"mean": 2.0, "std": 0.0})),
     ],
     "exponential": [
         sample("odd count", lambda make: (make(5, 1027),)),
@@ -61,7 +61,7 @@ FILL_ERRORS = {
 }
 
 DROPOUT = [
-    sample("empty", lambda make: (make(0, 8),)),
+    sample("no rows", lambda make: (make(0, 8),)),
     sample("0-d", lambda make: (make(), 0.1)),
     sample("odd count", lambda make: (make(5, 1027), 0.1), upstream="broadcast"),
     sample("column slice", lambda make: (make(6, 100)[:, :72], 0.7), upstream="transposed"),
@@ -83,7 +83,7 @@ MULTINOMIAL = [
     sample("1-d, with zeros", lambda make: (make(300).relu(), 70, True)),
     sample("transposed", lambda make: (make(90, 3).exp().t(), 5, True)),
     sample("equal rows", lambda make: (make(1, 5).exp().expand(40, 5), 2, True)),
-    sample("no replacement", lambda make: (make(3, 200).relu(), 9)),
+    sample("without replacement", lambda make: (make(3, 200).relu(), 9)),
     sample("all of a column slice", lambda make: (make(4, 30).exp()[:, :21], 21)),
     sample("extreme weights", lambda make: (_extreme_weights(make), 12, True)),
     sample("extreme weights, no replacement", lambda make: (_extreme_weights(make), 3)),
