@@ -36,6 +36,11 @@ def _parameters(count: int) -> tuple[list[Tensor], ...]:
     return tuple([_normal(*shape, dtype=FP32) for shape in shapes] for _ in range(count))
 
 
+def _lerp_each(starts: list[Tensor], ends: list[Tensor]) -> list[Tensor]:
+    torch._foreach_lerp_(starts, ends, 0.1)
+    return starts
+
+
 POINTWISE = [
     _dense("x + y", torch.add, 2),
     _dense("x + y, fp32", torch.add, 2, FP32),
@@ -61,7 +66,7 @@ POINTWISE = [
     Case("x + y, 50,000,017", torch.add, lambda: (_normal(50_000_017), _normal(50_000_017))),
     Case(
         "_foreach_lerp_, 40 fp32 tensors",
-        lambda x, y: torch._foreach_lerp_(x, y, 0.1),
+        _lerp_each,
         lambda: _parameters(2),
     ),
 ]

@@ -53,10 +53,8 @@ def _first_call(case: Case, scope: Scope) -> Any:
         return case.function(*arguments)
 
 
-def _checked_traffic(case: Case) -> int:
-    eager = _first_call(case, nullcontext)
-    case.check(_first_call(case, without_library), eager)
-    return _bytes_in((case.arguments(), eager))
+def _traffic(case: Case) -> int:
+    return _bytes_in((case.arguments(), _first_call(case, without_library)))
 
 
 def _flag_gems_runs(case: Case) -> bool:
@@ -71,7 +69,7 @@ def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
     cases, runtime = TABLES[job[0]][job[1] :][:_CASES_PER_JOB], timed_device()[1].runtime()
     peers = {name: scope for name, scope in _PEERS.items() if name != _GEMS or find_spec("flag_gems")}
     with turns.together():
-        moved, gems_runs = list(map(_checked_traffic, cases)), list(map(_flag_gems_runs, cases))
+        moved, gems_runs = list(map(_traffic, cases)), list(map(_flag_gems_runs, cases))
     times = defaultdict[int, dict[str, float]](dict)
     with turns.alone():
         source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
@@ -94,6 +92,9 @@ def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
         for at, case in enumerate(cases)
     ]
     print("".join(f"| {' | '.join(row)} |\n" for row in rows), end="", flush=True)
+    with turns.together():
+        for case in cases:
+            case.check(_first_call(case, without_library), _first_call(case, nullcontext))
     return rows
 
 

@@ -8,6 +8,7 @@ stands for a chip with no operator library, runs a kernel of the library.
 
 import gc
 import json
+import re
 import statistics
 import sys
 import traceback
@@ -102,12 +103,12 @@ def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
 
 
 def _library_kernels(step: Callable[[], object]) -> list[str]:
-    """Those of a step that are neither Triton's nor the driver's copies."""
+    """Those of a step that are neither Triton's, nor the device's own copy or assertion."""
     from triton import JITFunction
 
     names = _kernel_times(step)
     ours = {each.__name__ for each in gc.get_objects() if type(each) is JITFunction}
-    return [name for name in names if name not in ours and not name.startswith("Memcpy")]
+    return [name for name in names if name not in ours and not re.search("^Memcpy|_assert_async", name)]
 
 
 def compared(rows: list[Row]) -> list[Row]:

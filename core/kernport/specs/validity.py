@@ -4,7 +4,6 @@ from functools import cache
 
 import torch
 
-from kernport.backends.device_runtime import has_operator_library
 from kernport.records import TensorInfo
 
 VALID = TensorInfo.dense((), torch.int32)
@@ -13,7 +12,7 @@ VALID = TensorInfo.dense((), torch.int32)
 
 def is_invalid(valid: torch.Tensor, message: str) -> bool:
     """As in PyTorch, uses a device-side assert where there is one, and returns False without a sync."""
-    if not valid.is_cpu and has_operator_library(valid.device) and _asserts_on_device(valid.device):
+    if not valid.is_cpu and _asserts_on_device(valid.device):
         torch._assert_async(valid, message)
         return False
     return not valid
