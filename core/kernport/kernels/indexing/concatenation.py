@@ -28,11 +28,13 @@ from kernport.kernels.walks import (
 )
 from kernport.launch.codegen import listed, numbered
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
+from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 # With 64-bit sizes, their arguments still fit in the 4 KiB that a launch may have.
 _MAX_PIECES = 64
-_MAX_MERGED = 4
+_FAN_OUT = 4
+_MAX_MERGED = 8
 _MERGED_BYTES = 128
 
 _SIGNATURE = """
@@ -47,12 +49,8 @@ def {name}(
         rows, row_mask = tile_rows(tile // n_blocks, n_rows, BLOCK_ROWS)
         y_rows = y_ptr + row_starts(rows, rows0, rows1, y_r0, y_r1, y_r2, VECTOR)
 """
-# A binary search would be slower: LLVM merges its branches, and then loads every argument into a register.
-_COPY = """
-if (first_{slot} <= block) & (block < {end}):
-    x_rows = {x_rows}
-    copy_block(x_rows, y_rows, row_mask, block - first_{slot}, start_{slot}, width_{slot}, BLOCK_N, VECTOR)
-"""
+_COPY = """x_rows = {x_rows}
+copy_block(x_rows, y_rows, row_mask, block - first_{slot}, start_{slot}, width_{slot}, BLOCK_N, VECTOR)"""
 _MERGE = "x = merge_piece({x_rows}, x, row_mask, cols, start_{slot}, width_{slot}, VECTOR)"
 _MERGED_ROWS = """
 cols, col_mask = tile_columns(block, y_width, BLOCK_N, VECTOR)
@@ -94,18 +92,34 @@ def merge_piece(
     return tl.where(mask, tl.load(x_rows + cols, mask), others)
 
 
+def _search(copies: Sequence[str], slots: range) -> str:
+    """Nested range checks for the piece that holds `block`.
+
+    With `else`, LLVM would merge the branches' copies, and load every piece's arguments into registers.
+    """
+    if len(slots) == 1:
+        return copies[slots[0]]
+    step, checks = ceil_div(len(slots), _FAN_OUT), []
+    for part in (slots[at : at + step] for at in range(0, len(slots), step)):
+        end = f"first_{part.stop}" if part.stop < len(copies) else "n_blocks"
+        checks += [
+            f"if (first_{part.start} <= block) & (block < {end}):",
+            indent(_search(copies, part), "    "),
+        ]
+    return "\n".join(checks)
+
+
 @cache
 def _kernel(n_slots: int, n_axes: int, merges: bool) -> Any:
-    def for_slot(statement: str, slot: int) -> str:
+    def for_slot(slot: int) -> str:
         strides = listed(f"r{axis}_{slot}" if axis < n_axes else "None" for axis in range(3))
-        return statement.format(
-            x_rows=f"x{slot} + row_starts(rows, rows0, rows1, {strides}VECTOR)",
-            slot=slot,
-            end=f"first_{slot + 1}" if slot + 1 < n_slots else "n_blocks",
-        )
+        x_rows = f"x{slot} + row_starts(rows, rows0, rows1, {strides}VECTOR)"
+        return (_MERGE if merges else _COPY).format(x_rows=x_rows, slot=slot)
 
-    statements = [for_slot(_MERGE if merges else _COPY, slot) for slot in range(n_slots)]
-    body = _MERGED_ROWS.format(merges="\n".join(statements)) if merges else "".join(statements)
+    statements = [for_slot(slot) for slot in range(n_slots)]
+    body = (
+        _MERGED_ROWS.format(merges="\n".join(statements)) if merges else _search(statements, range(n_slots))
+    )
     fields = ["first", "start", "width", *numbered("r", n_axes)]
     numbers = [f"{field}_{slot}" for slot in range(n_slots) for field in fields]
     signature = _SIGNATURE.format(
@@ -147,16 +161,29 @@ def _groups(launch: Launch, pieces: Sequence[_Piece]) -> list[list[_Piece]]:
     return groups
 
 
-def _merges(launch: Launch, group: Sequence[_Piece], width: int) -> bool:
-    """Whether a few narrow pieces make up whole rows of the output, which a tile then writes at once."""
-    rows, y = group[0].walk.rows, launch.tensor("y")
-    is_narrow = len(group) <= _MAX_MERGED and width * y.dtype.itemsize <= _MERGED_BYTES
-    return is_narrow and has_vector_loads(launch) and bool(rows) and rows[-1].strides["y"] == width
+def _vector(launch: Launch, group: Sequence[_Piece]) -> int:
+    strides = [stride for piece in group for axis in piece.walk.rows for stride in axis.strides.values()]
+    spans = [value for piece in group for value in (piece.start, piece.walk.width)]
+    return gcd(launch.elements_in(ALIGNMENT_BYTES), *strides, *spans) if has_vector_loads(launch) else 1
+
+
+def _merges(launch: Launch, group: Sequence[_Piece], width: int, vector: int) -> bool:
+    """Whether a few narrow pieces make up whole rows of the output, which a tile then writes at once.
+
+    Each piece costs a masked load of the whole tile, which pays only with full vectors.
+    """
+    rows, itemsize = group[0].walk.rows, launch.tensor("y").dtype.itemsize
+    is_narrow = len(group) <= _MAX_MERGED and width * itemsize <= _MERGED_BYTES
+    is_whole = bool(rows) and rows[-1].strides["y"] == width
+    return is_narrow and is_whole and vector * itemsize >= ALIGNMENT_BYTES
 
 
 def _row_order(group: Sequence[_Piece]) -> list[int]:
-    """The row axes, innermost first."""
-    return list(range(len(group[0].walk.rows)))[::-1]
+    """The row axes, innermost first: in the pieces' memory order if they agree, else in the output's."""
+    axes = list(reversed(range(len(group[0].walk.rows))))
+    strides = [[axis.strides["x"] for axis in piece.walk.rows] for piece in group]
+    first, *others = (sorted(axes, key=own.__getitem__) for own in strides)
+    return first if all(other == first for other in others) and 0 not in strides[0] else axes
 
 
 def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Piece]) -> Runner:
@@ -167,8 +194,8 @@ def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Pie
         copy = bind_copy(launch, config, bind, alone, group[0].layout, y, group[0].start)
         return lambda tensors: copy(tensors[number], tensors[-1])
 
-    y_width = sum(piece.walk.width for piece in group)
-    merges = _merges(launch, group, y_width)
+    y_width, vector = sum(piece.walk.width for piece in group), _vector(launch, group)
+    merges = _merges(launch, group, y_width, vector)
     tiled = replace(walk, cols=(Axis(size=y_width if merges else y_width // len(group), strides={}),))
     block_rows, block_n = tile_shape(launch, tiled, config.meta["BLOCK"])
     firsts = [0, *accumulate(ceil_div(piece.walk.width, block_n) for piece in group)]
@@ -180,11 +207,9 @@ def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Pie
     y_strides = [axis.strides["y"] for axis in axes]
     arguments = dict(zip(numbered("rows", 2), [*(axis.size for axis in axes[:-1]), None, None], strict=False))
     arguments |= dict(zip(numbered("y_r", 3), [*y_strides, None, None, None], strict=False))
-    multiples = y_strides
     for slot, piece in enumerate(slots):
         own = {"start": piece.start, "width": piece.walk.width}
         own |= {f"r{axis}": piece.walk.rows[at].strides["x"] for axis, at in enumerate(order)}
-        multiples += own.values()
         own["first"] = firsts[min(slot, len(group))]
         arguments |= {f"{field}_{slot}": value for field, value in own.items()}
 
@@ -194,7 +219,7 @@ def _bind_group(launch: Launch, config: Config, bind: Bind, group: Sequence[_Pie
         _kernel(len(slots), len(axes), merges), grid,
         [*(replace(piece.layout, aligned=aligned) for piece in slots), y],
         n_blocks=n_blocks, n_rows=walk.n_rows, y_width=y_width, BLOCK_ROWS=block_rows, BLOCK_N=block_n,
-        VECTOR=gcd(launch.elements_in(16), *multiples), INDEX=index_type(launch), **arguments, **loop,
+        VECTOR=vector, INDEX=index_type(launch), **arguments, **loop,
     )  # fmt: skip
     pick = itemgetter(*(piece.number for piece in slots), -1)
     return lambda tensors: copy(*pick(tensors))

@@ -70,14 +70,17 @@ class Looped(Schedule):
         width = next_power_of_two(launch.sizes["width"])
         interleaves = rows_interleave(launch)
         most = _TILE_BYTES // total_dtype(launch).itemsize
-        elements = elements_that_fit(launch, one, most if interleaves or width > most // 2 else most // 2)
+        if not interleaves and width <= 2 * most:  # a row in one block needs no carry
+            most = max(width, most // 2)
+        elements = elements_that_fit(launch, one, most)
         least_rows = min(rows_for_bytes(launch, _RUN_BYTES), elements) if interleaves else 1
         if least_rows > _FEW_ROWS and count_tiles(launch, least_rows) < 2 * launch.cores:
             least_rows = _FEW_ROWS
         block_n = min(elements // least_rows, width)
         config = one.with_meta(BLOCK_ROWS=rows_in_tile(launch, elements // block_n), BLOCK_N=block_n)
-        # Interleaved rows make few programs, whose loads must overlap their own scans.
-        return [replace(config, num_stages=3) if interleaves and width > block_n else config]
+        # With few programs on a core, each must overlap its loads with its own scans.
+        are_few = launch.cores <= count_tiles(launch, least_rows) < 4 * launch.cores
+        return [replace(config, num_stages=3) if interleaves and are_few and width > block_n else config]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_N": launch.sizes["width"], "BLOCK_ROWS": rows_per_core(launch)}

@@ -47,6 +47,8 @@ CAT = [
         upstream="strided",
     ),
     sample("a middle dim, mixed strides", lambda make: ([make(2, 3, 7), make(2, 7, 4).mT, make(2, 1, 7)], 1)),
+    sample("transposed alike", lambda make: ([make(2, 5, 3, w).transpose(1, 2) for w in (8, 16, 8)], 3)),
+    sample("many", lambda make: ([make(2, 1 + number % 4) for number in range(11)], 1)),
     sample("channels last", lambda make: ([make(2, 3, 4, c).movedim(-1, 1) for c in (8, 2, 6)], 1)),
     sample("promoted", lambda make: ([integers(make, torch.int8, 3, 2), make(3, 8), make(3, 1) > 0], 1)),
     sample("empty pieces", lambda make: ([make(0), make(3, 2), make(3, 0)], -1)),
