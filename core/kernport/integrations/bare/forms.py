@@ -1,6 +1,5 @@
 """An in-place or `out=` form from a functional one: compute, then copy."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,9 @@ from torch._ops import OpOverload
 from kernport.integrations.bare.overloads import name_of, out_names
 from kernport.integrations.overrides import tensors_among
 from kernport.records import as_tuple
+from kernport.specs.pointwise.forms import resized
 from kernport.specs.pointwise.overlap import safe_to_read
+from kernport.specs.pointwise.promotion import check_cast
 
 Call = Callable[..., Any]
 
@@ -50,7 +51,7 @@ def derived(form: OpOverload, functional: OpOverload, call: Call) -> Call:
             return results
         for out, result in zip(outs, as_tuple(results), strict=True):
             for target, values in _pairs(out, result):
-                _write(resized(target, values), values, casts=casts)
+                _write(resized(target, values.shape), values, casts=casts)
         return None if not returns else outs if len(outs) > 1 else outs[0]
 
     return to_out if names else in_place
@@ -60,18 +61,6 @@ def _pairs(target: Any, values: Any) -> list[tuple[Tensor, Tensor]]:
     if values is None:
         return []
     return [(target, values)] if isinstance(target, Tensor) else list(zip(target, values, strict=True))
-
-
-def resized(out: Tensor, like: Tensor) -> Tensor:
-    if out.shape == like.shape:
-        return out
-    if out.numel():
-        warnings.warn(
-            f"An output with one or more elements was resized since it had shape {list(out.shape)}, "
-            f"which does not match the required output shape {list(like.shape)}.",
-            stacklevel=2,
-        )
-    return out.resize_(like.shape)
 
 
 def _write(target: Tensor, values: Tensor, *, casts: bool) -> None:
@@ -84,8 +73,5 @@ def _write(target: Tensor, values: Tensor, *, casts: bool) -> None:
             raise RuntimeError(
                 f"Expected out tensor to have dtype {values.dtype}, but got {target.dtype} instead"
             )
-        if not torch.can_cast(values.dtype, target.dtype):
-            raise RuntimeError(
-                f"result type {values.dtype} can't be cast to the desired output type {target.dtype}"
-            )
+        check_cast(values.dtype, target.dtype)
     target.copy_(values)

@@ -152,7 +152,7 @@ class _Forms:
             return
         layout = result_of(self._op, next(unstaged(call[0], *call[1]))).layout
         if out.shape != layout.shape:
-            _resized(out, layout.shape).as_strided_(layout.shape, layout.strides)
+            resized(out, layout.shape).as_strided_(layout.shape, layout.strides)
 
     def _write_through_autograd(self, values: Values, outs: Tensors) -> None:
         is_operand = [any(value is out for value in values) for out in outs]
@@ -166,10 +166,12 @@ class _Forms:
             values = [value.clone() if any(value is out for out in outs) else value for value in values]
         for out, result, stays in zip(outs, as_tuple(self._functional(*values)), is_operand, strict=True):
             check_cast(result.dtype, out.dtype)
-            (out if stays or out.shape == result.shape else _resized(out, result.shape)).copy_(result)
+            (out if stays else resized(out, result.shape)).copy_(result)
 
 
-def _resized(out: Tensor, shape: Sequence[int]) -> Tensor:
+def resized(out: Tensor, shape: Sequence[int]) -> Tensor:
+    if out.shape == shape:
+        return out
     if out.numel():
         warnings.warn(
             f"An output with one or more elements was resized since it had shape {list(out.shape)}, which "
