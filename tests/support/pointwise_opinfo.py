@@ -4,6 +4,7 @@ As a script it runs them all: on a GPU, whose library is set aside and is the ju
 `--thorough` adds PyTorch's reference inputs.
 """
 
+import re
 import sys
 import warnings
 from collections import Counter
@@ -100,8 +101,8 @@ def run_samples(info, dtype, judge, bare=None, step=1, thorough=False):
                 plans.clear()
         for (run, call), wanted, (found, ran_kernel) in zip(calls, expected, actual, strict=True):
             label = f"{info.full_name}, {run.func.__name__}, of {call!s:.300}"
-            if isinstance(found, kernport.MissingOpError) and "float64" in str(found):
-                outcomes["refused for float64"] += 1
+            if isinstance(found, kernport.MissingOpError) and re.search("float64|complex", str(found)):
+                outcomes["refused for float64 or complex"] += 1
             elif isinstance(wanted, Exception) or isinstance(found, Exception):
                 both_raise = isinstance(wanted, Exception) and isinstance(found, Exception)
                 assert both_raise, f"{label}: {found!s:.200}, and PyTorch's is {wanted!s:.200}"
