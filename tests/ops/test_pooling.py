@@ -168,6 +168,17 @@ def test_large_and_ragged_images_are_as_accurate_as_pytorchs(device, op, shape, 
     assert compare_with_pytorch(op, (x, *args)) == []
 
 
+def test_channels_last_average_with_padding_has_the_cpus_gradient(device):
+    """PyTorch's own CUDA kernel gets it wrong, so the kit's comparison would allow any error."""
+    x = torch.randn(2, 8, 9, 7, device=device).contiguous(memory_format=torch.channels_last)
+    assert_as_on_the_cpu("avg_pool2d", x, 3, 1, 1)
+
+
+def test_wide_windows_at_every_pixel_share_their_loads(device):
+    x = torch.randn(1, 1, 6, 8, device=device).round()
+    assert_as_on_the_cpu("max_pool2d", x, (31, 3), 1, (15, 1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("memory_format", FORMATS)
 @pytest.mark.parametrize(("op", "size"), [("max_pool2d", 2), ("avg_pool2d", 2), ("adaptive_avg_pool2d", 4)])

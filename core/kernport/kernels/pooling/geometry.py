@@ -13,7 +13,7 @@ from kernport.records import Launch, TensorInfo
 from kernport.tuning.sizes import ceil_div, gcd
 
 _MAX_STRIDE = 4
-_MAX_EXTENT = 16
+_MAX_EXTENT = 32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,7 +57,7 @@ class Gathered(Resampling):
     def defaults(self, launch: Launch) -> Config:
         pool, backward = Pool.of(launch), launch.kernel.backward
         gather, vectors = pool.gather, has_vector_loads(launch) and pool.gather.has_runs
-        h_cell, w_cell = _cell(launch, *_best_cell(pool, backward, vectors))
+        h_cell, w_cell = _cell(launch, *_best_cell(launch, vectors))
         taps = Windows.overlap if backward else Windows.taps
         loads = min(_LOADS, taps(pool.rows, h_cell) * taps(pool.cols, w_cell))
         # Further cells amortize a thread's index arithmetic, until their loads take too many registers.
@@ -101,12 +101,15 @@ class Gathered(Resampling):
         return lambda *tensors: run(tensors[source], tensors[result], tensors[indices])
 
 
-def _best_cell(pool: Pool, backward: bool, vectors: bool) -> tuple[int, int]:
+def _best_cell(launch: Launch, vectors: bool) -> tuple[int, int]:
     """Tall where windows overlap. In the backward, it also covers the stride."""
-    rows, cols = pool.rows, pool.cols
-    overlaps = rows.overlap() > 1
-    if not backward:
-        return 4 if overlaps and rows.stride == 1 else 2 if overlaps and vectors else 1, 1
+    pool = Pool.of(launch)
+    rows, cols, overlaps = pool.rows, pool.cols, pool.rows.overlap() > 1
+    if not launch.kernel.backward:
+        # Vectors of int64 have another layout than the values', into which Triton would convert every line.
+        if not overlaps or (vectors and launch.tensors.get("indices")):
+            return 1, 1
+        return 4 if rows.stride == 1 else 2 if vectors else 1, 1
     w_cell = gcd(2 if pool.channels_last else 4, cols.stride or 1)
     return 4 // w_cell if vectors else 4 if overlaps else gcd(4, rows.stride or 1), w_cell
 
@@ -147,7 +150,9 @@ class Reduced(Schedule):
         taps, (c_run, w_run) = pool.rows.taps() * pool.cols.taps(), _runs(launch, pool)
         block = 128 * max(4, c_run, w_run)
         # Each lane should have several taps, to repay the reduction across lanes.
-        lanes = 2 if c_run > 1 else clamp_to_power_of_two(taps // 6, max(4, w_run), 32 * w_run)
+        # Scalar loads need still more, where each window's bounds take divisions.
+        per_lane = 32 if w_run == 1 and pool.cols.count > 1 else 6
+        lanes = 2 if c_run > 1 else clamp_to_power_of_two(taps // per_lane, max(4, w_run), 32 * w_run)
         while (
             2 * lanes <= min(block // c_run, taps // 4) and pool.n_results * lanes < 8 * launch.cores * block
         ):

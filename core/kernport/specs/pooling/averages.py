@@ -104,7 +104,7 @@ def _backward(
     transpose: Callable[..., Tensor], upstream: Tensor, shape: Sequence[int], channels_last: bool,
     *options: Any,
 ) -> Tensor:  # fmt: skip
-    """In NCHW, whatever the input's layout."""
+    """In NCHW: with padding, torch 2.11's channels-last CUDA kernel for `avg_pool2d` is wrong."""
     wide = widened(upstream).contiguous()
     return in_layout(transpose(wide, wide.new_empty(shape), *options).to(upstream.dtype), channels_last)
 
