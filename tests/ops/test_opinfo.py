@@ -27,6 +27,8 @@ def test_op_matches_pytorchs_own_samples_on_a_kernel(op):
         if HAS_GPU
         else {"vector_norm": 7, "linear_cross_entropy": 7, "vstack": 1, "scaled_mm": 1}.get(op, 2)
     )
+    if op == "max_pool2d":  # it has 1,440 samples, and most windows need a binary of their own
+        step = 23
     outcomes = opinfo.run_samples(op, "cuda" if HAS_GPU else "cpu", dtype, step)
     assert outcomes[opinfo.KERNEL] > 0
     declined = [how for how in outcomes if how.startswith("reference")]

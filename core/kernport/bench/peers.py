@@ -23,6 +23,7 @@ _GEMS_SUFFIXES = ("", "_backward", "_dim", "_dims")
 _GEMS_COMPOSITES = ("conv2d", "instance_norm", "scaled_dot_product_attention", "weight_norm")
 _GEMS_NAMES = {
     **{op: f"{op}_" for op in ("bernoulli", "exponential", "normal", "uniform")},
+    "max_pool2d": "max_pool2d_with_indices",
     "upsample_bicubic2d_aa": "_upsample_bicubic2d_aa",
 }
 
