@@ -79,6 +79,12 @@ def test_half_precision_columns_outgrow_16_bits(device, k):
     assert check(x, device, True, k, block=8192) == ("topk_filtered" if k else "sort_merged")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_floats_with_their_columns_apart_as_in_rows_past_2_to_the_31(device, monkeypatch, dtype):
+    monkeypatch.setattr("kernport.kernels.sorting.schedules._is_paired", lambda launch: True)
+    assert check(any_bits(dtype, 100), device, True, block=32) == "sort_merged"
+
+
 def test_the_best_may_all_lie_in_the_last_partial_chunk(device):
     assert check(torch.arange(1003.0), device, True, k=20) == "topk_filtered"
 

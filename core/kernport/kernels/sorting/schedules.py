@@ -17,7 +17,7 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of
 
 _PROBES = 16
 _RADIX_WIDTH_PER_CORE = {1: 32, 2: 1024, 4: 16384}
-"""By the key's bytes, as timed on Hopper. Eight never repay their passes."""
+"""By the key's bytes, from timings on an H200. Eight never repay their passes."""
 _SHORT_COLUMNS = 2**16
 """As many as a 32-bit word can tell apart."""
 
@@ -223,23 +223,23 @@ def _bind_sort(
     is_large = launch.needs_int64 or n_rows * padded_width >= 2**30
     column = torch.int64 if is_large else torch.int32
 
+    def is_wide(run: int) -> bool:
+        """Whether runs of this length need 64-bit words. Those of `chunks` hold columns from anywhere."""
+        return is_paired or x.dtype.itemsize > 2 or (width if chunks else run) > _SHORT_COLUMNS
+
     def scratch(run: int) -> list[TensorInfo | None]:
-        """The words of runs of this length, and their columns if those lie apart."""
-        span = width if chunks else run
-        word = (
-            torch.int32 if x.dtype.itemsize <= 2 and span <= _SHORT_COLUMNS and not is_paired else torch.int64
-        )
-        shape = [n_rows, padded_width]
+        """The words of such runs, and their columns if those lie apart."""
+        shape, word = [n_rows, padded_width], torch.int64 if is_wide(run) else torch.int32
         return [TensorInfo.dense(shape, word), TensorInfo.dense(shape, column) if is_paired else None]
 
     arguments = _arguments(launch, config, block_n, is_large)
     arguments |= {"k": k, "n_chunks": k, "padded_width": padded_width}
 
     def bind_pass(function: Any, tiles: Any, sources: Any, run: int, **scalars: Any) -> Any:
-        (grid, loop), layouts = tiles, scratch(run)
-        targets = [*layouts, None, None] if run < padded_width else [None, None, values, indices]
-        is_wide = layouts[0].dtype == torch.int64
-        launcher = bind(function, grid, [x, *sources, *targets], **arguments, **loop, **scalars, WIDE=is_wide)
+        grid, loop = tiles
+        targets = [*scratch(run), None, None] if run < padded_width else [None, None, values, indices]
+        scalars |= arguments | loop | {"WIDE": is_wide(run)}
+        launcher = bind(function, grid, [x, *sources, *targets], **scalars)
         return launcher, [info and bind.allocator(info) for info in targets[:2]]
 
     tiles = tile_grid(launch, config, block_rows, n_blocks)
