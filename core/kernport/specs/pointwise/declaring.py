@@ -74,10 +74,8 @@ def binary(name: str, formula: str, *, takes_numbers: bool = True, **traits: Any
     def reference(input: Operand, other: Operand) -> Any:
         if takes_numbers:
             return function(input, other)
-        dtype, device = (
-            torch.result_type(input, other),
-            (input if isinstance(input, Tensor) else other).device,
-        )  # type: ignore[union-attr]
+        tensor = next(x for x in (input, other) if isinstance(x, Tensor))
+        dtype, device = torch.result_type(input, other), tensor.device
         return function(
             *(
                 x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device)

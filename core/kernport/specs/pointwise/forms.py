@@ -87,10 +87,12 @@ class _Forms:
             raise TypeError(f"{self._op.name} got lists of tensors, so out must hold lists too")
         calls = [(call[:count], tuple(call[count:])) for call in transposed(self._op.name, (*values, *lists))]
         results = self._together(calls)
-        if results is None:
-            results = [self.write(*call) if lists else as_tuple(self._functional(*call[0])) for call in calls]
         if lists:
+            for call in calls if results is None else ():
+                self.write(*call)
             return out
+        if results is None:
+            results = [as_tuple(self._functional(*values)) for values, _ in calls]
         grouped = tuple(tuple(each[at] for each in results) for at in range(self._op.n_results))
         return grouped if several else grouped[0]
 
@@ -113,7 +115,7 @@ class _Forms:
                 accesses += [(tensor, id(tensor) in written) for tensor in tensors]
         if have_hazard(accesses):
             return None
-        results, step = [None] * len(calls), self._op.n_results
+        results, step = list[Any]([None] * len(calls)), self._op.n_results
         for group in groups.values():
             made = as_tuple(
                 execute(self._spec, self._spec.forward, current_token(), *joined([*group.values()]))

@@ -48,9 +48,8 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:
     if all(tuple(shape) == tuple(shapes[0]) for shape in shapes):
         return tuple(shapes[0]) if shapes else ()
     if (shape := broadcast_shape(*shapes)) is None:
-        return torch.broadcast_tensors(*(torch.empty((), device="cpu").expand(each) for each in shapes))[
-            0
-        ].shape
+        stand_ins = [torch.empty((), device="cpu").expand(each) for each in shapes]
+        return tuple(torch.broadcast_tensors(*stand_ins)[0].shape)
     return shape
 
 

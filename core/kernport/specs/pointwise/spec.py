@@ -64,7 +64,7 @@ def pointwise_spec(
     kernel = Kernel(
         name=f"{op.name}_pointwise", op=name, code=code, dtypes=dtypes, seldom_faster=bool(op.reference)
     )
-    defaults = {
+    defaults: dict[str, Any] = {
         "benchmarks": [
             Benchmark(shape=SQUARE, dtype=torch.bfloat16 if dtypes[0].is_floating_point else dtypes[0])
         ],
