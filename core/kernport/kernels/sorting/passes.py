@@ -30,12 +30,15 @@ def store_results(
         keys, cols = unpack(words)
     tl.store(indices_ptr + offsets, cols.to(tl.int64), mask)
     if values_ptr is not None:
-        values = to_value(keys ^ flip, values_ptr)
-        if values.dtype.is_floating():
-            is_lost = is_shared(keys ^ flip, values) & mask
-            if tl.max(tl.max(is_lost.to(tl.int32), 1), 0) > 0:  # zeros and NaNs keep their own bits
-                sources = x_row + tl.where(mask, cols, 0).to(INDEX) * x_col_stride
-                values = tl.load(sources, is_lost, values) if ANY_MASKS else tl.load(sources)
+        if ANY_MASKS:
+            values = to_value(keys ^ flip, values_ptr)
+            if values.dtype.is_floating():
+                is_lost = is_shared(keys ^ flip, values) & mask
+                if tl.max(tl.max(is_lost.to(tl.int32), 1), 0) > 0:  # zeros and NaNs keep their own bits
+                    sources = x_row + tl.where(mask, cols, 0).to(INDEX) * x_col_stride
+                    values = tl.load(sources, is_lost, values)
+        else:
+            values = tl.load(x_row + tl.where(mask, cols, 0).to(INDEX) * x_col_stride)
         tl.store(values_ptr + offsets, values, mask)
 
 

@@ -41,7 +41,7 @@ SORT_ERRORS = [
 ]
 
 TOPK = [
-    sample("none", lambda make: (make(2, 8), 0)),
+    sample("no elements kept", lambda make: (make(2, 8), 0)),
     sample("0-d", lambda make: (make(), 1)),
     sample("a router", lambda make: (make(5, 16), 2), upstream="broadcast"),
     sample("all, the smallest first", lambda make: (_special(make, 11), 11, -1, False)),
