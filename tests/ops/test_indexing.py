@@ -113,7 +113,9 @@ def test_integers_add_exactly_and_wrap(plans, device, dtype, ordered):
 
 
 @pytest.mark.parametrize("chip", ["h100", "ascend910b"])
-@pytest.mark.parametrize("lengths", [(1, 31, 32, 33, 927, 40), (1023, 2), (5, 1100, 1)])
+@pytest.mark.parametrize(
+    "lengths", [(1, 31, 32, 33, 927, 40), (1023, 2), (5, 1100, 1), (16, 33, 30, 33, 15, 32, 33)]
+)
 def test_segments_sum_each_row_once_wherever_they_meet_the_chunks(chip, lengths):
     index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     index, source = index[torch.randperm(len(index))], torch.randint(1, 2**20, (len(index), 2))

@@ -192,7 +192,9 @@ class Put(_GatherScatter):
             return "not every scratchpad has atomics for integers"
         elements, runs = math.prod(launch.sizes.values()), scalars["slices"].cols[-1:]
         is_long = any(run.size >= _SORTED_WIDTH and run.strides["table"] == 1 for run in runs)
-        if is_long and elements >= _SORTED_ELEMENTS:
+        # Atomics win on many indices that seldom collide. scatter_add bets on that, as PyTorch's does.
+        spares_copy = y.dtype != sum_dtype(launch) and y.span >= elements
+        if is_long and elements >= _SORTED_ELEMENTS and (launch.kernel.op != "scatter_add" or spares_copy):
             return "an index moves a long slice, which repays sorting"
         if y.dtype != sum_dtype(launch) and y.span >= max(16 * elements, _SORTED_ELEMENTS):
             return "too few elements change to repay a 32-bit copy"

@@ -1,7 +1,7 @@
 """Scatter without atomics: sort the keys, then do a segmented reduction over equal ones.
 
 The sort is stable, so a segment's last element is the last write, and sums are deterministic. A long segment
-is summed as a tree. The sorted rows are cut into chunks, and where a segment runs on into a chunk, its rows
+is summed as a tree. The sorted rows are cut into chunks, and where it runs on into a chunk, its rows
 there are summed beforehand. Those sums are cut and summed likewise, level by level. So no program adds more
 than a chunk's rows from any level, however often a key repeats.
 """
@@ -99,10 +99,10 @@ def _load_rows(
         return tl.broadcast_to(load_broadcast(pointers, None, col_mask), (wanted & col_mask).shape)
 
 
-@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_terms", "span", "start"])
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_terms", "span", "start", "n_rows"])
 def sum_chunks(
     key_ptr: tl.tensor, order_ptr: tl.tensor, values_ptr: tl.tensor, sums_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, width: tl.tensor,
+    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     n_terms: tl.tensor, span: tl.tensor, start: tl.tensor,
     rows0: tl.tensor, rows1: tl.tensor, cols0: tl.tensor, cols1: tl.tensor,
     values_r0: tl.tensor, values_r1: tl.tensor, values_r2: tl.tensor,
@@ -117,8 +117,12 @@ def sum_chunks(
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         chunk = tile // n_blocks + 1
-        key = tl.load(key_ptr + chunk * _CHUNK * span)
-        if tl.load(key_ptr + chunk * _CHUNK * span - 1) == key:
+        edge = chunk * _CHUNK * span
+        key = tl.load(key_ptr + edge)
+        # Only a segment longer than a chunk needs sums, and it has half a chunk on one side of the edge.
+        after = tl.load(key_ptr + tl.minimum(edge + _CHUNK // 2, n_rows - 1))
+        may_be_long = (tl.load(key_ptr + edge - _CHUNK // 2) == key) | (after == key)
+        if may_be_long & (tl.load(key_ptr + edge - 1) == key):
             cols, col_mask = tile_columns(tile % n_blocks, width, BLOCK_N, VECTOR)
             acc = tl.zeros([BLOCK_ROWS, BLOCK_N], sums_ptr.dtype.element_ty)
             for done in range(0, _CHUNK, BLOCK_ROWS):
@@ -183,10 +187,10 @@ def reduce_segments(
             targets += strided_offsets(
                 first, cols, None, None, cols0, cols1, None, None, None, table_c0, table_c1, table_c2, VECTOR
             )
-            last = first + length - 1
-            # The rows read one by one: those in the segment's first chunk, or only the last write.
-            begin = first if ACCUMULATE else last
-            singles = tl.minimum(length, (_CHUNK - first % _CHUNK) if ACCUMULATE else 1)
+            # The rows read one by one: a short segment's, a long one's in its first chunk, or the last write.
+            begin, singles = first + length - 1, tl.minimum(length, 1)
+            if ACCUMULATE:
+                begin, singles = first, tl.where(length > _CHUNK, _CHUNK - first % _CHUNK, length)
             mask = ((length > 0) & col_mask) if ANY_MASKS else col_mask
             if ONTO_ZEROS:
                 result = tl.zeros(mask.shape, table_ptr.dtype.element_ty)
@@ -210,6 +214,7 @@ def reduce_segments(
                             result = values
             if ACCUMULATE:
                 if sums_ptr is not None:
+                    last = tl.where(length > _CHUNK, first + length - 1, first)
                     total = _add_sums(
                         total, sums_ptr, cols, col_mask, first, last, n_rows, n_levels,
                         known_multiple(width, VECTOR), ANY_MASKS, IN_FLIGHT,
@@ -280,8 +285,8 @@ class Sorted(WalkSchedule):
         return 64
 
     def configs(self, launch: Launch) -> list[Config]:
-        unroll = 4 if has_vector_loads(launch) else 1
-        return [config.with_meta(IN_FLIGHT=unroll) for config in super().configs(launch)]
+        in_flight = 4 if has_vector_loads(launch) else 1
+        return [config.with_meta(IN_FLIGHT=in_flight) for config in super().configs(launch)]
 
     def walk(self, launch: Launch) -> Walk:
         """One row per key. The columns are the slice that it indexes."""

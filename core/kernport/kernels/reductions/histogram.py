@@ -171,7 +171,9 @@ class Privatized(WalkSchedule):
     def default_block(self, launch: Launch) -> int:
         if not _local_bins(launch):
             return 1024
-        return 4096 if launch.sizes["width"] >= 4 * 4096 * launch.cores else 512
+        if launch.sizes["width"] < 4 * 4096 * launch.cores:
+            return 512
+        return 4096 if _local_bins(launch) <= 128 else 2048  # more bins leave fewer registers
 
     def configs(self, launch: Launch) -> list[Config]:
         # The warps merge their counts after each block, so a larger block gets no more of them.
