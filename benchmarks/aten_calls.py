@@ -49,11 +49,13 @@ POINTWISE = [
     _dense("x / y", torch.div, 2),
     _dense("x < y", torch.lt, 2),
     _dense("x ** 2, fp32", lambda x: x**2, 1, FP32),
+    _dense("x ** y", torch.pow, 2),
+    _dense("x % y", torch.remainder, 2),
     _dense("addcdiv, fp32", torch.addcdiv, 3, FP32),
     Case("where", torch.where, lambda: (_normal(*_SQUARE) > 0, _normal(*_SQUARE), _normal(*_SQUARE))),
     *(
         _dense(name, getattr(torch, name))
-        for name in ("relu", "exp", "tanh", "sigmoid", "rsqrt", "log", "sin")
+        for name in ("relu", "exp", "tanh", "sigmoid", "rsqrt", "log", "sin", "cos", "asinh")
     ),
     _dense("silu", F.silu),
     _dense("silu_backward", aten.silu_backward, 2),
@@ -125,6 +127,11 @@ JOINS = [
     Case(
         "cat to a KV cache", partial(_cat, dim=2), lambda: (_normal(32, 8, 4095, 128), _normal(32, 8, 1, 128))
     ),
+    Case(
+        "stack of two 4096x8192, dim -1",
+        lambda *x: torch.stack(x, -1),
+        lambda: (_normal(4096, 8192), _normal(4096, 8192)),
+    ),
     Case("pad 128x64x112x112 by 1", lambda x: F.pad(x, (1, 1, 1, 1)), lambda: (_normal(128, 64, 112, 112),)),
     Case("pad 8192x8192 by 64", lambda x: F.pad(x, (0, 64)), lambda: (_normal(*_SQUARE),)),
     Case("flip 8192x8192", lambda x: x.flip(1), lambda: (_normal(*_SQUARE),)),
@@ -177,7 +184,12 @@ ORDER = [
     *_sized("cumsum", lambda x: x.cumsum(-1), "8192x8192 64x151936 67108864", FP32, _sums_agree),
     *_sized("cumsum dim 0", lambda x: x.cumsum(0), "8192x8192", FP32, _sums_agree),
     *_sized(
-        "sort", torch.sort, "32768x128 4096x1024 64x128256 4194304", FP32, _values_agree, has_floor=False
+        "sort",
+        torch.sort,
+        "32768x128 4096x1024 64x128256 1048576 16777216",
+        FP32,
+        _values_agree,
+        has_floor=False,
     ),
     *_sized("sort", torch.sort, "1024x4096", BF16, _values_agree, has_floor=False),
     *_sized("topk 8", lambda x: x.topk(8), "32768x128", FP32, _values_agree, has_floor=False),
@@ -206,6 +218,7 @@ SCATTERS = [
         )
         for count, classes, width in ((8192, 128256, 2048), (65536, 30522, 768))
     ),
+    *_sized("histc, 4096 bins", lambda x: x.histc(4096, -4, 4), "16777216", FP32, _sums_agree),
     *_sized("histc, 100 bins", lambda x: x.histc(100, -4, 4), "16777216", FP32, _sums_agree),
 ]
 

@@ -24,7 +24,7 @@ from op_tables import PAGE, markdown
 from step_peers import without_library
 from turns import Turns, run_all
 
-_REPEATS, _CASES_PER_JOB = 15, 5
+_REPEATS, _CASES_PER_JOB = 15, 6
 
 Scope = Callable[[], AbstractContextManager[Any]]
 

@@ -66,6 +66,7 @@ def test_enable_weighs_a_selection_by_its_result():
 @pytest.mark.quick
 def test_one_compiled_graph_holds_every_op_and_its_gradient(device):
     traceable = [op for op in CALLS if op not in SIZED_BY_VALUES]
+    traceable.sort(key=lambda op: op != "conj_physical")  # `view_as_real` takes no gradient at an odd offset
 
     def everything(ops, x, index):
         return torch.cat([CALLS[op](ops, x, index).flatten().float() for op in traceable])
