@@ -130,9 +130,9 @@ from kernport.specs.pointwise.transcendental import exp2 as exp2
 from kernport.specs.pointwise.transcendental import expm1 as expm1
 from kernport.specs.pointwise.transcendental import hypot as hypot
 from kernport.specs.pointwise.transcendental import log as log
+from kernport.specs.pointwise.transcendental import log10 as log10
 from kernport.specs.pointwise.transcendental import log1p as log1p
 from kernport.specs.pointwise.transcendental import log2 as log2
-from kernport.specs.pointwise.transcendental import log10 as log10
 from kernport.specs.pointwise.transcendental import rsqrt as rsqrt
 from kernport.specs.pointwise.transcendental import sin as sin
 from kernport.specs.pointwise.transcendental import sinh as sinh
@@ -271,9 +271,9 @@ __all__ = [
     "linear_cross_entropy",
     "linear_jsd",
     "log",
+    "log10",
     "log1p",
     "log2",
-    "log10",
     "log_softmax",
     "logical_and",
     "logical_not",

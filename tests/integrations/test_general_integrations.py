@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import kernport
 from fakes import run_python
-from general_calls import CALLS, SIZED_BY_VALUES, TORCH, arguments, with_gradient
+from general_calls import CALLS, SIZED_BY_VALUES, TORCH, TRACEABLE, arguments, with_gradient
 from kernport.backends.scope import current_token
 from kernport.testing import observe
 
@@ -65,11 +65,8 @@ def test_enable_weighs_a_selection_by_its_result():
 
 @pytest.mark.quick
 def test_one_compiled_graph_holds_every_op_and_its_gradient(device):
-    traceable = [op for op in CALLS if op not in SIZED_BY_VALUES]
-    traceable.sort(key=lambda op: op != "conj_physical")  # `view_as_real` takes no gradient at an odd offset
-
     def everything(ops, x, index):
-        return torch.cat([CALLS[op](ops, x, index).flatten().float() for op in traceable])
+        return torch.cat([CALLS[op](ops, x, index).flatten().float() for op in TRACEABLE])
 
     compiled = torch.compile(
         partial(everything, kernport.ops), backend="aot_eager", fullgraph=True, dynamic=True
@@ -78,7 +75,7 @@ def test_one_compiled_graph_holds_every_op_and_its_gradient(device):
         for rows in 5, 6:
             inputs = arguments(device, rows)
             assert_close(with_gradient(compiled, *inputs), with_gradient(partial(everything, TORCH), *inputs))
-    assert ran(plans) >= set(traceable)
+    assert ran(plans) >= set(TRACEABLE)
 
 
 def test_compiled_randperm_draws_anew_on_each_call(plans, device):

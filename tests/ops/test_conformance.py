@@ -33,7 +33,8 @@ def is_wanted(case):
 
 
 def has_backward_kernel(case):
-    first = case.sample.arguments(lambda *shape: torch.empty(shape, device="meta"))[0]
+    arguments = case.sample.arguments(lambda *shape: torch.empty(shape, device="meta"))
+    first = arguments[case.op == "embedding"]  # its indices come before its weight
     return case.op in WITH_BACKWARD and first.is_floating_point()
 
 

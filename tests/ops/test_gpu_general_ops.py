@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import kernport
-from general_calls import CALLS, SIZED_BY_VALUES, TORCH, arguments, with_gradient
+from general_calls import CALLS, SIZED_BY_VALUES, TORCH, TRACEABLE, arguments, with_gradient
 from kernport import ops
 from kernport.backends import caches
 from kernport.testing import compare_with_pytorch, observe
@@ -96,13 +96,7 @@ def test_every_op_replays_in_a_cuda_graph(device):
 
 def test_inductor_takes_every_op(device):
     def everything(namespace, x, index):
-        return torch.cat(
-            [
-                call(namespace, x, index).flatten().float()
-                for op, call in CALLS.items()
-                if op not in SIZED_BY_VALUES
-            ]
-        )
+        return torch.cat([CALLS[op](namespace, x, index).flatten().float() for op in TRACEABLE])
 
     inputs, compiled = arguments(device), torch.compile(partial(everything, ops), fullgraph=True)
     assert_close(with_gradient(compiled, *inputs), with_gradient(partial(everything, TORCH), *inputs))

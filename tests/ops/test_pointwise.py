@@ -12,9 +12,10 @@ from torch.testing import assert_close
 import kernport
 from kernport import ops
 from kernport.launch.binding import list_bindings
+from kernport.records import as_tuple
 from kernport.specs.walks import REAL_DTYPES
 from kernport.testing import observe
-from layouts import DEVICE, chips, laid_out
+from layouts import DEVICE, HAS_GPU, chips, laid_out
 
 pytestmark = pytest.mark.quick
 
@@ -302,13 +303,25 @@ def test_compiled_and_transformed_calls_give_the_eager_result(device):
         assert_close(torch.func.grad(function, (0, 1))(x, y), eager)
 
 
-@pytest.mark.gpu
-def test_autocast_gives_pytorchs_dtypes():
-    x = torch.ones(3, device="cuda").bfloat16()
-    with torch.autocast("cuda", torch.bfloat16), kernport.strict():
-        for name in "exp", "log", "rsqrt", "sin", "reciprocal", "sqrt", "tan", "erfinv":
-            assert getattr(ops, name)(x).dtype == getattr(torch, name)(x).dtype
-        assert ops.pow(x, 2).dtype == (x**2).dtype
+def assert_autocast_gives_the_references_dtypes(device):
+    """It gives the ops whose result is float32."""
+    x, upcast = torch.ones(3).bfloat16().to(device), set()
+    with torch.autocast(device.type, torch.bfloat16):
+        for op in kernport.list_ops(family="pointwise", dtype="bfloat16"):
+            named = op.spec.by_name(op.spec.example(x, -1))
+            ours, theirs = (as_tuple(each(**named))[0] for each in (getattr(ops, op.name), op.spec.reference))
+            assert ours.dtype == theirs.dtype, op.name
+            upcast |= {op.name} if ours.dtype == torch.float32 else set()
+    return upcast
+
+
+def test_autocast_gives_pytorchs_dtypes(device):
+    assert ("pow" in assert_autocast_gives_the_references_dtypes(device)) == HAS_GPU
+
+
+def test_autocast_on_a_bare_device_has_cudas_rules(bare):
+    with kernport.enable():
+        assert assert_autocast_gives_the_references_dtypes(bare) >= {"exp", "pow", "rsqrt", "softplus"}
 
 
 @pytest.mark.gpu

@@ -97,7 +97,8 @@ def test_random_windows_give_pytorchs_values_and_layouts(device, op, count):
 @pytest.mark.parametrize(("window", "kept"), [((16, 16), torch.uint8), ((16, 17), torch.int64)])
 def test_backward_keeps_one_byte_a_window_while_that_tells_its_pixels_apart(device, window, kept):
     x = torch.randn(1, 1, 19, 26, device=device, requires_grad=True)
-    assert [saved.dtype for saved in ops.max_pool2d(x, window, 8).grad_fn.saved_tensors] == [kept]
+    y = ops.max_pool2d(x, window, 8)
+    assert [saved.dtype for saved in y.grad_fn.saved_tensors] == [kept]
     assert_as_on_the_cpu("max_pool2d", x, window, 8, 3)
 
 

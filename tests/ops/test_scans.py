@@ -49,3 +49,13 @@ def test_infinity_reaches_later_chunks_and_no_earlier_element(long_rows):
     x[5000], x[60_000] = torch.inf, -torch.inf
     with kernport.strict():
         torch.testing.assert_close(ops.cumsum(x, 0), x.cumsum(0), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_gradient_of_cumprod_is_pytorchs_with_any_number_of_zeros(device, dim):
+    x = torch.tensor(
+        [[2.0, 3, 4, 5], [2, 0, 4, 5], [0, 3, 0, 5], [2, 3, 0, 0], [0, 0, 0, 0]], requires_grad=True
+    )
+    upstream = torch.arange(1.0, 21).view(5, 4)
+    ours = torch.autograd.grad(kernport.ops.cumprod(x.to(device), dim), x, upstream.to(device))
+    torch.testing.assert_close(ours, torch.autograd.grad(x.cumprod(dim), x, upstream))

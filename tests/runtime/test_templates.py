@@ -24,6 +24,7 @@ from kernport.planning import plan_cache, selection
 from kernport.planning.selection import select
 from kernport.planning.templates import Family
 from kernport.records import as_tuple
+from kernport.specs.catalog import find_operator
 from kernport.symbolic.rebuilding import parts_of
 from kernport.testing import compare_with_pytorch
 from kernport.testing.calls import Call, example_call, sample_call
@@ -52,7 +53,7 @@ def selections(monkeypatch):
 
 def stages_of(op, *args):
     """The forward and any backward of a call on meta tensors, each with its tensors and options."""
-    spec = kernport.get_op(op).spec if isinstance(op, str) else op
+    spec = find_operator(op).spec if isinstance(op, str) else op
     if isinstance(staged := spec.arguments(**spec.by_name(args)), str):
         return
     tensors, options = staged

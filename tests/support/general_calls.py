@@ -84,6 +84,8 @@ CALLS = {
 RANDOM_OPS = [op.name for op in kernport.list_ops() if op.spec.is_random]
 GENERAL_OPS = sorted([*CALLS, *RANDOM_OPS, "scaled_mm"])
 SIZED_BY_VALUES = "masked_select", "nonzero"
+# Tests concatenate their results, and `view_as_real` takes no gradient at an odd offset. So it is first.
+TRACEABLE = sorted(CALLS.keys() - set(SIZED_BY_VALUES), key=lambda op: (op != "conj_physical", op))
 
 
 def arguments(device, rows=5):

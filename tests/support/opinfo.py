@@ -129,6 +129,9 @@ def _check(op, info, sample, dtype):
     )
     with kernport.use_backend("reference"):
         expected = results_of(info, *theirs)
+        if op == "topk":  # PyTorch may pick any of equal values, so only its values are binding
+            values, expected = expected[0], results_of(kernport.get_op(op).spec.reference, *theirs)
+            torch.testing.assert_close(expected[0], values, rtol=0, atol=0)
     function = getattr(kernport.ops, op)
     if sample.kwargs.get("dropout_p"):  # as PyTorch's entry seeds its own call
         function = partial(wrapper_set_seed, function)

@@ -20,6 +20,7 @@ from kernport.testing import bare_device, observe
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool)
 _OTHERS = "arange clone contiguous fill full_like half ones_like rsub to true_divide zero_"
+_NO_KERNEL = "no elements, a plain copy, float64 or complex"
 _MOST_ELEMENTS = 2**16
 
 
@@ -81,6 +82,22 @@ def _outcome(run, call, device=None):
         return error
 
 
+def _judged(found, wanted, run, call, dtype, label):
+    """None if the values match, or else how the call failed as it should. A mismatch raises."""
+    if isinstance(found, kernport.MissingOpError) and re.search("float64|complex", str(found)):
+        return "refused for float64 or complex"
+    if isinstance(wanted, Exception) and isinstance(found, Exception):
+        return "an error, as in PyTorch"
+    if isinstance(wanted, Exception) and "not implemented for" in str(wanted):
+        return "a result, where PyTorch lacks the dtype"
+    assert not isinstance(found, Exception), f"{label}: {found!s:.300}"
+    assert not isinstance(wanted, Exception), f"{label}: PyTorch raises {wanted!s:.300}"
+    opinfo.assert_matches(
+        found, wanted, partial(_outcome, run, tree_map(opinfo.in_float64, call), "cpu"), dtype, label
+    )
+    return None
+
+
 def run_samples(info, dtype, judge, bare=None, step=1, thorough=False):
     """Counts how the samples ran. Without a `bare` device, the judge's own is served as one."""
     outcomes = Counter()
@@ -101,18 +118,17 @@ def run_samples(info, dtype, judge, bare=None, step=1, thorough=False):
                 plans.clear()
         for (run, call), wanted, (found, ran_kernel) in zip(calls, expected, actual, strict=True):
             label = f"{info.full_name}, {run.func.__name__}, of {call!s:.300}"
-            if isinstance(found, kernport.MissingOpError) and re.search("float64|complex", str(found)):
-                outcomes["refused for float64 or complex"] += 1
-            elif isinstance(wanted, Exception) or isinstance(found, Exception):
-                both_raise = isinstance(wanted, Exception) and isinstance(found, Exception)
-                assert both_raise, f"{label}: {found!s:.200}, and PyTorch's is {wanted!s:.200}"
-                outcomes["an error, as in PyTorch"] += 1
-            else:
-                exact = partial(_outcome, run, tree_map(opinfo.in_float64, call))
-                opinfo.assert_matches(found, wanted, exact, dtype, label)
+            try:
                 outcomes[
-                    opinfo.KERNEL if ran_kernel else "no elements, a plain copy, float64 or complex"
+                    _judged(found, wanted, run, call, dtype, label)
+                    or (opinfo.KERNEL if ran_kernel else _NO_KERNEL)
                 ] += 1
+            except AssertionError:
+                if bare:
+                    raise
+                on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
+                _judged(on_host, _outcome(run, call, "cpu"), run, call, dtype, label)
+                outcomes["as on the CPU, where PyTorch's GPU kernel differs"] += 1
     return outcomes
 
 

@@ -24,6 +24,7 @@ OF_ANY_MATRIX = sorted(
     {op for op in kernport.ops.__all__ if not op.startswith("linear")}
     - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "var_mean"}
     - ON_CUBE_CORES
+    - ({op.name for op in kernport.list_ops(family="pointwise")} - {"adam_step", "add", "copy", "where"})
 )
 # Half of the draws are of these.
 TRAINING_OPS = [

@@ -24,10 +24,13 @@ def erf(x: tl.tensor) -> tl.tensor:
 def normal_cdf(x: tl.tensor) -> tl.tensor:
     """To the absolute error of (1 + erf(x / sqrt(2))) / 2 in float32, from one polynomial."""
     size = tl.abs(x)
-    # log2 of the tail, for size <= 6, to an absolute 4.3e-8 of the tail. It goes on falling beyond.
-    log = -3.6963125e-4 + size * (-8.431888e-5 + size * (1.7349612e-5 - size * 9.933408e-7))
-    log = -1.1511092 + size * (-0.45916215 + size * (-0.052664995 + size * (0.007341477 + size * log)))
-    tail = tl.exp2(size * log - 1.0)
+    # log2 of the tail, for size <= 6, to an absolute 1.5e-10 of the tail. It goes on falling beyond.
+    log = -3.2476746e-4 + size * (
+        9.466183e-5 + size * (-1.5184318e-5 + size * (1.3776748e-6 - size * 5.503457e-8))
+    )
+    log = -0.05242049 + size * (0.0068952055 + size * (6.471146e-5 + size * log))
+    log = -1.1511041 + size * (-0.45922416 + size * log)
+    tail = 0.5 * tl.exp2(size * log)
     return tl.where(x < 0.0, tail, 1.0 - tail)
 
 

@@ -74,7 +74,7 @@ def pointwise_spec(
     return OpSpec(
         name=name,
         reference=_public_reference(op),
-        arguments=_arguments(op, aten[0] if upcasts else None),
+        arguments=_arguments(op, found[aten[0]][0].name if upcasts else None),
         forward=Stage(
             schema=f"(Tensor[] tensors, str form, Scalar[] scalars, ScalarType default) -> ({results})",
             reference=lambda *arguments: _stage_reference(op, arguments),

@@ -73,12 +73,23 @@ def _reversed_cumsum(upstream: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 def _cumprod_gradients(
     call: Any, _: Any, upstream: Tensor, input: Tensor, output: Tensor, dim: int
 ) -> Tensors:
-    """PyTorch's composite, which handles zeros."""
-    return (
-        _as_dtype(
-            torch.ops.aten.cumprod_backward(upstream, input.to(output.dtype), dim, output), input.dtype
-        ),
+    if torch.is_grad_enabled() or output.is_complex():  # only PyTorch's has a derivative at a zero
+        gradient = torch.ops.aten.cumprod_backward(upstream, input.to(output.dtype), dim, output)
+        return (_as_dtype(gradient, input.dtype),)
+
+    def later_sums(products: Tensor, counts: Tensor) -> Any:
+        return call(cumsum, (upstream * products).where(counts, 0).flip(dim), dim).flip(dim)
+
+    # PyTorch's waits for the device to learn of zeros. Past the first of them the gradient is 0, and at it
+    # the gradient is that for a factor of 1.
+    x = widened(input.to(output.dtype))
+    zeros = call(cumsum, x == 0, dim)
+    is_first = (x == 0) & (zeros == 1)
+    at_first = later_sums(call(cumprod, x.masked_fill(is_first, 1), dim), zeros == 1)
+    gradient = torch.where(
+        zeros == 0, later_sums(widened(output), zeros == 0) / x, at_first.where(is_first, 0)
     )
+    return (gradient.to(input.dtype),)
 
 
 def _lower_cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

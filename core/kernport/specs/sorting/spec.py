@@ -33,7 +33,13 @@ _FILTERED = "kernport.kernels.sorting.schedules:Filtered"
 
 def _sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """The sorted `values` and their `indices`, as `torch.sort`. It is stable whatever `stable` says."""
-    values, indices = torch.sort(input, dim=dim, descending=descending, stable=True)
+    if isinstance(input, Tensor) and input.is_floating_point() and not input.is_cpu:
+        # ATen's radix sort puts a NaN first if its sign bit is set.
+        keys = input.detach().masked_fill(input.isnan(), torch.nan)
+        indices = torch.argsort(keys, dim=dim, descending=descending, stable=True)
+        values = input.gather(dim, indices)
+    else:
+        values, indices = torch.sort(input, dim=dim, descending=descending, stable=True)
     return torch.return_types.sort((values.contiguous(), indices.contiguous()))
 
 
