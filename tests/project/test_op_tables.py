@@ -2,6 +2,9 @@
 
 import re
 
+import pytest
+
+import aten_calls
 from kernport.bench.results import Row, Timing
 from op_tables import PAGE, rewritten
 from shapes import TABLES
@@ -45,3 +48,11 @@ def test_only_the_measured_tables_change():
         "<!-- both: a -->\n| call | Kernport | eager | speed-up |\n| --- | --- | --- | --- |\n"
         f"| jsd 8x64 | 2.0 ms, 3 MiB | 5.0 ms, 7 MiB | 2.50x |\n{kept}"
     )
+
+
+@pytest.mark.parametrize("name", aten_calls.TABLES)
+def test_page_has_a_row_for_each_call_that_is_timed_with_no_library(name):
+    (table,) = re.findall(rf"<!-- no library: {name} -->\n((?:\|.*\n)*)", PAGE.read_text("utf-8"))
+    assert re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[2:] == [
+        case.label for case in aten_calls.TABLES[name]
+    ]
