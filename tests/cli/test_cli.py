@@ -26,6 +26,7 @@ def test_module_prints_ops_as_json():
 
 
 def test_tables_name_kernels_and_evidence(run):
+    assert "portable: multi_row, single_row, split, looped" in " ".join(run("ops softmax")[1].split())
     assert "own: row_loop" in run("ops layer_norm")[1]
     assert "portable: tiled, looped" in run("ops --family norms --backend rocm")[1]
     assert "run on hardware" in run("backends")[1]
