@@ -112,8 +112,9 @@ def check(op, samples, tracer, device="cpu"):
 
 def smallest(op):
     """A kernel's results are allocated alike for any sample, and the simulator is slow."""
-    sizes = [[x.numel() for x in tensors_in(arguments(op, one, "cpu")[0])] for one in op.spec.samples]
-    return op.spec.samples[sizes.index(min(sizes, key=lambda counts: (min(counts or [2]) < 2, sum(counts))))]
+    samples = [one for one in op.spec.samples if one.name != "no elements kept"]
+    sizes = [[x.numel() for x in tensors_in(arguments(op, one, "cpu")[0])] for one in samples]
+    return samples[sizes.index(min(sizes, key=lambda counts: (min(counts or [2]) < 2, sum(counts))))]
 
 
 @every_op
