@@ -283,6 +283,7 @@ def test_fills_and_arange_on_a_bare_device(bare):
             torch.arange(3, 0, device=bare)
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="enable() needs torch 2.9")
 def test_enable_leaves_pointwise_ops_to_a_library(plans, device):
     x = torch.ones(3, device=device)
     with kernport.enable():
