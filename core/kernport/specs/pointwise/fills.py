@@ -103,8 +103,10 @@ def _copy_each(inputs: list[Tensor], sources: list[Tensor], non_blocking: bool =
 def _arange(out: Tensor, start: float, end: float, step: float = 1) -> Tensor:
     if not (math.isfinite(start) and math.isfinite(end)):
         raise RuntimeError(f"unsupported range: {start} -> {end}")
-    if out.dtype == torch.int64:  # PyTorch truncates them first, in this dtype alone
-        start, end, step = int(start), int(end), int(step)
+    if out.dtype == torch.int64 and any(value % 1 for value in (start, end, step)):
+        # PyTorch's releases disagree on what fractions mean here. The result is a constant, so it is asked.
+        values = torch.arange(start, end, step, dtype=out.dtype, device="cpu")
+        return (out if out.numel() == len(values) else out.resize_(len(values))).copy_(values)
     if step == 0 or (end - start) * step < 0:
         raise RuntimeError(
             "step must be nonzero" if step == 0 else "upper bound and lower bound inconsistent with step sign"
