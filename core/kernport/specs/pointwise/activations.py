@@ -139,4 +139,6 @@ def hardsigmoid_backward(grad_output: Tensor, input: Tensor) -> Any:
 @_backward()
 def hardswish_backward(grad_output: Tensor, input: Tensor) -> Any:
     """The gradient of `hardswish`."""
-    return aten.hardswish_backward(grad_output, input)
+    # At the two kinks, torch 2.7 takes the slope of the other side than later releases.
+    gradient = torch.where(input == 3, grad_output, aten.hardswish_backward(grad_output, input))
+    return gradient.masked_fill(input == -3, 0)
