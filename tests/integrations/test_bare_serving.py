@@ -429,6 +429,19 @@ def test_searching_repeating_and_unique_need_no_kernels_of_their_own(served):
     assert_close(call(counts.to(served)), call(counts))
 
 
+def test_a_list_is_copied_and_zeroed_by_the_kernels(served):
+    sources = [values(3, 4).t(), values(5), values(2, 1)]
+    targets = [torch.ones(shape).to(served) for shape in [(4, 3), (5,), (2, 6)]]
+    with observe() as plans:
+        torch._foreach_copy_(targets, [x.to(served) for x in sources])
+        copies = [x.cpu() for x in targets]
+        torch._foreach_zero_(targets)
+    assert ran(plans) == {"copy", "fill"}
+    for source, copied, zeroed in zip(sources, copies, targets, strict=True):
+        assert torch.equal(copied, source.expand_as(copied))
+        assert not zeroed.cpu().any()
+
+
 # Missing ops
 
 

@@ -17,7 +17,13 @@ def ran(plans):
     return {plan.op for plan in plans if plan.kernel}
 
 
-@pytest.mark.parametrize("op", [op for op in sorted(CALLS) if kernport.get_op(op).spec.aten])
+NOT_INTERCEPTED = {
+    *("adaptive_avg_pool2d", "add", "avg_pool2d", "cat", "cumprod", "cumsum", "embedding", "flip"),
+    *("histc", "max_pool2d", "moe_sum", "pad", "scatter_add", "sort", "topk", "where"),
+}
+
+
+@pytest.mark.parametrize("op", sorted(CALLS.keys() - NOT_INTERCEPTED))
 def test_enable_sends_unchanged_torch_code_to_the_kernel(device, op):
     call, inputs = partial(CALLS[op], TORCH), arguments(device)
     expected = with_gradient(call, *inputs)

@@ -19,7 +19,8 @@ from kernport.testing.conformance import tensor_maker
 from layouts import DEVICE, HAS_GPU
 from pointwise_ops import DISTINCT_OPS
 
-every_op = pytest.mark.parametrize(
+every_op = pytest.mark.parametrize("op", kernport.list_ops(), ids=lambda op: op.name)
+distinct_ops = pytest.mark.parametrize(
     "op", [op for op in kernport.list_ops() if op.name in DISTINCT_OPS], ids=lambda op: op.name
 )
 
@@ -128,7 +129,7 @@ def test_results_of_the_reference(op, scope, tracer):
         check(op, op.spec.samples, TRACERS[tracer])
 
 
-@every_op
+@distinct_ops
 @pytest.mark.slow
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_results_of_the_kernels(op, tracer):

@@ -35,6 +35,10 @@ class Pointwise:
     widens: bool = True
     """Whether the formula gets float32, int32 or int64. If not, it gets the common dtype, bit for bit."""
 
+    @property
+    def are_choices(self) -> list[bool]:
+        return [name in self.choices for name in self.signature.parameters]
+
 
 def binder(op: Pointwise) -> Callable[..., tuple[Any, ...]]:
     """`Signature.bind` with the defaults applied, at a tenth of its cost. Any argument may be positional."""

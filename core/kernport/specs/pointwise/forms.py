@@ -68,7 +68,7 @@ def with_forms(op: Pointwise, spec: OpSpec[..., Any], functional: Callable[..., 
 class _Forms:
     def __init__(self, op: Pointwise, spec: OpSpec[..., Any], functional: Callable[..., Any]) -> None:
         self._op, self._spec, self._functional = op, spec, functional
-        self._are_choices = [name in op.choices for name in op.signature.parameters]
+        self._are_choices = op.are_choices
 
     def write(self, values: Values, outs: Tensors) -> None:
         self._check_outs(outs)

@@ -13,6 +13,15 @@ _OVERLAPS_INPUT = (
     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
     "memory location. Please clone() the tensor before performing the operation."
 )
+_OVERLAPS_ITSELF = (
+    "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+    "location. Please clone() the tensor before performing the operation."
+)
+
+
+def check_no_self_overlap(out: Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise RuntimeError(_OVERLAPS_ITSELF)
 
 
 def safe_to_read(value: Any, out: Tensor) -> Any:

@@ -12,15 +12,11 @@ from kernport.records import Problem, TensorInfo, dtype_name
 from kernport.records.pointwise import Operand, PointwiseCall, Signature
 from kernport.specs.pointwise.definition import POSITION, Pointwise
 from kernport.specs.pointwise.layouts import expanded_strides, result_layout, walk_along
+from kernport.specs.pointwise.overlap import check_no_self_overlap
 from kernport.specs.pointwise.promotion import casts_of, check_cast, common_dtype, compute_dtype
 from kernport.specs.pointwise.staging import Argument, Call, unstaged
 from kernport.specs.walks import REAL_DTYPES, broadcast_shape, is_representable
 from kernport.symbolic.numbers import as_float, as_int, pinned
-
-OVERLAPS_ITSELF = (
-    "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-    "location. Please clone() the tensor before performing the operation."
-)
 
 
 class Result(NamedTuple):
@@ -60,8 +56,7 @@ def check_fits(tensor: Tensor, result: TensorInfo) -> None:
         raise RuntimeError(
             f"output with shape {list(tensor.shape)} doesn't match the broadcast shape {list(result.shape)}"
         )
-    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise RuntimeError(OVERLAPS_ITSELF)
+    check_no_self_overlap(tensor)
 
 
 def describe(op: Pointwise, *arguments: Any) -> Problem | str:

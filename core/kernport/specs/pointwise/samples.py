@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernport.records import MakeTensor, Sample
+from kernport.specs.images import channels_last
 from kernport.specs.sampling import error, integers, sample, shifted
 
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan)
@@ -63,10 +64,7 @@ LAYOUTS = [
     sample("odd slice", lambda make: (make(3, 512)[:, :301], make(3, 512)[:, 16:317]), upstream="strided"),
     sample("storage offset", lambda make: (shifted(make, 3, 640), make(3, 640))),
     sample("transposed", lambda make: (make(2, 48, 70), make(70, 2, 48).permute(1, 2, 0))),
-    sample(
-        "channels last",
-        lambda make: (make(2, 6, 5, 16).permute(0, 3, 1, 2), make(16, 1, 1)),
-    ),
+    sample("channels last", lambda make: (channels_last(make, 2, 16, 6, 5), make(16, 1, 1))),
     sample("nine axes", lambda make: (make(*[2] * 9), make(*[2] * 9).permute(*range(8, -1, -1)))),
     sample("a number", lambda make: (make(4, 33), -0.75)),
     sample("mixed dtypes", lambda make: (integers(make, torch.int64, 4, 33), make(33)), frozen=("other",)),

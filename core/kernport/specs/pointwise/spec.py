@@ -90,7 +90,7 @@ def pointwise_spec(
 
 
 def _arguments(op: Pointwise, autocast_as: str | None) -> Callable[..., Staged]:
-    bind, are_choices = binder(op), [name in op.choices for name in op.signature.parameters]
+    bind, are_choices = binder(op), op.are_choices
 
     def arguments(*args: Any, **kwargs: Any) -> Staged:
         values = bind(*args, **kwargs)

@@ -12,8 +12,7 @@ from kernport.records import Lowering
 from kernport.records.walk import MAX_AXES
 from kernport.specs.catalog import built_in
 from kernport.specs.lowering import run_forward
-from kernport.specs.pointwise.overlap import safe_to_read
-from kernport.specs.pointwise.problems import OVERLAPS_ITSELF
+from kernport.specs.pointwise.overlap import check_no_self_overlap, safe_to_read
 
 
 def _fill_in_place(op: str, tensor: Tensor, generator: Generator | None, **parameters: Any) -> Any:
@@ -22,8 +21,7 @@ def _fill_in_place(op: str, tensor: Tensor, generator: Generator | None, **param
     if isinstance(staged, str):
         _raise_as_pytorch(operator.spec.reference, tensor, parameters)
         return NotImplemented if tensor.numel() else tensor
-    if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise RuntimeError(OVERLAPS_ITSELF)
+    check_no_self_overlap(tensor)
     tensors, options = staged
     if tensor.dim() > 2 * MAX_AXES and not tensor.is_contiguous():  # a walk may not reach its elements
         return tensor.copy_(operator.call_staged(current_token(), tensors, options))
