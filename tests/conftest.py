@@ -10,8 +10,9 @@ from hypothesis.internal.conjecture import providers
 
 import kernport
 from child_process import ChildRunner
-from kernport.backends import discovery
+from kernport.backends import caches, discovery, ownership
 from kernport.cli import main
+from kernport.specs import catalog
 from kernport.testing import bare_device, observe
 from layouts import HAS_GPU
 
@@ -31,6 +32,16 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _forgets_its_own_ops():
+    """Other tests go through every op in the registry."""
+    yield
+    if catalog._users:
+        catalog._users.clear()
+        ownership.users_kernels.clear()
+        caches.clear()
 
 
 @pytest.fixture

@@ -45,11 +45,6 @@ KNOWN_ANSWERS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def words(text):
     return torch.tensor([int(word, 16) for word in text.split()])
 

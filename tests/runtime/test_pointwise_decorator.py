@@ -7,18 +7,9 @@ import triton.language as tl
 from torch.testing import assert_close
 
 import kernport
-from kernport.backends import ownership
-from kernport.specs import catalog
 from kernport.testing import observe
 
 pytestmark = pytest.mark.quick
-
-
-@pytest.fixture(autouse=True)
-def _own_catalog():
-    yield
-    catalog._users.clear()
-    ownership.users_kernels.clear()
 
 
 def snake(x, rate=1.0):

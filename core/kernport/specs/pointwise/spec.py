@@ -121,7 +121,10 @@ def _public_reference(op: Pointwise) -> Callable[..., Any]:
         if has_lists(values):
             return tuple([reference(*call) for call in transposed(op.name, values)])
         if op.reference is None:
-            raise TypeError(f"{op.name} takes real tensors and numbers, and at least one tensor")
+            raise TypeError(
+                f"{op.name} has no reference=, and its kernels take real tensors and numbers, "
+                "with at least one tensor"
+            )
         return op.reference(**dict(zip(names, values, strict=True)))
 
     if op.reference:
