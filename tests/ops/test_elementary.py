@@ -1,21 +1,31 @@
 """The elementary functions against float64, over the whole range of float32."""
 
+import math
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+from gpu_rounding import round_as_a_gpu
 from kernport.kernels import elementary
 from kernport.kernels.elementary.error_functions import normal_cdf
+from kernport.kernels.elementary.powers import rough_power
 from kernport.simulator.interpreter import interpret
 from layouts import HAS_GPU
-from ulps import operands, ulp_errors
+from ulps import SPECIAL, operands, ulp_errors
 
-BINARY = {"atan2", "copysign", "fmod", "hypot", "power"}
-FUNCTIONS = vars(elementary) | {"normal_cdf": normal_cdf}
+BINARY = {"atan2", "copysign", "fmod", "hypot", "power", "rough_power"}
+FUNCTIONS = vars(elementary) | {"normal_cdf": normal_cdf, "rough_power": rough_power}
 IN_TORCH = {"power": "pow", "rint": "round"}
 ULPS = dict.fromkeys(elementary.__all__, 4) | {"erfc": 6, "power": 5}
 ULPS |= dict.fromkeys(["copysign", "fmod", "rint", "signbit", "trunc"], 0)
+
+
+@pytest.fixture(autouse=True, params=["native"] if HAS_GPU else ["IEEE", "GPU"])
+def rounding(request, monkeypatch):
+    if request.param == "GPU":
+        round_as_a_gpu(monkeypatch)
 
 
 @triton.jit
@@ -28,7 +38,10 @@ def _apply(x_ptr, y_ptr, out_ptr, n, FUNCTION: tl.constexpr, BINARY: tl.constexp
 
 def evaluate(name, *inputs):
     inputs = [x.to("cuda" if HAS_GPU else "cpu") for x in inputs]
-    out, block = torch.empty_like(inputs[0]), 512 if HAS_GPU else 2**16
+    out, block = (
+        torch.empty_like(inputs[0]),
+        512 if HAS_GPU else min(2**16, triton.next_power_of_2(len(inputs[0]))),
+    )
     arguments = inputs[0], inputs[-1], out, len(out), FUNCTIONS[name], name in BINARY, block
     grid = triton.cdiv(len(out), block), 1, 1
     _apply[grid](*arguments) if HAS_GPU else interpret(_apply, grid, arguments)
@@ -66,12 +79,46 @@ def test_log10_of_a_power_of_ten_is_an_integer():
     assert torch.equal(evaluate("log10", (10 ** exponents.double()).float()), exponents.float())
 
 
-@pytest.mark.parametrize("scale", [1e-42, 1e-30, 1, 1e30])
-def test_fmod_is_exact_where_a_whole_tile_has_small_quotients(scale):
-    y = (torch.rand(2**15) + 0.5) * scale
-    whole = torch.randint(-(10**6), 10**6, y.shape) >> torch.randint(20, y.shape)
-    for x in y * whole, y * (whole + torch.rand_like(y)), (y * whole).nextafter(0 * y):
-        assert torch.equal(evaluate("fmod", x, y).double(), x.double().fmod(y.double()))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_rough_power_is_within_a_hundredth_of_a_half_types_ulp(dtype):
+    x, y = operands(2, 2**15)
+    x = x.to(dtype).float()  # y may be a Python number
+    actual, exact = evaluate("rough_power", x, y), x.double() ** y.double()
+    info = torch.finfo(dtype)
+    is_in_range = (exact.abs() <= info.max) & (exact.abs() >= info.smallest_normal * info.eps)
+    assert ulp_errors(actual, exact)[is_in_range].max() <= 0.01 * info.eps * 2**23
+    rounded, expected = actual[~is_in_range].to(dtype), exact[~is_in_range].to(dtype)
+    assert ulp_errors(rounded, expected.double()).max() == 0
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-37, 1e-30, 1, 6e29, 1e31])
+@pytest.mark.parametrize("most", [2**22 - 8, 2**23])
+def test_fmod_is_exact_next_to_each_digits_ties_and_to_multiples(scale, most):
+    y = (torch.rand(2**13) + 0.5) * scale
+    y = torch.cat([y, y.log2().floor().exp2().nextafter(0 * y)])
+    whole = torch.randint(-most, most, y.shape) >> torch.randint(23, y.shape)
+    for quotient in (
+        whole,
+        whole - whole.sign() / 2,
+        whole * torch.rand_like(y),
+        (whole / 1024).trunc() * 1024,
+    ):
+        x = y * quotient
+        for each in x, x.nextafter(0 * x), x.nextafter(2 * x):
+            assert ulp_errors(evaluate("fmod", each, y), each.double().fmod(y.double())).max() == 0
+
+
+@pytest.mark.parametrize("x", [0.0, -1e-40, 1.5, 3e38, math.inf, math.nan])
+def test_fmod_has_its_special_values_with_no_other_element_to_choose_the_path(x):
+    for y in SPECIAL.tolist():
+        a, b = torch.tensor([[x], [y]])
+        assert ulp_errors(evaluate("fmod", a, b), a.double().fmod(b.double())).item() == 0, y
+
+
+@pytest.mark.parametrize("exponent", [-149, -140, -127, -60, 0, 100])
+def test_fmod_of_the_largest_numbers_is_exact(exponent):
+    x, y = (torch.rand(2**12) * 0.99 + 1) * 2.0**127, (torch.rand(2**12) + 1) * 2.0**exponent
+    assert torch.equal(evaluate("fmod", x, y).double(), x.double().fmod(y.double()))
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])

@@ -19,9 +19,10 @@ GPUs: the error of `tl.exp` grows with |x|, `%` is inexact for large quotients, 
 # float32 before the others were fitted again. A comment beside each gives its interval and its error.
 
 from kernport.kernels.elementary.error_functions import erf, erfc, erfinv
-from kernport.kernels.elementary.exact import copysign, fmod, rint, signbit, trunc
+from kernport.kernels.elementary.exact import copysign, rint, signbit, trunc
 from kernport.kernels.elementary.exponentials import cosh, exp, exp2, expm1, sinh, tanh
 from kernport.kernels.elementary.logarithms import acosh, asinh, atanh, log1p, log10
+from kernport.kernels.elementary.modulo import fmod
 from kernport.kernels.elementary.periodic import cos, sin, tan
 from kernport.kernels.elementary.powers import hypot, power, rsqrt
 from kernport.kernels.elementary.trigonometric import acos, asin, atan, atan2

@@ -1,10 +1,12 @@
-"""Functions with no rounding error: signs, rounding to integers, and the remainder."""
+"""Functions with no rounding error: signs, and rounding to integers."""
 
 import triton
 import triton.language as tl
 
 # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
 ROUNDER = tl.constexpr(12582912.0)
+# LLVM makes six instructions of two comparisons, with zero and with infinity.
+LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
@@ -41,6 +43,12 @@ def copysign(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def negated_where(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Where `bits` is negative. One instruction, where `copysign` from a widened half type takes four."""
+    return from_bits(to_bits(x) ^ (bits & -0x80000000))
+
+
+@triton.jit
 def trunc(x: tl.tensor) -> tl.tensor:
     return copysign(tl.floor(tl.abs(x)), x)
 
@@ -53,38 +61,6 @@ def rint(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _significand_and_exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Integers with |x| = significand * 2^(exponent - 150)."""
-    bits = to_bits(x) & 0x7FFFFFFF
-    exponent = tl.maximum(bits >> 23, 1)
-    return bits - ((exponent - 1) << 23), exponent
-
-
-@triton.jit
-def _multiply_modulo(a: tl.tensor, b: tl.tensor, modulus: tl.tensor, inverse: tl.tensor) -> tl.tensor:
-    """The rough quotient leaves under 2^30, so the products may wrap. The result may be negative."""
-    quotient = (a.to(tl.float32) * b.to(tl.float32) * inverse).to(tl.int32)
-    return (a * b - quotient * modulus) % modulus
-
-
-@triton.jit
-def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """With x = a 2^(e + d) and y = m 2^e, it is (a 2^d mod m) 2^e. For large d, squaring gives 2^d mod m."""
-    significand, x_exponent = _significand_and_exponent(x)
-    modulus, y_exponent = _significand_and_exponent(y)
-    modulus = tl.maximum(modulus, 1)
-    inverse = 1.0 / modulus.to(tl.float32)
-    shift = tl.maximum(x_exponent - y_exponent, 0)
-    quotient = significand.to(tl.float32) * inverse * from_bits((tl.minimum(shift, 64) + 127) << 23)
-    if tl.max(quotient) < 1048576.0:  # then it is off by at most one, and the products may wrap
-        rest = (significand << shift) - quotient.to(tl.int32) * modulus
-        rest = tl.where(rest >= modulus, rest - modulus, rest)
-    else:
-        rest = from_bits(((shift >> 4) + 127) << 23).to(tl.int32) % modulus
-        for step in tl.static_range(4):
-            rest = _multiply_modulo(rest, rest << ((shift >> (3 - step)) & 1), modulus, inverse)
-        rest = _multiply_modulo(rest, significand, modulus, inverse)
-    rest = tl.where(rest < 0, rest + modulus, rest)
-    result = copysign(rest.to(tl.float32) * 1.1920928955078125e-07 * from_bits(y_exponent << 23), x)
-    result = tl.where(tl.abs(x) < tl.abs(y), x, result)
-    return tl.where((tl.abs(x) < float("inf")) & (tl.abs(y) > 0.0), result, float("nan"))
+def anywhere(condition: tl.tensor) -> tl.tensor:
+    """In the tile, so that a program can branch around a rare case."""
+    return tl.max(condition.to(tl.int32) + tl.zeros([1], tl.int32)) > 0  # a scalar has no dim to reduce

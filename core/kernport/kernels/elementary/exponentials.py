@@ -24,6 +24,12 @@ def split_exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def quick_inverse(x: tl.tensor) -> tl.tensor:
+    """1 / x from 1e-19 to 1e19, and 0 above: two instructions, where `/` takes about six."""
+    return tl.rsqrt(x * x)
+
+
+@triton.jit
 def exp_near_zero(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * _LOG2_E)
 
@@ -70,7 +76,7 @@ def sinh(x: tl.tensor) -> tl.tensor:
     size, z = tl.abs(x), x * x
     half = _half_exp(size)
     series = 0.16666716 + z * (0.008330274 + z * 0.00020372833)  # |x| <= 1, 2.4e-8
-    return copysign(tl.where(size < 1.0, size + size * z * series, half - 0.25 / half), x)
+    return copysign(tl.where(size < 1.0, size + size * z * series, half - 0.25 * quick_inverse(half)), x)
 
 
 @triton.jit
@@ -85,6 +91,5 @@ def tanh(x: tl.tensor) -> tl.tensor:
     size, z = tl.abs(x), x * x
     # |x| <= 0.6, 2.8e-9
     series = -0.333333 + z * (0.13331936 + z * (-0.053784717 + z * (0.020798625 - z * 0.0058979667)))
-    divisor = tl.exp2(size * (2.0 * _LOG2_E)) + 1.0
-    far = 1.0 - 2.0 * tl.rsqrt(divisor * divisor)  # two instructions, where `/` takes about six
+    far = 1.0 - 2.0 * quick_inverse(tl.exp2(size * (2.0 * _LOG2_E)) + 1.0)
     return copysign(tl.where(size < 0.6, size + size * (z * series), far), x)

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import copysign, from_bits, to_bits
+from kernport.kernels.elementary.exact import LARGEST, from_bits, negated_where, to_bits
+from kernport.kernels.elementary.exponentials import quick_inverse
 
 LN2 = tl.constexpr(0.6931471805599453)
+_TINY = tl.constexpr(1e-30)
 _HUGE = tl.constexpr(1e9)  # from here on, sqrt(x^2 + 1) and sqrt(x^2 - 1) are x
 
 
@@ -16,12 +18,18 @@ def _exponent_field(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normalized(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < _TINY, x * 2.0**24, x)
+
+
+@triton.jit
 def exponent_and_fraction(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """e and f with x = 2^e (1 + f) and 1 + f between sqrt(1/2) and sqrt(2), for a positive, finite x."""
-    tiny = x < 1e-30
-    x = tl.where(tiny, x * 16777216.0, x)
-    field = _exponent_field(x)
-    return (field >> 23).to(tl.float32) - tl.where(tiny, 24.0, 0.0), from_bits(to_bits(x) - field) - 1.0
+    normal = _normalized(x)
+    field = _exponent_field(normal)
+    return field.to(tl.float32) * 2.0**-23 + tl.where(x < _TINY, -24.0, 0.0), from_bits(
+        to_bits(normal) - field
+    ) - 1.0
 
 
 @triton.jit
@@ -33,15 +41,23 @@ def _log1p_near_zero(f: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    """e ln 2 + log1p(f), with f = x / 2^e + (1 / 2^e - 1), which avoids the rounding of 1 + x."""
-    rough = 1.0 + x
-    field = _exponent_field(rough)
+def log1p_of_finite(x: tl.tensor) -> tl.tensor:
+    """e ln 2 + log1p(f), with f = x / 2^e + (1 / 2^e - 1), which avoids the rounding of 1 + x > 0."""
+    field = _exponent_field(1.0 + x)
     # 4 / 2^e is a normal number for every e.
     f = from_bits(to_bits(x) - field) + (0.25 * from_bits(0x40800000 - field) - 1.0)
-    result = field.to(tl.float32) * (LN2 / 8388608.0) + _log1p_near_zero(f)
-    special = tl.where(rough < 0.0, float("nan"), tl.where(rough == 0.0, -float("inf"), x))
-    return tl.where((rough > 0.0) & (rough < float("inf")) & (x != 0.0), result, special)
+    return field.to(tl.float32) * (LN2 / 8388608.0) + _log1p_near_zero(f)
+
+
+@triton.jit
+def _or_special(log: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """`log` for a positive, finite x. Otherwise rsqrt gives the NaN or infinity in one instruction."""
+    return tl.where((x > 0.0) & (x <= LARGEST), log, x - tl.abs(tl.rsqrt(x)))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return negated_where(tl.abs(_or_special(log1p_of_finite(x), 1.0 + x)), to_bits(x))
 
 
 @triton.jit
@@ -49,29 +65,39 @@ def log10(x: tl.tensor) -> tl.tensor:
     """log10(2) is in two parts, so that a power of ten gives an integer."""
     e, f = exponent_and_fraction(x)
     result = e * 0.301025390625 + (e * 4.605038981195214e-06 + _log1p_near_zero(f) * 0.4342944819032518)
-    special = tl.where(x < 0.0, float("nan"), tl.where(x == 0.0, -float("inf"), x))
-    return tl.where((x > 0.0) & (x < float("inf")), result, special)
+    return _or_special(result, _normalized(x))
+
+
+@triton.jit
+def rough_log2(x: tl.tensor) -> tl.tensor:
+    """Of x >= 0, to a few ulp."""
+    e, f = exponent_and_fraction(x)
+    return _or_special(e + _log1p_near_zero(f) * (1.0 / LN2), _normalized(x))
 
 
 @triton.jit
 def _log1p_or_log_of_twice(argument: tl.tensor, x: tl.tensor) -> tl.tensor:
     """log1p(argument), but log(2 x) where x is so large that `argument` may have overflowed."""
-    return log1p(tl.where(x > _HUGE, x, argument)) + tl.where(x > _HUGE, LN2, 0.0)
+    log = log1p_of_finite(tl.where(x > _HUGE, x, argument))
+    return tl.where(x < float("inf"), tl.where(x > _HUGE, log + LN2, log), x)
 
 
 @triton.jit
 def asinh(x: tl.tensor) -> tl.tensor:
     size, z = tl.abs(x), x * x
-    return copysign(_log1p_or_log_of_twice(size + z / (1.0 + tl.sqrt_rn(1.0 + z)), size), x)
+    argument = size + z * quick_inverse(1.0 + tl.sqrt(1.0 + z))
+    return negated_where(_log1p_or_log_of_twice(argument, size), to_bits(x))
 
 
 @triton.jit
 def acosh(x: tl.tensor) -> tl.tensor:
-    excess = tl.where(x < 1.0, float("nan"), x - 1.0)
-    return _log1p_or_log_of_twice(excess + tl.sqrt_rn(excess * (x + 1.0)), x)
+    x = tl.where(x < 1.0, float("nan"), x)
+    return _log1p_or_log_of_twice((x - 1.0) + tl.sqrt((x - 1.0) * (x + 1.0)), x)
 
 
 @triton.jit
 def atanh(x: tl.tensor) -> tl.tensor:
+    """Half of log1p(2 x / (1 - x)). With 2 x taken out of that quotient, its error counts for less."""
     size = tl.abs(x)
-    return copysign(0.5 * log1p(2.0 * size / (1.0 - size)), x)
+    inside = 0.5 * log1p_of_finite(2.0 * (size + x * x * quick_inverse(1.0 - size)))
+    return negated_where(tl.where(size < 1.0, inside, tl.rsqrt(1.0 - size)), to_bits(x))

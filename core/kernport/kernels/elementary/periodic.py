@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import ROUNDER, from_bits, high_half, to_bits
+from kernport.kernels.elementary.exact import ROUNDER, anywhere, high_half, negated_where, to_bits
 
 # pi / 2 in four parts (Cody and Waite). All but the last have 12 bits, and so exact multiples up to `_FAR`.
 _PART_1 = tl.constexpr(1.57080078125)
@@ -41,21 +41,22 @@ def _reduce_far(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _reduce(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """size = rest + k pi / 2, with |rest| <= pi / 4. It gives `rest`, and an integer that ends as k does."""
+def _reduce_near(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     biased = size * 0.6366197723675814 + ROUNDER
-    k, quadrant = biased - ROUNDER, to_bits(biased)
-    rest = (((size - k * _PART_1) - k * _PART_2) - k * _PART_3) - k * _PART_4
-    if tl.max((size > _FAR).to(tl.int32) + tl.zeros([1], tl.int32)) > 0:  # a scalar has no dim to reduce
-        far_rest, far_quadrant = _reduce_far(size)
-        rest, quadrant = tl.where(size > _FAR, far_rest, rest), tl.where(size > _FAR, far_quadrant, quadrant)
-    return rest, quadrant
+    k = biased - ROUNDER
+    return (((size - k * _PART_1) - k * _PART_2) - k * _PART_3) - k * _PART_4, to_bits(biased)
 
 
 @triton.jit
-def _negated_where(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """Where `bits` is negative."""
-    return from_bits(to_bits(x) ^ (bits & -0x80000000))
+def _reduce(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """size = rest + k pi / 2, with |rest| <= pi / 4. It gives `rest`, and an integer that ends as k does."""
+    if anywhere(size > _FAR):
+        far_rest, far_quadrant = _reduce_far(size)
+        rest, quadrant = _reduce_near(size)
+        rest, quadrant = tl.where(size > _FAR, far_rest, rest), tl.where(size > _FAR, far_quadrant, quadrant)
+    else:
+        rest, quadrant = _reduce_near(size)
+    return rest, quadrant
 
 
 @triton.jit
@@ -64,13 +65,13 @@ def _sine(rest: tl.tensor, quadrant: tl.tensor) -> tl.tensor:
     # |rest| <= 0.787, 4.2e-9 and 1.2e-10
     odd = rest + rest * z * (-0.16666654 + z * (0.008332106 - z * 0.00019507842))
     even = 1.0 + z * (-0.5 + z * (0.041666646 + z * (-0.0013887307 + z * 2.4431893e-05)))
-    return _negated_where(tl.where(quadrant & 1 == 0, odd, even), quadrant << 30)
+    return negated_where(tl.where(quadrant & 1 == 0, odd, even), quadrant << 30)
 
 
 @triton.jit
 def sin(x: tl.tensor) -> tl.tensor:
     rest, quadrant = _reduce(tl.abs(x))
-    return _negated_where(_sine(rest, quadrant), to_bits(x))
+    return negated_where(_sine(rest, quadrant), to_bits(x))
 
 
 @triton.jit
@@ -86,4 +87,4 @@ def tan(x: tl.tensor) -> tl.tensor:
     # |rest| <= 0.787, 1.8e-8
     series = 0.053395662 + z * (0.024486233 + z * (0.0030291998 + z * 0.00943959))
     tangent = rest + rest * z * (0.3333315 + z * (0.13338988 + z * series))
-    return _negated_where(tl.where(quadrant & 1 == 0, tangent, -1.0 / tangent), to_bits(x))
+    return negated_where(tl.where(quadrant & 1 == 0, tangent, -1.0 / tangent), to_bits(x))

@@ -3,9 +3,17 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import clamp, copysign, from_bits, high_half, rint, trunc
-from kernport.kernels.elementary.exponentials import expm1_near_zero
-from kernport.kernels.elementary.logarithms import LN2, exponent_and_fraction
+from kernport.kernels.elementary.exact import (
+    LARGEST,
+    clamp,
+    from_bits,
+    high_half,
+    negated_where,
+    rint,
+    to_bits,
+)
+from kernport.kernels.elementary.exponentials import exp2, expm1_near_zero
+from kernport.kernels.elementary.logarithms import LN2, exponent_and_fraction, rough_log2
 
 # 2 / ln 2 in two parts, of which the first has 12 bits.
 _SLOPE_HIGH = tl.constexpr(2.884765625)
@@ -31,6 +39,16 @@ def _log2_in_two_parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _with_special_cases(result: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x^y from |x|^y."""
+    result = tl.where((tl.abs(x) == 1.0) | (y == 0.0), 1.0, result)
+    is_odd = y - 2.0 * tl.floor(0.5 * y) == 1.0
+    is_whole = tl.floor(y) == y
+    result = tl.where(is_whole & is_odd, negated_where(result, to_bits(x)), result)
+    return tl.where(is_whole | (x >= 0.0) | (x < -LARGEST), result, float("nan"))
+
+
+@triton.jit
 def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """2^(y log2 |x|). The exponent is in two parts, since its rounding alone would cost up to 64 ulp."""
     size = tl.abs(x)
@@ -43,10 +61,13 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     first = k.to(tl.int32) >> 1  # 2^k is in two factors, which are both normal numbers
     result = (1.0 + expm1_near_zero(rest * LN2)) * from_bits((first + 127) << 23)
     result *= from_bits((k.to(tl.int32) - first + 127) << 23)
-    result = tl.where((size == 1.0) | (y == 0.0), 1.0, tl.where(y == 1.0, size, result))
-    odd = (trunc(y) == y) & (trunc(0.5 * y) != 0.5 * y)
-    result = tl.where(odd, copysign(result, x), result)
-    return tl.where((x < 0.0) & (size < float("inf")) & (trunc(y) != y), float("nan"), result)
+    return _with_special_cases(tl.where(y == 1.0, size, result), x, y)
+
+
+@triton.jit
+def rough_power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """For a result that is then rounded to fp16 or bf16. The error is under a hundredth of their ulp."""
+    return _with_special_cases(exp2(y * rough_log2(tl.abs(x))), x, y)
 
 
 @triton.jit

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from kernport.kernels import elementary
+from kernport.kernels.elementary.exact import LARGEST
+from kernport.kernels.elementary.logarithms import log1p_of_finite
 from kernport.kernels.gated import share_and_slope
 from kernport.kernels.pointwise.arithmetic import clamp
 
@@ -95,7 +97,10 @@ def silu_backward(dy: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor, beta: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    return tl.where(x * beta > limit, x, elementary.log1p(elementary.exp(x * beta)) / beta)
+    power = elementary.exp(x * beta)
+    return tl.where(
+        x * beta > limit, x, tl.where(power <= LARGEST, log1p_of_finite(power), power) * (1 / beta)
+    )
 
 
 @triton.jit

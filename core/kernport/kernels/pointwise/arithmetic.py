@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from kernport.kernels import elementary
+from kernport.kernels.elementary.powers import rough_power
 
 
 @triton.jit
@@ -107,6 +108,8 @@ def pow(x: tl.tensor, exponent: tl.tensor, SHORTCUT: tl.constexpr) -> tl.tensor:
         return reciprocal(x)
     elif SHORTCUT == "x^-2":
         return reciprocal(x * x)
+    elif SHORTCUT == "half precision":
+        return rough_power(x, exponent)
     elif x.dtype.is_floating():
         return elementary.power(x, exponent)
     else:

@@ -53,8 +53,8 @@ def strided_kernel(signature: Signature, operands: tuple[Addressing, ...], n_row
     source = f"""\
 for trip in range(count_turns(n_tiles, PERSISTENT)):
     tile = pick_tile(trip, n_tiles, False, INDEX)
-    block = {"tile % n_blocks" if n_row_axes else "tile"}
-    rows, row_mask = tile_rows(tile // n_blocks, known_multiple(n_rows, ROW_VECTOR), BLOCK_ROWS)
+    row_tile, block = {"tile // n_blocks, tile % n_blocks" if n_row_axes else "tile * 0, tile"}
+    rows, row_mask = tile_rows(row_tile, known_multiple(n_rows, ROW_VECTOR), BLOCK_ROWS)
     outer = rows
 {_lines([*unravel, f"index{len(sizes)} = outer"], 1)}
     if HAS_TAIL:

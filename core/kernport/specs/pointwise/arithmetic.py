@@ -42,9 +42,10 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 
 def _power_shortcut(common: torch.dtype, input: Any, exponent: Any) -> tuple[str | None]:
     """As in PyTorch, the usual exponents get formulas that are exact and memory-bound."""
+    general = "half precision" if common in (torch.float16, torch.bfloat16) else None
     if isinstance(exponent, Tensor):
-        return (None,)
-    return (next((name for value, name in _SHORTCUTS.items() if exponent == value), None),)
+        return (general,)
+    return (next((name for value, name in _SHORTCUTS.items() if exponent == value), general),)
 
 
 @pointwise(
