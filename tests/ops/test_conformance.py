@@ -144,8 +144,7 @@ def test_samples_reach_and_pass_every_other_kernel_of_an_absent_vendor(backend, 
     assert outcomes
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
     never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear"))
-    needs_threads = [f"{backend}/sort_radix"] * (op == "sort" and backend != "rocm")
-    assert unreached_kernels(outcomes) == never_early + needs_threads
+    assert unreached_kernels(outcomes) == never_early
 
 
 @pytest.mark.slow

@@ -9,8 +9,7 @@ import pytest
 def test_new_backend_installs_and_passes_the_kit_unedited(with_core):
     (journey,) = [text for _, text in with_core.blocks("README.md") if "new-backend" in text]
     output = with_core.run(journey)
-    assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 1 skipped", output)
-    assert set(re.findall(r"skipped: \d+ of (.*)", output)) == {"sort: no sample reaches sort_radix"}
+    assert re.search(r"acme on acme-example \(simulated\): \d{3,} passed, 0 failed, 0 skipped", output)
     assert "No kernel was offered" not in output
     assert "\nNo device has a dtype for scaled_mm\n" in output
     assert {"add", "cat", "mm", "softmax"} <= set(re.search("ran: (.*)", output)[1].split(", "))

@@ -47,6 +47,8 @@ class Kernel:
     for its sake unless it names the op, and a tracer gets the reference. `strict()` overrules it."""
     uses_dot: bool = False
     """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
+    needs_threads: bool = False
+    """A device with a scratchpad is not offered it."""
 
     def __post_init__(self) -> None:
         KERNEL_NAMES.add(self.name)

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernport.records import (
     Benchmark,
     Formula,
+    Kernel,
     Lowering,
     Needless,
     OpSpec,
@@ -156,7 +157,10 @@ sort = define(
         ),
         formula=_SCATTERED,
         present=lambda outputs, _: torch.return_types.sort(outputs),
-        kernels=kernel_family("sort", stages="forward", dtypes=REAL_DTYPES, radix=_RADIX, merged=_MERGED),
+        kernels=[
+            Kernel(name="sort_radix", op="sort", code=_RADIX, dtypes=REAL_DTYPES, needs_threads=True),
+            Kernel(name="sort_merged", op="sort", code=_MERGED, dtypes=REAL_DTYPES),
+        ],
         lowerings=[Lowering(name=name, call=_lowered_sort) for name in ("sort", "sort.stable")],
         samples=samples.SORT,
         error_samples=samples.SORT_ERRORS,
