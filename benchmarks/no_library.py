@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from aten_calls import TABLES, Case
 from kernport.cli.workload import timed_device
 from op_tables import PAGE, markdown
-from step_peers import without_library
+from step_peers import fixed_flag_gems, without_library
 from turns import Turns, run_all
 
 _REPEATS, _CASES_PER_JOB = 15, 6
@@ -30,9 +30,7 @@ Scope = Callable[[], AbstractContextManager[Any]]
 
 
 def _flag_gems() -> AbstractContextManager[Any]:
-    import flag_gems
-
-    scope: AbstractContextManager[Any] = flag_gems.use_gems()
+    scope: AbstractContextManager[Any] = fixed_flag_gems().use_gems()
     return scope
 
 

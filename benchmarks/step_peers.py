@@ -56,9 +56,24 @@ def _flag_gems(workload: Workload, device: str) -> Prepared:
 
 @cache
 def _enable_flag_gems() -> None:
+    fixed_flag_gems().enable()
+
+
+@cache
+def fixed_flag_gems() -> Any:
+    """On Hopper, 5.0.2's `mul` takes any two tensors of one rank as flat arrays of one length, and so reads
+    out of bounds in RoPE. Tensors that differ get its general kernel."""
     import flag_gems
 
-    flag_gems.enable()
+    names = flag_gems.mul.__globals__
+    flat, general = names.get("mul_all_real_func"), names["mul_func"]
+
+    def multiply(x: Tensor, y: Tensor) -> Any:
+        are_alike = (x.shape, x.dtype) == (y.shape, y.dtype) and x.is_contiguous() and y.is_contiguous()
+        return (flat if are_alike else general)(x, y)
+
+    names["mul_all_real_func"] = multiply
+    return flag_gems
 
 
 def _liger(workload: Workload, device: str, **keywords: Any) -> Prepared:
