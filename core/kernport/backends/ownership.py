@@ -94,7 +94,7 @@ def _has_library(key: str, aten: tuple[str, ...]) -> bool:
 def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:
     """The plugin's kernels, its own before the portable ones."""
     offered = plugin.ask("kernport_kernels", profile=profile) or ()
-    offered = [kernel for kernel in offered if profile.memory_model.has_threads or not kernel.needs_threads]
+    offered = [kernel for kernel in offered if not kernel.needs_threads or profile.memory_model.has_threads]
     return sorted((with_meant_op(plugin, kernel) for kernel in offered), key=lambda kernel: kernel.portable)
 
 

@@ -134,23 +134,23 @@ def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """NaN wins. What `tl.maximum` does with it differs between versions."""
-    return tl.where((a < b) | (b != b), b, a)
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a > b) | (b != b), b, a)
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def fmax(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a < b) | (a != a), b, a)
+    """NaN loses. What a plain `tl.maximum` does with it differs between versions."""
+    return maximum(tl.where(a != a, b, a), tl.where(b != b, a, b))
 
 
 @triton.jit
 def fmin(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a > b) | (a != a), b, a)
+    return minimum(tl.where(a != a, b, a), tl.where(b != b, a, b))
 
 
 @triton.jit
