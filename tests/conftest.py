@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shlex
@@ -27,6 +28,10 @@ providers._get_local_constants = lambda: providers._local_constants
 
 def pytest_configure(config):
     config.pluginmanager.register(ChildRunner(fixture="bare"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from kernport.backends import discovery
-from kernport.backends.ownership import Ownership, find_ownership
+from kernport.backends.ownership import Ownership, find_ownership, users_kernels
 from kernport.backends.plugin import Plugin
 from kernport.backends.scope import Scope, current_scope, prefer
 from kernport.errors import UnknownNameError, unknown_name
@@ -119,7 +119,8 @@ def list_backends() -> list[BackendInfo]:
 def portable_kernels(*ops: str) -> list[Kernel]:
     """The portable kernels of these ops, or of all, for a plugin's `kernport_kernels` to return."""
     chosen = map(find_operator, ops) if ops else operators().values()
-    return [kernel for operator in chosen for kernel in operator.spec.kernels]
+    added_anyway = {kernel.op for kernel in users_kernels}
+    return [k for operator in chosen for k in operator.spec.kernels if k.op not in added_anyway]
 
 
 def use_backend(name: str, ops: Iterable[str] | str | None = None) -> AbstractContextManager[None]:

@@ -52,8 +52,7 @@ class Ownership:
         return self.owner.ask("kernport_runtime", profile=self.profile) or Runtime(self.profile)
 
     def kernels(self, op: str | None = None) -> list[tuple[Plugin, Kernel]]:
-        found = [(plugin, kernel) for plugin in self.plugins for kernel in kernels_of(plugin, self.profile)]
-        found = [(plugin, kernel) for plugin, kernel in found if op in (None, kernel.op)]
+        found = [(plugin, k) for plugin in self.plugins for k in _kernels_of(plugin, self.profile, op)]
         found += [(self.owner, kernel) for kernel in users_kernels if op in (None, kernel.op)]
         if self.simulated and self.profile.device_type not in bare_devices:
             return found
@@ -91,11 +90,11 @@ def _has_library(key: str, aten: tuple[str, ...]) -> bool:
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key) for name in aten)
 
 
-def kernels_of(plugin: Plugin, profile: DeviceProfile) -> list[Kernel]:
+def _kernels_of(plugin: Plugin, profile: DeviceProfile, op: str | None) -> list[Kernel]:
     """The plugin's kernels, its own before the portable ones."""
-    offered = plugin.ask("kernport_kernels", profile=profile) or ()
-    offered = [kernel for kernel in offered if not kernel.needs_threads or profile.memory_model.has_threads]
-    return sorted((with_meant_op(plugin, kernel) for kernel in offered), key=lambda kernel: kernel.portable)
+    bare_name = (op or "").rpartition("::")[2]
+    meant = [with_meant_op(plugin, k) for k in plugin.kernels(profile) if k.op.endswith(bare_name)]
+    return sorted((k for k in meant if op in (None, k.op)), key=lambda kernel: kernel.portable)
 
 
 def find_ownership(device: torch.device, scope: Scope, backend: str | None = None) -> Ownership | None:

@@ -106,6 +106,16 @@ class Plugin:
         self._known_devices = self.ask("kernport_known_devices") or self._known_devices
         return self._known_devices
 
+    def kernels(self, profile: DeviceProfile) -> Sequence[Kernel]:
+        """Kept, because listing some 300 kernels would slow every plan."""
+        key = self, repr(profile)  # a profile may hold lists
+        if (found := caches.answers.get(key)) is None:
+            offered = self.ask("kernport_kernels", profile=profile) or ()
+            found = [each for each in offered if not each.needs_threads or profile.memory_model.has_threads]
+            caches.keep(caches.answers, key, found)
+        kernels: Sequence[Kernel] = found
+        return kernels
+
     @cached_property
     def specs(self) -> Sequence[OpSpec[..., Any]]:
         """Asked only once, because PyTorch takes each op's registration only once."""
