@@ -1,4 +1,4 @@
-"""log1p, log10 and the inverse hyperbolic functions."""
+"""log1p, log10, a rough log2, and the inverse hyperbolic functions."""
 
 import triton
 import triton.language as tl
@@ -27,9 +27,8 @@ def exponent_and_fraction(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """e and f with x = 2^e (1 + f) and 1 + f between sqrt(1/2) and sqrt(2), for a positive, finite x."""
     normal = _normalized(x)
     field = _exponent_field(normal)
-    return field.to(tl.float32) * 2.0**-23 + tl.where(x < _TINY, -24.0, 0.0), from_bits(
-        to_bits(normal) - field
-    ) - 1.0
+    e = field.to(tl.float32) * 2.0**-23 + tl.where(x < _TINY, -24.0, 0.0)
+    return e, from_bits(to_bits(normal) - field) - 1.0
 
 
 @triton.jit

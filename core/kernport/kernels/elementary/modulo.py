@@ -8,8 +8,7 @@ from kernport.kernels.elementary.exact import ROUNDER, anywhere, from_bits, high
 
 @triton.jit
 def _inverse_from_below(b: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(b)
-    return root * (root * (1.0 - 2.0**-18))
+    return (1.0 - 2.0**-18) / b
 
 
 @triton.jit
