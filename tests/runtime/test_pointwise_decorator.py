@@ -7,6 +7,8 @@ import triton.language as tl
 from torch.testing import assert_close
 
 import kernport
+from kernport.backends import caches
+from kernport.registry import known_ownerships
 from kernport.testing import observe
 
 pytestmark = pytest.mark.quick
@@ -89,6 +91,14 @@ def test_missing_reference_or_gradient_is_an_error_that_says_so(device):
         assert op(torch.ones(0, 3)).shape == (0, 3)
     with pytest.raises(kernport.KernportError, match="no gradient for rate"):
         kernport.pointwise(gradient=snake_gradient)(snake)(x, x).sum().backward()
+
+
+def test_op_has_one_kernel_whether_the_plugin_lists_its_own_before_or_after(device):
+    for forget_the_listing in list, caches.clear:
+        kernport.list_ops()
+        kernport.pointwise(snake)
+        forget_the_listing()
+        assert len(known_ownerships()["h100"].kernels(kernport.get_op("snake").name)) == 1
 
 
 def test_op_compiles_whole(device):
