@@ -115,7 +115,8 @@ def test_import_is_quick_and_listing_imports_no_triton(tmp_path):
     installed = shutil.copytree(Path(kernport.__file__).parent, tmp_path / "kernport")
     assert compileall.compile_dir(installed, quiet=1)
     seconds, *heavy = run_python(f"""
-        import sys, time, torch
+        import gc, sys, time, torch
+        gc.collect()  # torch's import leaves a full collection due, for whatever allocates next
         sys.path.insert(0, {str(tmp_path)!r})
         before, start = set(sys.modules), time.process_time()
         import kernport

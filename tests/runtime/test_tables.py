@@ -1,6 +1,7 @@
 """Reading tuning tables, and how their configs reach a call."""
 
 import codecs
+import gc
 import importlib
 import textwrap
 import time
@@ -241,6 +242,7 @@ WIDE_VALUE = f"s: &s {'x' * 1000}\nl: &l [{'*s,' * 1000}]\nm: &m [{'*l,' * 1000}
     ],
 )
 def test_runaway_table_is_refused_at_once(load, text, cause):
+    gc.collect()  # or earlier tests' garbage may be collected in the timed part
     start = time.process_time()
     with pytest.raises(TableError, match=cause):
         load(text)
