@@ -91,6 +91,14 @@ def test_rough_power_is_within_a_hundredth_of_a_half_types_ulp(dtype):
     assert ulp_errors(rounded, expected.double()).max() == 0
 
 
+@pytest.mark.parametrize("scale", [1e-42, 1e-30, 1, 1e30])
+def test_fmod_is_exact_where_a_whole_tile_has_small_quotients(scale):
+    y = (torch.rand(2**15) + 0.5) * scale
+    whole = torch.randint(-(10**6), 10**6, y.shape) >> torch.randint(20, y.shape)
+    for x in y * whole, y * (whole + torch.rand_like(y)), (y * whole).nextafter(0 * y):
+        assert torch.equal(evaluate("fmod", x, y).double(), x.double().fmod(y.double()))
+
+
 @pytest.mark.parametrize("scale", [1e-42, 1e-37, 1e-30, 1, 6e29, 1e31])
 @pytest.mark.parametrize("most", [2**22 - 8, 2**23])
 def test_fmod_is_exact_next_to_each_digits_ties_and_to_multiples(scale, most):

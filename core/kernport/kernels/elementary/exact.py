@@ -7,6 +7,7 @@ import triton.language as tl
 ROUNDER = tl.constexpr(12582912.0)
 # LLVM makes six instructions of two comparisons, with zero and with infinity.
 LARGEST = tl.constexpr(3.4028234663852886e38)
+TINY = tl.constexpr(1e-30)
 
 
 @triton.jit
@@ -23,6 +24,12 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 def high_half(x: tl.tensor) -> tl.tensor:
     """The leading 12 bits of `x`. The product of two such numbers is exact."""
     return from_bits(to_bits(x) & -4096)
+
+
+@triton.jit
+def normalized(x: tl.tensor) -> tl.tensor:
+    """Times 2^24 below `TINY`, so that a subnormal number has its leading bit."""
+    return tl.where(x < TINY, x * 2.0**24, x)
 
 
 @triton.jit

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import LARGEST, from_bits, negated_where, to_bits
+from kernport.kernels.elementary.exact import LARGEST, TINY, from_bits, negated_where, normalized, to_bits
 from kernport.kernels.elementary.exponentials import quick_inverse
 
 LN2 = tl.constexpr(0.6931471805599453)
-_TINY = tl.constexpr(1e-30)
 _HUGE = tl.constexpr(1e9)  # from here on, sqrt(x^2 + 1) and sqrt(x^2 - 1) are x
 
 
@@ -18,16 +17,11 @@ def _exponent_field(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normalized(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < _TINY, x * 2.0**24, x)
-
-
-@triton.jit
 def exponent_and_fraction(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """e and f with x = 2^e (1 + f) and 1 + f between sqrt(1/2) and sqrt(2), for a positive, finite x."""
-    normal = _normalized(x)
+    normal = normalized(x)
     field = _exponent_field(normal)
-    e = field.to(tl.float32) * 2.0**-23 + tl.where(x < _TINY, -24.0, 0.0)
+    e = field.to(tl.float32) * 2.0**-23 + tl.where(x < TINY, -24.0, 0.0)
     return e, from_bits(to_bits(normal) - field) - 1.0
 
 
@@ -64,14 +58,14 @@ def log10(x: tl.tensor) -> tl.tensor:
     """log10(2) is in two parts, so that a power of ten gives an integer."""
     e, f = exponent_and_fraction(x)
     result = e * 0.301025390625 + (e * 4.605038981195214e-06 + _log1p_near_zero(f) * 0.4342944819032518)
-    return _or_special(result, _normalized(x))
+    return _or_special(result, normalized(x))
 
 
 @triton.jit
 def rough_log2(x: tl.tensor) -> tl.tensor:
     """Of x >= 0, to a few ulp."""
     e, f = exponent_and_fraction(x)
-    return _or_special(e + _log1p_near_zero(f) * (1.0 / LN2), _normalized(x))
+    return _or_special(e + _log1p_near_zero(f) * (1.0 / LN2), normalized(x))
 
 
 @triton.jit

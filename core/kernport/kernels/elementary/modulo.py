@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import ROUNDER, anywhere, from_bits, high_half, signbit, to_bits
+from kernport.kernels.elementary.exact import (
+    ROUNDER,
+    anywhere,
+    from_bits,
+    high_half,
+    normalized,
+    signbit,
+    to_bits,
+)
 
 
 @triton.jit
@@ -29,7 +37,7 @@ def _divide_near(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _divide_far(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Each step divides by b 2^k, and takes at least 20 of the 277 bits off. A loop holds few registers."""
     a = tl.where((a < float("inf")) & (b > 0.0), a, float("nan"))
-    significand = to_bits(tl.where(b < 1e-30, b * 2.0**24, b)) & 0x7FFFFF
+    significand = to_bits(normalized(b)) & 0x7FFFFF
     for _ in range(14):  # Ascend's compiler refuses a `while` here
         if anywhere(a >= b):
             shift = tl.where(a < 1.0, 60 << 23, -60 << 23)  # away from both ends of the range
