@@ -44,6 +44,20 @@ def test_softcap_and_z_loss_have_the_documented_meaning(device, loss):
 
 
 @either
+@pytest.mark.parametrize("softcap", [1e-50, 1e-40, 1e39, math.inf, math.nan])
+def test_softcap_outside_float32_is_refused(device, loss, softcap):
+    with pytest.raises(ValueError, match="softcap must be"):
+        loss(*logits_and_target(device), softcap=softcap)
+
+
+@either
+@pytest.mark.parametrize(("softcap", "expected"), [(2.0**-126, math.log(2)), (3e38, math.log(1 + math.e**5))])
+def test_softcap_at_either_end_of_float32_flattens_or_keeps_the_logits(device, loss, softcap, expected):
+    logits, target = torch.tensor([[0.0, 5]], device=device), torch.tensor([0], device=device)
+    assert loss(logits, target, softcap=softcap).item() == pytest.approx(expected)
+
+
+@either
 @pytest.mark.parametrize("rows", [3, 520])
 def test_all_labels_ignored_give_a_nan_loss_and_a_zero_gradient(device, loss, rows):
     logits, target = logits_and_target(device, rows, 8)

@@ -50,8 +50,8 @@ def plain_cross_entropy(
     each counted row's squared logsumexp, reduced without the class weights. `dtype` is the loss's, whatever
     autocast says. With `overwrite_input`, the backward may write the gradient over the logits.
     """
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive or None, but got {softcap}")
+    if not is_valid_softcap(softcap):
+        raise ValueError(f"softcap must be positive or None, and a normal float32, but got {softcap}")
     if dtype is not None:
         check_result_dtype(dtype)
         input = input.to(torch.promote_types(input.dtype, dtype))
@@ -75,6 +75,11 @@ def plain_cross_entropy(
             squares = squares.sum() / (counted.sum() if reduction == "mean" else 1)
         loss = loss + z_loss * squares
     return loss.to(dtype) if dtype else loss
+
+
+def is_valid_softcap(softcap: float | None) -> bool:
+    """It and its reciprocal must be finite in float32, or the loss is NaN."""
+    return softcap is None or 2.0**-126 <= softcap <= torch.finfo(torch.float32).max
 
 
 def _softcap(logits: Tensor, softcap: float | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernport.dispatch.interception import wants_gradient
 from kernport.records import Options, TensorInfo, Tensors
 from kernport.specs.common import as_constant, is_floating
+from kernport.specs.cross_entropy.formulas import is_valid_softcap
 from kernport.specs.validity import VALID, is_invalid
 from kernport.symbolic.numbers import as_float
 
@@ -47,11 +48,7 @@ def settings_of(
         return "the target holds no class indices"
     if weight is not None and (not is_floating(weight) or wants_gradient(weight)):
         return "the class weights are no floating-point constants"
-    if (
-        reduction not in ("none", "mean", "sum")
-        or not 0 <= smoothing <= 1
-        or (softcap is not None and not softcap > 0)
-    ):
+    if reduction not in ("none", "mean", "sum") or not 0 <= smoothing <= 1 or not is_valid_softcap(softcap):
         return "reduction, label_smoothing or softcap is out of range"
     if not isinstance(ignore_index, int):
         return "ignore_index is no int"
