@@ -132,6 +132,40 @@ def test_exact_binary_op_gives_the_cpus_bits(device, name):
     assert_identical(getattr(ops, name)(x, x[:, None]).cpu(), getattr(torch, name)(SPECIAL, SPECIAL[:, None]))
 
 
+@pytest.mark.parametrize("beta", [0.0, 1e-40, 2.9e-39, -2.9e-39, 3e38])
+def test_softplus_takes_a_beta_whose_reciprocal_is_no_normal_number(device, beta):
+    expected = torch.nn.functional.softplus(SPECIAL, beta)
+    assert_close(ops.softplus(SPECIAL.to(device), beta).cpu(), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum", "fmax", "fmin"])
+def test_extremum_has_the_cpus_value_beside_nans_infinities_and_subnormals(device, name):
+    x, expected = SPECIAL.to(device), getattr(torch, name)(SPECIAL, SPECIAL[:, None])
+    assert_close(getattr(ops, name)(x, x[:, None]).cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("base", "exponent", "is_short"),
+    [
+        (torch.bfloat16, torch.bfloat16, True),
+        (torch.float16, torch.int32, True),
+        (torch.float16, torch.float32, False),
+    ],
+    ids=str,
+)
+def test_pow_takes_the_short_formula_only_for_a_half_precision_result(
+    plans, device, base, exponent, is_short
+):
+    x, y = (
+        torch.linspace(0.1, 9, 64, device=device).to(base),
+        torch.linspace(-3, 3, 64, device=device).to(exponent),
+    )
+    assert_close(ops.pow(x, y), x**y)
+    [plan] = plans
+    constants = [each.which for each in plan.launch.scalars["calls"][0].signature.operands]
+    assert (repr("half precision") in constants) == is_short
+
+
 def test_floor_division_and_remainder_are_pythons(device):
     pairs = list(itertools.product([1.0, -1.0, 7.5, -1e6, 0.3], [0.1, -0.1, 3.0, -7.5]))
     a, b = torch.tensor(pairs, device=device).t()

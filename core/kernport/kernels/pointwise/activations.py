@@ -98,9 +98,7 @@ def silu_backward(dy: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softplus(x: tl.tensor, beta: tl.tensor, limit: tl.tensor) -> tl.tensor:
     power = elementary.exp(x * beta)
-    return tl.where(
-        x * beta > limit, x, tl.where(power <= LARGEST, log1p_of_finite(power), power) * (1 / beta)
-    )
+    return tl.where(x * beta > limit, x, tl.where(power <= LARGEST, log1p_of_finite(power), power) / beta)
 
 
 @triton.jit
