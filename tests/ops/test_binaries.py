@@ -8,6 +8,9 @@ import torch
 
 import kernport
 from general_calls import GENERAL_OPS
+from kernport.backends.scope import current_scope
+from kernport.launch.binding import load_nothing
+from kernport.planning.selection import select
 from kernport.testing.calls import Call
 from kernport.testing.compilation import compile_builds, plan_builds, spec_calls
 from kernport.testing.dry_run import meta
@@ -99,6 +102,25 @@ def test_pointwise_op_compiles_for_each_kind_of_dtype_and_its_benchmark_stores_1
     assert [
         bool(re.search(WIDE_STORE, assembly(build))) for build in builds if build.calls[0].is_benchmark
     ] == [True]
+
+
+class NativeDropout(Call):
+    """The forward that also stores its mask, which only ATen's op asks for."""
+
+    def plans(self, target):
+        spec, tensors = kernport.get_op(self.op).spec, (*self.args, meta([2], torch.int64))
+        with target.scope():
+            return [
+                select(spec, spec.forward, current_scope(), target.device, tensors, (0.1, True), load_nothing)
+            ]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_dropout_stores_its_mask_with_no_pass_through_shared_memory(dtype):
+    call = NativeDropout(name="a call", op="dropout", args=(meta((8192, 8192), dtype),), is_benchmark=True)
+    [build] = built(Target(backend="cuda", simulated="h100"), [call])
+    assert (build.problems, build.resources["shared_bytes"]) == ([], 0)
+    assert re.search(WIDE_STORE, assembly(build))
 
 
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "mi250x", "rx7900xtx"])
