@@ -77,6 +77,12 @@ def bare(request):
 
 
 @pytest.fixture
+def served(bare):
+    with kernport.enable():
+        yield bare
+
+
+@pytest.fixture
 def _gigabytes():
     """Gives the memory back afterwards. Mark such tests `xdist_group("huge")`, so that they take turns."""
     yield

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import kernport
 from kernport.testing import observe
 
 aten = torch.ops.aten
@@ -25,12 +24,6 @@ CALLS = {
     "avg_pool3d with a divisor": (VOLUMES[1:], lambda x: F.avg_pool3d(x, 2, divisor_override=3)),
     "adaptive_avg_pool3d": (VOLUMES, lambda x: F.adaptive_avg_pool3d(x, (2, 3, 4))),
 }
-
-
-@pytest.fixture
-def served(bare):
-    with kernport.enable():
-        yield bare
 
 
 def results(function, x):
