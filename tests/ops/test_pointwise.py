@@ -132,6 +132,13 @@ def test_exact_binary_op_gives_the_cpus_bits(device, name):
     assert_identical(getattr(ops, name)(x, x[:, None]).cpu(), getattr(torch, name)(SPECIAL, SPECIAL[:, None]))
 
 
+@pytest.mark.parametrize(("name", "bounds"), [("hardswish_backward", ()), ("hardtanh_backward", (-1, 1))])
+def test_gradient_passes_through_a_nan_in_the_cpus_vectors_and_in_their_tail(device, name, bounds):
+    dy, x = torch.arange(67.0), torch.full([67], math.nan)
+    assert_identical(getattr(ops, name)(dy.to(device), x.to(device), *bounds).cpu(), dy)
+    assert_identical(kernport.get_op(name).spec.reference(dy, x, *bounds), dy)
+
+
 @pytest.mark.parametrize("beta", [0.0, 1e-40, 2.9e-39, -2.9e-39, 3e38])
 def test_softplus_takes_a_beta_whose_reciprocal_is_no_normal_number(device, beta):
     expected = torch.nn.functional.softplus(SPECIAL, beta)

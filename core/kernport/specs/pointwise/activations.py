@@ -81,7 +81,10 @@ def leaky_relu_backward(grad_output: Tensor, input: Tensor, negative_slope: Oper
 @_backward(parameters=["min_val", "max_val"], variants=[{"min_val": -1, "max_val": 3}])
 def hardtanh_backward(grad_output: Tensor, input: Tensor, min_val: Operand, max_val: Operand) -> Any:
     """The gradient of `hardtanh`."""
-    return aten.hardtanh_backward(grad_output, input, min_val, max_val)
+    # ATen's result at NaN depends on the CPU's vector width.
+    return torch.where(
+        input.isnan(), grad_output, aten.hardtanh_backward(grad_output, input, min_val, max_val)
+    )
 
 
 @_backward(
@@ -139,6 +142,6 @@ def hardsigmoid_backward(grad_output: Tensor, input: Tensor) -> Any:
 @_backward()
 def hardswish_backward(grad_output: Tensor, input: Tensor) -> Any:
     """The gradient of `hardswish`."""
-    # At the two kinks, torch 2.7 takes the slope of the other side than later releases.
-    gradient = torch.where(input == 3, grad_output, aten.hardswish_backward(grad_output, input))
+    # ATen's result at the two kinks depends on the release, and at NaN on the CPU's vector width.
+    gradient = torch.where(input < 3, aten.hardswish_backward(grad_output, input), grad_output)
     return gradient.masked_fill(input == -3, 0)
