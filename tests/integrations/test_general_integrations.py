@@ -7,15 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import kernport
+from bare_calls import ran
 from fakes import run_python
 from general_calls import CALLS, SIZED_BY_VALUES, TORCH, TRACEABLE, arguments, with_gradient
 from kernport.backends.scope import current_token
 from kernport.testing import observe
-
-
-def ran(plans):
-    return {plan.op for plan in plans if plan.kernel}
-
 
 NOT_INTERCEPTED = {
     *("adaptive_avg_pool2d", "add", "avg_pool2d", "cat", "cumprod", "cumsum", "embedding", "flip"),
