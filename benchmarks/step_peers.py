@@ -56,7 +56,13 @@ def _flag_gems(workload: Workload, device: str) -> Prepared:
 
 @cache
 def _enable_flag_gems() -> None:
-    fixed_flag_gems().enable()
+    """Its matmul searches some 200 configs a layout. A step's are all large, so it skips small tiles."""
+    flag_gems = fixed_flag_gems()
+    if kernel := flag_gems.mm.__globals__.get("mm_kernel_general_host_tma"):
+        kernel.fn.configs = [
+            each for each in kernel.fn.configs if min(each.kwargs["BLOCK_M"], each.kwargs["BLOCK_N"]) >= 128
+        ]
+    flag_gems.enable()
 
 
 @cache

@@ -181,6 +181,8 @@ def test_wide_windows_at_every_pixel_share_their_loads(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("_gigabytes")
 @pytest.mark.parametrize("memory_format", FORMATS)
 @pytest.mark.parametrize(("op", "size"), [("max_pool2d", 2), ("avg_pool2d", 2), ("adaptive_avg_pool2d", 4)])
 def test_last_image_is_right_past_two_to_the_31(device, op, size, memory_format):

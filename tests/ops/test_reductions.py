@@ -273,7 +273,7 @@ def test_histogram_of_a_huge_constant_has_it_in_the_middle(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bins", [4, 4096])
+@pytest.mark.parametrize("bins", [4, 4096, 16384])
 def test_histogram_counts_exactly_past_the_integers_of_float32(device, bins):
     counts = ops.histc(torch.zeros(2**25 + 4, device=device), bins, 0, 1)
     assert counts[0].item() == counts.sum().item() == 2**25 + 4

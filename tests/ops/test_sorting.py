@@ -61,10 +61,19 @@ def test_radix_sort_of_four_bytes(device, dtype, descending):
         assert check(any_bits(dtype, 16_400), device, descending) == "sort_radix"
 
 
-@pytest.mark.parametrize(("k", "kernel"), [(None, "sort_radix"), (5, "topk_filtered"), (900, "topk_merged")])
+def test_radix_sort_without_atomics():
+    with kernport.simulate("mi300x", cores=1), kernport.strict():
+        assert check(any_bits(torch.bfloat16, 2, 4200), "cpu", False) == "sort_radix"
+
+
+@pytest.mark.parametrize(("k", "kernel"), [(None, "sort_radix"), (5, "topk_filtered"), (900, "topk_radix")])
 def test_long_rows_along_a_middle_dim(device, k, kernel):
     with scoped(limits={"cores": 1}):
         assert check(any_bits(torch.bfloat16, 2, 1100, 2), device, True, k, dim=1) == kernel
+
+
+def test_many_of_many_along_a_middle_dim_are_merged(device):
+    assert check(any_bits(torch.bfloat16, 2, 1100, 2), device, True, 900, dim=1) == "topk_merged"
 
 
 @pytest.mark.parametrize("k", [1, 16, 17, 33, 150])

@@ -8,6 +8,7 @@ import triton.language as tl
 import kernport
 from fakes import KNOWS_A_CHIP, run_python
 from kernport import Config, TensorInfo
+from kernport.kernels.assembly import assembly
 from kernport.launch.binding import Binder
 from kernport.ops import softmax
 from kernport.simulator.interpreter import load_in_interpreter
@@ -152,3 +153,20 @@ def test_triton_that_lacks_a_call_fails_only_the_kernel_that_uses_it(monkeypatch
         with pytest.raises(kernport.KernelError, match=r"softmax_split .*debug_barrier"):
             softmax(torch.zeros(36864), 0)
         assert softmax(torch.zeros(4), 0).tolist() == [0.25] * 4
+
+
+_TWICE = assembly("shl.b32 $0, $1, 1;", lambda x: 2 * x)
+
+
+@triton.jit
+def _run_assembly(x_ptr, TEXT: tl.constexpr):
+    pointers = x_ptr + tl.arange(0, 4)
+    tl.store(pointers, tl.inline_asm_elementwise(TEXT, "=r,r", [tl.load(pointers)], tl.int32, True, 1))
+
+
+def test_inline_assembly_runs_its_model_and_needs_one():
+    x = torch.arange(4, dtype=torch.int32)
+    interpret(_run_assembly, x, TEXT=_TWICE)
+    assert x.tolist() == [0, 2, 4, 6]
+    with pytest.raises(kernport.KernelError, match="needs a model of 'brev"):
+        interpret(_run_assembly, x, TEXT="brev.b32 $0, $1;")

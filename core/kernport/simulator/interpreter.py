@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from kernport.backends import caches
 from kernport.errors import KernelError
 from kernport.launch.binding import Binding, is_constexpr, parameters_of
 from kernport.records import Runner, TensorInfo
+from kernport.simulator.assembly import MODELS
 from kernport.simulator.patches import restored
 from kernport.simulator.plain_operators import use_plain_operators
 from kernport.simulator.replay import replayable
@@ -107,6 +109,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             _route_helper_calls()
             _fix_arithmetic(builder)
             _fix_reductions()
+            builder.create_inline_asm = _run_assembly
             _guard_memory(builder, tensors)
             yield
 
@@ -216,6 +219,15 @@ def _fix_reductions() -> None:
     interpreter.ScanOps.cumsum = cumsum
     interpreter.ReduceOps.generic_reduce = reduce
     interpreter.ReduceOps.to_tensor = interpreter.ScanOps.to_tensor = as_declared
+
+
+def _run_assembly(text: str, _: str, operands: Sequence[Any], types: Sequence[Any], *__: Any) -> Any:
+    if text not in MODELS:
+        raise KernelError(f"the simulator needs a model of {text!r}: see kernport.kernels.assembly")
+    (declared,), result = types, MODELS[text](*(operand.data for operand in operands))
+    shape = declared.shape if declared.is_block() else [1]
+    values = np.full(shape, 0 if result is None else result, interpreter._get_np_dtype(declared.scalar))
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(values, declared.scalar))
 
 
 def _writable(value: Any) -> Any:

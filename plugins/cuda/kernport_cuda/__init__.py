@@ -1,6 +1,7 @@
 """Kernport's backend for NVIDIA GPUs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,17 @@ _OWN_KERNELS += kernport.kernel_family(
     dtypes=(torch.float32, torch.float16, torch.bfloat16, *_INTEGERS),
     look_back="kernport_cuda.scans:LookBack",
 )
+_OWN_KERNELS += kernport.kernel_family(
+    "histc",
+    stages="forward",
+    dtypes=(torch.float32, torch.float16, torch.bfloat16, *_INTEGERS[:-1]),
+    shared="kernport_cuda.histogram:Shared",
+)
+_OWN_KERNELS += kernport.kernel_family(
+    ("scatter", "scatter_add"), stages="forward", resident="kernport_cuda.scatter:Resident"
+)
+_OWN_CODE = dict.fromkeys(("sort_radix", "topk_radix"), "kernport_cuda.radix:CountedInShared")
+"""For portable kernels, which keep their names and their places in the order."""
 
 
 @kernport.hookimpl
@@ -51,7 +63,9 @@ def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
     if not profile.dtypes:  # older than Ampere. No profile lists the integers, so their kernels would run
         return []
     for_arch = hopper.KERNELS if profile.arch == "sm_90" else []
-    kernels = [*_OWN_KERNELS, *for_arch, *kernport.portable_kernels()]
+    portable = kernport.portable_kernels()
+    portable = [replace(kernel, code=_OWN_CODE.get(kernel.name, kernel.code)) for kernel in portable]
+    kernels = [*_OWN_KERNELS, *for_arch, *portable]
     return [library.with_verdict(kernel, profile.arch) for kernel in kernels]
 
 

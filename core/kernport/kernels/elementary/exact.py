@@ -33,10 +33,15 @@ def normalized(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def at_most(x: tl.tensor, high: tl.constexpr) -> tl.tensor:
+    """Keeps NaN."""
+    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
     """Keeps NaN."""
-    x = tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL)
-    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
+    return at_most(tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL), high)
 
 
 @triton.jit

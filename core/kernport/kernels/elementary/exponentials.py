@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import ROUNDER, clamp, copysign, from_bits, to_bits
+from kernport.kernels.elementary.exact import ROUNDER, at_most, clamp, copysign, from_bits, to_bits
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # ln 2 in two parts (Cody and Waite). The first has 15 bits, so its multiples are exact.
@@ -16,8 +16,8 @@ def split_exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`rest`, within ln 2 of zero, and a power of two, `scale`, with exp(x) = exp(rest) * scale * scale.
 
     Unlike its square, `scale` is always a normal number. So only the last product overflows or underflows.
+    It takes |x| <= 110.
     """
-    x = clamp(x, -110.0, 110.0)
     biased = x * (0.5 * _LOG2_E) + (ROUNDER + 127.0)
     k = biased - (ROUNDER + 127.0)
     return (x - k * (2.0 * _LN2_HIGH)) - k * (2.0 * _LN2_LOW), from_bits(to_bits(biased) << 23)
@@ -43,7 +43,7 @@ def expm1_near_zero(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    rest, scale = split_exponent(x)
+    rest, scale = split_exponent(clamp(x, -110.0, 110.0))
     return exp_near_zero(rest) * scale * scale
 
 
@@ -66,8 +66,8 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _half_exp(x: tl.tensor) -> tl.tensor:
-    rest, scale = split_exponent(x)
+def _half_exp(size: tl.tensor) -> tl.tensor:
+    rest, scale = split_exponent(at_most(size, 110.0))
     return exp_near_zero(rest) * (0.5 * scale) * scale
 
 

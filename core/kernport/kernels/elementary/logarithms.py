@@ -34,6 +34,12 @@ def _log1p_near_zero(f: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log_of_normal(x: tl.tensor) -> tl.tensor:
+    field = _exponent_field(x)
+    return field.to(tl.float32) * (LN2 / 8388608.0) + _log1p_near_zero(from_bits(to_bits(x) - field) - 1.0)
+
+
+@triton.jit
 def log1p_of_finite(x: tl.tensor) -> tl.tensor:
     """e ln 2 + log1p(f), with f = x / 2^e + (1 / 2^e - 1), which avoids the rounding of 1 + x > 0."""
     field = _exponent_field(1.0 + x)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernport.kernels.elementary.exact import copysign, signbit
+from kernport.kernels.elementary.exact import TINY, copysign, negated_where, signbit, to_bits
 
 _PI = tl.constexpr(3.141592653589793)
 
@@ -12,7 +12,9 @@ _PI = tl.constexpr(3.141592653589793)
 def _folded_asin(size: tl.tensor) -> tl.tensor:
     """asin(size) up to 1/2. Beyond that it is half of acos(size), which is asin(sqrt((1 - size) / 2))."""
     z = tl.where(size > 0.5, 0.5 - 0.5 * size, size * size)
-    sine = tl.where(size > 0.5, tl.sqrt_rn(z), size)
+    inverse = tl.rsqrt(z + TINY)  # with a step of Newton's method, it costs half of `tl.sqrt_rn`
+    root = z * inverse
+    sine = tl.where(size > 0.5, root + (z - root * root) * (0.5 * inverse), size)
     # sine <= 0.5, 4.9e-9
     series = 0.16666752 + z * (0.074953094 + z * (0.04546915 + z * (0.024184778 + z * 0.042158306)))
     return sine + sine * (z * series)
@@ -21,15 +23,13 @@ def _folded_asin(size: tl.tensor) -> tl.tensor:
 @triton.jit
 def asin(x: tl.tensor) -> tl.tensor:
     angle = _folded_asin(tl.abs(x))
-    return copysign(tl.where(tl.abs(x) > 0.5, 0.5 * _PI - 2.0 * angle, angle), x)
+    return negated_where(tl.where(tl.abs(x) > 0.5, 0.5 * _PI - 2.0 * angle, angle), to_bits(x))
 
 
 @triton.jit
 def acos(x: tl.tensor) -> tl.tensor:
-    angle = _folded_asin(tl.abs(x))
-    return tl.where(
-        x > 0.5, 2.0 * angle, tl.where(x < -0.5, _PI - 2.0 * angle, 0.5 * _PI - copysign(angle, x))
-    )
+    angle = negated_where(_folded_asin(tl.abs(x)), to_bits(x))
+    return tl.where(tl.abs(x) > 0.5, 2.0 * angle + tl.where(x < 0.0, _PI, 0.0), 0.5 * _PI - angle)
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def _first_quadrant(ratio: tl.tensor, steep: tl.tensor) -> tl.tensor:
 @triton.jit
 def atan(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
-    return copysign(_first_quadrant(tl.where(size > 1.0, 1.0 / size, size), size > 1.0), x)
+    return negated_where(_first_quadrant(tl.where(size > 1.0, 1.0 / size, size), size > 1.0), to_bits(x))
 
 
 @triton.jit

@@ -61,6 +61,30 @@ def _find_bins(
     return tl.where(is_inside, bins, 0), is_inside
 
 
+@triton.jit
+def load_range(
+    range_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The data's range if it was found, else the given one. An empty range is widened by 1."""
+    if range_ptr is not None:
+        least, most = tl.load(range_ptr), tl.load(range_ptr + 1)
+    else:
+        least, most = tl.cast(low, DTYPE), tl.cast(high, DTYPE)
+    margin = (least == most).to(DTYPE)
+    return least - margin, most + margin
+
+
+@triton.jit
+def load_bins(
+    x_ptr: tl.tensor, block: tl.tensor, width: tl.tensor, low: tl.tensor, high: tl.tensor, n_bins: tl.tensor,
+    BLOCK: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    offsets = tl.cast(block, INDEX) * BLOCK + tl.arange(0, BLOCK)
+    x = widen(tl.load(x_ptr + offsets, offsets < width, 0)).to(low.dtype)
+    bins, is_inside = _find_bins(x, low, high, tl.cast(n_bins, INDEX))
+    return bins, is_inside & (offsets < width)
+
+
 @triton.jit(do_not_specialize=["n_tiles", "n_copies", "n_bins", "low", "high"])
 def count_bins(
     x_ptr: tl.tensor, range_ptr: tl.tensor, counts_ptr: tl.tensor,
@@ -69,21 +93,14 @@ def count_bins(
     BLOCK: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `LOCAL_BINS`, a tile counts on chip and stores its own copy. Otherwise it adds to a shared one."""
-    if range_ptr is not None:
-        least, most = tl.load(range_ptr), tl.load(range_ptr + 1)
-    else:
-        least, most = tl.cast(low, DTYPE), tl.cast(high, DTYPE)
-    margin = (least == most).to(DTYPE)
+    least, most = load_range(range_ptr, low, high, DTYPE)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         copy_ptr = counts_ptr + tile % n_copies * n_bins
         if LOCAL_BINS:
             counts, ignored = tl.zeros([LOCAL_BINS], tl.int32), tl.zeros([BLOCK], tl.int32)
         for block in range(tile, tl.cdiv(tl.cast(width, INDEX), BLOCK), n_tiles):
-            offsets = tl.cast(block, INDEX) * BLOCK + tl.arange(0, BLOCK)
-            x = widen(tl.load(x_ptr + offsets, offsets < width, 0)).to(DTYPE)
-            bins, is_counted = _find_bins(x, least - margin, most + margin, tl.cast(n_bins, INDEX))
-            is_counted &= offsets < width
+            bins, is_counted = load_bins(x_ptr, block, width, least, most, n_bins, BLOCK, INDEX)
             if LOCAL_BINS:  # Triton 3.2's histogram takes no mask
                 counts += tl.histogram(tl.where(is_counted, bins, 0).to(tl.int32), LOCAL_BINS)
                 ignored += 1 - is_counted.to(tl.int32)
@@ -125,10 +142,10 @@ def _range_arguments(launch: Launch) -> dict[str, Any]:
     return {"low": low, "high": high, "DTYPE": tl.int32 if is_narrow else tl.int64}
 
 
-def _count_tiles(launch: Launch, config: Config) -> int:
+def _count_tiles(launch: Launch, config: Config, per_core: int = 8) -> int:
     """Enough to fill the cores, and for a tile's counts to fit an int32."""
     width, profile = launch.sizes["width"], launch.profile
-    wanted = max(profile.memory_model.programs(profile.cores, 8), ceil_div(width, 2**30))
+    wanted = max(profile.memory_model.programs(profile.cores, per_core), ceil_div(width, 2**30))
     return min(wanted, ceil_div(width, config.meta["BLOCK"]))
 
 
@@ -151,13 +168,6 @@ def _bind_range(launch: Launch, config: Config, bind: Bind) -> Runner:
     return run
 
 
-def _local_bins(launch: Launch) -> int:
-    """`LOCAL_BINS`. Counting on chip uses warp votes, which take as long whatever the contention."""
-    if not has_vector_loads(launch) or launch.sizes["bins"] > _MAX_LOCAL_BINS:
-        return 0
-    return max(next_power_of_two(launch.sizes["bins"]), launch.profile.warp_size)
-
-
 def _shared_copies(launch: Launch, n_tiles: int) -> TensorInfo:
     """Tiles take turns at the copies, so that a frequent bin is no hot spot for the atomics."""
     width, n_bins = launch.sizes["width"], launch.sizes["bins"]
@@ -168,16 +178,25 @@ def _shared_copies(launch: Launch, n_tiles: int) -> TensorInfo:
 
 
 class Privatized(WalkSchedule):
+    count_bins = count_bins
+    copies_per_core = 8
+
+    def local_bins(self, launch: Launch) -> int:
+        """`LOCAL_BINS`. Counting on chip uses warp votes, which take as long whatever the contention."""
+        if not has_vector_loads(launch) or launch.sizes["bins"] > _MAX_LOCAL_BINS:
+            return 0
+        return max(next_power_of_two(launch.sizes["bins"]), launch.profile.warp_size)
+
     def default_block(self, launch: Launch) -> int:
-        if not _local_bins(launch):
+        if not self.local_bins(launch):
             return 1024
         if launch.sizes["width"] < 4 * 4096 * launch.cores:
             return 512
-        return 4096 if _local_bins(launch) <= 128 else 2048  # more bins leave fewer registers
+        return 4096 if self.local_bins(launch) <= 128 else 2048  # more bins leave fewer registers
 
     def configs(self, launch: Launch) -> list[Config]:
         # The warps merge their counts after each block, so a larger block gets no more of them.
-        warps = min(4, launch.profile.max_warps) if _local_bins(launch) else None
+        warps = min(4, launch.profile.max_warps) if self.local_bins(launch) else None
         return [replace(config, num_warps=warps) for config in super().configs(launch)]
 
     def intermediate_bytes(self, launch: Launch) -> int:
@@ -188,8 +207,8 @@ class Privatized(WalkSchedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         width, n_bins, block = launch.sizes["width"], launch.sizes["bins"], config.meta["BLOCK"]
-        local_bins = _local_bins(launch)
-        n_tiles = _count_tiles(launch, config) if local_bins else ceil_div(width, block)
+        local_bins = self.local_bins(launch)
+        n_tiles = _count_tiles(launch, config, self.copies_per_core) if local_bins else ceil_div(width, block)
         counts = (
             TensorInfo.dense([n_tiles, n_bins], torch.int32)
             if local_bins
@@ -199,9 +218,9 @@ class Privatized(WalkSchedule):
         shared = {"n_copies": counts.shape[0], "n_bins": n_bins, "INDEX": index}
         grid, loop_args = limited_grid(launch, config, n_tiles)
         count = bind(
-            count_bins, grid, [launch.tensor("x"), launch.tensors["range"], counts],
+            self.count_bins, grid, [launch.tensor("x"), launch.tensors["range"], counts],
             **shared, **loop_args, **_range_arguments(launch), width=width, LOCAL_BINS=local_bins,
-            ANY_MASKS=launch.profile.any_masks,
+            BLOCK=block, ANY_MASKS=launch.profile.any_masks,
         )  # fmt: skip
         block_n = clamp_to_power_of_two(n_bins // launch.profile.cores, min(8, block), block)
         grid, loop_args = limited_grid(launch, config, ceil_div(n_bins, block_n))

@@ -14,7 +14,7 @@ from kernport.kernels.sorting.passes import UNSPECIALIZED, store_results
 from kernport.kernels.tiles import count_turns, pick_tile
 
 BINS = tl.constexpr(256)
-_UNSPECIALIZED = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "padded_width", "shift"]
+UNSPECIALIZED_IN_PASS = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "padded_width", "shift"]
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _load_keys(
 
 
 @triton.jit
-def _load_digits(
+def load_digits(
     x_row: tl.tensor, runs_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, width: tl.tensor,
     x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
@@ -38,7 +38,21 @@ def _load_digits(
     return (keys >> shift) & (BINS - 1)
 
 
-@triton.jit(do_not_specialize=_UNSPECIALIZED)
+@triton.jit
+def store_offsets(offsets_ptr: tl.tensor, tile: tl.tensor, seen: tl.tensor, counts: tl.tensor) -> None:
+    """For each digit, the count in the span's earlier tiles, less its start in this one. `seen` has both."""
+    tl.store(offsets_ptr + tile * BINS + tl.arange(0, BINS), seen - tl.cumsum(counts, 0))
+
+
+@triton.jit
+def store_totals(totals_ptr: tl.tensor, span: tl.tensor, seen: tl.tensor) -> None:
+    """For each digit, how many in the span are equal, and how many less."""
+    totals = totals_ptr + 2 * span * BINS + tl.arange(0, BINS)
+    tl.store(totals, seen)
+    tl.store(totals + BINS, tl.cumsum(seen, 0) - seen)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED_IN_PASS)
 def count_digits(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
@@ -46,12 +60,8 @@ def count_digits(
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     LEVELS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program counts a span of tiles. Its totals are, for each digit, how many are equal and how many less.
-
-    A tile's offset for a digit is the count in the span's earlier tiles, less the digit's start in this one.
-    """
+    """A program counts a span of tiles."""
     BLOCK_N: tl.constexpr = 1 << LEVELS
-    bins = tl.arange(0, BINS)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         span = pick_tile(trip, n_tiles, False, INDEX)
         row, first = span // n_spans, span % n_spans * blocks_per_span
@@ -59,14 +69,13 @@ def count_digits(
         seen = tl.zeros([BINS], tl.int32)
         for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
             places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
-            digits = _load_digits(
+            digits = load_digits(
                 x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift
             )
             counts = tl.histogram(tl.reshape(digits, [BLOCK_N]), BINS)
             seen += counts
-            tl.store(offsets_ptr + (row * n_blocks + block) * BINS + bins, seen - tl.cumsum(counts, 0))
-        tl.store(totals_ptr + 2 * span * BINS + bins, seen)
-        tl.store(totals_ptr + (2 * span + 1) * BINS + bins, tl.cumsum(seen, 0) - seen)
+            store_offsets(offsets_ptr, row * n_blocks + block, seen, counts)
+        store_totals(totals_ptr, span, seen)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "n_spans"])
@@ -84,10 +93,10 @@ def scan_spans(
         tl.store(totals, tl.sum(less, 0, keep_dims=True) + tl.cumsum(equal, 0) - equal, spans < n_spans)
 
 
-@triton.jit(do_not_specialize=_UNSPECIALIZED)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED_IN_PASS, "k"])
 def scatter_digits(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
-    words_ptr: tl.tensor, values_ptr: tl.tensor, indices_ptr: tl.tensor,
+    words_ptr: tl.tensor, values_ptr: tl.tensor, indices_ptr: tl.tensor, k: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
     blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
     x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
@@ -101,7 +110,7 @@ def scatter_digits(
         row, block = tile // n_blocks, tile % n_blocks
         x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
         row_start, first = row * padded_width, block * BLOCK_N
-        digits = _load_digits(x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift)
+        digits = load_digits(x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift)
         tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, x_ptr, LEVELS, LOCAL, False)
         digits, cols = tags >> LEVELS, first + (tags & (BLOCK_N - 1))
         span = row * n_spans + block // blocks_per_span
@@ -116,6 +125,6 @@ def scatter_digits(
         else:
             offsets = row // n_rows * y_group_stride + row % n_rows * y_row_stride + places * y_col_stride
             store_results(
-                words, cols, x_row, values_ptr, indices_ptr, offsets, places < width, x_col_stride, flip,
+                words, cols, x_row, values_ptr, indices_ptr, offsets, places < k, x_col_stride, flip,
                 False, True, INDEX,
             )  # fmt: skip

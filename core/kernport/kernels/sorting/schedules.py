@@ -121,6 +121,8 @@ class Radix(Merged):
     The writes are short runs, so a byte costs about as much as three merge passes, but whatever the width.
     """
 
+    count_digits = count_digits
+
     def per_thread(self, launch: Launch) -> int:
         return 32
 
@@ -145,6 +147,7 @@ class Radix(Merged):
         totals = TensorInfo.dense([n_rows, n_spans, 2, BINS.value], torch.int32)
         arguments = _arguments(launch, config, block, launch.needs_int64 or words.needs_int64) | {
             "flip": _flip(launch) ^ (-(1 << (8 * x.dtype.itemsize - 1)) if x.dtype.is_signed else 0),
+            "k": indices.shape[2],
             "padded_width": n_blocks * block,
             "n_blocks": n_blocks,
             "n_spans": n_spans,
@@ -162,7 +165,7 @@ class Radix(Merged):
         for byte in range(x.dtype.itemsize):
             sources = [x, words if byte else None, offsets, totals]
             targets = [None, values, indices] if byte == x.dtype.itemsize - 1 else [words, None, None]
-            count = bound(count_digits, n_spans, sources, shift=8 * byte)
+            count = bound(self.count_digits, n_spans, sources, shift=8 * byte)
             passes.append((count, bound(scatter_digits, n_blocks, sources + targets, shift=8 * byte)))
         new_words, new_offsets, new_totals = map(bind.allocator, (words, offsets, totals))
 

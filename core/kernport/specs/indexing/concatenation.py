@@ -11,6 +11,7 @@ from kernport.records import (
     AtenOp,
     Benchmark,
     Formula,
+    Kernel,
     Lowering,
     OpSpec,
     Problem,
@@ -36,6 +37,7 @@ from kernport.specs.walks import (
 )
 
 _SCHEDULE = "kernport.kernels.indexing.concatenation:Concatenation"
+_INTERLEAVED = "kernport.kernels.indexing.interleaving:Interleaved"
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -147,7 +149,12 @@ cat = define(
             describe=_describe_cat,
         ),
         formula=Formula(save=_save_shapes, gradients=_cat_gradients),
-        kernels=kernel_family("cat", stages="forward", dtypes=REAL_DTYPES, pieces=_SCHEDULE),
+        kernels=[
+            Kernel(
+                name="cat_interleaved", op="cat", code=_INTERLEAVED, dtypes=REAL_DTYPES, needs_threads=True
+            ),
+            Kernel(name="cat_pieces", op="cat", code=_SCHEDULE, dtypes=REAL_DTYPES),
+        ],
         lowerings=[
             Lowering(name="cat", call=_lower_cat),
             Lowering(name="roll", call=_lower_roll),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernport.records import MakeTensor
-from kernport.specs.sampling import error, integers, sample, with_values
+from kernport.specs.sampling import error, integers, sample, shifted, with_values
 
 
 def _index(make: MakeTensor, bound: int, *shape: int, step: int = 7, least: int = 0) -> Tensor:
@@ -44,6 +44,10 @@ SCATTER = [
     sample("a number, transposed", lambda make: (make(6, 11).t(), 0, _index(make, 11, 1, 4), nan)),
     sample("added", lambda make: (make(3, 6), 1, _index(make, 6, 3, 10), make(3, 10), {"reduce": "add"})),
     sample(
+        "added in many rows",
+        lambda make: (make(70, 33), 1, _index(make, 33, 70, 40).int(), make(40, 70).t(), {"reduce": "add"}),
+    ),
+    sample(
         "integers added",
         lambda make: (
             integers(make, torch.int64, 3, 6), 1, _index(make, 6, 2, 10), integers(make, torch.int64, 3, 12),
@@ -67,6 +71,9 @@ SCATTER_ADD = [
     sample(
         "whole rows",
         lambda make: (make(5, 48), 0, _index(make, 5, 12, 1).expand(12, 48), make(12, 48)),
+    ),
+    sample(
+        "within rows", lambda make: (make(3, 3, 70), 2, _index(make, 70, 3, 3, 90), shifted(make, 3, 3, 90))
     ),
     sample("all to one place", lambda make: (make(5), 0, _index(make, 5, 1).expand(70), make(70))),
     sample(

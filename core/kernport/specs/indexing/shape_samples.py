@@ -52,6 +52,9 @@ CAT = [
     sample("channels last", lambda make: ([make(2, 3, 4, c).movedim(-1, 1) for c in (8, 2, 6)], 1)),
     sample("promoted", lambda make: ([integers(make, torch.int8, 3, 2), make(3, 8), make(3, 1) > 0], 1)),
     sample("empty pieces", lambda make: ([make(0), make(3, 2), make(3, 0)], -1)),
+    sample("pairs", lambda make: ([make(3, 5, 16, 1), make(5, 3, 16, 2).transpose(0, 1)[..., 1:]], -1)),
+    sample("triples", lambda make: ([make(1100, 1), shifted(make, 1100, 1), make().expand(1100, 1)], 1)),
+    sample("quadruples", lambda make: ([make(3, 7, 1), *make(3, 7, 3).split(1, 2)], 2)),
 ]
 CAT_ERRORS = [
     error("another height", lambda make: ([make(2, 8), make(3, 8)], 1)),

@@ -117,6 +117,7 @@ HISTC = [
     ),
     sample("several tiles, transposed", lambda make: (make(70, 61).t(), 128, -3, 2.5)),
     sample("many bins", lambda make: (make(3, 700), 600, -4, 4)),
+    sample("more bins than fit on chip", lambda make: (make(700), 8200, -4, 4)),
     sample("a constant", lambda make: (make(1).expand(9), 5)),
     sample("expert ids", lambda make: (integers(make, torch.int32, 300), 8, 0, 7)),
     sample("the range of integers", lambda make: (integers(make, torch.int64, 90) * 2**33, 7)),

@@ -51,6 +51,7 @@ TOPK = [
     sample("many of many", lambda make: (make(1100), 600)),
     sample("int64", lambda make: (_extremes(make, torch.int64, 600), 4, 0, False)),
     sample("int8", lambda make: (_extremes(make, torch.int8, 600), 3)),
+    sample("most of the bytes", lambda make: (_extremes(make, torch.uint8, 1100), 700)),
 ]
 TOPK_ERRORS = [
     error("k above the width", lambda make: (make(2, 3), 4)),

@@ -18,7 +18,6 @@ from kernport.records import (
     Stage,
     TensorInfo,
     Tensors,
-    kernel_family,
 )
 from kernport.specs.catalog import define
 from kernport.specs.indexing.along_dim import scatter
@@ -184,9 +183,11 @@ topk = define(
         ),
         formula=_SCATTERED,
         present=lambda outputs, _: torch.return_types.topk(outputs),
-        kernels=kernel_family(
-            "topk", stages="forward", dtypes=REAL_DTYPES, filtered=_FILTERED, merged=_MERGED
-        ),
+        kernels=[
+            Kernel(name="topk_filtered", op="topk", code=_FILTERED, dtypes=REAL_DTYPES),
+            Kernel(name="topk_radix", op="topk", code=_RADIX, dtypes=REAL_DTYPES, needs_threads=True),
+            Kernel(name="topk_merged", op="topk", code=_MERGED, dtypes=REAL_DTYPES),
+        ],
         lowerings=[Lowering(name="topk", call=_lowered_topk)],
         samples=samples.TOPK,
         error_samples=samples.TOPK_ERRORS,
