@@ -21,6 +21,7 @@ class Case(NamedTuple):
     """Whether its time is that of reading its arguments and writing its results."""
     check: Callable[[Any, Any], None] = partial(torch.testing.assert_close, equal_nan=True)
     """Of its results against eager's."""
+    suits_flag_gems: bool = True
 
 
 def _normal(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -50,13 +51,17 @@ POINTWISE = [
     _dense("x < y", torch.lt, 2),
     _dense("x ** 2, fp32", lambda x: x**2, 1, FP32),
     _dense("x ** y", torch.pow, 2),
+    _dense("x ** y, fp32", torch.pow, 2, FP32),
     _dense("x % y", torch.remainder, 2),
+    _dense("x // y", torch.floor_divide, 2),
     _dense("addcdiv, fp32", torch.addcdiv, 3, FP32),
     Case("where", torch.where, lambda: (_normal(*_SQUARE) > 0, _normal(*_SQUARE), _normal(*_SQUARE))),
+    *(_dense(name, getattr(torch, name)) for name in ("relu", "exp", "tanh", "sigmoid", "rsqrt", "log")),
     *(
         _dense(name, getattr(torch, name))
-        for name in ("relu", "exp", "tanh", "sigmoid", "rsqrt", "log", "sin", "cos", "asinh")
+        for name in ("sin", "cos", "tan", "asin", "asinh", "erfc", "erfinv")
     ),
+    _dense("softplus", F.softplus),
     _dense("silu", F.silu),
     _dense("silu_backward", aten.silu_backward, 2),
     _dense("gelu", F.gelu),
@@ -132,6 +137,11 @@ JOINS = [
         lambda *x: torch.stack(x, -1),
         lambda: (_normal(4096, 8192), _normal(4096, 8192)),
     ),
+    Case(
+        "stack of three 8388608, dim -1, fp32",
+        lambda *x: torch.stack(x, -1),
+        lambda: _one("3x8388608", FP32)[0].unbind(),
+    ),
     Case("pad 128x64x112x112 by 1", lambda x: F.pad(x, (1, 1, 1, 1)), lambda: (_normal(128, 64, 112, 112),)),
     Case("pad 8192x8192 by 64", lambda x: F.pad(x, (0, 64)), lambda: (_normal(*_SQUARE),)),
     Case("flip 8192x8192", lambda x: x.flip(1), lambda: (_normal(*_SQUARE),)),
@@ -194,18 +204,33 @@ ORDER = [
     *_sized("sort", torch.sort, "1024x4096", BF16, _values_agree, has_floor=False),
     *_sized("topk 8", lambda x: x.topk(8), "32768x128", FP32, _values_agree, has_floor=False),
     *_sized("topk 50", lambda x: x.topk(50), "1x128256 1024x32000", FP32, _values_agree, has_floor=False),
+    # FlagGems would sort each of these rows as one tile.
+    *_sized(
+        "topk of an eighth",
+        lambda x: x.topk(x.shape[-1] // 8),
+        "64x128256 16777216",
+        FP32,
+        _values_agree,
+        has_floor=False,
+        suits_flag_gems=False,
+    ),
 ]
 
+
+def _scattered(places: int) -> tuple[Tensor, ...]:
+    x, source = _normal(2, 8192, 4096, dtype=FP32)
+    return x, torch.randint(places, x.shape, device="cuda"), source
+
+
 SCATTERS = [
-    Case(
-        "scatter_add 8192x4096, fp32",
-        lambda x, index, src: x.scatter_add(1, index, src),
-        lambda: (
-            _normal(8192, 4096, dtype=FP32),
-            torch.randint(4096, (8192, 4096), device="cuda"),
-            _normal(8192, 4096, dtype=FP32),
-        ),
-        check=_sums_agree,
+    *(
+        Case(
+            f"scatter_add 8192x4096{label}, fp32",
+            lambda x, index, src: x.scatter_add(1, index, src),
+            partial(_scattered, places),
+            check=_sums_agree,
+        )
+        for label, places in (("", 4096), (", all to one column", 1))
     ),
     *(
         Case(

@@ -57,10 +57,11 @@ def _traffic(case: Case) -> int:
 
 def _flag_gems_runs(case: Case) -> bool:
     try:
-        _first_call(case, _flag_gems)
+        if case.suits_flag_gems:
+            _first_call(case, _flag_gems)
     except Exception:
         return False
-    return True
+    return case.suits_flag_gems
 
 
 def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:

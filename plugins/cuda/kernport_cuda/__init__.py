@@ -34,7 +34,10 @@ _OWN_KERNELS += kernport.kernel_family(
 _OWN_KERNELS += kernport.kernel_family(
     ("scatter", "scatter_add"), stages="forward", resident="kernport_cuda.scatter:Resident"
 )
-_OWN_CODE = dict.fromkeys(("sort_radix", "topk_radix"), "kernport_cuda.radix:CountedInShared")
+_OWN_CODE = {
+    **dict.fromkeys(("sort_radix", "topk_radix"), "kernport_cuda.radix:CountedInShared"),
+    "topk_selected": "kernport_cuda.radix:SelectedInShared",
+}
 """For portable kernels, which keep their names and their places in the order."""
 
 

@@ -1,4 +1,4 @@
-"""The portable radix sort, with its digits counted by atomics in shared memory."""
+"""The portable radix sort and radix select, with their digits counted by atomics in shared memory."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from kernport.kernels.sorting.radix import (
     store_offsets,
     store_totals,
 )
-from kernport.kernels.sorting.schedules import Radix
+from kernport.kernels.sorting.radix_schedules import Radix, Selected
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport_cuda import shared_memory
 
@@ -19,9 +19,9 @@ from kernport_cuda import shared_memory
 @triton.jit(do_not_specialize=UNSPECIALIZED_IN_PASS)
 def count_digits_in_shared_memory(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
-    blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
-    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    thresholds_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    n_spans: tl.tensor, blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor,
+    shift: tl.tensor, x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     LEVELS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_N: tl.constexpr = 1 << LEVELS
@@ -35,7 +35,7 @@ def count_digits_in_shared_memory(
         for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
             places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
             digits = load_digits(
-                x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift
+                x_row, runs_ptr, thresholds_ptr, row, places, width, padded_width, x_col_stride, flip, shift
             )
             tl.debug_barrier()
             shared_memory.increment(counters, digits.to(tl.int32), tl.full([1, 1], 1, tl.int1))
@@ -51,3 +51,7 @@ class CountedInShared(Radix):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         return super().prepare(launch, shared_memory.with_full_tile(launch, config), bind)
+
+
+class SelectedInShared(CountedInShared, Selected):
+    pass

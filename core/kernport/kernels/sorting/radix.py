@@ -18,7 +18,7 @@ UNSPECIALIZED_IN_PASS = [*UNSPECIALIZED, "n_spans", "blocks_per_span", "padded_w
 
 
 @triton.jit
-def _load_keys(
+def load_keys(
     x_row: tl.tensor, cols: tl.tensor, width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor
 ) -> tl.tensor:
     """Padding gets the last digit in every byte, and so stays behind the row's end."""
@@ -27,21 +27,35 @@ def _load_keys(
 
 
 @triton.jit
+def to_unsigned(keys: tl.tensor, x_ptr: tl.tensor) -> tl.tensor:
+    """The bytes that are digits, as a uint32."""
+    if tl.constexpr(x_ptr.dtype.element_ty.primitive_bitwidth) == 16:
+        keys &= 0xFFFF
+    return keys.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
 def load_digits(
-    x_row: tl.tensor, runs_ptr: tl.tensor, row_start: tl.tensor, places: tl.tensor, width: tl.tensor,
-    x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor,
+    x_row: tl.tensor, runs_ptr: tl.tensor, thresholds_ptr: tl.tensor, row: tl.tensor, places: tl.tensor,
+    width: tl.tensor, padded_width: tl.tensor, x_col_stride: tl.tensor, flip: tl.tensor, shift: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
+    """A key whose higher bytes are below or above its row's threshold gets the first or the last digit."""
     if runs_ptr is None:
-        keys = _load_keys(x_row, places, width, x_col_stride, flip)
+        keys = load_keys(x_row, places, width, x_col_stride, flip)
     else:
-        keys, _ = unpack(tl.load(runs_ptr + row_start + places))
+        keys, _ = unpack(tl.load(runs_ptr + row * padded_width + places))
+    if thresholds_ptr is not None:
+        least = tl.load(thresholds_ptr + row)
+        most = to_unsigned(least | ((BINS - 1) << shift), x_row)
+        keys = tl.minimum(tl.maximum(to_unsigned(keys, x_row), to_unsigned(least, x_row)), most).to(tl.int32)
     return (keys >> shift) & (BINS - 1)
 
 
 @triton.jit
 def store_offsets(offsets_ptr: tl.tensor, tile: tl.tensor, seen: tl.tensor, counts: tl.tensor) -> None:
     """For each digit, the count in the span's earlier tiles, less its start in this one. `seen` has both."""
-    tl.store(offsets_ptr + tile * BINS + tl.arange(0, BINS), seen - tl.cumsum(counts, 0))
+    if offsets_ptr is not None:
+        tl.store(offsets_ptr + tile * BINS + tl.arange(0, BINS), seen - tl.cumsum(counts, 0))
 
 
 @triton.jit
@@ -55,9 +69,9 @@ def store_totals(totals_ptr: tl.tensor, span: tl.tensor, seen: tl.tensor) -> Non
 @triton.jit(do_not_specialize=UNSPECIALIZED_IN_PASS)
 def count_digits(
     x_ptr: tl.tensor, runs_ptr: tl.tensor, offsets_ptr: tl.tensor, totals_ptr: tl.tensor,
-    n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, n_spans: tl.tensor,
-    blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor, shift: tl.tensor,
-    x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
+    thresholds_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    n_spans: tl.tensor, blocks_per_span: tl.tensor, padded_width: tl.tensor, flip: tl.tensor,
+    shift: tl.tensor, x_group_stride: tl.tensor, x_row_stride: tl.tensor, x_col_stride: tl.tensor,
     LEVELS: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program counts a span of tiles."""
@@ -70,7 +84,7 @@ def count_digits(
         for block in range(first, tl.minimum(first + blocks_per_span, n_blocks)):
             places = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :].to(INDEX)
             digits = load_digits(
-                x_row, runs_ptr, row * padded_width, places, width, x_col_stride, flip, shift
+                x_row, runs_ptr, thresholds_ptr, row, places, width, padded_width, x_col_stride, flip, shift
             )
             counts = tl.histogram(tl.reshape(digits, [BLOCK_N]), BINS)
             seen += counts
@@ -110,14 +124,16 @@ def scatter_digits(
         row, block = tile // n_blocks, tile % n_blocks
         x_row = x_ptr + row // n_rows * x_group_stride + row % n_rows * x_row_stride
         row_start, first = row * padded_width, block * BLOCK_N
-        digits = load_digits(x_row, runs_ptr, row_start, first + lanes, width, x_col_stride, flip, shift)
+        digits = load_digits(
+            x_row, runs_ptr, None, row, first + lanes, width, padded_width, x_col_stride, flip, shift
+        )
         tags, _ = bitonic_sort((digits << LEVELS) | lanes, lanes, x_ptr, LEVELS, LOCAL, False)
         digits, cols = tags >> LEVELS, first + (tags & (BLOCK_N - 1))
         span = row * n_spans + block // blocks_per_span
         places = tl.load(totals_ptr + 2 * span * BINS + digits) + tl.load(offsets_ptr + tile * BINS + digits)
         places = places.to(INDEX) + lanes
         if runs_ptr is None:
-            words = pack(_load_keys(x_row, cols, width, x_col_stride, flip), cols, True, False)
+            words = pack(load_keys(x_row, cols, width, x_col_stride, flip), cols, True, False)
         else:
             words = tl.load(runs_ptr + row_start + cols)
         if indices_ptr is None:

@@ -1,4 +1,4 @@
-"""The host side of sort and topk."""
+"""The host side of the merge sort, for sort and topk."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,15 +9,11 @@ import triton.language as tl
 
 from kernport.kernels.rows import count_rows, elements_that_fit, limited_grid, row_arguments, tile_grid
 from kernport.kernels.sorting.passes import chunk_minima, merge_runs, sort_tiles
-from kernport.kernels.sorting.radix import BINS, count_digits, scan_spans, scatter_digits
-from kernport.kernels.walks import has_vector_loads
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
 _PROBES = 16
-_RADIX_WIDTH_PER_CORE = {1: 32, 2: 1024, 4: 16384}
-"""By the key's bytes, from timings on an H200. Eight never repay their passes."""
 _SHORT_COLUMNS = 2**16
 """As many as a 32-bit word can tell apart."""
 
@@ -62,7 +58,7 @@ class Merged(Schedule):
         )
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        sort = _bind_sort(launch, config, bind)
+        sort = bind_sort(launch, config, bind)
         return lambda x, values, indices: sort(x, None, values, indices)
 
 
@@ -102,8 +98,8 @@ class Filtered(Merged):
             tensors={"x": minima, "values": None, "indices": chunks},
             scalars={"descending": False},
         )
-        pick_chunks = _bind_sort(of_minima, config, bind)
-        pick_elements = _bind_sort(launch, config, bind, chunks, chunk)
+        pick_chunks = bind_sort(of_minima, config, bind)
+        pick_elements = bind_sort(launch, config, bind, chunks, chunk)
         new_minima, new_chunks = bind.allocator(minima), bind.allocator(chunks)
 
         def run(x: Any, values: Any, indices: Any) -> None:
@@ -115,73 +111,7 @@ class Filtered(Merged):
         return run
 
 
-class Radix(Merged):
-    """An LSD radix sort. For each byte of the key, it reads a word per element twice and writes it once.
-
-    The writes are short runs, so a byte costs about as much as three merge passes, but whatever the width.
-    """
-
-    count_digits = count_digits
-
-    def per_thread(self, launch: Launch) -> int:
-        return 32
-
-    def cannot(self, launch: Launch) -> str | None:
-        if not has_vector_loads(launch):
-            return "it scatters single elements"
-        least = _RADIX_WIDTH_PER_CORE.get(launch.tensor("x").dtype.itemsize)
-        if least is None or launch.sizes["width"] <= least * launch.profile.cores:
-            return "merging costs less"
-        return "it counts in 32 bits" if launch.sizes["width"] >= 2**30 else None
-
-    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        x, values, indices = map(launch.tensor, ("x", "values", "indices"))
-        n_rows, width, block = count_rows(launch), launch.sizes["width"], config.meta["BLOCK"]
-        n_blocks = ceil_div(width, block)
-        max_spans = clamp_to_power_of_two(16 * launch.profile.cores // n_rows, 1, 2 * block)
-        blocks_per_span = ceil_div(n_blocks, max_spans)
-        n_spans = ceil_div(n_blocks, blocks_per_span)
-        bins_per_tile = clamp_to_power_of_two(block // max_spans, 1, BINS.value)
-        words = TensorInfo.dense([n_rows, n_blocks * block], torch.int64)
-        offsets = TensorInfo.dense([n_rows, n_blocks, BINS.value], torch.int32)
-        totals = TensorInfo.dense([n_rows, n_spans, 2, BINS.value], torch.int32)
-        arguments = _arguments(launch, config, block, launch.needs_int64 or words.needs_int64) | {
-            "flip": _flip(launch) ^ (-(1 << (8 * x.dtype.itemsize - 1)) if x.dtype.is_signed else 0),
-            "k": indices.shape[2],
-            "padded_width": n_blocks * block,
-            "n_blocks": n_blocks,
-            "n_spans": n_spans,
-            "blocks_per_span": blocks_per_span,
-            "MAX_SPANS": max_spans,
-            "BLOCK_BINS": bins_per_tile,
-        }
-
-        def bound(function: Any, tiles_per_row: int, tensors: Any, **scalars: Any) -> Runner:
-            grid, loop = limited_grid(launch, config, n_rows * tiles_per_row)
-            return bind(function, grid, tensors, **arguments, **loop, **scalars)
-
-        scan = bound(scan_spans, BINS.value // bins_per_tile, [totals])
-        passes = []
-        for byte in range(x.dtype.itemsize):
-            sources = [x, words if byte else None, offsets, totals]
-            targets = [None, values, indices] if byte == x.dtype.itemsize - 1 else [words, None, None]
-            count = bound(self.count_digits, n_spans, sources, shift=8 * byte)
-            passes.append((count, bound(scatter_digits, n_blocks, sources + targets, shift=8 * byte)))
-        new_words, new_offsets, new_totals = map(bind.allocator, (words, offsets, totals))
-
-        def run(x: Any, values: Any, indices: Any) -> None:
-            runs, offsets, totals = None, new_offsets(), new_totals()
-            for done, (count, scatter) in enumerate(passes, 1):
-                targets = (None, values, indices) if done == len(passes) else (new_words(), None, None)
-                count(x, runs, offsets, totals)
-                scan(totals)
-                scatter(x, runs, offsets, totals, *targets)
-                runs = targets[0]
-
-        return run
-
-
-def _arguments(launch: Launch, config: Config, block_n: int, is_large: bool) -> dict[str, Any]:
+def pass_arguments(launch: Launch, config: Config, block_n: int, is_large: bool) -> dict[str, Any]:
     """Those of every launch whose tiles have `block_n` columns."""
     threads = (config.num_warps or 1) * launch.profile.warp_size
     per_thread = block_n // threads if launch.memory_model.has_threads else 1
@@ -212,7 +142,7 @@ def _tile(launch: Launch, block: int, length: int) -> tuple[int, int]:
     return min(block // block_n, next_power_of_two(launch.sizes["rows"])), block_n
 
 
-def _bind_sort(
+def bind_sort(
     launch: Launch, config: Config, bind: Bind, chunks: TensorInfo | None = None, chunk: int = 1
 ) -> Runner:
     """The runner takes `x, chunks, values, indices`. With `chunks`, it sorts only the columns in those."""
@@ -235,7 +165,7 @@ def _bind_sort(
         shape, word = [n_rows, padded_width], torch.int64 if is_wide(run) else torch.int32
         return [TensorInfo.dense(shape, word), TensorInfo.dense(shape, column) if is_paired else None]
 
-    arguments = _arguments(launch, config, block_n, is_large)
+    arguments = pass_arguments(launch, config, block_n, is_large)
     arguments |= {"k": k, "n_chunks": k, "padded_width": padded_width}
 
     def bind_pass(function: Any, tiles: Any, sources: Any, run: int, **scalars: Any) -> Any:

@@ -27,7 +27,8 @@ from kernport.specs.sorting import samples
 from kernport.specs.walks import IRREGULAR, REAL_DTYPES, Staged, as_integer
 
 _MERGED = "kernport.kernels.sorting.schedules:Merged"
-_RADIX = "kernport.kernels.sorting.schedules:Radix"
+_RADIX = "kernport.kernels.sorting.radix_schedules:Radix"
+_SELECTED = "kernport.kernels.sorting.radix_schedules:Selected"
 _FILTERED = "kernport.kernels.sorting.schedules:Filtered"
 
 
@@ -184,6 +185,7 @@ topk = define(
         formula=_SCATTERED,
         present=lambda outputs, _: torch.return_types.topk(outputs),
         kernels=[
+            Kernel(name="topk_selected", op="topk", code=_SELECTED, dtypes=REAL_DTYPES, needs_threads=True),
             Kernel(name="topk_filtered", op="topk", code=_FILTERED, dtypes=REAL_DTYPES),
             Kernel(name="topk_radix", op="topk", code=_RADIX, dtypes=REAL_DTYPES, needs_threads=True),
             Kernel(name="topk_merged", op="topk", code=_MERGED, dtypes=REAL_DTYPES),
