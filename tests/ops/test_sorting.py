@@ -77,23 +77,23 @@ def test_many_of_many_along_a_middle_dim_are_merged(device):
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in REAL_DTYPES if dtype.itemsize in (2, 4)], ids=str)
-@pytest.mark.parametrize(("k", "descending"), [(150, True), (1300, False)])
+@pytest.mark.parametrize(("k", "descending"), [(300, True), (2000, False)])
 def test_radix_select_is_stable_and_keeps_the_bits(device, dtype, k, descending):
-    with scoped(limits={"cores": 1}):
-        assert check(any_bits(dtype, 4100, 2), device, descending, k, dim=0) == "topk_selected"
+    with scoped(limits={"cores": 1, "cache_bytes": 0}):
+        assert check(any_bits(dtype, 8200, 2), device, descending, k, dim=0) == "topk_selected"
 
 
 @pytest.mark.parametrize("threshold", [-(2**31), -1, 0, 0x00FF00FF, 0x7F00FF00, 2**31 - 1], ids=hex)
 def test_radix_select_of_a_key_with_outer_digits(device, threshold):
     """Those digits' counts include other keys, as does the row's padding."""
     x = (threshold + torch.tensor([0] * 60 + [-1, 1, 256, -256, 2**16, -(2**16), 2**24, -(2**24)])).int()
-    with scoped(limits={"cores": 1}):
+    with scoped(limits={"cores": 1, "cache_bytes": 0}):
         assert check(x[torch.randint(len(x), (17_500,))], device, False, 2500) == "topk_selected"
 
 
 def test_radix_select_without_atomics():
-    with kernport.simulate("mi300x", cores=1), kernport.strict():
-        assert check(any_bits(torch.float32, 2, 4200), "cpu", True, 900) == "topk_selected"
+    with kernport.simulate("mi300x", cores=1, cache_bytes=0), kernport.strict():
+        assert check(any_bits(torch.float32, 2, 8200), "cpu", True, 900) == "topk_selected"
 
 
 @pytest.mark.parametrize("k", [1, 16, 17, 33, 150])

@@ -14,7 +14,7 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
 _SORTED_WIDTH_PER_CORE = {1: 32, 2: 1024, 4: 16384}
 """By the key's bytes, from timings on an H200. Eight never repay their passes."""
-_SELECTED_WIDTH, _SELECTED_PER_CORE = 4096, 8192
+_SELECTED_WIDTH = 8192
 _SELECTED_TILE = 2**14
 """A tile's counts must fit 15 bits."""
 
@@ -104,12 +104,10 @@ class Selected(Radix):
     columns up to that key. Only those are sorted."""
 
     def repays(self, launch: Launch) -> bool:
+        """From timings on an H100. Merging is faster while its two buffers of words fit the cache."""
         width, k = launch.sizes["width"], launch.sizes["k"]
-        is_large = (
-            width >= _SELECTED_WIDTH
-            and count_rows(launch) * width >= _SELECTED_PER_CORE * launch.profile.cores
-        )
-        return is_large and launch.tensor("x").dtype.itemsize in (2, 4) and 2 * k <= width <= 64 * k
+        is_large = width >= _SELECTED_WIDTH and 16 * count_rows(launch) * width > launch.profile.cache_bytes
+        return is_large and launch.tensor("x").dtype.itemsize in (2, 4) and 4 * k <= width <= 32 * k
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         x, n_rows, block = launch.tensor("x"), count_rows(launch), config.meta["BLOCK"]

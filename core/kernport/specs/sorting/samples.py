@@ -49,7 +49,7 @@ TOPK = [
     sample("few of many, with ties", lambda make: (shifted(make, 2, 1030).round(), 3)),
     sample("few of many, special values", lambda make: (_special(make, 600).t(), 5, 0), upstream="strided"),
     sample("many of many", lambda make: (make(1100), 600)),
-    sample("many of long rows, with ties", lambda make: (shifted(make, 2, 16400).round(), 300)),
+    sample("many of a long row, with ties", lambda make: (shifted(make, 8200).round(), 300)),
     sample("int64", lambda make: (_extremes(make, torch.int64, 600), 4, 0, False)),
     sample("int8", lambda make: (_extremes(make, torch.int8, 600), 3)),
     sample("most of the bytes", lambda make: (_extremes(make, torch.uint8, 1100), 700)),
