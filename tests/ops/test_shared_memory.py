@@ -46,6 +46,14 @@ def test_other_scatters_keep_to_global_atomics(plans, device, sizes, dim):
     assert plans[-1].kernel == "scatter_add_put"
 
 
+def test_rows_take_int32_indices_and_a_transposed_source(plans, device):
+    x, index, source = scatter_arguments(70, 33, 40)
+    transposed = source.t().contiguous().to(device).t()
+    actual = ops.scatter(x.to(device), 1, index.int().to(device), transposed, reduce="add")
+    same(actual, x.scatter_add(1, index, source))
+    assert plans[-1].kernel == "scatter_resident"
+
+
 def test_rows_that_the_index_does_not_reach_are_copied(device):
     x, index, source = scatter_arguments(5, 16, 16)
     actual = ops.scatter_add(x.to(device), 1, index[:3].to(device), source.to(device))

@@ -45,7 +45,7 @@ SCATTER = [
     sample("added", lambda make: (make(3, 6), 1, _index(make, 6, 3, 10), make(3, 10), {"reduce": "add"})),
     sample(
         "added in many rows",
-        lambda make: (make(70, 33), 1, _index(make, 33, 70, 40).int(), make(40, 70).t(), {"reduce": "add"}),
+        lambda make: (make(70, 33), 1, _index(make, 33, 70, 40), make(40, 70).t(), {"reduce": "add"}),
     ),
     sample(
         "integers added",
