@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import kernport
 from kernport import ops
+from kernport.backends import caches
 from kernport.backends.scope import scoped
 from kernport.launch.binding import list_bindings
 from kernport.testing import compare_with_pytorch
@@ -253,13 +254,25 @@ def test_vectorized_reduction_keeps_ties_nans_and_unaligned_ends(plans, device, 
     assert functions_of(plans) == {"reduce_vectors"}
 
 
+@pytest.fixture(params=["shared", "privatized"])
+def histc_kernel(request, monkeypatch):
+    """NVIDIA's kernel, and then the portable one that it would hide."""
+    if request.param == "privatized":
+        monkeypatch.setattr("kernport_cuda.histogram.Shared.cannot", lambda *_: "it is set aside")
+    caches.clear()
+    yield f"histc_{request.param}"
+    caches.clear()
+
+
 @pytest.mark.parametrize(("bins", "low", "high"), [(7, -0.3, 1.1), (100, 0.0, 1.0), (1000, -3.3, 1e-3)])
-def test_histogram_rounds_as_pytorch_does_at_every_edge(device, bins, low, high):
+def test_histogram_rounds_as_pytorch_does_at_every_edge(histc_kernel, plans, device, bins, low, high):
     edges = torch.linspace(low, high, bins + 1, device=device)
     x = torch.cat([edges, *(edges.nextafter(edges + side) for side in (-1, 1))])
     same(ops.histc(x, bins, low, high), torch.histc(x, bins, low, high))
+    assert plans[-1].kernel == histc_kernel
 
 
+@pytest.mark.usefixtures("histc_kernel")
 @pytest.mark.parametrize("value", [nan, inf])
 def test_histogram_over_the_datas_range_raises_unless_that_is_finite(device, value):
     x = torch.zeros(5000, device=device)
@@ -268,11 +281,13 @@ def test_histogram_over_the_datas_range_raises_unless_that_is_finite(device, val
         ops.histc(x)
 
 
+@pytest.mark.usefixtures("histc_kernel")
 def test_histogram_of_a_huge_constant_has_it_in_the_middle(device):
     assert ops.histc(torch.full((3,), 1e10, device=device), 5).tolist() == [0, 0, 3, 0, 0]
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("histc_kernel")
 @pytest.mark.parametrize("bins", [4, 4096, 16384])
 def test_histogram_counts_exactly_past_the_integers_of_float32(device, bins):
     counts = ops.histc(torch.zeros(2**25 + 4, device=device), bins, 0, 1)

@@ -8,7 +8,9 @@ from torch.testing import assert_close
 
 import kernport
 from kernport import Config, ops
+from kernport.backends import caches
 from kernport.backends.scope import scoped
+from kernport.kernels.sorting.radix import count_digits
 from kernport.planning.candidates import on_trial
 from kernport.specs.walks import REAL_DTYPES
 from kernport.testing import observe
@@ -43,6 +45,17 @@ def check(x, device, descending, k=None, dim=-1, block=None):
     return plans[-1].kernel
 
 
+@pytest.fixture(params=["shared", "portable"])
+def _either_count(request, monkeypatch):
+    """NVIDIA's count of digits, and then the portable one that it would hide."""
+    if request.param == "portable":
+        monkeypatch.setattr("kernport_cuda.radix.CountedInShared.count_digits", count_digits)
+    caches.clear()
+    yield
+    caches.clear()
+
+
+@pytest.mark.usefixtures("_either_count")
 @pytest.mark.parametrize("dtype", REAL_DTYPES, ids=str)
 def test_every_schedule_is_stable_and_keeps_the_bits(device, dtype):
     x = any_bits(dtype, 1100)
@@ -55,6 +68,7 @@ def test_every_schedule_is_stable_and_keeps_the_bits(device, dtype):
             assert check(x, device, descending, k=40) == "topk_filtered"
 
 
+@pytest.mark.usefixtures("_either_count")
 @pytest.mark.parametrize(("dtype", "descending"), [(torch.float32, True), (torch.int32, False)], ids=str)
 def test_radix_sort_of_four_bytes(device, dtype, descending):
     with scoped(limits={"cores": 1}):
@@ -66,6 +80,7 @@ def test_radix_sort_without_atomics():
         assert check(any_bits(torch.bfloat16, 2, 4200), "cpu", False) == "sort_radix"
 
 
+@pytest.mark.usefixtures("_either_count")
 @pytest.mark.parametrize(("k", "kernel"), [(None, "sort_radix"), (5, "topk_filtered"), (900, "topk_radix")])
 def test_long_rows_along_a_middle_dim(device, k, kernel):
     with scoped(limits={"cores": 1}):
@@ -148,6 +163,15 @@ def test_torchs_own_calls_work_on_a_bare_device(bare, call):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(90, 50257), (4_500_007,)])
+def test_large_radix_selects_match_the_cpu(device, shape, dtype):
+    with scoped(limits={"cache_bytes": 0}):
+        assert check(any_bits(dtype, *shape), device, True, shape[-1] // 5) == "topk_selected"
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_either_count")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8], ids=str)
 @pytest.mark.parametrize(
     "shape", [(5001, 60), (700, 1000), (300, 4000), (9, 50257), (3, 151936), (3_000_017,)]
