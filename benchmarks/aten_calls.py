@@ -10,6 +10,7 @@ from torch import Tensor
 
 BF16, FP32 = torch.bfloat16, torch.float32
 _SQUARE = 8192, 8192
+_UNARY = "relu exp tanh sigmoid rsqrt log sin cos tan asin asinh erfc erfinv"
 aten = torch.ops.aten
 
 
@@ -56,11 +57,7 @@ POINTWISE = [
     _dense("x // y", torch.floor_divide, 2),
     _dense("addcdiv, fp32", torch.addcdiv, 3, FP32),
     Case("where", torch.where, lambda: (_normal(*_SQUARE) > 0, _normal(*_SQUARE), _normal(*_SQUARE))),
-    *(_dense(name, getattr(torch, name)) for name in ("relu", "exp", "tanh", "sigmoid", "rsqrt", "log")),
-    *(
-        _dense(name, getattr(torch, name))
-        for name in ("sin", "cos", "tan", "asin", "asinh", "erfc", "erfinv")
-    ),
+    *(_dense(name, getattr(torch, name)) for name in _UNARY.split()),
     _dense("softplus", F.softplus),
     _dense("silu", F.silu),
     _dense("silu_backward", aten.silu_backward, 2),

@@ -56,12 +56,13 @@ def _traffic(case: Case) -> int:
 
 
 def _flag_gems_runs(case: Case) -> bool:
+    if not case.suits_flag_gems:
+        return False
     try:
-        if case.suits_flag_gems:
-            _first_call(case, _flag_gems)
+        _first_call(case, _flag_gems)
     except Exception:
         return False
-    return case.suits_flag_gems
+    return True
 
 
 def _rows(job: tuple[str, int], turns: Turns) -> list[list[str]]:
