@@ -9,10 +9,12 @@ from kernport.specs import catalog as _catalog
 from kernport.specs.cross_entropy.spec import cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd
 from kernport.specs.divergences.kullback_leibler import kl_div
+from kernport.specs.gated.mlp_activation import mlp_activation
 from kernport.specs.gated.spec import geglu, swiglu
 from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy
 from kernport.specs.linear_losses.jensen_shannon import linear_jsd
 from kernport.specs.norms.spec import add_rms_norm, layer_norm, rms_norm
+from kernport.specs.rope.rotary_embedding import rotary_embedding
 from kernport.specs.rope.spec import rope
 from kernport.specs.softmaxes.spec import log_softmax, softmax
 

@@ -43,6 +43,14 @@ CALLS = {
     "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
     "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
     "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
+    "rotary_embedding": lambda make, n: (
+        make(2, n, 4, 8).transpose(1, 2),
+        make(2, 2, n, 8),
+        make(n, 4),
+        make(n, 4),
+        {"pairs": "interleaved"},
+    ),
+    "mlp_activation": lambda make, n: (make(n, 24), "silu", {"gated": True}),
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
 }
 # An op that no list names is tested on its spec's example.

@@ -1,6 +1,6 @@
-"""The gated MLP.
+"""The gated MLP, and an activation together with the down projection.
 
-The down projection would save its input for the backward, a third of the MLP's saved activations. Here the
+That projection would save its input for the backward, a third of a gated MLP's saved activations. Here the
 activation's backward, which reads `gate` and `up` anyway, recomputes that input.
 """
 
@@ -14,7 +14,8 @@ from kernport.dispatch.checkpointing import as_in_forward
 from kernport.dispatch.interception import is_eager
 from kernport.errors import unknown_name
 from kernport.nn.inspection import is_plain_linear
-from kernport.ops import geglu, swiglu
+from kernport.ops import geglu, mlp_activation, swiglu
+from kernport.records import Options, Tensors
 from kernport.specs.catalog import built_in
 from kernport.specs.common import as_matrix
 from kernport.specs.precision import lowered
@@ -50,47 +51,69 @@ class GatedMLP(torch.nn.Module):
         return f"activation={self.activation!r}"
 
 
-def project_gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Tensor:
-    """`down(activation(gate) * up)`, for any module `down`."""
+def project_gated(gate: Tensor, up: Tensor, activation: str, down: Any = None) -> Tensor:
+    """`down(activation(gate) * up)`, for any module `down`, or for none."""
+    return _through(down, OPS[activation], (activation,), gate, up)
+
+
+def project_activated(input: Tensor, activation: str, gated: bool, down: Any = None) -> Tensor:
+    """Likewise for `mlp_activation`."""
+    return _through(down, "mlp_activation", (activation, gated), input)
+
+
+def _through(down: Any, op: str, options: Options, *inputs: Tensor) -> Tensor:
+    if down is None:
+        return _activated(op, options, inputs)
     if torch.is_grad_enabled() and as_in_forward(
-        down, is_eager((gate, up)) and is_plain_linear(down) and down.weight.requires_grad
+        down, is_eager(inputs) and is_plain_linear(down) and down.weight.requires_grad
     ):
         weight, bias = lowered(down.weight, down.bias)
-        if gate.dtype == up.dtype == weight.dtype:
-            rows: Tensor = _project(gate, up, weight, bias, activation)
+        if inputs[0].dtype == inputs[-1].dtype == weight.dtype:
+            rows: Tensor = _project(op, options, weight, bias, *inputs)
             # A view made inside the function could not be changed in place.
-            return rows.view(*gate.shape[:-1], len(weight))
-    return cast(Tensor, down(_gated(gate, up, activation)))
+            return rows.view(*inputs[0].shape[:-1], len(weight))
+    return cast(Tensor, down(_activated(op, options, inputs)))
 
 
-def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return swiglu(gate, up)
-    return geglu(gate, up, "tanh" if activation == "gelu_tanh" else "none")
+def _activated(op: str, options: Options, inputs: Tensors) -> Tensor:
+    if op == "mlp_activation":
+        return mlp_activation(inputs[0], options[0], gated=options[1])
+    gate, up = inputs
+    return swiglu(gate, up) if op == "swiglu" else geglu(gate, up, "none" if options[0] == "gelu" else "tanh")
 
 
-class _GatedProjection(torch.autograd.Function):
+class _ActivatedProjection(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+        ctx: Any, op: str, options: Options, weight: Tensor, bias: Tensor | None, *inputs: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        ctx.activation, ctx.token = activation, current_token()
-        return torch.nn.functional.linear(as_matrix(_gated(gate, up, activation)), weight, bias)
+        activated = _activated(op, options, inputs)
+        ctx.save_for_backward(weight, *inputs)
+        ctx.operator, ctx.options, ctx.shape, ctx.token = (
+            built_in[op],
+            options,
+            activated.shape,
+            current_token(),
+        )
+        return torch.nn.functional.linear(as_matrix(activated), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
-        needs_dgate, needs_dup, _, needs_dbias, _ = ctx.needs_input_grad
-        operator = built_in[OPS[ctx.activation]]
-        assert operator.spec.backward is not None
-        dgate, dup, gated = operator.run_stage(
-            operator.spec.backward,
+        weight, *inputs = ctx.saved_tensors
+        _, _, _, needs_dbias, *needs = ctx.needs_input_grad
+        *gradients, activated = ctx.operator.run_stage(
+            ctx.operator.spec.backward,
             ctx.token,
-            ((upstream @ weight).to(gate.dtype).view(gate.shape), gate, up),
-            (ctx.activation, needs_dgate, needs_dup, True),
+            ((upstream @ weight).to(weight.dtype).view(ctx.shape), *inputs),
+            (*ctx.options, *(needs if len(inputs) > 1 else ()), True),
         )
-        return dgate, dup, upstream.T @ as_matrix(gated), upstream.sum(0) if needs_dbias else None, None
+        return (
+            None,
+            None,
+            upstream.T @ as_matrix(activated),
+            upstream.sum(0) if needs_dbias else None,
+            *gradients,
+        )
 
 
-_project: Any = _GatedProjection.apply
+_project: Any = _ActivatedProjection.apply

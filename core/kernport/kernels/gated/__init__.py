@@ -27,11 +27,15 @@ def share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
     scalar of that name:
 
     - "silu": s is the sigmoid.
+    - "quick_gelu": s is the sigmoid of 1.702 x.
     - "gelu": s is the normal CDF.
     - "gelu_tanh": s is the tanh approximation of that CDF.
     """
     if ACTIVATION == "silu":
         share, slope = _sigmoid_and_derivative(x)
+    elif ACTIVATION == "quick_gelu":
+        share, slope = _sigmoid_and_derivative(1.702 * x)
+        slope *= 1.702
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh z) / 2 is the sigmoid of 2 z
         share, slope = _sigmoid_and_derivative(x * (_SQRT_8_OVER_PI + _SQRT_8_OVER_PI * _CUBIC * x * x))
         slope *= _SQRT_8_OVER_PI + 3 * _SQRT_8_OVER_PI * _CUBIC * x * x

@@ -1,7 +1,8 @@
-"""RoPE (rotate-half) for q and k in one launch: each element is read once and written once.
+"""RoPE for q and k in one launch: each element is read once and written once.
 
-A tile is [tokens, heads, one block of each half of the head dim], so its heads share one load of cos and sin.
-The backward is the same kernel with the `TRANSPOSED` rotation.
+A tile is [tokens, heads, a block of pairs], so its heads share one load of cos and sin. `READS`, `WRITES` and
+`TABLES` say where a pair's elements lie: in the two "halves", "interleaved", or in one entry "per_pair". The
+backward is the same kernel with the `TRANSPOSED` rotation.
 """
 
 from collections.abc import Mapping
@@ -33,18 +34,57 @@ def _offsets(
 
 
 @triton.jit
+def _load_pairs(
+    head_ptrs: tl.tensor, mask: tl.tensor, start: tl.tensor,
+    HALF: tl.constexpr, BLOCK_N: tl.constexpr, LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first and the second elements of `BLOCK_N` pairs, from the pair `start` on."""
+    if LAYOUT == "interleaved":  # one vector load, where strided ones would fetch each element alone
+        cols = 2 * start + tl.arange(0, 2 * BLOCK_N)[None, None, :]
+        both = load_wide(head_ptrs + cols, mask & (cols < 2 * HALF))
+        first, second = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], BLOCK_N, 2)))
+    else:
+        cols = start + tl.arange(0, BLOCK_N)[None, None, :]
+        first = load_wide(head_ptrs + cols, mask & (cols < HALF))
+        second = first if LAYOUT == "per_pair" else load_wide(head_ptrs + cols + HALF, mask & (cols < HALF))
+    return first, second
+
+
+@triton.jit
+def _store_pairs(
+    head_ptrs: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, start: tl.tensor,
+    HALF: tl.constexpr, BLOCK_N: tl.constexpr, LAYOUT: tl.constexpr,
+) -> None:  # fmt: skip
+    if LAYOUT == "interleaved":
+        cols = 2 * start + tl.arange(0, 2 * BLOCK_N)[None, None, :]
+        both = tl.reshape(tl.join(first, second), (first.shape[0], first.shape[1], 2 * BLOCK_N))
+        tl.store(head_ptrs + cols, both, mask & (cols < 2 * HALF))
+    else:
+        cols = start + tl.arange(0, BLOCK_N)[None, None, :]
+        tl.store(head_ptrs + cols, first, mask & (cols < HALF))
+        tl.store(head_ptrs + cols + HALF, second, mask & (cols < HALF))
+
+
+@triton.jit
 def _rotate(
     x_ptrs: tl.tensor, out_ptrs: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    table_mask: tl.tensor, half: tl.tensor, TRANSPOSED: tl.constexpr,
+    table_mask: tl.tensor, start: tl.tensor, HALF: tl.constexpr, HEAD_DIM: tl.constexpr,
+    READS: tl.constexpr, WRITES: tl.constexpr, TABLES: tl.constexpr, TRANSPOSED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The pointers are to the first half of each head."""
-    x1, x2 = load_wide(x_ptrs, mask), load_wide(x_ptrs + half, mask)
-    cos1, cos2 = load_wide(cos, table_mask), load_wide(cos + half, table_mask)
-    sin1, sin2 = load_wide(sin, table_mask), load_wide(sin + half, table_mask)
+    """The pointers are to the start of each head."""
+    x1, x2 = _load_pairs(x_ptrs, mask, start, HALF, BLOCK_N, READS)
+    cos1, cos2 = _load_pairs(cos, table_mask, start, HALF, BLOCK_N, TABLES)
+    sin1, sin2 = _load_pairs(sin, table_mask, start, HALF, BLOCK_N, TABLES)
     if TRANSPOSED:
         sin1, sin2 = -sin2, -sin1
-    tl.store(out_ptrs, x1 * cos1 - x2 * sin1, mask)
-    tl.store(out_ptrs + half, x2 * cos2 + x1 * sin2, mask)
+    _store_pairs(out_ptrs, x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, mask, start, HALF, BLOCK_N, WRITES)
+    if HEAD_DIM > 2 * HALF:  # a head's column blocks take turns at copying the part that is not rotated
+        STEP: tl.constexpr = (HALF + BLOCK_N - 1) // BLOCK_N * 2 * BLOCK_N
+        for turn in range((HEAD_DIM - 2 * HALF + STEP - 1) // STEP):
+            cols = 2 * HALF + turn * STEP + 2 * start + tl.arange(0, 2 * BLOCK_N)[None, None, :]
+            is_inside = mask & (cols < HEAD_DIM)
+            tl.store(out_ptrs + cols, tl.load(x_ptrs + cols, is_inside), is_inside)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "token_blocks", "n_tokens"])
@@ -58,7 +98,8 @@ def rotary(
     sin_batch_stride: tl.tensor, sin_token_stride: tl.tensor,
     q_out_batch_stride: tl.tensor, q_out_head_stride: tl.tensor, q_out_token_stride: tl.tensor,
     k_out_batch_stride: tl.tensor, k_out_head_stride: tl.tensor, k_out_token_stride: tl.tensor,
-    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, TRANSPOSED: tl.constexpr,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_DIM: tl.constexpr,
+    READS: tl.constexpr, WRITES: tl.constexpr, TABLES: tl.constexpr, TRANSPOSED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_N: tl.constexpr,
     BROADCAST_TABLES: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,14 +108,14 @@ def rotary(
     HEAD_BLOCKS: tl.constexpr = Q_BLOCKS + (K_HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, TRANSPOSED, INDEX)
-        cols = tile % COLUMN_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)[None, None, :]
+        start = tile % COLUMN_BLOCKS * BLOCK_N
         head_block, token_tile = tile // COLUMN_BLOCKS % HEAD_BLOCKS, tile // (COLUMN_BLOCKS * HEAD_BLOCKS)
         batch = token_tile // token_blocks
         tokens = token_tile % token_blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
         heads = head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
-        table_mask = (tokens < n_tokens) & (cols < HALF)
-        cos = cos_ptr + _offsets(batch, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR) + cols
-        sin = sin_ptr + _offsets(batch, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR) + cols
+        table_mask = tokens < n_tokens
+        cos = cos_ptr + _offsets(batch, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR)
+        sin = sin_ptr + _offsets(batch, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR)
         if BROADCAST_TABLES:  # each thread loads its own entries, so none go through shared memory
             cos, sin = cos + 0 * heads, sin + 0 * heads
         if head_block < Q_BLOCKS:
@@ -83,7 +124,10 @@ def rotary(
                 batch, heads, tokens, q_out_batch_stride, q_out_head_stride, q_out_token_stride, VECTOR
             )
             mask = table_mask & (heads < Q_HEADS)
-            _rotate(q_ptr + src + cols, q_out_ptr + dst + cols, mask, cos, sin, table_mask, HALF, TRANSPOSED)
+            _rotate(
+                q_ptr + src, q_out_ptr + dst, mask, cos, sin, table_mask, start,
+                HALF, HEAD_DIM, READS, WRITES, TABLES, TRANSPOSED, BLOCK_N,
+            )  # fmt: skip
         else:
             # Not derived from `heads`: some compilers cannot bound an axis by a difference of tiles.
             heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
@@ -92,7 +136,14 @@ def rotary(
                 batch, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR
             )
             mask = table_mask & (heads < K_HEADS)
-            _rotate(k_ptr + src + cols, k_out_ptr + dst + cols, mask, cos, sin, table_mask, HALF, TRANSPOSED)
+            _rotate(
+                k_ptr + src, k_out_ptr + dst, mask, cos, sin, table_mask, start,
+                HALF, HEAD_DIM, READS, WRITES, TABLES, TRANSPOSED, BLOCK_N,
+            )  # fmt: skip
+
+
+def _shared_heads(launch: Launch) -> int:
+    return launch.sizes["k_heads"] or launch.sizes["q_heads"]
 
 
 class Rotary(Schedule):
@@ -103,13 +154,14 @@ class Rotary(Schedule):
         one = Config(meta={"BLOCK_TOKENS": 1, "BLOCK_HEADS": 1, "BLOCK_N": 1, "PROGRAMS_PER_CORE": 0})
         pairs = elements_that_fit(launch, one, _TILE_PAIRS)
         block_n = min(pairs, next_power_of_two(sizes["half"]))
-        heads = min(pairs // block_n, _MAX_HEADS, next_power_of_two(min(sizes["q_heads"], sizes["k_heads"])))
+        fewest_heads = min(sizes["q_heads"], _shared_heads(launch))
+        heads = min(pairs // block_n, _MAX_HEADS, next_power_of_two(fewest_heads))
         return [one.with_meta(BLOCK_TOKENS=pairs // (block_n * heads), BLOCK_HEADS=heads, BLOCK_N=block_n)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         sizes = launch.sizes
         tokens = min(sizes["tokens"], ceil_div(sizes["batch"] * sizes["tokens"], launch.profile.cores))
-        return {"BLOCK_N": sizes["half"], "BLOCK_HEADS": sizes["k_heads"], "BLOCK_TOKENS": tokens}
+        return {"BLOCK_N": sizes["half"], "BLOCK_HEADS": _shared_heads(launch), "BLOCK_TOKENS": tokens}
 
     def inner_axis(self, launch: Launch) -> str | None:
         return "BLOCK_N"
@@ -147,7 +199,9 @@ class Rotary(Schedule):
             n_tokens=sizes["tokens"],
             Q_HEADS=sizes["q_heads"],
             K_HEADS=sizes["k_heads"],
+            **launch.scalars,
             HALF=sizes["half"],
+            HEAD_DIM=launch.tensor("q").shape[-1],
             TRANSPOSED=launch.kernel.backward,
             BROADCAST_TABLES=launch.memory_model.has_threads,
             VECTOR=gcd(8, *strides.values()),

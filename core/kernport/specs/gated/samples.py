@@ -39,3 +39,22 @@ ERROR_SAMPLES = {
     "swiglu": _ERROR_SAMPLES,
     "geglu": [*_ERROR_SAMPLES, error("unknown approximation", lambda make: (make(8), make(8), "erf"))],
 }
+
+_GATED = {"gated": True}
+PROJECTED_SAMPLES = [
+    sample("0-d", lambda make: (make(),)),
+    sample("no rows", lambda make: (make(0, 8), "silu", _GATED)),
+    sample("aligned", lambda make: (make(2, 3, 1024), "gelu_tanh")),
+    sample("odd count", lambda make: (make(5, 1027), "quick_gelu"), upstream="broadcast"),
+    sample("gated", lambda make: (make(3, 5, 400), "silu", _GATED)),
+    sample("gated, odd width", lambda make: (make(2, 4102), "squared_relu", _GATED), upstream="strided"),
+    sample("gated, transposed", lambda make: (make(70, 33).t(), "gelu", _GATED)),
+    sample("storage offset", lambda make: (shifted(make, 3, 640), "squared_relu")),
+    sample("extremes", lambda make: (_extremes(make), "quick_gelu")),
+    sample("infinities", lambda make: (make().new_tensor([-math.inf, math.inf, -3, 0, 3]), "squared_relu")),
+]
+PROJECTED_ERROR_SAMPLES = [
+    error("unknown activation", lambda make: (make(8), "tanh")),
+    error("odd gated width", lambda make: (make(2, 7), "silu", _GATED)),
+    error("integers", lambda make: (make(8).long(),)),
+]

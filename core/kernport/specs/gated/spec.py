@@ -3,7 +3,6 @@
 With `needs_y` the backward also recomputes the result, so that the next layer need not save it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -34,6 +33,7 @@ from kernport.specs.common import (
     widened,
 )
 from kernport.specs.gated import samples
+from kernport.specs.gated.activations import ACTIVATIONS, share_and_slope
 from kernport.specs.rows import elementwise_problem
 
 P = ParamSpec("P")
@@ -69,9 +69,8 @@ def _geglu_arguments(gate: Tensor, up: Tensor, approximate: str = "tanh") -> tup
 
 
 def _forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return _swiglu(gate, up).contiguous()
-    return _geglu(gate, up, "tanh" if activation == "gelu_tanh" else "none").contiguous()
+    _check("swiglu" if activation == "silu" else "geglu", gate, up)
+    return (ACTIVATIONS[activation](gate) * up).contiguous()
 
 
 def _backward(
@@ -84,15 +83,7 @@ def _backward(
     needs_y: bool,
 ) -> Tensors:
     dy, x = widened(upstream), widened(gate)
-    if activation == "silu":
-        share = x.sigmoid()
-        slope = share * (-x).sigmoid()
-    elif activation == "gelu_tanh":
-        z = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
-        share = z.sigmoid()
-        slope = share * (-z).sigmoid() * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x)
-    else:
-        share, slope = (1 + (x / math.sqrt(2)).erf()) / 2, (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+    share, slope = share_and_slope(x, activation)
     return (
         as_gradient_of(gate, dy * up * (share + x * slope)) if needs_gate else None,
         as_gradient_of(up, dy * x * share) if needs_up else None,

@@ -1,4 +1,4 @@
-"""The inputs on which every backend's rope is checked. The halves of `cos` and `sin` differ."""
+"""The inputs on which every backend's rotations are checked. The halves of `cos` and `sin` differ."""
 
 import torch
 
@@ -39,4 +39,36 @@ ERROR_SAMPLES = (
     error("other batch", lambda make: (make(3, 2, 5, 8), make(3, 2, 5, 8), *_tables(make, 2, 5, 8))),
     error("other tokens", lambda make: (make(1, 2, 5, 8), make(1, 2, 4, 8), *_tables(make, 5, 8))),
     error("no heads", lambda make: (make(1, 5, 8), make(1, 5, 8), *_tables(make, 5, 8))),
+)
+
+
+def _partly(make: MakeTensor, size: int, width: int, **keywords: object) -> tuple[object, ...]:
+    return *_projected(make, size, 2)[:2], *_tables(make, 2, 7, width), keywords
+
+
+ROTARY_SAMPLES = (
+    sample("partial", lambda make: _partly(make, 80, 16)),
+    sample("per pair", lambda make: _partly(make, 32, 16, per_pair=True), upstream="broadcast"),
+    sample("interleaved", lambda make: _partly(make, 15, 6, pairs="interleaved"), upstream="strided"),
+    sample(
+        "contiguous", lambda make: _partly(make, 64, 16, pairs="interleaved", per_pair=True, contiguous=True)
+    ),
+    sample("deinterleaved", lambda make: _partly(make, 24, 24, pairs="deinterleaved")),
+    sample("no keys", lambda make: (make(1, 3, 5, 8), make(1, 0, 5, 8), *_tables(make, 5, 2))),
+    sample("no tokens", lambda make: (make(2, 3, 0, 8), make(2, 1, 0, 8), *_tables(make, 2, 0, 4))),
+    sample(
+        "large head",
+        lambda make: (
+            make(1, 1, 2, 9000),
+            make(1, 1, 2, 9000),
+            *_tables(make, 2, 2100),
+            {"pairs": "interleaved"},
+        ),
+    ),
+)
+
+ROTARY_ERROR_SAMPLES = (
+    error("odd tables", lambda make: _partly(make, 8, 3)),
+    error("wide tables", lambda make: _partly(make, 8, 6, per_pair=True)),
+    error("unknown pairs", lambda make: _partly(make, 8, 8, pairs="thirds")),
 )
