@@ -24,10 +24,11 @@ from .explanation import explain as explain
 from .hookspecs import hookimpl as hookimpl
 from .integrations.aten import disable as disable
 from .integrations.aten import enable as enable
-from .integrations.transformers import PatchEntry as PatchEntry
-from .integrations.transformers import PatchReport as PatchReport
-from .integrations.transformers import patch as patch
-from .integrations.transformers import unpatch as unpatch
+from .integrations.models import PatchEntry as PatchEntry
+from .integrations.models import PatchReport as PatchReport
+from .integrations.models import add_patch_rule as add_patch_rule
+from .integrations.models import patch as patch
+from .integrations.models import unpatch as unpatch
 from .planning.plan import Plan as Plan
 from .planning.plan import Refusal as Refusal
 from .records import API_VERSION as API_VERSION
@@ -49,6 +50,7 @@ from .records import Launch as Launch
 from .records import Lowering as Lowering
 from .records import MemoryModel as MemoryModel
 from .records import OpSpec as OpSpec
+from .records import PatchRule as PatchRule
 from .records import Problem as Problem
 from .records import Runner as Runner
 from .records import Sample as Sample

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pluggy
 import torch
 
-from kernport.records import Backend, Config, DeviceProfile, Kernel, Launch, OpSpec
+from kernport.records import Backend, Config, DeviceProfile, Kernel, Launch, OpSpec, PatchRule
 
 if TYPE_CHECKING:
     from kernport.backends.runtime import Runtime
@@ -62,3 +62,8 @@ def kernport_num_warps(launch: Launch, config: Config) -> int | None:
 @hookspec(firstresult=True)
 def kernport_ops() -> Sequence[OpSpec[..., object]]:
     """Further ops."""
+
+
+@hookspec(firstresult=True)
+def kernport_patch_rules() -> Sequence[PatchRule]:
+    """Further forms of modules, for `patch`."""

@@ -14,7 +14,7 @@ from kernport import hookspecs
 from kernport.backends import caches
 from kernport.backends.runtime import Runtime
 from kernport.errors import BrokenBackendError, PluginWarning, summarize
-from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec
+from kernport.records import API_VERSION, Backend, Config, DeviceProfile, Kernel, OpSpec, PatchRule
 from kernport.symbolic.trace import Untraceable, is_tracing
 
 
@@ -45,6 +45,7 @@ _ANSWERS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "kernport_prune_configs": ("a list of Configs", _sequence_of(Config)),
     "kernport_num_warps": ("an int", lambda value: isinstance(value, int)),
     "kernport_ops": ("a list of OpSpecs", _sequence_of(OpSpec)),
+    "kernport_patch_rules": ("a list of PatchRules", _sequence_of(PatchRule)),
 }
 
 
@@ -120,6 +121,10 @@ class Plugin:
     def specs(self) -> Sequence[OpSpec[..., Any]]:
         """Asked only once, because PyTorch takes each op's registration only once."""
         return self.ask("kernport_ops") or ()
+
+    @cached_property
+    def patch_rules(self) -> Sequence[PatchRule]:
+        return self.ask("kernport_patch_rules") or ()
 
     def lose_name(self, holder: Plugin) -> None:
         self.lost_name = True

@@ -14,7 +14,7 @@ from kernport.dispatch.shortcuts import add_shortcut
 from kernport.dispatch.warm_path import kernel_call
 from kernport.errors import NoKernelError
 from kernport.launch.allocation import poisoning_allocator
-from kernport.planning import plan_cache
+from kernport.planning import plan_cache, tally
 from kernport.planning.observation import observation_of, recorded
 from kernport.planning.plan import Plan
 from kernport.planning.plan_cache import Key, Settled
@@ -152,6 +152,8 @@ def _planned(
             run = partial(observation.run_reference, run)
     if scope.observer:
         run = recorded(scope, plan, run)
+    elif tally.calls is not None:
+        run = tally.counted(plan, run)
     return plan, Settled(run, has_kernel=plan.launch is not None)
 
 

@@ -33,7 +33,7 @@ from kernport.dispatch.interception import (
 from kernport.dispatch.schemas import TensorArguments
 from kernport.dispatch.sealing import sealed
 from kernport.dispatch.updates import Updates
-from kernport.planning import plan_cache
+from kernport.planning import plan_cache, tally
 from kernport.planning.plan import Plan
 from kernport.planning.plan_cache import Settled
 from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors, as_tuple
@@ -270,6 +270,8 @@ def call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwa
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:
     if is_strict(token) and not isinstance(reason, Needless):
         raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
+    if not is_dynamo_compiling():
+        tally.count_fallback(op + " (backward)" * backward, reason)
 
 
 def _unstamped(scope: str) -> str:

@@ -77,7 +77,7 @@ def _through(down: Any, op: str, options: Options, *inputs: Tensor) -> Tensor:
 
 def _activated(op: str, options: Options, inputs: Tensors) -> Tensor:
     if op == "mlp_activation":
-        return mlp_activation(inputs[0], options[0], gated=options[1])
+        return mlp_activation(*inputs, *options)
     gate, up = inputs
     return swiglu(gate, up) if op == "swiglu" else geglu(gate, up, "none" if options[0] == "gelu" else "tanh")
 

@@ -67,7 +67,7 @@ def _stock_method(cls: type, base: type, name: str) -> Any:
     method = getattr(base, name)
     if getattr(cls, name) is not method:
         raise NotStockError(f"it overrides the {name} of {base.__name__}")
-    if not (is_stock_method(base, name) and _has_stock_decorators(method)):
+    if not (is_stock_method(base, name) and has_stock_decorators(method)):
         raise NotStockError(f"other code has replaced its class's {name}")
     return method
 
@@ -88,7 +88,7 @@ def _library(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _has_stock_decorators(function: Any) -> bool:
+def has_stock_decorators(function: Any) -> bool:
     while hasattr(function, "__wrapped__"):
         if _library(home_of(function)) not in _DECORATING_LIBRARIES:
             return False
@@ -97,7 +97,7 @@ def _has_stock_decorators(function: Any) -> bool:
 
 
 @lru_cache
-def _global_paths(code: CodeType) -> list[list[str]]:
+def global_paths(code: CodeType) -> list[list[str]]:
     """Each global that the code reads, with the attributes that follow it, as in `nn.functional.silu`."""
     paths, path = [], []
     for step in dis.get_instructions(code):
@@ -112,7 +112,7 @@ def _global_paths(code: CodeType) -> list[list[str]]:
 
 def _lookups_in(function: Any) -> Iterator[Lookup]:
     yield function, "__code__", function.__code__
-    for path in _global_paths(function.__code__):
+    for path in global_paths(function.__code__):
         module = sys.modules[home_of(function)]
         for name in path:
             value = vars(module).get(name)
@@ -134,7 +134,7 @@ def _lookups_of(module: ModuleType, name: str) -> Iterator[Lookup]:
     if isinstance(function, BuiltinFunctionType):
         is_stock = function.__name__ == name
     else:
-        inner = inspect.unwrap(function) if _has_stock_decorators(function) else None
+        inner = inspect.unwrap(function) if has_stock_decorators(function) else None
         home = function.__module__ if isinstance(function, type) else home_of(inner)
         is_another_models = home.startswith("transformers.models.") and home != module.__name__
         is_stock = _library(home) in _LIBRARIES and function.__name__ == name and not is_another_models

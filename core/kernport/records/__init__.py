@@ -18,6 +18,7 @@ from kernport.records.op import (
     Tensors,
     as_tuple,
 )
+from kernport.records.patch import PatchRule
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
 from kernport.records.tensor import Descriptor, TensorInfo, dtype_name
 from kernport.records.walk import Axis, Walk, axes_of, merged
@@ -47,6 +48,7 @@ __all__ = [
     "Needless",
     "OpSpec",
     "Options",
+    "PatchRule",
     "Problem",
     "Runner",
     "Sample",

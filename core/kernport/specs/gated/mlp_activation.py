@@ -6,7 +6,6 @@ With `needs_y` the backward also recomputes the result, so that the next layer n
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ from kernport.specs.gated.activations import ACTIVATIONS, share_and_slope
 _NAME = "mlp_activation"
 
 
-def _mlp_activation(input: Tensor, activation: str = "gelu", *, gated: bool = False) -> Tensor:
+def _mlp_activation(input: Tensor, activation: str = "gelu", gated: bool = False) -> Tensor:
     """`activation(input)`: "gelu", "gelu_tanh", "quick_gelu", "silu" or "squared_relu".
 
     If `gated`, the halves of the last dim are the gate and the up projection, and this is
@@ -50,9 +49,7 @@ def _check(input: Tensor, activation: str, gated: bool) -> None:
         )
 
 
-def _arguments(
-    input: Tensor, activation: str = "gelu", *, gated: bool = False
-) -> tuple[Tensors, Options] | str:
+def _arguments(input: Tensor, activation: str = "gelu", gated: bool = False) -> tuple[Tensors, Options] | str:
     return ((input,), (activation, bool(gated))) if is_floating(input) else NOT_FLOATING
 
 
@@ -127,8 +124,12 @@ def _save(
     return tensors, (*options, False)
 
 
-def _traffic(input: Tensor, keywords: dict[str, Any]) -> tuple[int, int]:
-    result = input.nbytes // (1 + keywords.get("gated", False))
+def _example(input: Tensor, dim: int, activation: str = "gelu", gated: bool = False) -> Tensors:
+    return input, activation, gated
+
+
+def _traffic(input: Tensor, activation: str, gated: bool) -> tuple[int, int]:
+    result = input.nbytes // (1 + gated)
     return input.nbytes + result, 2 * input.nbytes + result
 
 
@@ -157,6 +158,6 @@ mlp_activation = define(
             Benchmark(shape=(8192, 16384), variant={"activation": "squared_relu"}),
         ],
         traffic=_traffic,
-        example=lambda input, dim, **keywords: (input, keywords),
+        example=_example,
     )
 )

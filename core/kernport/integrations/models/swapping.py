@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from kernport.integrations.transformers import hub
+from kernport.integrations.models import hub
 from kernport.nn.inspection import hook_tables
 from kernport.nn.stock import NotStockError
 
 Forward = Callable[..., Any]
-MakeForward = Callable[[Any], Forward]
-"""Builds a class's replacement forward. It may raise `NotStockError`, and can be pickled."""
+MakeForward = Any
+"""A `partial` that builds a class's replacement forward. It may raise `NotStockError`, and can be pickled."""
 
 
 class _Displaced(NamedTuple):
@@ -30,7 +30,7 @@ class _Displaced(NamedTuple):
 
 
 _ORIGINAL, _OURS, _REPOSITORY = "_kernport_original", "_kernport_forward", "_kernel_repo"
-_classes: dict[tuple[type, Forward], type] = {}
+_classes: dict[tuple[Any, ...], type] = {}
 _displaced: WeakKeyDictionary[torch.nn.Module, _Displaced] = WeakKeyDictionary()
 
 
@@ -115,8 +115,9 @@ def _move(module: torch.nn.Module, cls: Any) -> None:
 
 
 def _swapped_class(original: Any, make_forward: MakeForward) -> type:
-    key, forward = (original, original.forward), make_forward(original)
+    key = original, original.forward, make_forward.func, *make_forward.args
     if key not in _classes:
+        forward = make_forward(original)
 
         def reduce(module: Any, protocol: int) -> Any:
             """Under its name, pickle would find the original class."""

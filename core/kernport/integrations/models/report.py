@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernport.integrations.transformers.families import Part
-
 
 @dataclass(frozen=True, kw_only=True)
 class PatchEntry:
     module: str
     """Its name in `named_modules()`."""
     class_name: str
-    part: Part
+    part: str
+    """One of `patch`'s switches, a rule's own, or for what has no rule "experts", "attention" or "other"."""
     op: str | None = None
     """What it now runs, if it was replaced."""
     reason: str = ""
@@ -25,15 +24,13 @@ class PatchReport:
 
     model: str
     family: str | None
-    """None for an unknown model."""
+    """The name of a transformers model's architecture, and None for any other module."""
     replaced: tuple[PatchEntry, ...]
     left: tuple[PatchEntry, ...]
 
     def __str__(self) -> str:
-        family = (
-            f"{self.family} family" if self.family else "unknown model, so only torch.nn's norms are safe"
-        )
-        lines = [f"{self.model}: {family}", *_lines("replaced", self.replaced), *_lines("left", self.left)]
+        title = f"{self.model}: {self.family} family" if self.family else self.model
+        lines = [title, *_lines("replaced", self.replaced), *_lines("left", self.left)]
         return "\n".join(lines if self.replaced else [*lines, "  nothing was replaced"])
 
 

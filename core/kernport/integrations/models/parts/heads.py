@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernport.integrations.transformers.swapping import has_own_forward, inner_forward_name
+from kernport.integrations.models.swapping import has_own_forward, inner_forward_name
 from kernport.nn.inspection import has_plain_weight, hook_tables, is_plain_linear, linear_is_stock
 
 _PLACING_HOOKS = "AlignDevicesHook", "CpuOffload"

@@ -3,10 +3,16 @@
 They compute what the stock code does, so ours may take their place.
 """
 
+import inspect
 import sys
 from typing import Any
 
+import torch
+
 from kernport.dispatch.interception import constant_while_tracing
+from kernport.nn.stock import home_of
+
+_wrapped: dict[type, tuple[Any, Any]] = {}
 
 
 class _Absent:
@@ -28,3 +34,18 @@ def is_hub_forward(function: Any) -> bool:
     ):
         return False
     return any(layer.forward is function for layer in decorate.__globals__["_CACHED_LAYER"].values())
+
+
+def function_of(value: Any) -> Any:
+    """The function that the hub's decorator has turned into this module, or else the value itself."""
+    if not isinstance(value, torch.nn.Module):
+        return value
+    cls = type(value)
+    if (
+        cls not in _wrapped
+        and not torch.compiler.is_dynamo_compiling()
+        and home_of(cls.forward).startswith("kernels.")
+    ):
+        _wrapped[cls] = cls.forward, inspect.getclosurevars(cls.forward).nonlocals.get("func", value)
+    forward, function = _wrapped.get(cls, (None, value))
+    return function if cls.forward is forward else value

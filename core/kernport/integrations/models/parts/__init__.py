@@ -1,0 +1,1 @@
+"""The rules for each part of a model, and what replaces it."""

@@ -1,0 +1,140 @@
+"""An MLP's activation and gate. All else in its code stays, so projections, hooks and adapters run as usual."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from kernport.integrations.models.calls import LAUNCH_BOUND, is_launch_bound, is_row_major, left_to
+from kernport.integrations.models.probing import Draws, agree
+from kernport.integrations.models.tracing import graphs
+from kernport.integrations.models.tracing.graphs import between, name_of
+from kernport.integrations.models.variants import Trace, Verdict
+from kernport.nn.gated import OPS, project_activated, project_gated
+from kernport.ops import mlp_activation
+from kernport.specs.common import is_floating
+from kernport.specs.gated.activations import ACTIVATIONS
+
+_NONLINEAR = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
+_POINTWISE = {*_NONLINEAR, *graphs.ARITHMETIC}
+_SCALES = 1.0, 3.0, 0.01, 30.0, 3000.0
+
+
+class _Activation(NamedTuple):
+    name: str
+    input: Node
+    nodes: list[Node]
+
+
+def recognize_mlp(trace: Trace) -> Verdict | None:
+    graph, ops = graphs.copy_of(trace.graph), []
+    for node in [*reversed(graph.nodes)]:
+        if not node._erased and (op := _fuse_gate(graph, node) or _fuse_activation(graph, node)):
+            ops.append(op)
+    if ops:
+        return Verdict(part="mlp", op=ops[0], forward=graphs.compiled(graph))
+    if sum(node.op == "call_module" for node in graph.nodes) < 2 + len(trace.obstacles):
+        return None
+    for path, reason in trace.obstacles.items():
+        return Verdict(part=None, reason=f"its {path} cannot be fused: {reason}")
+    return None
+
+
+def _activation_ending_at(end: Any) -> _Activation | None:
+    """The longest run of pointwise ops on one tensor that computes a known activation, and nothing else."""
+    if not (isinstance(end, Node) and name_of(end) in _POINTWISE):
+        return None
+    for start in between((), end)[:-1]:
+        nodes = between([start], end)
+        if (
+            all(name_of(node) in _POINTWISE for node in nodes)
+            and any(name_of(node) in _NONLINEAR for node in nodes)
+            and all({*node.users} <= {*nodes} for node in nodes[:-1])
+        ):
+            theirs, draw = partial(graphs.extracted([start], end), None), Draws()
+            for name in ACTIVATIONS:
+                ours = partial(mlp_activation, activation=name)
+                if all(agree(theirs, ours, [draw(256, scale=scale)]) for scale in _SCALES):
+                    return _Activation(name, start, nodes)
+    return None
+
+
+def _fuse_gate(graph: Graph, product: Node) -> str | None:
+    if name_of(product) != "mul" or len(product.all_input_nodes) != 2 or product.kwargs:
+        return None
+    for activated, up in product.all_input_nodes, product.all_input_nodes[::-1]:
+        found = _activation_ending_at(activated)
+        if not found or len(activated.users) > 1:
+            continue
+        name, gate, nodes = found
+        if _are_halves(gate, up) and {*gate.users} <= {*nodes} and len(up.users) == 1:
+            (halves,) = gate.all_input_nodes
+            _replace(graph, [halves, gate, up, *nodes, product], _activated, halves.args[0], name, True)
+            return "mlp_activation"
+        if name in OPS:
+            _replace(graph, [*nodes, product], _gated, gate, up, name)
+            return OPS[name]
+    return None
+
+
+def _are_halves(gate: Node, up: Node) -> bool:
+    """Whether they are `gate, up = x.chunk(2, -1)`."""
+    if (name_of(gate), name_of(up)) != ("getitem", "getitem"):
+        return False
+    halves: Any = gate.args[0]
+    return (
+        (gate.args, up.args) == ((halves, 0), (halves, 1))
+        and name_of(halves) == "chunk"
+        and len(halves.users) == 2
+        and {**dict(zip(("chunks", "dim"), halves.args[1:], strict=False)), **halves.kwargs}
+        == {"chunks": 2, "dim": -1}
+    )
+
+
+def _fuse_activation(graph: Graph, end: Node) -> str | None:
+    found = _activation_ending_at(end)
+    # A lone SiLU is no MLP's.
+    if not found or found.name == "silu" or name_of(found.input) not in ("call_module", "linear"):
+        return None
+    _replace(graph, found.nodes, _activated, found.input, found.name, False)
+    return "mlp_activation"
+
+
+def _replace(graph: Graph, nodes: Sequence[Node], function: Callable[..., Any], *args: Any) -> None:
+    """The function also takes over a call of the module that alone reads the last of `nodes`."""
+    readers, down = [*nodes[-1].users], None
+    if (
+        len(readers) == 1
+        and readers[0].op == "call_module"
+        and len(readers[0].args) == 1
+        and not readers[0].kwargs
+    ):
+        nodes = [*nodes, *readers]
+        with graph.inserting_before(readers[0]):
+            down = graph.get_attr(str(readers[0].target))
+    with graph.inserting_before(nodes[-1]):
+        nodes[-1].replace_all_uses_with(graph.call_function(function, (*args, down)))
+    for node in reversed(nodes):
+        graph.erase_node(node)
+
+
+def _gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Any:
+    if is_floating(gate, up) and gate.shape == up.shape and is_row_major(gate) and is_row_major(up):
+        return project_gated(gate, up, activation, down)
+    y = left_to(ACTIVATIONS[activation], OPS[activation], "no kernel has its shapes or its layout")(gate) * up
+    return y if down is None else down(y)
+
+
+def _activated(x: Tensor, activation: str, gated: bool, down: Any) -> Any:
+    if not gated and activation in ("gelu", "gelu_tanh") and is_launch_bound(x):
+        reason = LAUNCH_BOUND
+    elif is_floating(x) and is_row_major(x):
+        return project_activated(x, activation, gated, down)
+    else:
+        reason = "no kernel has its layout"
+    gate, up = x.chunk(2, -1) if gated else (x, None)
+    y = left_to(ACTIVATIONS[activation], "mlp_activation", reason)(gate)
+    y = y if up is None else y * up
+    return y if down is None else down(y)

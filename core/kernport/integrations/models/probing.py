@@ -1,0 +1,92 @@
+"""Numeric probes: small CPU tensors that show whether two functions agree in values and gradients.
+
+They stand in for the model's own tensors, which may be on the meta device, sharded or quantized.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy
+import torch
+from torch import Tensor
+
+from kernport.backends.discovery import REFERENCE
+from kernport.backends.scope import Scope, entered
+from kernport.planning.observation import observe
+from kernport.records import as_tuple
+
+T = TypeVar("T")
+
+_TOLERANCE = 1e-5
+"""Of a tensor's largest value. The two GELUs differ by some ten times as much."""
+
+
+def isolated(function: Callable[..., T], *args: Any) -> T:
+    """Runs it in a new thread, which has none of the caller's modes, autocast, hooks or default device."""
+
+    def run() -> T:
+        with entered(Scope(backend=REFERENCE).encode()), observe():  # `kernport run` counts no observed call
+            return function(*args)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+class Draws:
+    """Random tensors from a generator of its own. They come from NumPy, because ZeRO-3 recasts torch's."""
+
+    def __init__(self) -> None:
+        self._generator = numpy.random.default_rng(0)
+
+    def __call__(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = self._generator.standard_normal(shape, numpy.float32)
+        return (scale * torch.from_numpy(values)).requires_grad_()
+
+
+def stand_in(module: torch.nn.Module, **attributes: Any) -> Any:
+    """A shallow copy without hooks, in which these parameters, buffers or children differ."""
+    copy = object.__new__(type(module))
+    plain = {name: value for name, value in vars(module).items() if name != "forward"}
+    vars(copy).update(plain | vars(torch.nn.Module()), training=module.training)
+    for table in "_parameters", "_buffers", "_modules":
+        vars(copy)[table] = {name: attributes.get(name, each) for name, each in vars(module)[table].items()}
+    vars(copy).update({name: value for name, value in attributes.items() if name in plain})
+    return copy
+
+
+def declared_shape(tensor: Tensor) -> Sequence[int]:
+    """ZeRO-3 empties a parameter between its uses."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def agree(
+    theirs: Callable[..., Any],
+    ours: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    others: Iterable[Tensor] = (),
+) -> bool:
+    """In results, and in the gradients of the inputs and of `others`. Neither may fail or change an input."""
+    leaves = [each for each in (*inputs, *others) if each.requires_grad]
+    copies = [[each.clone() for each in inputs] for _ in range(2)]
+    try:
+        expected, found = as_tuple(theirs(*copies[0])), as_tuple(ours(*copies[1]))
+        if any(each._version for both in copies for each in both) or not _are_close(found, expected):
+            return False
+        draw = Draws()
+        upstream = [draw(*each.shape) for each in expected]
+        return _are_close(*(_gradients(results, leaves, upstream) for results in (found, expected)))
+    except Exception:
+        return False
+
+
+def _gradients(results: Sequence[Tensor], leaves: Sequence[Tensor], upstream: Sequence[Tensor]) -> Any:
+    return torch.autograd.grad(results, leaves, upstream, allow_unused=True, materialize_grads=True)
+
+
+def _are_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return all(
+        (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        and (ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max()
+        for ours, theirs in zip(found, expected, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Turns a module's Python code into a graph of PyTorch ops, without running any of them."""

@@ -1,0 +1,66 @@
+"""The conditions under which a trace is still what the code does."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+MISSING = object()
+"""For an attribute that does not exist."""
+
+
+class Guards:
+    """Python expressions over a function's parameters, in the order in which its code reads things.
+
+    They compile into one straight-line function, which is cheap enough for every call. torch.compile traces
+    that function too, and so makes them its own guards.
+    """
+
+    def __init__(self) -> None:
+        self._conditions: dict[str, None] = {}
+        self._constants: dict[str, Any] = {}
+        self._variables: dict[str, str] = {}
+
+    def constant(self, value: Any) -> str:
+        self._constants[name := f"_c{id(value):x}"] = value
+        return name
+
+    def variable(self, source: str) -> str:
+        """A name for the expression's value, so that it is evaluated once."""
+        if source not in self._variables:
+            self._variables[source] = f"_v{len(self._variables)}"
+            self.require(f"({self._variables[source]} := {source}) is not {self.constant(MISSING)}")
+        return self._variables[source]
+
+    def require(self, condition: str) -> None:
+        self._conditions[condition] = None
+
+    def check(self, function: Callable[..., Any]) -> Callable[..., bool]:
+        """It takes the function's arguments."""
+        return self.with_signature(function, " and ".join(f"({each})" for each in self._conditions) or "True")
+
+    def with_signature(self, function: Callable[..., Any], expression: str) -> Callable[..., Any]:
+        signature = inspect.signature(function, follow_wrapped=False)
+        parameters = [
+            each.replace(
+                annotation=each.empty,
+                default=each.empty if each.default is each.empty else _Name(self.constant(each.default)),
+            )
+            for each in signature.parameters.values()
+        ]
+        return define(
+            f"def made{inspect.Signature(parameters)}: return {expression}", self._constants, function
+        )
+
+
+class _Name(str):
+    __repr__ = str.__str__
+
+
+def define(source: str, names: dict[str, Any], like: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The function that `source` defines. A wrong call of it names `like`."""
+    defined: dict[str, Any] = {}
+    exec(compile(source, "<kernport patch>", "exec"), dict(names), defined)
+    (function,) = defined.values()
+    function.__qualname__ = (like or function).__qualname__
+    made: Callable[..., Any] = function
+    return made

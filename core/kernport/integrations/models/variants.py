@@ -1,0 +1,146 @@
+"""A function's replacements, each for the state of its module and of the code around it that was traced.
+
+A call takes the first whose guards hold. If none does, the code is traced again, so whatever other code changes
+takes effect, and a kernel still runs if the result is a form that it has.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Graph
+
+from kernport.dispatch.checkpointing import as_in_forward
+from kernport.integrations.models.calls import left_to
+from kernport.integrations.models.probing import isolated
+from kernport.integrations.models.tracing.graphs import inputs_of
+from kernport.integrations.models.tracing.guards import Guards
+from kernport.integrations.models.tracing.sandbox import Sandbox
+from kernport.integrations.models.tracing.symbols import Untraceable
+
+_MAX_VARIANTS = 32
+"""Past this, a call is left to its own code, and not traced: an attribute may change at every step."""
+_ANY_TENSOR = torch.empty(0, device="meta")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    graph: Graph
+    module: Any
+    """None for a plain function."""
+    guards: Guards
+    self_name: str
+    """The module's name in a guard."""
+    obstacles: Mapping[str, str] = field(default_factory=dict)
+    """Why a child that might be an activation is only called."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What a rule makes of a module that has its part: an `op` and a `forward`, or the `reason` for none."""
+
+    part: str | None
+    op: str | None = None
+    forward: Callable[..., Any] | None = None
+    """For a trace, a function of the module and the graph's inputs."""
+    reason: str = ""
+
+
+TraceRule = Callable[[Trace], Verdict | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    function: Any
+    holds: Callable[..., bool]
+    verdict: Verdict
+    run: Callable[..., Any] | None = None
+    """It takes the function's arguments, as `holds` does."""
+    inlined: Sequence[str] = ()
+
+
+class Variants:
+    def __init__(self, rules: Callable[[], Sequence[TraceRule]], *, is_method: bool) -> None:
+        self._rules, self._is_method = rules, is_method
+        self.known: list[Variant] = []
+
+    def choose(
+        self,
+        caller: Any,
+        part: str,
+        name: str,
+        theirs: Any,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """What to call in place of `theirs`, whose code is `function`."""
+        variant = as_in_forward(caller, self._find(function, args, kwargs))
+        if variant is not None and variant.run is not None and variant.verdict.part == part:
+            return variant.run
+        return left_to(theirs, name, (variant and variant.verdict.reason) or "other code has changed it")
+
+    def _find(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
+        for variant in self.known:
+            if variant.function is function and variant.holds(*args, **kwargs):
+                return variant
+        if is_dynamo_compiling() or len(self.known) >= _MAX_VARIANTS:  # the compiler fuses what is left
+            return None
+        return self._learn(function, args, kwargs)
+
+    def foresee(self, function: Any, module: Any = None, given: Mapping[str, Any] = {}) -> Variant | None:
+        """For a call with the defaults, and with a tensor for each other parameter that is not `given`."""
+        if not isinstance(function, FunctionType):
+            return None
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+        values = {each.name: given.get(each.name, _ANY_TENSOR) for each in required}
+        kwargs = {each.name: values.pop(each.name) for each in required if each.kind is each.KEYWORD_ONLY}
+        args = (module, *[*values.values()][1:]) if self._is_method else tuple(values.values())
+        known = (each for each in self.known if each.function is function and each.holds(*args, **kwargs))
+        return next(known, None) or self._learn(function, args, kwargs)
+
+    def _learn(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
+        if not isinstance(function, FunctionType):
+            return None
+        arguments = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+        variant = isolated(self._examine, function, arguments, self._rules())
+        self.known.append(variant)
+        return variant
+
+    def _examine(
+        self, function: FunctionType, arguments: inspect.BoundArguments, rules: Sequence[TraceRule]
+    ) -> Variant:
+        guards, run = Guards(), None
+        sandbox = Sandbox(guards)
+        self_name, module = next(iter(arguments.arguments.items())) if self._is_method else ("None", None)
+        try:
+            graph = sandbox.trace(function, arguments, is_method=self._is_method)
+        except Untraceable as error:
+            verdict = Verdict(part=None, reason=str(error))
+        else:
+            trace = Trace(
+                graph=graph, module=module, guards=guards, self_name=self_name, obstacles=sandbox.obstacles
+            )
+            verdict = _best(rule(trace) for rule in rules)
+        if verdict.forward:
+            inputs = [self_name, *(str(node.target) for node in inputs_of(graph))]
+            run = guards.with_signature(function, f"{guards.constant(verdict.forward)}({', '.join(inputs)})")
+        return Variant(
+            function=function, holds=guards.check(function), verdict=verdict, run=run, inlined=sandbox.inlined
+        )
+
+
+def _best(verdicts: Any) -> Verdict:
+    """The first replacement, or else the first reason."""
+    refusal = None
+    for verdict in filter(None, verdicts):
+        if verdict.forward:
+            found: Verdict = verdict
+            return found
+        refusal = refusal or verdict
+    return refusal or Verdict(part=None, reason="no rule has a kernel for what it computes")
