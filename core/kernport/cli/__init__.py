@@ -11,6 +11,7 @@ from kernport.cli.coverage import coverage_command
 from kernport.cli.explain import explain_command
 from kernport.cli.listing import backends_command, ops_command
 from kernport.cli.new_backend import new_backend_command
+from kernport.cli.run import run_command
 from kernport.cli.tune import tune_command
 from kernport.errors import KernportError
 
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command("ops", cls=Command)(ops_command)
 app.command("backends", cls=Command)(backends_command)
 app.command("explain", cls=Command)(explain_command)
+app.command("run", cls=Command, context_settings={"allow_interspersed_args": False})(run_command)
 app.command("coverage", cls=Command)(coverage_command)
 app.command("check", cls=Command)(check_command)
 app.command("bench", cls=Command)(bench_command)

@@ -152,7 +152,7 @@ def _planned(
             run = partial(observation.run_reference, run)
     if scope.observer:
         run = recorded(scope, plan, run)
-    elif tally.calls is not None:
+    elif tally.is_counting:
         run = tally.counted(plan, run)
     return plan, Settled(run, has_kernel=plan.launch is not None)
 

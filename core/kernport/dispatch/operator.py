@@ -271,7 +271,7 @@ def _decline(op: str, backward: bool, token: str, reason: str) -> None:
     if is_strict(token) and not isinstance(reason, Needless):
         raise no_kernel_error(Plan(op=op, backward=backward, reason=reason))
     if not is_dynamo_compiling():
-        tally.count_fallback(op + " (backward)" * backward, reason)
+        tally.count_fallback(tally.stage_name(op, backward), reason)
 
 
 def _unstamped(scope: str) -> str:

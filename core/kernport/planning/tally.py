@@ -1,4 +1,4 @@
-"""Counts what runs, for `kernport run`. It must start before the first plan, and costs nothing until then."""
+"""Counts what runs, for `kernport run`. It costs nothing until it starts, and counts only later plans."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,25 +7,35 @@ from typing import Any
 from kernport.backends.scope import current_scope
 from kernport.planning.plan import Plan
 
-calls: Counter[tuple[str, str, str]] | None = None
+is_counting = False
+calls = Counter[tuple[str, ...]]()
 """By the stage's name, its backend and its kernel."""
-fallbacks: Counter[tuple[str, str]] = Counter()
+fallbacks = Counter[tuple[str, ...]]()
 """By what fell back, and why."""
 
 
+def start() -> None:
+    global is_counting
+    is_counting = True
+    calls.clear()
+    fallbacks.clear()
+
+
+def stage_name(op: str, backward: bool) -> str:
+    return f"{op} (backward)" if backward else op
+
+
 def counted(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
-    name = plan.op + " (backward)" * plan.backward
-    kernel = plan.kernel and plan.kernel + " (simulated)" * plan.simulated
-    key = (name, plan.backend, kernel) if kernel else (name, plan.reason)
+    name, kernel = stage_name(plan.op, plan.backward), plan.kernel
+    key = (name, plan.backend, kernel + " (simulated)" * plan.simulated) if kernel else (name, plan.reason)
 
     def run_and_count(*tensors: Any) -> Any:
-        counter: Any = calls if kernel else fallbacks
-        counter[key] += 1
+        (calls if kernel else fallbacks)[key] += 1
         return run(*tensors)
 
     return run_and_count
 
 
 def count_fallback(what: str, reason: str) -> None:
-    if calls is not None and not current_scope().observer:
+    if is_counting and not current_scope().observer:
         fallbacks[what, reason] += 1

@@ -12,7 +12,7 @@ class PatchRule:
     op: str
     """What the report says that the module now runs."""
     uses: Collection[str]
-    """The PyTorch ops that the module's code may have, such as "tanh" and "mul", beside casts and children."""
+    """The PyTorch ops that the module's code may have, such as "tanh", beside casts and children."""
     forward: Callable[..., Any]
     """From the module and its tensor arguments to its result. The probe calls it on the CPU."""
     shapes: Callable[[Any], Sequence[Sequence[int]]] | None = None

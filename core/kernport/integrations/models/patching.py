@@ -27,6 +27,10 @@ _LIKELY_PARTS = {
     r"(MLP|Mlp|FeedForward|FFN)$": "mlp",
     r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$": "loss",
 }
+_REASONS = {
+    "loss": "its forward has no cross entropy of a vocabulary's logits",
+    **dict.fromkeys(("experts", "attention", "other"), "no rule has this part"),
+}
 _LARGE_SHARE = 0.01
 """Of the model's parameters, in all the modules of a class."""
 
@@ -67,7 +71,9 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
     for name, module in model.named_modules():
         cls = swapping.original_class(type(module))
         verdict = Verdict(part=None) if module in absorbed else _examine(module, cls, absorbed, wanted)
-        if part := verdict.part or (verdict.reason and _likely_part(module, large)):
+        if not verdict.part and verdict.reason and (part := _likely_part(module, large)):
+            verdict = Verdict(part=part, reason=_REASONS.get(part, verdict.reason))
+        if part := verdict.part:
             entries.append(
                 PatchEntry(
                     module=name, class_name=cls.__name__, part=part, op=verdict.op, reason=verdict.reason

@@ -36,8 +36,8 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
 class Draws:
     """Random tensors from a generator of its own. They come from NumPy, because ZeRO-3 recasts torch's."""
 
-    def __init__(self) -> None:
-        self._generator = numpy.random.default_rng(0)
+    def __init__(self, seed: int = 0) -> None:
+        self._generator = numpy.random.default_rng(seed)
 
     def __call__(self, *shape: int, scale: float = 1.0) -> Tensor:
         values = self._generator.standard_normal(shape, numpy.float32)
@@ -73,7 +73,7 @@ def agree(
         expected, found = as_tuple(theirs(*copies[0])), as_tuple(ours(*copies[1]))
         if any(each._version for both in copies for each in both) or not _are_close(found, expected):
             return False
-        draw = Draws()
+        draw = Draws(1)  # a norm's gradient along its own input is zero
         upstream = [draw(*each.shape) for each in expected]
         return _are_close(*(_gradients(results, leaves, upstream) for results in (found, expected)))
     except Exception:

@@ -1,7 +1,7 @@
 """A function's replacements, each for the state of its module and of the code around it that was traced.
 
-A call takes the first whose guards hold. If none does, the code is traced again, so whatever other code changes
-takes effect, and a kernel still runs if the result is a form that it has.
+A call takes the first whose guards hold. If none does, the code is traced again, so whatever other code
+changes takes effect, and a kernel still runs if the result is a form that it has.
 """
 
 import inspect
@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
 from kernport.dispatch.checkpointing import as_in_forward
+from kernport.errors import summarize
 from kernport.integrations.models.calls import left_to
 from kernport.integrations.models.probing import isolated
 from kernport.integrations.models.tracing.graphs import inputs_of
@@ -90,23 +91,36 @@ class Variants:
                 return variant
         if is_dynamo_compiling() or len(self.known) >= _MAX_VARIANTS:  # the compiler fuses what is left
             return None
-        return self._learn(function, args, kwargs)
+        return self._learn(function, args, kwargs) if isinstance(function, FunctionType) else None
 
     def foresee(self, function: Any, module: Any = None, given: Mapping[str, Any] = {}) -> Variant | None:
-        """For a call with the defaults, and with a tensor for each other parameter that is not `given`."""
+        """For a likely call: tensors for the required parameters that are not `given`, or for Nones too."""
         if not isinstance(function, FunctionType):
             return None
-        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-        values = {each.name: given.get(each.name, _ANY_TENSOR) for each in required}
-        kwargs = {each.name: values.pop(each.name) for each in required if each.kind is each.KEYWORD_ONLY}
-        args = (module, *[*values.values()][1:]) if self._is_method else tuple(values.values())
-        known = (each for each in self.known if each.function is function and each.holds(*args, **kwargs))
-        return next(known, None) or self._learn(function, args, kwargs)
+        for defaults in [inspect.Parameter.empty], [inspect.Parameter.empty, None]:
+            parameters = [*inspect.signature(function, follow_wrapped=False).parameters.values()][
+                self._is_method :
+            ]
+            chosen = [
+                each
+                for each in parameters
+                if "VAR" not in each.kind.name and any(each.default is x for x in defaults)
+            ]
+            args = [module] * self._is_method + [
+                _ANY_TENSOR for each in chosen if each.kind is each.POSITIONAL_ONLY
+            ]
+            kwargs = {
+                each.name: given.get(each.name, _ANY_TENSOR)
+                for each in chosen
+                if each.kind is not each.POSITIONAL_ONLY
+            }
+            known = (each for each in self.known if each.function is function and each.holds(*args, **kwargs))
+            variant = next(known, None) or self._learn(function, tuple(args), kwargs)
+            if variant.run:
+                break
+        return variant
 
-    def _learn(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
-        if not isinstance(function, FunctionType):
-            return None
+    def _learn(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         arguments = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
         variant = isolated(self._examine, function, arguments, self._rules())
         self.known.append(variant)
@@ -126,7 +140,7 @@ class Variants:
             trace = Trace(
                 graph=graph, module=module, guards=guards, self_name=self_name, obstacles=sandbox.obstacles
             )
-            verdict = _best(rule(trace) for rule in rules)
+            verdict = _best(rules, trace)
         if verdict.forward:
             inputs = [self_name, *(str(node.target) for node in inputs_of(graph))]
             run = guards.with_signature(function, f"{guards.constant(verdict.forward)}({', '.join(inputs)})")
@@ -135,12 +149,15 @@ class Variants:
         )
 
 
-def _best(verdicts: Any) -> Verdict:
+def _best(rules: Sequence[TraceRule], trace: Trace) -> Verdict:
     """The first replacement, or else the first reason."""
     refusal = None
-    for verdict in filter(None, verdicts):
-        if verdict.forward:
-            found: Verdict = verdict
-            return found
+    for rule in rules:
+        try:
+            verdict = rule(trace)
+        except Exception as error:  # a probe runs other people's code, on inputs that it may not take
+            verdict = Verdict(part=None, reason=f"its probe failed: {summarize(error)}")
+        if verdict and verdict.forward:
+            return verdict
         refusal = refusal or verdict
     return refusal or Verdict(part=None, reason="no rule has a kernel for what it computes")

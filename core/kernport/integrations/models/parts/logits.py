@@ -21,8 +21,8 @@ from kernport.ops import cross_entropy, linear_cross_entropy
 from kernport.specs.common import is_autocast
 
 _OPERATORS = (
-    "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow rpow ipow matmul rmatmul neg abs "
-    "lt le gt ge eq ne getitem setitem len iter bool float int"
+    "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow rpow ipow matmul rmatmul "
+    "neg abs lt le gt ge eq ne getitem setitem len iter bool float int"
 )
 
 

@@ -1,4 +1,4 @@
-"""An MLP's activation and gate. All else in its code stays, so projections, hooks and adapters run as usual."""
+"""An MLP's activation and gate. All else stays, so projections, hooks and adapters run as usual."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,10 +35,11 @@ def recognize_mlp(trace: Trace) -> Verdict | None:
             ops.append(op)
     if ops:
         return Verdict(part="mlp", op=ops[0], forward=graphs.compiled(graph))
-    if sum(node.op == "call_module" for node in graph.nodes) < 2 + len(trace.obstacles):
-        return None
     for path, reason in trace.obstacles.items():
         return Verdict(part=None, reason=f"its {path} cannot be fused: {reason}")
+    names = {name_of(node) for node in graphs.calls_in(graph.nodes)} - graphs.METADATA - graphs.CASTS
+    if "call_module" in names and (others := sorted(names - graphs.ARITHMETIC - {"call_module"})):
+        return Verdict(part=None, reason=f"no kernel has an activation with {', '.join(others)}")
     return None
 
 

@@ -60,9 +60,9 @@ def recognize_norm(trace: Trace) -> Verdict | None:
         return verdict
     if any(node.target in (F.layer_norm, F.rms_norm) for node in calls):
         return _with_our_calls(trace.graph)
-    return Verdict(
-        part="norms", reason=f"no kernel has a norm with {odd[0]}" if odd else "no kernel has its formula"
-    )
+    if odd:
+        return Verdict(part=None, reason=f"no kernel has a norm with {odd[0]}")
+    return Verdict(part="norms", reason="no kernel has its formula")
 
 
 def _is_smooth(node: Node) -> bool:

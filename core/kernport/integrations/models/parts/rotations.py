@@ -23,8 +23,8 @@ from kernport.ops import rope, rotary_embedding
 from kernport.specs.common import is_autocast, is_floating
 
 _LINEAR = {
-    *graphs.CASTS, *graphs.METADATA, "add", "sub", "mul", "neg", "floordiv", "getitem", "chunk", "split", "unbind",
-    "cat", "stack", "flatten", "unflatten", "view", "reshape", "view_as_complex", "view_as_real",
+    *graphs.CASTS, *graphs.METADATA, "add", "sub", "mul", "neg", "floordiv", "getitem", "chunk", "split",
+    "unbind", "cat", "stack", "flatten", "unflatten", "view", "reshape", "view_as_complex", "view_as_real",
 }  # fmt: skip
 _LARGEST_CONSTANT = 4
 """A larger number in the code would be a size, which probes of other sizes could not vouch for."""
@@ -36,7 +36,8 @@ class _Form(NamedTuple):
     sin_first: bool = False
     clockwise: bool = False
     is_partial: bool = False
-    """Whether the code takes tables that cover only the start of a head."""
+    """Whether the code takes tables that cover only a part of a head."""
+    at_end: bool = False
     ranks: tuple[int, ...] = (3, 4)
     contiguous: bool = False
     keeps_dtype: bool = False
@@ -132,9 +133,9 @@ def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> _For
 
     for form in _forms(n_tables):
         if confirms(form, (2, 5), 12, 12) and confirms(form, (5, 7), 20, 20, 2):
-            form = form._replace(is_partial=True)
+            partial_forms = (form._replace(is_partial=True, at_end=at_end) for at_end in (False, True))
+            form = next((each for each in partial_forms if confirms(each, (2, 5), 20, 8)), form)
             form = form._replace(
-                is_partial=confirms(form, (2, 5), 20, 8),
                 ranks=(3, 4) if confirms(form, (5,), 12, 12) else (4,),
             )
             tensors = example(form, (2, 5), 12, 12)
@@ -180,6 +181,11 @@ def _rotate(form: _Form, inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> 
         and (batch == 1 or batch == q.shape[0])
     ):
         return None
+    if form.at_end and rotated < size:
+        kept, ends = zip(*(x.split([size - rotated, rotated], -1) for x in inputs), strict=True)
+        return tuple(
+            [torch.cat(both, -1) for both in zip(kept, _rotate(form, ends, tables) or (), strict=True)]
+        )
     if not heads_first:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
     cos, sin = cos.reshape(batch, q.shape[2], width), sin.reshape(batch, q.shape[2], width)

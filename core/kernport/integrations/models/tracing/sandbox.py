@@ -8,6 +8,7 @@ import dis
 import enum
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -68,7 +69,9 @@ class Sandbox:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 self.guards.require(f"len({name}) == {len(value)}")
                 if value:
-                    raise Untraceable(f"it gets {parameter}")
+                    raise Untraceable(
+                        f"its forward is wrapped, or takes {parameter.replace(annotation=parameter.empty)}"
+                    )
             elif isinstance(value, Tensor):
                 arguments.arguments[name] = self._tensor("placeholder", name, name, value)
             else:
@@ -269,7 +272,27 @@ class _Globals(dict[str, Any]):
             return partial(_introspect, getattr(builtins, name))
         if name == "isinstance":
             return self._sandbox.is_instance
+        if name == "super":
+            return partial(_Super, self._sandbox)
         raise Untraceable(f"it uses {name}")
+
+
+class _Super:
+    """`super()`, for a call of a method."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        caller = sys._getframe(1)
+        self._kernport = (
+            sandbox,
+            _real(caller.f_locals["__class__"]),
+            caller.f_locals[caller.f_code.co_varnames[0]],
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        sandbox, cls, view = self._kernport
+        bases = type(_real(view)).__mro__
+        base = next(each for each in bases[bases.index(cls) + 1 :] if name in vars(each))
+        return partial(sandbox.watch(f"{sandbox.guards.constant(base)}.{name}", vars(base)[name]), view)
 
 
 def global_reader(names: dict[str, Any], name: str) -> Callable[[], Any]:

@@ -20,6 +20,9 @@ class Untraceable(BaseException):
 class Symbol(Proxy):
     """Unlike a `Proxy`, it keeps `x *= y` in place."""
 
+    def __len__(self) -> int:
+        raise TypeError("it takes a tensor's length")  # which unpacking with a star passes over
+
 
 def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, other: self.tracer.create_proxy("call_function", function, (self, other), {})
