@@ -88,13 +88,16 @@ def is_transformers_model(cls: type) -> bool:
 class Deferring:
     """Stands for a module on the path to the head, as its forward's `self`. The model stays as it is."""
 
+    _kernport: tuple[Any, ...] = None, (), None, None
+    """torch.compile inspects an instance that was never initialized."""
+
     def __init__(self, module: Any, path: tuple[str, ...], loss_function: Any, tapes: list[Tape]) -> None:
         object.__setattr__(self, "_kernport", (module, path, loss_function, tapes))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """For `super()` and `isinstance`."""
-        return type(self._kernport[0])
+        return Deferring if self._kernport[0] is None else type(self._kernport[0])
 
     def __getattr__(self, name: str) -> Any:
         module, path, loss_function, tapes = self._kernport
