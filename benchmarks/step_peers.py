@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import kernport
 from workloads import IGNORED, Workload
@@ -113,8 +114,9 @@ def _compiled(workload: Workload, device: str) -> Prepared:
     """By blocks. Compiled whole, a model hands its attention a mask in place of the causal flag."""
     model = workload.model(device, **{"attn_implementation": "flex_attention"} if workload.packed else {})
     causal = model.get_base_model() if workload.lora else model
-    for layer in causal.model.layers:
-        layer.compile(dynamic=False)
+    for layer in causal.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.compile(dynamic=False)
 
     def loss_of(inputs: dict[str, Tensor]) -> Tensor:
         targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED).flatten()

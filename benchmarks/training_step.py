@@ -1,4 +1,4 @@
-"""Times training steps of six workloads beside the peers. It needs an NVIDIA GPU.
+"""Times training steps beside the peers. It needs an NVIDIA GPU.
 
     python benchmarks/training_step.py [--workload lora] [--peer compiled --peer kernport] [--profile]
 
@@ -24,11 +24,13 @@ from rich.table import Table
 
 from step_peers import BARE, OURS, PEERS, PLAIN, RIVALS
 from turns import Turns, run_all, seconds
-from workloads import WORKLOADS, Workload
+from workloads import ARCHITECTURES, WORKLOADS, Workload
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 LOSS_TOLERANCE = 2e-3
 """Half of bfloat16's spacing, as a share of the loss."""
+
+_KNOWN = WORKLOADS | ARCHITECTURES
 
 Row = dict[str, Any]
 
@@ -156,7 +158,7 @@ Override = Annotated[int | None, typer.Option(min=1, help="Instead of the worklo
 
 
 def main(
-    workload: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(_KNOWN)}.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(PEERS)}.")] = None,
     batch: Override = None,
     tokens: Override = None,
@@ -172,7 +174,7 @@ def main(
     installed = [name for name in (*RIVALS, OURS) if "liger" not in name or find_spec("liger_kernel")]
     peers, names = (
         _chosen("peer", peer, [*PEERS], installed),
-        _chosen("workload", workload, [*WORKLOADS], [*WORKLOADS]),
+        _chosen("workload", workload, [*_KNOWN], [*WORKLOADS]),
     )
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU, and torch finds none")
@@ -181,9 +183,7 @@ def main(
         "checkpointing": checkpointing
     }
     runs = [
-        Run(
-            name=name, workload=replace(WORKLOADS[name], **changes), peer=peer, rounds=rounds, profile=profile
-        )
+        Run(name=name, workload=replace(_KNOWN[name], **changes), peer=peer, rounds=rounds, profile=profile)
         for name in names
         for peer in peers
     ]

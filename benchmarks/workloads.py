@@ -9,6 +9,7 @@ import transformers
 
 IGNORED = -100
 _SHORTEST_DOCUMENT, _LONGEST_DOCUMENT, _PROMPT_SHARE = 128, 1024, 0.6
+_IMAGE_TOKEN, _TOKENS_PER_IMAGE = 3, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,17 +28,22 @@ class Workload:
     """A row holds several documents, and only the end of each has labels."""
     lora: bool = False
     checkpointing: bool = False
+    vision: dict[str, Any] | None = None
+    """For Gemma 3's vision tower, which gets as many layers. Each row then starts with an image."""
 
     def model(self, device: str, **settings: Any) -> Any:
-        config = transformers.AutoConfig.for_model(
-            self.model_type,
-            hidden_size=self.hidden,
-            num_hidden_layers=self.layers,
-            vocab_size=self.vocabulary,
-            max_position_embeddings=self.tokens,
-            use_cache=False,
+        sizes = {
+            "hidden_size": self.hidden,
+            "num_hidden_layers": self.layers,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": self.tokens,
+            "use_cache": False,
             **self.config,
-        )
+        }
+        if self.vision:
+            vision = {"num_hidden_layers": self.layers, **self.vision}
+            sizes = {"text_config": sizes, "vision_config": vision, "image_token_index": _IMAGE_TOKEN}
+        config = transformers.AutoConfig.for_model(self.model_type, **sizes)
         torch.manual_seed(0)
         with torch.device(device):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype, **settings)
@@ -63,6 +69,16 @@ class Workload:
                 self.batch, 1
             )
             inputs["labels"] = ids.masked_fill(is_prompt, IGNORED)
+        if self.vision:
+            is_image = (torch.arange(self.tokens) < _TOKENS_PER_IMAGE).expand_as(ids)
+            ids, side = ids.clamp(min=_IMAGE_TOKEN + 1), self.vision["image_size"]
+            pixels = torch.randn(self.batch, 3, side, side, generator=torch.Generator().manual_seed(0))
+            inputs = {
+                "input_ids": ids.masked_fill(is_image, _IMAGE_TOKEN),
+                "labels": ids.masked_fill(is_image, IGNORED),
+                "token_type_ids": is_image.long(),
+                "pixel_values": pixels.to(self.dtype),
+            }
         return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
@@ -98,3 +114,24 @@ WORKLOADS = {
     "lora": replace(_LLAMA_8B, batch=4, tokens=2048, autocast=True, lora=True),
     "moe": _QWEN3_MOE,
 }
+"""The default ones."""
+
+ARCHITECTURES = {
+    "gemma3": Workload(
+        model_type="gemma3", hidden=2560, layers=6, vocabulary=262208, batch=4, tokens=2048,
+        config={"intermediate_size": 10240, "sliding_window": 1024, **_heads(8, 4, 256)},
+        vision={
+            "hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "image_size": 896,
+            "patch_size": 14, "vision_use_head": False,
+        },
+    ),
+    "glm4": Workload(
+        model_type="glm4", hidden=4096, layers=8, vocabulary=151552, batch=2, tokens=4096,
+        config={"intermediate_size": 13696, "pad_token_id": 0, **_heads(32, 2, 128)},
+    ),
+    "olmo3": Workload(
+        model_type="olmo3", hidden=4096, layers=8, vocabulary=100278, batch=2, tokens=4096,
+        config={"intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32},
+    ),
+}  # fmt: skip
+"""Other forms of the norms, the MLP, the rotation and the loss, at the widths of a released model."""

@@ -19,12 +19,13 @@ _SIZES = {
     32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank image_size",
     16: "head_dim d_head dim_head kv_channels v_head_dim global_head_dim qk_nope_head_dim index_head_dim "
-    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input mamba_d_state state_size "
+    "linear_head_dim linear_key_head_dim "
+    "linear_value_head_dim hidden_size_per_layer_input mamba_d_state state_size "
     "ssm_state_size mamba_chunk_size chunk_size qk_rope_head_dim patch_size",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads index_n_heads "
-    "num_hidden_layers n_layer n_layers num_layers decoder_layers",
+    "linear_num_heads num_hidden_layers n_layer n_layers num_layers decoder_layers",
     2: "num_experts_per_tok moe_k moe_topk depth encoder_layers",
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id num_kv_shared_layers",
@@ -32,6 +33,16 @@ _SIZES = {
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 
 CAUSAL_TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+WRAPPERS = [
+    "gemma3", "gemma4", "glm4v", "glm4v_moe", "internvl", "llama4", "llava", "mllama", "muse_glimmer",
+    "paligemma", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "smolvlm",
+]  # fmt: skip
+UNBUILT = {
+    "blt", "cohere_compass_text", "dbrx", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant",
+    "gemma4_unified_assistant", "git", "kolibri1_1", "musicgen", "musicgen_melody", "qwen4_exp",
+    "qwen4_exp_text",
+}  # fmt: skip
+"""They need sizes or inputs of their own, or another library."""
 
 
 _DERIVED = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"
@@ -83,7 +94,9 @@ def _settings(config_class: Any, changes: dict[str, Any]) -> dict[str, Any]:
 
 def tiny_model(model_type: str, *, with_images: bool = False, **changes: Any) -> Any:
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**_settings(config_class, CHANGES.get(model_type, {}) | changes))
+    own = CHANGES.get(model_type, {})
+    merged = {name: own[name] | each for name, each in changes.items() if isinstance(own.get(name), dict)}
+    config = config_class(**_settings(config_class, own | changes | merged))
     kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         if (count := kind.from_config(copy.deepcopy(config)).num_parameters()) > _MAX_PARAMETERS:

@@ -10,6 +10,7 @@ import public_api
 
 ROOT = Path(__file__).parents[1]
 OP_REFERENCE, PUBLIC_API = "docs/op-reference.md", "docs/public-api.txt"
+MODEL_TABLE = "docs/model-table.md"
 RENDERERS = {
     "core/kernport/ops.pyi": op_stub.render,
     "docs/kernel-kit.md": kit_reference.render,
@@ -33,7 +34,9 @@ def main() -> None:
         raise SystemExit(
             "\n  ".join(["Nothing was written, because these are stable and have to stay:", *lost])
         )
-    for name, text in texts.items():
+    import model_table  # which needs transformers, and a test of its own
+
+    for name, text in (texts | {MODEL_TABLE: model_table.render()}).items():
         (ROOT / name).write_text(text, "utf-8")
 
 

@@ -29,7 +29,8 @@ OPS = dict.fromkeys(FAMILIES, LLAMA_OPS) | {
     "qwen3": LLAMA_OPS | {"rms_norm": 5},
     "gemma2": {"rms_norm": 5, "rope": 1, "geglu": 1, "linear_cross_entropy": 1},
     "gemma3_text": {"rms_norm": 7, "rope": 1, "geglu": 1, "linear_cross_entropy": 1},
-    "gpt2": {"layer_norm": 3, "linear_cross_entropy": 1},
+    "phi3": {"rms_norm": 3, "rotary_embedding": 1, "mlp_activation": 1, "linear_cross_entropy": 1},
+    "gpt2": {"layer_norm": 3, "mlp_activation": 1, "linear_cross_entropy": 1},
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -106,15 +107,16 @@ def test_mlp_takes_its_activation_from_the_module(plans, device, activation):
     assert len(plans) == 1
 
 
-@pytest.mark.parametrize(("activation", "is_fused"), [("gelu_new", True), ("gelu", False), ("relu", False)])
-def test_gpt2s_activation_becomes_one_launch(device, activation, is_fused):
+@pytest.mark.parametrize(
+    "activation", ["gelu_new", "gelu", "gelu_fast", "quick_gelu", "relu2", "relu", "gelu_10"]
+)
+def test_gpt2s_activation_becomes_one_launch(plans, device, activation):
     x = 3 * torch.randn(5, 32, device=device)
     patched, original = with_patched_copy("gpt2", device, activation_function=activation)
     ours, theirs = (model.transformer.h[0].mlp for model in (patched, original))
     assert_alike({"y": ours(x)}, {"y": theirs(x)}, tolerance=2e-6)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        ours(x)
-    assert "aten::tanh" not in {event.name for event in profiler.events()}
+    is_fused = activation != "relu"
+    assert ops_run(plans) == ({"mlp_activation": 1} if is_fused else {})
     assert ("transformer.h.0.mlp" in reasons(kernport.patch(patched))) != is_fused
 
 
@@ -181,8 +183,7 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
     before, classes = facts(), list(map(type, model.modules()))
     report = kernport.patch(model)
     assert facts() == before
-    pytorchs = ["torch.nn.functional.gelu"] * (family == "gpt2")
-    assert {entry.op for entry in report.replaced} == {*OPS[family], *pytorchs}
+    assert {entry.op for entry in report.replaced} == {*OPS[family]}
     assert kernport.patch(model) == report
     kernport.unpatch(model)
     assert (facts(), list(map(type, model.modules()))) == (before, classes)
@@ -208,21 +209,24 @@ def test_report_reads_as_a_table():
         "  replaced loss    1 x LlamaForCausalLM -> linear_cross_entropy",
         "  replaced rope    2 x LlamaAttention -> rope",
         "  replaced norms   5 x LlamaRMSNorm -> rms_norm",
-        "  left     mlp     2 x LlamaMLP: no kernel has the activation ReLU",
+        "  left     mlp     2 x LlamaMLP: no kernel has an activation with relu",
     ]
 
 
-def test_unknown_model_gets_torchs_norms_and_a_report_that_says_so(plans, device):
-    original = tiny("stablelm", device, partial_rotary_factor=0.5)
-    report = kernport.patch(patched := copy.deepcopy(original))
-    assert report.family is None
-    assert "unknown model" in str(report)
-    assert {entry.part for entry in report.left} == {"mlp", "rope", "loss"}
-    assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert ops_run(plans) == {"layer_norm": 3}
+def test_report_lists_the_large_parts_that_no_rule_has():
+    report = kernport.patch(tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16))
+    assert report.family == "Qwen3Moe"
+    assert [(entry.part, entry.class_name) for entry in report.left] == [("experts", "Qwen3MoeExperts")]
+    assert [entry.part for entry in kernport.patch(tiny("gpt2")).left] == ["attention"]
 
 
-def test_plain_torch_module_is_patched_but_a_subclass_with_its_own_formula_is_left(plans, device):
+def test_patch_that_replaces_nothing_says_so():
+    with pytest.warns(UserWarning, match="Linear\n  nothing was replaced"):
+        report = kernport.patch(torch.nn.Linear(2, 2))
+    assert (report.family, report.replaced) == (None, ())
+
+
+def test_plain_torch_module_is_patched_and_a_subclass_keeps_its_own_formula(plans, device):
     class Doubled(torch.nn.LayerNorm):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -230,14 +234,10 @@ def test_plain_torch_module_is_patched_but_a_subclass_with_its_own_formula_is_le
     layers = torch.nn.RMSNorm(8), torch.nn.LayerNorm(8, bias=False), Doubled(8), kernport.nn.RMSNorm(8)
     model, x = torch.nn.Sequential(*layers).to(device), torch.randn(3, 8, device=device)
     expected = model(x)
-    assert reasons(kernport.patch(model)) == {
-        "2": "it overrides the forward of LayerNorm",
-        "3": "it uses the kernels already",
-    }
+    assert reasons(kernport.patch(model)) == {"3": "it uses the kernels already"}
     plans.clear()
     assert_close(model(x), expected)
-    assert ops_run(plans) == {"rms_norm": 2, "layer_norm": 1}
-    assert "nothing was replaced" in str(kernport.patch(torch.nn.Linear(2, 2)))
+    assert ops_run(plans) == {"rms_norm": 2, "layer_norm": 2}
 
 
 @pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm])
@@ -274,7 +274,7 @@ def test_what_other_code_has_replaced_is_left_to_it(device, monkeypatch):
     assert reasons(kernport.patch(model)) == {
         "": "it has a loss function of its own",
         "model.norm": "other code has replaced its forward; patch before that",
-        "model.layers.0.mlp": "other code has replaced its class's forward",
+        "model.layers.0.mlp": "no rule has a kernel for what it computes",
     }
     assert_close(model(**batch(device)).loss, expected, rtol=1e-4, atol=1e-4)
 

@@ -131,8 +131,13 @@ CHANGES = {
     "activation's forward": ("llama", halve_own(ACTIVATION, "forward"), MLP),
     "activation's function": (
         "gemma2",
-        lambda model: mock.patch.object(model.get_submodule(ACTIVATION), "act", F.gelu),
+        lambda model: mock.patch.object(model.get_submodule(ACTIVATION), "act", F.relu),
         {"geglu"},
+    ),
+    "another GELU": (
+        "gemma2",
+        lambda model: mock.patch.object(model.get_submodule(ACTIVATION), "act", F.gelu),
+        set(),
     ),
     "functional activation": ("llama", lambda model: mock.patch.object(F, "silu", torch.relu), MLP),
     "activation's backward hook": (
@@ -146,7 +151,7 @@ CHANGES = {
         MLP,
     ),
     "global hook": ("llama", global_hook("SiLUActivation"), MLP | LOSS | HOOKED_ROPE),
-    "GPT-2's activation": ("gpt2", halve_own("transformer.h.0.mlp.act", "forward"), set()),
+    "GPT-2's activation": ("gpt2", halve_own("transformer.h.0.mlp.act", "forward"), {"mlp_activation"}),
     "Linear's class": ("llama", halve(torch.nn.Linear, "forward"), LOSS),
     "functional linear": ("llama", halve(F, "linear"), LOSS),
     "rotation": ("llama", halve(llama, "apply_rotary_pos_emb"), ROPE),
@@ -167,6 +172,8 @@ CHANGES = {
     "functional loss": ("llama", halve(F, "cross_entropy"), LOSS),
     "accelerate's hook": ("llama", accelerates_hook, LOSS),
 }  # fmt: skip
+# Where the changed code is a form that another op has.
+INSTEAD = {"another family's rotation": {"rotary_embedding"}}
 
 
 @pytest.mark.parametrize("patch_first", [True, False], ids=["after", "before"])
@@ -179,16 +186,16 @@ def test_change_takes_effect_and_only_its_part_gives_way(plans, device, name, pa
     if name != "torch's decorator" or device.type == "cpu":
         with pytest.raises(AssertionError):
             assert_alike(loss_and_gradients(model, inputs), expected)
-    every_op = {entry.op for entry in kernport.patch(model).replaced} - {"torch.nn.functional.gelu"}
+    every_op = {entry.op for entry in kernport.patch(model).replaced}
     if not patch_first:
         kernport.unpatch(model)
     with change(model):
         if not patch_first:
-            reported = {entry.op for entry in kernport.patch(model).replaced} - {"torch.nn.functional.gelu"}
+            reported = {entry.op for entry in kernport.patch(model).replaced}
         assert_alike(
             loss_and_gradients(model, inputs), expected, 0.02 if name == "torch's decorator" else 2e-5
         )
-    assert set(ops_run(plans)) - {"cross_entropy"} == every_op - displaced
+    assert set(ops_run(plans)) - {"cross_entropy"} == every_op - displaced | INSTEAD.get(name, set())
     assert patch_first or reported == set(ops_run(plans))
 
 

@@ -121,7 +121,7 @@ def _likely_part(module: torch.nn.Module, large: set[type]) -> str | None:
     name = type(module).__name__
     if part := next((part for pattern, part in _LIKELY_PARTS.items() if re.search(pattern, name)), None):
         return part
-    if type(module) not in large:
+    if type(module) not in large or _is_layer(module):
         return None
     if "Expert" in name or any(len(declared_shape(each)) == 3 for each in module.parameters(recurse=False)):
         return "experts"

@@ -128,7 +128,7 @@ def rotary(
                 q_ptr + src, q_out_ptr + dst, mask, cos, sin, table_mask, start,
                 HALF, HEAD_DIM, READS, WRITES, TABLES, TRANSPOSED, BLOCK_N,
             )  # fmt: skip
-        else:
+        elif K_HEADS > 0:
             # Not derived from `heads`: some compilers cannot bound an axis by a difference of tiles.
             heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
             src = _offsets(batch, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
@@ -186,8 +186,10 @@ class Rotary(Schedule):
         grid, loop_args = limited_grid(launch, config, n_tiles)
         strides = {
             f"{name}_{axis}_stride": stride
-            for name in launch.tensors
-            for axis, stride in zip(("batch", "head", "token"), launch.tensor(name).strides, strict=False)
+            for name, info in launch.tensors.items()
+            for axis, stride in zip(
+                ("batch", "head", "token"), info.strides if info else (0, 0, 0), strict=False
+            )
         }
         return bind(
             rotary,

@@ -37,12 +37,12 @@ def check_tables(op: str, q: Tensor, cos: Tensor, fits_width: bool, width: objec
         )
 
 
-def staged(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensors, Options] | str:
-    if not is_floating(q, k, cos, sin):
+def staged(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensors, Options] | str:
+    if not is_floating(q, q if k is None else k, cos, sin):
         return NOT_FLOATING
     if wants_gradient(cos, sin):
         return "cos or sin requires a gradient"
-    return (q, k, cos, sin), (is_token_major(q), is_token_major(k))
+    return (q, k, cos, sin), (is_token_major(q), k is not None and is_token_major(k))
 
 
 def is_token_major(x: Tensor) -> bool:
@@ -59,11 +59,12 @@ def with_layout(x: Tensor, by_token: bool) -> Tensor:
 
 
 def rope_problem(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool, pairs: int,
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool, pairs: int,
     layouts: dict[str, str],
 ) -> Problem:  # fmt: skip
     batch, q_heads, tokens, _ = q.shape
-    inputs = {"q": q, "k": k, "cos": cos, "sin": sin}
+    given = {"q": q, "k": k, "cos": cos, "sin": sin}
+    inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
     copied = tuple(name for name, tensor in inputs.items() if tensor.stride(-1) != 1)
     infos = {
         name: TensorInfo.dense(tensor.shape, tensor.dtype) if name in copied else TensorInfo.of(tensor)
@@ -74,12 +75,20 @@ def rope_problem(
         strides = (outer[0] if outer and cos.shape[0] > 1 else 0, 0, token_stride, 1)
         infos[name] = replace(infos[name], shape=(batch, 1, tokens, cos.shape[-1]), strides=strides)
     outputs = {
-        f"{name}_out": TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
+        f"{name}_out": None
+        if x is None
+        else TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
         for name, x, by_token in (("q", q, q_by_token), ("k", k, k_by_token))
     }
     return Problem(
-        sizes={"batch": batch, "q_heads": q_heads, "k_heads": k.shape[1], "tokens": tokens, "half": pairs},
-        tensors=infos | outputs,
+        sizes={
+            "batch": batch,
+            "q_heads": q_heads,
+            "k_heads": 0 if k is None else k.shape[1],
+            "tokens": tokens,
+            "half": pairs,
+        },
+        tensors={name: infos.get(name) for name in given} | outputs,
         outputs=tuple(outputs.values()),
         copied=copied,
         scalars=layouts,

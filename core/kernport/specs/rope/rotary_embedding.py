@@ -26,8 +26,8 @@ from kernport.specs.rope.problems import (
 
 _NAME = "rotary_embedding"
 _SCHEMA = (
-    "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool q_by_token, bool k_by_token, "
-    "str pairs, bool per_pair, bool contiguous) -> (Tensor, Tensor)"
+    "(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool q_by_token, bool k_by_token, "
+    "str pairs, bool per_pair, bool contiguous) -> (Tensor, Tensor?)"
 )
 _LAYOUTS = {
     "halves": ("halves", "halves"),
@@ -38,24 +38,25 @@ _LAYOUTS = {
 
 
 def _rotary_embedding(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *,
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *,
     pairs: str = "halves", per_pair: bool = False, contiguous: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """As `rope`, for the start of each head that `cos` and `sin` cover. The rest is copied.
 
     `pairs` is "halves" of that part, "interleaved" neighbours, or "deinterleaved": neighbours, which the
     result has in its halves. The tables have an entry for each element of the result, or with `per_pair` for
-    each pair. The results keep their inputs' order of dims, unless `contiguous`. `k` may have no heads.
+    each pair. The results keep their inputs' order of dims, unless `contiguous`. `k` may be None.
     """
-    check_tensors(_NAME, q, k, cos, sin)
-    q, k = _stage(False, q, k, cos, sin, is_token_major(q), is_token_major(k), pairs, per_pair, contiguous)
+    _count_pairs(q, k, cos, sin, pairs, per_pair)
+    by_token = is_token_major(q), k is not None and is_token_major(k)
+    q, k = _stage(False, q, k, cos, sin, *by_token, pairs, per_pair, contiguous)
     return q, k
 
 
-def _count_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, pairs: str, per_pair: bool) -> int:
+def _count_pairs(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairs: str, per_pair: bool) -> int:
     if pairs not in _LAYOUTS:
         raise unknown_name("pairs", pairs, _LAYOUTS)
-    check_tensors(_NAME, q, k, cos, sin)
+    check_tensors(_NAME, q, q if k is None else k, cos, sin)
     width = cos.shape[-1] if cos.dim() else 0
     rotated, limit = (2 * width, q.shape[-1] // 2) if per_pair else (width, q.shape[-1])
     fits = 0 < width <= limit and rotated % 2 == 0
@@ -66,7 +67,7 @@ def _count_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, pairs: str, per
 
 
 def _arguments(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *,
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *,
     pairs: str = "halves", per_pair: bool = False, contiguous: bool = False,
 ) -> tuple[Tensors, Options] | str:  # fmt: skip
     found = staged(q, k, cos, sin)
@@ -88,7 +89,7 @@ def _split(x: Tensor, layout: str) -> Sequence[Tensor]:
 
 
 def _stage(
-    transposed: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
+    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
     pairs: str, per_pair: bool, contiguous: bool,
 ) -> Tensors:  # fmt: skip
     size = 2 * _count_pairs(q, k, cos, sin, pairs, per_pair)
@@ -103,11 +104,11 @@ def _stage(
         result = torch.cat([both.flatten(-2).to(x.dtype), x[..., size:]], -1)
         return with_layout(result, by_token and not contiguous)
 
-    return rotated(q, q_by_token), rotated(k, k_by_token)
+    return rotated(q, q_by_token), None if k is None else rotated(k, k_by_token)
 
 
 def _describe(
-    transposed: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
+    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
     pairs: str, per_pair: bool, contiguous: bool,
 ) -> Problem:  # fmt: skip
     count = _count_pairs(q, k, cos, sin, pairs, per_pair)

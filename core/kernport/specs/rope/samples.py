@@ -54,7 +54,7 @@ ROTARY_SAMPLES = (
         "contiguous", lambda make: _partly(make, 64, 16, pairs="interleaved", per_pair=True, contiguous=True)
     ),
     sample("deinterleaved", lambda make: _partly(make, 24, 24, pairs="deinterleaved")),
-    sample("no keys", lambda make: (make(1, 3, 5, 8), make(1, 0, 5, 8), *_tables(make, 5, 2))),
+    sample("no keys", lambda make: (make(1, 3, 5, 8), None, *_tables(make, 5, 2))),
     sample("no tokens", lambda make: (make(2, 3, 0, 8), make(2, 1, 0, 8), *_tables(make, 2, 0, 4))),
     sample(
         "large head",

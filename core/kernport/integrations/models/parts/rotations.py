@@ -193,7 +193,7 @@ def _rotate(form: _Form, inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> 
     if _is_plain(form, len(inputs)):
         results = rope(q, k, cos, sin)
     else:
-        keys = k if len(inputs) == 2 else q.detach()[:, :0]
+        keys = k if len(inputs) == 2 else None
         results = rotary_embedding(
             q,
             keys,

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from kernport.integrations.models.tracing.guards import define
+from kernport.launch.codegen import unrolled
 
 _SYNONYMS = {"truediv": "div", "concat": "cat", "linalg_vector_norm": "norm", "type": "to", "type_as": "to"}
 
@@ -65,7 +65,7 @@ def copy_of(graph: Graph) -> Graph:
 def compiled(graph: Graph) -> Callable[..., Any]:
     """A function of the module and the graph's inputs."""
     code = graph.python_code("self")
-    return define(code.src, code.globals)
+    return unrolled(code.src.replace("def forward(", "def unrolled(", 1), **code.globals)
 
 
 def extracted(starts: Sequence[Node], ends: Any) -> Callable[..., Any]:

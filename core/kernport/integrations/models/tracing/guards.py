@@ -1,8 +1,11 @@
 """The conditions under which a trace is still what the code does."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
+
+from kernport.launch.codegen import unrolled
 
 MISSING = object()
 """For an attribute that does not exist."""
@@ -21,6 +24,8 @@ class Guards:
         self._variables: dict[str, str] = {}
 
     def constant(self, value: Any) -> str:
+        if type(value) is float and math.isfinite(value):  # torch.compile would make a named one a symbol
+            return repr(value)
         self._constants[name := f"_c{id(value):x}"] = value
         return name
 
@@ -47,20 +52,12 @@ class Guards:
             )
             for each in signature.parameters.values()
         ]
-        return define(
-            f"def made{inspect.Signature(parameters)}: return {expression}", self._constants, function
+        made = unrolled(
+            f"def unrolled{inspect.Signature(parameters)}: return {expression}", **self._constants
         )
+        made.__qualname__ = function.__qualname__  # for the error of a wrong call
+        return made
 
 
 class _Name(str):
     __repr__ = str.__str__
-
-
-def define(source: str, names: dict[str, Any], like: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """The function that `source` defines. A wrong call of it names `like`."""
-    defined: dict[str, Any] = {}
-    exec(compile(source, "<kernport patch>", "exec"), dict(names), defined)
-    (function,) = defined.values()
-    function.__qualname__ = (like or function).__qualname__
-    made: Callable[..., Any] = function
-    return made

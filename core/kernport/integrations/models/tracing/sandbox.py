@@ -84,6 +84,8 @@ class Sandbox:
         except Exception as error:
             raise Untraceable(f"its code cannot be traced: {summarize(error)}") from error
         for node in self.recorder.graph.nodes:
+            if name_of(node) in ("eq", "ne") and not node.users:  # a branch's, which is now a guard
+                self.recorder.graph.erase_node(node)
             # One of several results may be None, which code can test for unseen.
             if name_of(node) == "getitem" and node.args[0].op == "call_module" and type(node.args[1]) is int:
                 raise Untraceable(f"its {node.args[0].target} gives several results")
