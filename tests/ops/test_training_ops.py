@@ -244,7 +244,9 @@ def test_rows_beyond_32_bit_offsets_are_right(device, op):
     [("mi300x", 16, 2**22), ("mlu590", 4, 65535), ("ascend910b", 1, 48)],
 )
 def test_launches_keep_to_the_threads_and_the_grid(op, shape, chip, most_warps, most_programs):
-    explanation = planned_example(chip, op, (1, shape[0], 1, shape[1]) if op == "rope" else shape)
+    explanation = planned_example(
+        chip, op, (1, shape[0], 1, shape[1]) if op in ("rope", "rotary_embedding") else shape
+    )
     for plan in explanation.forward, explanation.backward:
         assert plan.config.num_warps <= most_warps
         assert max(map(max, plan.grids)) <= most_programs

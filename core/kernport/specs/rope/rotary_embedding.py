@@ -40,17 +40,21 @@ _LAYOUTS = {
 def _rotary_embedding(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *,
     pairs: str = "halves", per_pair: bool = False, contiguous: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, ...]:  # fmt: skip
     """As `rope`, for the start of each head that `cos` and `sin` cover. The rest is copied.
 
     `pairs` is "halves" of that part, "interleaved" neighbours, or "deinterleaved": neighbours, which the
     result has in its halves. The tables have an entry for each element of the result, or with `per_pair` for
-    each pair. The results keep their inputs' order of dims, unless `contiguous`. `k` may be None.
+    each pair. The results keep their inputs' order of dims, unless `contiguous`. For a `k` of None,
+    the tuple has only q.
     """
     _count_pairs(q, k, cos, sin, pairs, per_pair)
     by_token = is_token_major(q), k is not None and is_token_major(k)
-    q, k = _stage(False, q, k, cos, sin, *by_token, pairs, per_pair, contiguous)
-    return q, k
+    return _present(_stage(False, q, k, cos, sin, *by_token, pairs, per_pair, contiguous), ())
+
+
+def _present(results: Tensors, options: Options) -> Tensors:
+    return results[:1] if results[1] is None else results
 
 
 def _count_pairs(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairs: str, per_pair: bool) -> int:
@@ -89,8 +93,8 @@ def _split(x: Tensor, layout: str) -> Sequence[Tensor]:
 
 
 def _stage(
-    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
-    pairs: str, per_pair: bool, contiguous: bool,
+    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor,
+    q_by_token: bool, k_by_token: bool, pairs: str, per_pair: bool, contiguous: bool,
 ) -> Tensors:  # fmt: skip
     size = 2 * _count_pairs(q, k, cos, sin, pairs, per_pair)
     reads, writes, tables = _layouts(transposed, pairs, per_pair).values()
@@ -108,8 +112,8 @@ def _stage(
 
 
 def _describe(
-    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_by_token: bool, k_by_token: bool,
-    pairs: str, per_pair: bool, contiguous: bool,
+    transposed: bool, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor,
+    q_by_token: bool, k_by_token: bool, pairs: str, per_pair: bool, contiguous: bool,
 ) -> Problem:  # fmt: skip
     count = _count_pairs(q, k, cos, sin, pairs, per_pair)
     by_token = q_by_token and not contiguous, k_by_token and not contiguous
@@ -132,6 +136,7 @@ rotary_embedding = define(
         backward=Backward(
             schema=_SCHEMA, reference=partial(_stage, True), describe=partial(_describe, True), save=_save
         ),
+        present=_present,
         constants=("cos", "sin"),
         kernels=kernel_family(_NAME, blocks="kernport.kernels.rope.blocks:Rotary"),
         samples=samples.ROTARY_SAMPLES,

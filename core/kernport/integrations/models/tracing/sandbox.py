@@ -138,7 +138,7 @@ class Sandbox:
         return self.watch(read, value, None if path is None else f"{path}.{name}".lstrip("."))
 
     def call(self, view: "_View", *args: Any, **kwargs: Any) -> Any:
-        source, function, path = _inside(view)
+        source, function, _ = _inside(view)
         if isinstance(function, torch.nn.Module):
             return self._call_module(view, args, kwargs)
         if isinstance(function, partial):

@@ -44,16 +44,14 @@ class Recorder(GraphAppendingTracer):
 
     def to_bool(self, obj: Proxy) -> bool:
         """A branch on the dtype of an input or a parameter gets a guard."""
-        if name_of(obj.node) in ("eq", "ne"):
-            read, other = obj.node.args
-            if isinstance(read, Node) and name_of(read) == "dtype" and not isinstance(other, Node):
-                if found := self.tensors.get(read.all_input_nodes[0]):
-                    source, is_equal = found[0], found[1].dtype == other
-                    self.guards.require(
-                        f"{source}.dtype {'==' if is_equal else '!='} {self.guards.constant(other)}"
-                    )
-                    return is_equal == (name_of(obj.node) == "eq")
-        raise Untraceable("it branches on its input")
+        read: Any
+        read, other = obj.node.args if name_of(obj.node) in ("eq", "ne") else (None, None)
+        is_dtype = isinstance(read, Node) and name_of(read) == "dtype" and isinstance(other, torch.dtype)
+        if not (is_dtype and (found := self.tensors.get(read.all_input_nodes[0]))):
+            raise Untraceable("it branches on its input")
+        source, is_equal = found[0], found[1].dtype == other
+        self.guards.require(f"({source}.dtype == {self.guards.constant(other)}) is {is_equal}")
+        return is_equal == (name_of(obj.node) == "eq")
 
     def iter(self, obj: Proxy) -> Iterator[Any]:
         """For what has a known length, and for `*x.shape[:-1]`, whose rank stays open."""
