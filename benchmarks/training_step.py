@@ -8,6 +8,7 @@ stands for a chip with no operator library, runs a kernel of the library.
 
 import gc
 import json
+import math
 import re
 import statistics
 import sys
@@ -30,6 +31,7 @@ WARM_UP_STEPS, TIMED_STEPS = 2, 4
 LOSS_TOLERANCE = 2e-3
 """Half of bfloat16's spacing, as a share of the loss."""
 
+_LOSSES = "first_loss", "loss"
 _KNOWN = WORKLOADS | ARCHITECTURES
 
 Row = dict[str, Any]
@@ -120,7 +122,7 @@ def compared(rows: list[Row]) -> list[Row]:
         rivals = [others[peer]["ms"] for peer in RIVALS if peer in others]
         row["speed_up"] = min(rivals) / row["ms"] if rivals else None
         plain = others.get(PLAIN)
-        row["loss_gap"] = plain and max(abs(row[key] / plain[key] - 1) for key in ("first_loss", "loss"))
+        row["loss_gap"] = plain and max(abs(row[key] / plain[key] - 1) for key in _LOSSES)
     return rows
 
 
@@ -204,6 +206,8 @@ def main(
         gap = row["loss_gap"]
         if row["peer"] in (OURS, BARE) and gap is not None and not gap <= LOSS_TOLERANCE:
             faults.append(f"{row['workload']}: the loss of {row['peer']} is {gap:.2%} from the unpatched one")
+        if not all(math.isfinite(row[key]) for key in _LOSSES):
+            faults.append(f"{row['workload']}: the loss of {row['peer']} is not finite")
         if row["library_kernels"]:
             faults.append(f"{row['workload']}: {BARE} ran the library's {', '.join(row['library_kernels'])}")
     print(json.dumps({"training": rows})) if as_json else show(rows)

@@ -47,6 +47,8 @@ class Workload:
         torch.manual_seed(0)
         with torch.device(device):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype, **settings)
+            if self.vision:  # it starts at zero, and a norm's gradient at zero overflows
+                torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.02)
             if self.checkpointing:
                 model.gradient_checkpointing_enable()
             if self.lora:

@@ -121,14 +121,15 @@ def _losses(output: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _arguments(forward: Any, classes: int) -> dict[str, Tensor]:
+def _arguments(forward: Any, classes: int) -> dict[str, Any]:
     """Token ids for the labels, the first parameter, and any other that has no default."""
     parameters = [
         each for each in inspect.signature(forward).parameters.values() if "VAR" not in each.kind.name
     ][1:]
     ids = torch.from_numpy(numpy.random.default_rng(0).integers(classes, size=_TOKENS))
     names = [each.name for each in parameters if each.default is each.empty or each.name in LABELS]
-    return {name: ids.clone() for name in (parameters[0].name, *names)}
+    extras = {each.name: False for each in parameters if each.name.startswith("output_")}  # a stub has none
+    return extras | {name: ids.clone() for name in (parameters[0].name, *names)}
 
 
 @contextmanager

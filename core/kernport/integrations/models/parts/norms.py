@@ -216,7 +216,8 @@ def _with_our_calls(graph: Graph) -> Verdict:
 
 def _layer_norm(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     function = left_to(F.layer_norm, "layer_norm", LAUNCH_BOUND) if is_launch_bound(input) else layer_norm
-    return function(input, *args, **kwargs)
+    # A vision tower's residual stream is often transposed. The op would copy it in both of its passes.
+    return function(input if input.stride(-1) == 1 else input.contiguous(), *args, **kwargs)
 
 
 def _rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Any:
