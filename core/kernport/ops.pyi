@@ -10,6 +10,7 @@ from kernport.specs.convolution.spec import conv2d as conv2d
 from kernport.specs.cross_entropy.spec import cross_entropy as cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd as jsd
 from kernport.specs.divergences.kullback_leibler import kl_div as kl_div
+from kernport.specs.gated.mlp_activation import mlp_activation as mlp_activation
 from kernport.specs.gated.spec import geglu as geglu
 from kernport.specs.gated.spec import swiglu as swiglu
 from kernport.specs.indexing.advanced import index as index
@@ -164,6 +165,7 @@ from kernport.specs.reductions.sums import mean as mean
 from kernport.specs.reductions.sums import moe_sum as moe_sum
 from kernport.specs.reductions.sums import prod as prod
 from kernport.specs.reductions.sums import sum as sum
+from kernport.specs.rope.rotary_embedding import rotary_embedding as rotary_embedding
 from kernport.specs.rope.spec import rope as rope
 from kernport.specs.scans.spec import cumprod as cumprod
 from kernport.specs.scans.spec import cumsum as cumsum
@@ -288,6 +290,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "mlp_activation",
     "mm",
     "moe_sum",
     "mul",
@@ -307,6 +310,7 @@ __all__ = [
     "remainder",
     "rms_norm",
     "rope",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "scaled_dot_product_attention",

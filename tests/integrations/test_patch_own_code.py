@@ -232,6 +232,20 @@ def test_mlp_keeps_all_but_its_activation_as_it_is(plans, device, name):
     assert ops_run(plans) == ops_run(plans, backward=True) == ({op: 1} if op else {})
 
 
+def test_child_that_is_removed_or_added_later_takes_effect(plans, device):
+    def forward(self, x):
+        y = self.out(F.silu(self.a(x)) * self.b(x))
+        return y if self.last is None else self.last(y)
+
+    original, x = mlp_of(forward).to(device), torch.randn(2, WIDTH, device=device)
+    original.last = last = nn.Linear(WIDTH, 3, device=device)
+    patched, _ = patched_copy(original)
+    for child in None, last:
+        original.last = patched.last = child
+        assert_close(patched(x), original(x))
+    assert ops_run(plans) == {"swiglu": 2}
+
+
 def halves_swapped(x):
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)

@@ -37,13 +37,18 @@ def tail_wgrad(
         classes = tile // hidden_tiles * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)[:, None]
         cols = tile % hidden_tiles * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
         acc = tl.zeros([BLOCK_CLASSES, BLOCK_HIDDEN], tl.float32)
+        # The loop only bumps pointers: with 64-bit offsets in it, a large vocabulary took a quarter longer.
+        tokens = tl.arange(0, BLOCK_TOKENS)
+        tail_ptrs = tail_ptr + tokens.to(INDEX)[None, :] * tail_stride + classes
+        x_ptrs = x_ptr + tokens.to(INDEX)[:, None] * hidden + cols
         for start in range(0, n_tokens, BLOCK_TOKENS):
-            tokens = (start + tl.arange(0, BLOCK_TOKENS)).to(INDEX)
             # Up to the padded width, which keeps the mask to whole vectors.
-            tail_mask = (tokens[None, :] < n_tokens) & (classes < tail_stride)
-            tail = tl.load(tail_ptr + tokens[None, :] * tail_stride + classes, tail_mask, 0.0)
-            x_mask = (tokens[:, None] < n_tokens) & (cols < hidden)
-            acc = tl.dot(tail, tl.load(x_ptr + tokens[:, None] * hidden + cols, x_mask, 0.0), acc)
+            tail = tl.load(tail_ptrs, (tokens[None, :] < n_tokens - start) & (classes < tail_stride), 0.0)
+            acc = tl.dot(
+                tail, tl.load(x_ptrs, (tokens[:, None] < n_tokens - start) & (cols < hidden), 0.0), acc
+            )
+            tail_ptrs += BLOCK_TOKENS * tl.cast(tail_stride, INDEX)
+            x_ptrs += BLOCK_TOKENS * tl.cast(hidden, INDEX)
         offsets, mask = classes * hidden + cols, (classes < n_classes) & (cols < hidden)
         tl.store(dw_ptr + offsets, scale * (acc + load_wide(early_ptr + offsets, mask)), mask)
 

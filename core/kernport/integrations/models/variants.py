@@ -34,8 +34,8 @@ class Trace:
     module: Any
     """None for a plain function."""
     guards: Guards
-    self_name: str
-    """The module's name in a guard."""
+    sources: Mapping[str, str]
+    """The name in a guard of each parameter that the graph reads."""
     obstacles: Mapping[str, str] = field(default_factory=dict)
     """Why a child that might be an activation is only called."""
 
@@ -138,7 +138,11 @@ class Variants:
             verdict = Verdict(part=None, reason=str(error))
         else:
             trace = Trace(
-                graph=graph, module=module, guards=guards, self_name=self_name, obstacles=sandbox.obstacles
+                graph=graph,
+                module=module,
+                guards=guards,
+                sources=sandbox.sources(),
+                obstacles=sandbox.obstacles,
             )
             verdict = _best(rules, trace)
         if verdict.forward:

@@ -15,7 +15,7 @@ from kernport.integrations.models.calls import left_to
 from kernport.integrations.models.hub import function_of
 from kernport.integrations.models.parts.rotations import recognize_rotation
 from kernport.integrations.models.swapping import Forward, may_be_skipped
-from kernport.integrations.models.tracing.sandbox import global_reader
+from kernport.integrations.models.tracing.views import global_reader
 from kernport.integrations.models.variants import Variants, Verdict
 from kernport.nn.stock import NotStockError, global_paths
 

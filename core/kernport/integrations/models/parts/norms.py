@@ -78,7 +78,7 @@ def _whole_form(trace: Trace) -> Verdict | None:
         return None
     shapes = [declared_shape(getattr(module, name)) for name in names]
     for name in names:
-        trace.guards.require(f"{trace.self_name}.{name}.dim() == {getattr(module, name).dim()}")
+        trace.guards.require(f"{trace.sources[name]}.dim() == {getattr(module, name).dim()}")
     if any(len(shape) != 1 for shape in shapes):
         return None
     theirs, forms = compiled(graph), list(_forms(names, count, numbers))
@@ -111,22 +111,25 @@ def _forms(names: Sequence[str], count: int, numbers: Sequence[float]) -> Iterat
             yield _Form(centers, float(eps), weight, offset, bias, gate)
 
 
-def _normalize(form: _Form, module: Any, dtype: torch.dtype, x: Tensor, gate: Tensor | None = None) -> Tensor:
-    weight = getattr(module, form.weight) if form.weight else None
-    if gate is not None and form.gate == "before":
+def _parameters(form: _Form, module: Any) -> tuple[Any, Any]:
+    return form.weight and getattr(module, form.weight), form.bias and getattr(module, form.bias)
+
+
+def _normalize(
+    form: _Form, weight: Any, bias: Any, dtype: torch.dtype, x: Tensor, gate: Any = None
+) -> Tensor:
+    if form.gate == "before":
         x = swiglu(gate, x)
     if form.centers:
-        bias = getattr(module, form.bias) if form.bias else None
-        if weight is not None and form.offset:
-            weight = weight.float() + form.offset
-        wide = x.to(torch.promote_types(x.dtype, dtype))
+        x = x.to(torch.promote_types(x.dtype, dtype))
+        weight = weight.float() + form.offset if form.offset else weight
         weight, bias = (
-            each if each is None or each.dtype == wide.dtype else each.float() for each in (weight, bias)
+            each if each is None or each.dtype == x.dtype else each.float() for each in (weight, bias)
         )
-        y = layer_norm(wide, x.shape[-1:], weight, bias, form.eps).to(dtype)
+        y = layer_norm(x, (x.shape[-1],), weight, bias, form.eps).to(dtype)
     else:
-        y = rms_norm(x, x.shape[-1:], weight, form.eps, weight_offset=form.offset, dtype=dtype)
-    return swiglu(gate, y).to(dtype) if gate is not None and form.gate == "after" else y
+        y = rms_norm(x, (x.shape[-1],), weight, form.eps, weight_offset=form.offset, dtype=dtype)
+    return swiglu(gate, y).to(dtype) if form.gate == "after" else y
 
 
 class _Probe:
@@ -136,7 +139,10 @@ class _Probe:
 
     def confirms(self, theirs: Callable[..., Any], form: _Form, leading: Sequence[int]) -> bool:
         module = stand_in(self._module, **self._parameters)
-        functions = partial(theirs, module), partial(_normalize, form, module, torch.float32)
+        functions = (
+            partial(theirs, module),
+            partial(_normalize, form, *_parameters(form, module), torch.float32),
+        )
         # Epsilon, and where it is added, show only in small rows.
         scales = 1.0, 300.0, form.eps**0.5 or 1e-8
         return all(
@@ -183,22 +189,25 @@ def _replacement(
     form: _Form, theirs: Callable[..., Any], name: str, ranks: Sequence[int] | None, width: int | None,
     dtypes: Dtypes, under_autocast: Dtypes, keeps_layout: bool,
 ) -> Callable[..., Any]:  # fmt: skip
-    parameters = [each for each in (form.weight, form.bias) if each]
-
     def forward(module: Any, x: Tensor, *gate: Tensor) -> Any:
-        key = x.dtype, getattr(module, parameters[0]).dtype if parameters else x.dtype
+        (weight, bias), shape = _parameters(form, module), x.shape
+        key = x.dtype, (x if weight is None else weight).dtype
         dtype = dtypes.get(key)
         if dtype is None or (under_autocast.get(key) != dtype and is_autocast(x)):
             return left_to(theirs, name, "no kernel has its dtypes")(module, x, *gate)
-        fits = x.dim() > 0 and (ranks is None or x.dim() in ranks) and (width is None or x.shape[-1] == width)
-        for parameter in parameters:
-            fits = fits and getattr(module, parameter).shape == x.shape[-1:]
+        fits = (
+            len(shape) > 0
+            and (ranks is None or len(shape) in ranks)
+            and (width is None or shape[-1] == width)
+        )
+        for each in weight, bias:
+            fits = fits and (each is None or (each.shape == (shape[-1],) and each.dtype == key[1]))
         for each in gate:
-            fits = fits and each.shape == x.shape and each.dtype == x.dtype and is_row_major(each)
+            fits = fits and each.shape == shape and each.dtype == key[0] and is_row_major(each)
         if fits and (not keeps_layout or is_row_major(x)):
-            return _normalize(form, module, dtype, x, *gate)
+            return _normalize(form, weight, bias, dtype, x, *gate)
         if fits and not gate and is_token_major(x) and is_row_major(x.transpose(1, 2)):
-            return _normalize(form, module, dtype, x.transpose(1, 2)).transpose(1, 2)
+            return _normalize(form, weight, bias, dtype, x.transpose(1, 2)).transpose(1, 2)
         return left_to(theirs, name, "no kernel has its shapes or its layout")(module, x, *gate)
 
     return forward

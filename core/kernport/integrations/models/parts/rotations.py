@@ -8,19 +8,18 @@ tables, so a probe with random tables shows which form it has.
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from kernport.integrations.models.calls import left_to
+from kernport.integrations.models.parts.rotating import Form, has_dtypes, is_plain, rotate, rotate_broadcast
 from kernport.integrations.models.probing import Draws, agree
 from kernport.integrations.models.tracing import graphs
 from kernport.integrations.models.tracing.graphs import between, name_of
 from kernport.integrations.models.variants import Trace, Verdict
-from kernport.ops import rope, rotary_embedding
-from kernport.specs.common import is_autocast, is_floating
 
 _LINEAR = {
     *graphs.CASTS, *graphs.METADATA, "add", "sub", "mul", "neg", "floordiv", "getitem", "chunk", "split",
@@ -28,19 +27,6 @@ _LINEAR = {
 }  # fmt: skip
 _LARGEST_CONSTANT = 4
 """A larger number in the code would be a size, which probes of other sizes could not vouch for."""
-
-
-class _Form(NamedTuple):
-    pairs: str
-    per_pair: bool
-    sin_first: bool = False
-    clockwise: bool = False
-    is_partial: bool = False
-    """Whether the code takes tables that cover only a part of a head."""
-    at_end: bool = False
-    ranks: tuple[int, ...] = (3, 4)
-    contiguous: bool = False
-    keeps_dtype: bool = False
 
 
 def recognize_rotation(trace: Trace) -> Verdict | None:
@@ -68,10 +54,9 @@ def recognize_rotation(trace: Trace) -> Verdict | None:
     theirs = partial(graphs.extracted([*inputs, *tables], tuple(results)), None)
     if (form := _find_form(theirs, len(inputs), len(tables))) is None:
         return Verdict(part=None, reason="no kernel has its rotation")
-    prepare = graphs.extracted(graphs.inputs_of(graph), (*inputs, *tables))
-    forward = _replacement(form, prepare, theirs, len(inputs), isinstance(result, tuple))
+    forward = _replacement(form, graph, inputs, tables, theirs)
     return Verdict(
-        part="rope", op="rope" if _is_plain(form, len(inputs)) else "rotary_embedding", forward=forward
+        part="rope", op="rope" if is_plain(form, len(inputs)) else "rotary_embedding", forward=forward
     )
 
 
@@ -104,18 +89,18 @@ def _find_tables(graph: Graph, inputs: Sequence[Node]) -> list[Node]:
     return [*tables.values()]
 
 
-def _forms(n_tables: int) -> Iterator[_Form]:
+def _forms(n_tables: int) -> Iterator[Form]:
     pairs = "halves", "interleaved", "deinterleaved"
     if n_tables == 1:  # complex
-        return iter([_Form("interleaved", True)])
-    return (_Form(*each[::-1]) for each in itertools.product(*[(False, True)] * 3, pairs))
+        return iter([Form("interleaved", True)])
+    return (Form(*each[::-1]) for each in itertools.product(*[(False, True)] * 3, pairs))
 
 
-def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> _Form | None:
+def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> Form | None:
     draw = Draws()
 
     def example(
-        form: _Form, leading: Sequence[int], size: int, rotated: int, heads_at: int = 1
+        form: Form, leading: Sequence[int], size: int, rotated: int, heads_at: int = 1
     ) -> list[Tensor]:
         def shape(heads: int, width: int) -> list[int]:
             return [*leading[:heads_at], heads, *leading[heads_at:], width]
@@ -124,20 +109,17 @@ def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> _For
         tables = [cos, sin] if n_tables == 2 else [torch.complex(cos, sin)]
         return [*[draw(*shape(heads, size)) for heads in (6, 5)[:n_inputs]], *tables]
 
-    def confirms(form: _Form, *sizes: Any) -> bool:
-        return agree(
-            theirs,
-            lambda *tensors: _rotate(form, tensors[:n_inputs], tensors[n_inputs:]),
-            example(form, *sizes),
-        )
+    def confirms(form: Form, *sizes: Any) -> bool:
+        def ours(*tensors: Tensor) -> Any:
+            return rotate_broadcast(form, tensors[:n_inputs], tensors[n_inputs:])
+
+        return agree(theirs, ours, example(form, *sizes))
 
     for form in _forms(n_tables):
         if confirms(form, (2, 5), 12, 12) and confirms(form, (5, 7), 20, 20, 2):
             partial_forms = (form._replace(is_partial=True, at_end=at_end) for at_end in (False, True))
             form = next((each for each in partial_forms if confirms(each, (2, 5), 20, 8)), form)
-            form = form._replace(
-                ranks=(3, 4) if confirms(form, (5,), 12, 12) else (4,),
-            )
+            form = form._replace(ranks=(3, 4) if confirms(form, (5,), 12, 12) else (4,))
             tensors = example(form, (2, 5), 12, 12)
             inputs, tables = [x.detach().bfloat16() for x in tensors[:n_inputs]], tensors[n_inputs:]
             by_token = theirs(*[x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs], *tables)[0]
@@ -149,89 +131,26 @@ def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> _For
     return None
 
 
-def _is_plain(form: _Form, n_inputs: int) -> bool:
-    return (
-        form.pairs == "halves" and n_inputs == 2 and not (form.per_pair or form.is_partial or form.contiguous)
-    )
-
-
-def _rotate(form: _Form, inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
-    """None if the shapes are not those of heads that share their tables."""
-    q, k, cos, sin = inputs[0], inputs[-1], tables[0], tables[-1]
-    if not (
-        q.dim() in form.ranks and k.dim() == q.dim() and 2 <= cos.dim() <= q.dim() and cos.shape == sin.shape
-    ):
-        return None
-    if len(tables) == 1:
-        cos, sin = cos.real, cos.imag
-    elif form.sin_first:
-        cos, sin = sin, cos
-    is_batched = q.dim() == 4
-    q, k = (q, k) if is_batched else (q[None], k[None])
-    (batch, first, second, width), size = (*(1,) * (4 - cos.dim()), *cos.shape), q.shape[3]
-    heads_first = first == 1 and second == q.shape[2] and second == k.shape[2]
-    if not (heads_first or (second == 1 and first == q.shape[1] and first == k.shape[1])):
-        return None
-    rotated = width * (1 + form.per_pair)
-    fits_head = rotated == size or (form.is_partial and 0 < rotated < size)
-    if not (
-        fits_head
-        and rotated % 2 == 0
-        and (k.shape[0], k.shape[3]) == (q.shape[0], size)
-        and (batch == 1 or batch == q.shape[0])
-    ):
-        return None
-    if form.at_end and rotated < size:
-        kept, ends = zip(*(x.split([size - rotated, rotated], -1) for x in inputs), strict=True)
-        return tuple(
-            [torch.cat(both, -1) for both in zip(kept, _rotate(form, ends, tables) or (), strict=True)]
-        )
-    if not heads_first:
-        q, k = q.transpose(1, 2), k.transpose(1, 2)
-    cos, sin = cos.reshape(batch, q.shape[2], width), sin.reshape(batch, q.shape[2], width)
-    sin = -sin if form.clockwise else sin
-    if _is_plain(form, len(inputs)):
-        results = rope(q, k, cos, sin)
-    else:
-        keys = k if len(inputs) == 2 else None
-        results = rotary_embedding(
-            q,
-            keys,
-            cos,
-            sin,
-            pairs=form.pairs,
-            per_pair=form.per_pair,
-            contiguous=form.contiguous and heads_first,
-        )
-    finished = []
-    for x in results[: len(inputs)]:
-        x = x if heads_first else x.transpose(1, 2)
-        x = x if is_batched else x.squeeze(0)
-        finished.append(x.contiguous() if form.contiguous else x)
-    return tuple(finished)
-
-
 def _replacement(
-    form: _Form, prepare: Callable[..., Any], theirs: Callable[..., Any], n_inputs: int, is_tuple: bool
+    form: Form, graph: Graph, inputs: Sequence[Node], tables: Sequence[Node], theirs: Callable[..., Any]
 ) -> Callable[..., Any]:
+    # Most code gives its tables a dim for the heads, which the kernels would only have to drop again.
+    skips = all(name_of(table) == "unsqueeze" and table.args[1:] == (1,) for table in tables)
+    prepare = graphs.extracted(
+        graphs.inputs_of(graph), (*inputs, *(each.args[0] if skips else each for each in tables))
+    )
+    count, is_tuple = len(inputs), isinstance(graphs.result_of(graph), tuple)
+
     def forward(module: Any, *arguments: Tensor) -> Any:
         tensors = prepare(module, *arguments)
-        inputs, tables = tensors[:n_inputs], tensors[n_inputs:]
-        results = _rotate(form, inputs, tables) if _has_dtypes(form, inputs, tables) else None
+        inputs, tables = tensors[:count], tensors[count:]
+        fits = has_dtypes(form, inputs, tables)
+        results = rotate(form, inputs, tables) if fits and skips else None
         if results is None:
-            results = left_to(theirs, "rope", "no kernel has its shapes or its dtypes")(*tensors)
+            tables = [table.unsqueeze(1) for table in tables] if skips else tables
+            results = rotate_broadcast(form, inputs, tables) if fits else None
+        if results is None:
+            results = left_to(theirs, "rope", "no kernel has its shapes or its dtypes")(*inputs, *tables)
         return results if is_tuple else results[0]
 
     return forward
-
-
-def _has_dtypes(form: _Form, inputs: Sequence[Tensor], tables: Sequence[Tensor]) -> bool:
-    """The kernels keep the input's dtype. Under autocast, attention would cast a wider result back."""
-    q, table = inputs[0], tables[0]
-    if not (is_floating(*inputs) and q.dtype == inputs[-1].dtype):
-        return False
-    if len(tables) == 1:
-        return isinstance(table, Tensor) and table.is_complex() and form.keeps_dtype
-    return is_floating(*tables) and (
-        form.keeps_dtype or torch.promote_types(q.dtype, table.dtype) == q.dtype or is_autocast(q)
-    )
