@@ -87,7 +87,7 @@ def _settings(config_class: Any, changes: dict[str, Any]) -> dict[str, Any]:
     for name, kind in config_class.sub_configs.items():
         if kind is transformers.AutoConfig:
             kind = type(getattr(config_class(), name))
-        if dataclasses.is_dataclass(kind):
+        if hasattr(kind, "model_type"):
             settings[name] = {"model_type": kind.model_type, **_settings(kind, changes.get(name, {}))}
     return settings | {name: value for name, value in changes.items() if name not in config_class.sub_configs}
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kernport
+from fakes import run_python
 from kernport.integrations.models import rules
 from own_modules import WIDTH, module_of, patched_copy, results
 from tiny_models import assert_alike, batch, loss_and_gradients, ops_run, tiny, transformers
@@ -244,6 +245,55 @@ def test_child_that_is_removed_or_added_later_takes_effect(plans, device):
         original.last = patched.last = child
         assert_close(patched(x), original(x))
     assert ops_run(plans) == {"swiglu": 2}
+
+
+def test_norm_without_weights_inside_an_mlp_keeps_a_kernel_of_its_own(plans, device):
+    original = mlp_of(lambda self, x: self.out(F.silu(self.a(self.norm(x))) * self.b(x)))
+    original.norm, x = nn.RMSNorm(WIDTH, elementwise_affine=False), torch.randn(2, WIDTH, device=device)
+    assert_alike(results(patched_copy(original.to(device))[0], x), results(original, x))
+    assert ops_run(plans) == {"swiglu": 1, "rms_norm": 1}
+
+
+@pytest.mark.parametrize("patch_first", [True, False], ids=["after", "before"])
+def test_parametrization_draws_as_often_as_without_patch(device, patch_first):
+    original, x = module_of(NORMS["plain"][0]).to(device), torch.randn(2, WIDTH, device=device)
+    patched = patched_copy(original)[0]
+    for module in patched, original:
+        if not patch_first:
+            kernport.unpatch(module)
+        nn.utils.parametrize.register_parametrization(module, "weight", nn.Dropout(0.5))
+    if not patch_first:
+        kernport.patch(nn.Sequential(patched, nn.LayerNorm(WIDTH)))
+    assert_alike(results(patched, x), results(original, x))
+
+
+def test_activation_with_a_call_of_its_own_and_a_scripted_child_run_as_they_are(device):
+    class Doubling(nn.SiLU):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    original = mlp_of(lambda self, x: self.last(self.out(self.act(self.a(x)) * self.b(x))))
+    original.act, original.last = Doubling(), torch.jit.script(nn.LayerNorm(WIDTH))
+    x = torch.randn(2, WIDTH, device=device)
+    assert_close(patched_copy(original.to(device))[0](x), original(x))
+
+
+@pytest.mark.slow
+def test_probes_backward_does_not_keep_a_later_bare_device_from_training():
+    source = """
+        import kernport, kernport.testing, torch
+
+        class Norm(torch.nn.Module):
+            def forward(self, x):
+                return x * x.square().mean(-1, True).rsqrt()
+
+        kernport.patch(model := Norm())
+        device = kernport.testing.bare_device("mlu590")
+        with kernport.enable():
+            model(x := torch.tensor([3.0, -3.0]).to(device).requires_grad_()).sum().backward()
+            print(f"{x.grad.cpu()[0]:.4f}")
+    """
+    assert run_python(source) == "0.3333"
 
 
 def halves_swapped(x):

@@ -90,6 +90,8 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
 
 def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict[str, bool]) -> Verdict:
     """Replaces its forward if a rule allows. `absorbed` gains the children whose code that includes."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return Verdict(part=None, reason="it is TorchScript")
     if home_of(cls.forward).startswith("kernport.nn"):
         return Verdict(part=None, reason="it uses the kernels already")
     inlined: list[torch.nn.Module] = []
@@ -103,7 +105,7 @@ def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict
         verdict = (
             variant.verdict if variant else Verdict(part=None, reason="its forward is no Python function")
         )
-        if variant and verdict.forward:
+        if variant and verdict.forward and verdict.part:
             verdict = replace(verdict, forward=partial(rules.traced_forward, verdict.part))
             inlined = [*map(module.get_submodule, variant.inlined)]
     if verdict.part and not wanted.get(verdict.part, True):

@@ -4,7 +4,8 @@ They stand in for the model's own tensors, which may be on the meta device, shar
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any, TypeVar
 
 import numpy
@@ -25,12 +26,22 @@ _TOLERANCE = 1e-5
 def isolated(function: Callable[..., T], *args: Any) -> T:
     """Runs it in a new thread, which has none of the caller's modes, autocast, hooks or default device."""
 
-    def run() -> T:
-        with entered(Scope(backend=REFERENCE).encode()), observe():  # `kernport run` counts no observed call
-            return function(*args)
+    outcome: Future[T] = Future()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+    def run() -> None:
+        try:
+            with (
+                entered(Scope(backend=REFERENCE).encode()),
+                observe(),
+            ):  # `kernport run` counts no observed call
+                result = function(*args)
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(result)
+
+    Thread(target=run).start()  # an executor takes no work once the main thread has ended
+    return outcome.result()
 
 
 class Draws:

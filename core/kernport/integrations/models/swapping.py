@@ -55,7 +55,8 @@ def has_own_forward(module: torch.nn.Module, name: str = "forward") -> bool:
 
 def may_be_skipped(module: torch.nn.Module) -> bool:
     """Whether a call to it would do no more than its class's forward."""
-    return not (has_own_forward(module) or any(hook_tables(module)))
+    has_stock_call = type(module).__call__ is torch.nn.Module.__call__
+    return has_stock_call and not (has_own_forward(module) or any(hook_tables(module)))
 
 
 def swap(module: torch.nn.Module, make_forward: MakeForward) -> None:

@@ -54,7 +54,7 @@ def _arguments(input: Tensor, activation: str = "gelu", gated: bool = False) -> 
 
 
 def _halves(input: Tensor) -> Sequence[Tensor]:
-    return input.unflatten(-1, (2, input.shape[-1] // 2)).unbind(-2)
+    return torch.unflatten(input, -1, (2, input.shape[-1] // 2)).unbind(-2)
 
 
 def _forward(input: Tensor, activation: str, gated: bool) -> Tensor:

@@ -147,6 +147,12 @@ def finished(output: Any, output_class: Any, fused_class: Any) -> Any:
         return type(output)(*finished([*output], output_class, fused_class))
     if not isinstance(output, dict):
         return output
-    items = {key: finished(each, output_class, fused_class) for key, each in output.items()}
-    is_fused = type(output) is output_class and "logits" in items and items["logits"] is None
-    return fused_class(**items) if is_fused else type(output)(**items)
+    for key, each in [*output.items()]:
+        if (done := finished(each, output_class, fused_class)) is not each:
+            output[key] = done
+    if not (type(output) is output_class and output.get("logits", True) is None):
+        return output
+    fused = fused_class(**{key: each for key, each in output.items() if key in output.__dataclass_fields__})
+    for key, each in output.items():  # the forward may have added further ones
+        fused[key] = each
+    return fused

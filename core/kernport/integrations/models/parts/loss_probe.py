@@ -84,7 +84,7 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
     """It gives the class of the output, if that is one of transformers'."""
     draw, real_head = Draws(), model.get_submodule(".".join(path))
     classes, embeddings = real_head.out_features, draw(7, _WIDTH)
-    head = object.__new__(torch.nn.Linear)
+    head: Any = object.__new__(torch.nn.Linear)
     vars(head).update(vars(torch.nn.Module()), in_features=_WIDTH, out_features=classes)
     head._parameters.update(weight=draw(classes, _WIDTH), bias=draw(classes))
     small = _shrunk(model, path, head, embeddings, real_head.in_features)

@@ -93,7 +93,12 @@ def _forms(n_tables: int) -> Iterator[Form]:
     pairs = "halves", "interleaved", "deinterleaved"
     if n_tables == 1:  # complex
         return iter([Form("interleaved", True)])
-    return (Form(*each[::-1]) for each in itertools.product(*[(False, True)] * 3, pairs))
+    flags = list(itertools.product((False, True), repeat=3))
+    return (
+        Form(each, per_pair, sin_first, clockwise)
+        for clockwise, sin_first, per_pair in flags
+        for each in pairs
+    )
 
 
 def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> Form | None:

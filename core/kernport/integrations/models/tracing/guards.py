@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernport.launch.codegen import unrolled
@@ -38,6 +39,10 @@ class Guards:
 
     def require(self, condition: str) -> None:
         self._conditions[condition] = None
+
+    def undoer(self) -> Callable[[], None]:
+        """The function that drops all that is required from now on."""
+        return partial(vars(self).update, _conditions={**self._conditions}, _variables={**self._variables})
 
     def check(self, function: Callable[..., Any]) -> Callable[..., bool]:
         """It takes the function's arguments."""

@@ -25,6 +25,7 @@ from kernport.integrations.models.tracing.views import Globals, View, inside, un
 from kernport.nn.stock import home_of
 
 _OP_HOMES = "torch", "torch._C._nn", "torch._C._linalg", "torch.functional", "torch.nn.functional"
+_NOT_POINTWISE = {"mean", "sum", "var", "norm", "layer_norm", "rms_norm", "cat", "stack", "view_as_real"}
 _STATIC = ModuleType, type, FunctionType, BuiltinFunctionType
 
 
@@ -93,7 +94,7 @@ class Sandbox:
         """Its name in a guard. A child that is only called needs none, and so costs a call nothing."""
         _, source, value, _ = view._kernport
         if source == self._self or isinstance(value, _STATIC):
-            return source
+            return str(source)
         kind, name = self.guards.constant, self.guards.variable(source)
         if isinstance(value, torch.nn.Module):  # FSDP and `patch` change a module's class
             self.guards.require(f"isinstance({name}, {kind(torch.nn.Module)})")
@@ -120,15 +121,21 @@ class Sandbox:
     def attribute(self, view: View, name: str) -> Any:
         source, owner, path = inside(view)
         missing = self.guards.constant(MISSING)
+        read = f"getattr({source}, {name!r}, {missing})"
         if isinstance(owner, torch.nn.Module) and name not in vars(owner):
-            member = getattr(type(owner), name, None)
-            if isinstance(member, FunctionType) and not isinstance(
-                inspect.getattr_static(owner, name), staticmethod
-            ):
+            member, of_class = (
+                inspect.getattr_static(owner, name, None),
+                f"getattr(type({source}), {name!r}, None)",
+            )
+            if isinstance(member, FunctionType):
                 self.guards.require(f"{name!r} not in {source}.__dict__")
-                return partial(self.watch(f"getattr(type({source}), {name!r}, None)", member), view)
-        read, value = f"getattr({source}, {name!r}, {missing})", getattr(owner, name, MISSING)
-        if value is MISSING:
+                return partial(self.watch(of_class, member), view)
+            if isinstance(member, property):  # a guard would run it again, as a parametrization's step
+                self.guards.require(f"isinstance({of_class}, property)")
+                raise Untraceable(f"its {name} is computed")
+            for table in "_parameters", "_modules":  # `Module.__getattr__` takes a microsecond
+                read = f"{source}.{table}.get({name!r}, {missing})" if name in vars(owner)[table] else read
+        if (value := getattr(owner, name, MISSING)) is MISSING:
             self.guards.require(f"{read} is {missing}")
             raise AttributeError(name)
         return self.watch(read, value, None if path is None else f"{path}.{name}".lstrip("."))
@@ -166,16 +173,20 @@ class Sandbox:
         if not (
             module._parameters or module._buffers or module._modules or "Dropout" in type(module).__name__
         ):
-            graph, last = self.recorder.graph, next(iter(reversed(self.recorder.graph.nodes)))
+            graph, undo, n_views = self.recorder.graph, self.guards.undoer(), len(self._views)
+            before = len(graph.nodes)
             try:
                 result = self._inline(view, args, kwargs)
             except (Exception, Untraceable) as error:
                 self.obstacles[path] = str(error)
-                for node in [node for node in reversed(graph.nodes) if node > last]:
-                    graph.erase_node(node)
             else:
-                self.inlined.append(path)
-                return result
+                if not _NOT_POINTWISE & {*map(name_of, [*graph.nodes][before:])}:
+                    self.inlined.append(path)
+                    return result
+                undo()  # a norm or a rotation, which has a rule of its own
+                del self._views[n_views:]
+            for node in reversed([*graph.nodes][before:]):
+                graph.erase_node(node)
         return self.recorder.create_proxy("call_module", path, args, kwargs)
 
     def _inline(self, view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
