@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import kernport
 from fakes import run_python
-from kernport.integrations.models import rules
+from kernport.integrations.models import backward, rules
 from own_modules import WIDTH, module_of, patched_copy, results
 from tiny_models import assert_alike, batch, loss_and_gradients, ops_run, tiny, transformers
 
@@ -278,22 +278,32 @@ def test_activation_with_a_call_of_its_own_and_a_scripted_child_run_as_they_are(
     assert_close(patched_copy(original.to(device))[0](x), original(x))
 
 
-@pytest.mark.slow
-def test_probes_backward_does_not_keep_a_later_bare_device_from_training():
+@pytest.mark.gpu
+def test_process_may_fork_after_patch_and_train_on_the_gpu():
     source = """
-        import kernport, kernport.testing, torch
+        import os, kernport, torch
 
         class Norm(torch.nn.Module):
             def forward(self, x):
                 return x * x.square().mean(-1, True).rsqrt()
 
         kernport.patch(model := Norm())
-        device = kernport.testing.bare_device("mlu590")
-        with kernport.enable():
-            model(x := torch.tensor([3.0, -3.0]).to(device).requires_grad_()).sum().backward()
-            print(f"{x.grad.cpu()[0]:.4f}")
+        if os.fork() == 0:
+            model(x := torch.tensor([3.0, -3.0], device="cuda", requires_grad=True)).sum().backward()
+            print(f"{x.grad[0]:.4f}")
+        else:
+            os.wait()
     """
     assert run_python(source) == "0.3333"
+
+
+def test_probes_backward_gives_autograds_gradients():
+    x, weight, unused = (torch.randn(shape, requires_grad=True) for shape in ((3, 8), 8, 2))
+    gate, up = (kernport.ops.rms_norm(x, (8,), weight) + weight).chunk(2, -1)
+    outputs = kernport.ops.swiglu(gate, up).double() * x[:, :1], gate
+    upstream, leaves = [torch.randn_like(each) for each in outputs], [x, weight, unused]
+    found = backward.gradients(outputs, leaves, upstream)
+    assert_close(found, torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True))
 
 
 def halves_swapped(x):

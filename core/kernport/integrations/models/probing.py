@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kernport.backends.discovery import REFERENCE
 from kernport.backends.scope import Scope, entered
+from kernport.integrations.models.backward import gradients
 from kernport.planning.observation import observe
 from kernport.records import as_tuple
 
@@ -86,13 +87,9 @@ def agree(
             return False
         draw = Draws(1)  # a norm's gradient along its own input is zero
         upstream = [draw(*each.shape) for each in expected]
-        return _are_close(*(_gradients(results, leaves, upstream) for results in (found, expected)))
+        return _are_close(*(gradients(results, leaves, upstream) for results in (found, expected)))
     except Exception:
         return False
-
-
-def _gradients(results: Sequence[Tensor], leaves: Sequence[Tensor], upstream: Sequence[Tensor]) -> Any:
-    return torch.autograd.grad(results, leaves, upstream, allow_unused=True, materialize_grads=True)
 
 
 def _are_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
