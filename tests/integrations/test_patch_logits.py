@@ -1,5 +1,8 @@
 """Whatever a model's code does with its deferred logits, it gets the unpatched result."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,6 +131,18 @@ def test_custom_function_cannot_lose_the_gradient_unseen(device):
     )
     with pytest.raises(RuntimeError, match=r"use patch\(model, loss=False\)"):
         step(patched, device)
+
+
+def test_step_frees_the_heads_input_without_the_garbage_collector(device):
+    (patched, _), seen = patched_copy(tiny("gemma2", device)), []
+    patched.model.norm.register_forward_hook(lambda module, args, y: seen.append(weakref.ref(y)))
+    loss_and_gradients(patched, batch(device))  # planning makes cycles of its own
+    gc.disable()
+    try:
+        loss_and_gradients(patched, batch(device))
+        assert seen[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_classifier_keeps_its_logits():

@@ -32,7 +32,9 @@ class Tape:
     def __init__(self, head: Any, input: Tensor) -> None:
         self.head, self.input = head, input
         self.classes = input.shape[-1] if head is None else head.out_features
-        self.made: list[Logits] = []
+        self.steps: list[Any] = []
+        """They name their inputs by position: a cycle with the logits would hold a step's activations."""
+        self.values: list[Any] = []
         self.reader: str | None = None
         """The op that needed the values."""
         self._autocast, self._has_grad = _autocast_dtype(input), torch.is_grad_enabled()
@@ -51,10 +53,9 @@ class Tape:
             raise RuntimeError("an autograd.Function reads the logits, so use patch(model, loss=False)")
         self.reader = reader
         with torch.set_grad_enabled(self._has_grad), self.autocast():
-            self.made[0].value = self.input if self.head is None else self.head(self.input)
-            for logits in self.made[1:]:
-                parent, name, args, kwargs = logits.step
-                logits.value = getattr(parent.value, name)(*args, **kwargs)
+            self.values.append(self.input if self.head is None else self.head(self.input))
+            for position, name, args, kwargs in self.steps:
+                self.values.append(getattr(self.values[position], name)(*args, **kwargs))
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -65,12 +66,18 @@ class Logits:
     """They are `scale * head(rows)`, or with a `cap`, that times the tanh of it."""
 
     def __init__(self, tape: Tape, rows: Tensor, step: Any = None) -> None:
-        self.tape, self.rows, self.step = tape, rows, step
-        self.value: Any = None
+        self.tape, self.rows = tape, rows
         self.scale: float = step[0].scale if step else 1.0
         self.cap: float | None = step[0].cap if step else None
         self.is_float32: bool = step[0].is_float32 if step else False
-        tape.made.append(self)
+        if step:
+            tape.steps.append((step[0].position, *step[1:]))
+        self.position: int = len(tape.steps)
+
+    @property
+    def value(self) -> Any:
+        """None until something has read them."""
+        return self.tape.values[self.position] if self.tape.values else None
 
     @property
     def shape(self) -> Any:
