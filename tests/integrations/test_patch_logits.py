@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+import kernport
 from own_modules import VOCABULARY, LanguageModel, module_of, patched_copy
 from tiny_models import assert_alike, batch, gradients, loss_and_gradients, ops_run, tiny, transformers
 
@@ -143,6 +144,18 @@ def test_step_frees_the_heads_input_without_the_garbage_collector(device):
         assert seen[1]() is None
     finally:
         gc.enable()
+
+
+def test_probe_changes_nothing_that_the_forward_keeps():
+    def forward(self, tokens, labels):
+        loss = F.cross_entropy(self.head(self.embedding(tokens)).flatten(0, 1), labels.flatten())
+        self.steps += 1
+        self.history.append(loss.item())
+        return loss
+
+    layers = {"embedding": nn.Embedding(9, 4), "head": nn.Linear(4, 9)}
+    model = module_of(forward, **layers, steps=torch.tensor(0), history=[])
+    assert (len(kernport.patch(model).replaced), model.steps, model.history) == (1, 0, [])
 
 
 def test_classifier_keeps_its_logits():

@@ -1,5 +1,6 @@
 """`patch` on code that it has never seen: what it recognises, and the near misses that it must leave."""
 
+import copy
 import math
 import random
 import sys
@@ -410,6 +411,14 @@ def test_remote_code_with_new_names_gets_all_four_parts(plans, device, tmp_path,
     assert kernport.patch(model).left == ()
     assert_alike(*(loss_and_gradients(each, batch(device)) for each in (model, original)))
     assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu", "linear_cross_entropy"}
+
+
+def test_parameter_with_a_builtins_name_and_a_lazy_layer_are_no_obstacle(plans, device):
+    original = module_of(lambda self, x, type="rms", len=1: x * rstd(x, self.eps * len))
+    report = kernport.patch(nn.Sequential(patched := copy.deepcopy(original), nn.LazyLinear(3)))
+    x = torch.randn(3, WIDTH, device=device)
+    assert_close(patched(x, len=50), original(x, len=50))
+    assert (len(report.replaced), ops_run(plans)) == (1, {"rms_norm": 1})
 
 
 def test_code_without_a_source_file_is_recognised():

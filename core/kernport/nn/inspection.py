@@ -11,7 +11,7 @@ from kernport.nn.stock import NotStockError, Stock, stock_forward
 
 _LINEAR: Stock | None = None
 with suppress(NotStockError):
-    _LINEAR = stock_forward(torch.nn.Linear, torch.nn.Linear)
+    _LINEAR = stock_forward(torch.nn.Linear)
 
 
 def hook_tables(module: torch.nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:

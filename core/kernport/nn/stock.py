@@ -9,8 +9,6 @@ from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
-
 _LIBRARIES = "torch", "transformers"
 # torch's own decorators, such as `no_grad`, change what a function does.
 _DECORATING_LIBRARIES = "transformers", "kernels"
@@ -29,47 +27,23 @@ class Stock:
     """A function's global lookups. `holds` is cheap enough for every call, and torch.compile guards it."""
 
     lookups: tuple[Lookup, ...]
-    methods: tuple[tuple[str, Any], ...] = ()
-    """The methods that it calls on `self`, which an instance may override."""
 
-    def holds(self, module: Any = None) -> bool:
-        for owner, name, value in self.lookups:
+    def holds(self) -> bool:
+        for owner, name, value in self.lookups:  # noqa: SIM110 - a generator costs twice as much
             if getattr(owner, name, None) is not value:
-                return False
-        for name, function in self.methods:
-            if name in module.__dict__ or getattr(type(module), name) is not function:
                 return False
         return True
 
 
-def stock_forward(cls: type, base: type) -> Stock:
-    """`base` is the library's class that `cls` is or derives from."""
-    forward = _stock_method(cls, base, "forward")
-    names = inspect.unwrap(forward).__code__.co_names
-    methods = {name: _stock_method(cls, base, name) for name in names if callable(vars(base).get(name))}
-    lookups: list[Lookup] = [(cls, "forward", forward)]
-    for method in forward, *methods.values():
-        lookups += _lookups_in(inspect.unwrap(method))
-    return Stock(_distinct(lookups), tuple(methods.items()))
+def stock_forward(cls: Any) -> Stock:
+    forward = cls.forward
+    if home_of(forward) != cls.__module__ or forward.__qualname__ != f"{cls.__qualname__}.forward":
+        raise NotStockError("other code has replaced its class's forward")
+    return Stock(_distinct([(cls, "forward", forward), *_lookups_in(forward)]))
 
 
 def stock_function(module: ModuleType, name: str) -> Stock:
     return Stock(_distinct(list(_lookups_of(module, name))))
-
-
-def is_stock_method(cls: type, name: str) -> bool:
-    """Ignores its decorators."""
-    function = inspect.unwrap(getattr(cls, name))
-    return home_of(function) == cls.__module__ and function.__qualname__ == f"{cls.__qualname__}.{name}"
-
-
-def _stock_method(cls: type, base: type, name: str) -> Any:
-    method = getattr(base, name)
-    if getattr(cls, name) is not method:
-        raise NotStockError(f"it overrides the {name} of {base.__name__}")
-    if not (is_stock_method(base, name) and has_stock_decorators(method)):
-        raise NotStockError(f"other code has replaced its class's {name}")
-    return method
 
 
 def _distinct(lookups: list[Lookup]) -> tuple[Lookup, ...]:
@@ -125,19 +99,14 @@ def _lookups_in(function: Any) -> Iterator[Lookup]:
 
 
 def _lookups_of(module: ModuleType, name: str) -> Iterator[Lookup]:
-    value = function = getattr(module, name)
-    yield module, name, value
-    if isinstance(value, torch.nn.Module) and _library(home_of(type(value).forward)) == "kernels":
-        # The hub's decorator turns a function into a module.
-        yield type(value), "forward", type(value).forward
-        function = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    function = getattr(module, name)
+    yield module, name, function
     if isinstance(function, BuiltinFunctionType):
         is_stock = function.__name__ == name
     else:
         inner = inspect.unwrap(function) if has_stock_decorators(function) else None
         home = function.__module__ if isinstance(function, type) else home_of(inner)
-        is_another_models = home.startswith("transformers.models.") and home != module.__name__
-        is_stock = _library(home) in _LIBRARIES and function.__name__ == name and not is_another_models
+        is_stock = _library(home) in _LIBRARIES and function.__name__ == name
         if is_stock and _library(home) == "transformers" and not isinstance(function, type):
             yield from _lookups_in(inner)
     if not is_stock:

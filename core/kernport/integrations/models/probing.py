@@ -3,6 +3,7 @@
 They stand in for the model's own tensors, which may be on the meta device, sharded or quantized.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from threading import Thread
@@ -59,7 +60,12 @@ class Draws:
 def stand_in(module: torch.nn.Module, **attributes: Any) -> Any:
     """A shallow copy without hooks, in which these parameters, buffers or children differ."""
     copy = object.__new__(type(module))
-    plain = {name: value for name, value in vars(module).items() if name != "forward"}
+    # A forward may append to a list of its own.
+    plain = {
+        name: value.copy() if type(value) in (list, dict, set, deque, defaultdict) else value
+        for name, value in vars(module).items()
+        if name != "forward"
+    }
     vars(copy).update(plain | vars(torch.nn.Module()), training=module.training)
     for table in "_parameters", "_buffers", "_modules":
         vars(copy)[table] = {name: attributes.get(name, each) for name, each in vars(module)[table].items()}
@@ -69,7 +75,7 @@ def stand_in(module: torch.nn.Module, **attributes: Any) -> Any:
 
 def declared_shape(tensor: Tensor) -> Sequence[int]:
     """ZeRO-3 empties a parameter between its uses."""
-    return getattr(tensor, "ds_shape", tensor.shape)
+    return (0,) if torch.nn.parameter.is_lazy(tensor) else getattr(tensor, "ds_shape", tensor.shape)
 
 
 def agree(

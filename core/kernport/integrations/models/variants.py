@@ -23,8 +23,8 @@ from kernport.integrations.models.tracing.guards import Guards
 from kernport.integrations.models.tracing.sandbox import Sandbox
 from kernport.integrations.models.tracing.symbols import Untraceable
 
-_MAX_VARIANTS = 32
-"""Past this, a call is left to its own code, and not traced: an attribute may change at every step."""
+_MAX_RETRACES = 32
+"""After a `patch`. Further misses are left to their own code: an attribute may change at every step."""
 _ANY_TENSOR = torch.empty(0, device="meta")
 
 
@@ -68,16 +68,10 @@ class Variants:
     def __init__(self, rules: Callable[[], Sequence[TraceRule]], *, is_method: bool) -> None:
         self._rules, self._is_method = rules, is_method
         self.known: list[Variant] = []
+        self._retraces = 0
 
     def choose(
-        self,
-        caller: Any,
-        part: str,
-        name: str,
-        theirs: Any,
-        function: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, caller: Any, part: str, name: str, theirs: Any, function: Any, args: Any, kwargs: Any
     ) -> Any:
         """What to call in place of `theirs`, whose code is `function`."""
         variant = as_in_forward(caller, self._find(function, args, kwargs))
@@ -89,33 +83,21 @@ class Variants:
         for variant in self.known:
             if variant.function is function and variant.holds(*args, **kwargs):
                 return variant
-        if is_dynamo_compiling() or len(self.known) >= _MAX_VARIANTS:  # the compiler fuses what is left
+        # The compiler fuses what is left.
+        if is_dynamo_compiling() or self._retraces >= _MAX_RETRACES or not isinstance(function, FunctionType):
             return None
-        return self._learn(function, args, kwargs) if isinstance(function, FunctionType) else None
+        self._retraces += 1
+        return self._learn(function, args, kwargs)
 
     def foresee(self, function: Any, module: Any = None, given: Mapping[str, Any] = {}) -> Variant | None:
         """For a likely call: tensors for the required parameters that are not `given`, or for Nones too."""
         if not isinstance(function, FunctionType):
             return None
-        for defaults in [inspect.Parameter.empty], [inspect.Parameter.empty, None]:
-            parameters = [*inspect.signature(function, follow_wrapped=False).parameters.values()][
-                self._is_method :
-            ]
-            chosen = [
-                each
-                for each in parameters
-                if "VAR" not in each.kind.name and any(each.default is x for x in defaults)
-            ]
-            args = [module] * self._is_method + [
-                _ANY_TENSOR for each in chosen if each.kind is each.POSITIONAL_ONLY
-            ]
-            kwargs = {
-                each.name: given.get(each.name, _ANY_TENSOR)
-                for each in chosen
-                if each.kind is not each.POSITIONAL_ONLY
-            }
+        self._retraces = 0
+        for fills_nones in False, True:
+            args, kwargs = _likely_call(function, [module] * self._is_method, given, fills_nones)
             known = (each for each in self.known if each.function is function and each.holds(*args, **kwargs))
-            variant = next(known, None) or self._learn(function, tuple(args), kwargs)
+            variant = next(known, None) or self._learn(function, args, kwargs)
             if variant.run:
                 break
         return variant
@@ -151,6 +133,21 @@ class Variants:
         return Variant(
             function=function, holds=guards.check(function), verdict=verdict, run=run, inlined=sandbox.inlined
         )
+
+
+def _likely_call(
+    function: FunctionType, args: list[Any], given: Mapping[str, Any], fills_nones: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    parameters, kwargs = [*inspect.signature(function, follow_wrapped=False).parameters.values()], {}
+    for each in parameters[len(args) :]:
+        if "VAR" not in each.kind.name and (
+            each.default is each.empty or (fills_nones and each.default is None)
+        ):
+            if each.kind is each.POSITIONAL_ONLY:
+                args.append(_ANY_TENSOR)
+            else:
+                kwargs[each.name] = given.get(each.name, _ANY_TENSOR)
+    return tuple(args), kwargs
 
 
 def _best(rules: Sequence[TraceRule], trace: Trace) -> Verdict:

@@ -38,9 +38,7 @@ def loss_forward(path: tuple[str, ...], output_class: Any, cls: Any) -> Forward:
             return cls.forward(self, *args, **kwargs)
         loss_function = as_in_forward(self, stock_loss(self) if cls.forward is original else None)
         if loss_function is None:
-            return left_to(cls.forward, cls.__name__, "other code has changed its loss")(
-                self, *args, **kwargs
-            )
+            return left_to(cls.forward, cls.__name__, OWN_LOSS)(self, *args, **kwargs)
         if return_logits is None:
             return_logits = not (self.training and torch.is_grad_enabled())
         tapes: list[Tape] = []
@@ -106,13 +104,10 @@ class Deferring:
         value = getattr(module, name)
         if not path or name != path[0]:
             return value
-        reason = (
-            why_logits_are_needed(value)
-            if len(path) == 1
-            else None
-            if may_be_skipped(value)
-            else f"its {name} has hooks"
-        )
+        if len(path) == 1:
+            reason = why_logits_are_needed(value)
+        else:
+            reason = None if may_be_skipped(value) else f"its {name} has hooks"
         if reason := as_in_forward(value, reason):
             return left_to(value, "linear_cross_entropy", reason)
         return Deferring(value, path[1:], loss_function, tapes)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernport.errors import summarize
 from kernport.integrations.models.parts.heads import why_logits_are_needed
-from kernport.integrations.models.parts.logits import Logits, Tape
+from kernport.integrations.models.parts.logits import Tape
 from kernport.integrations.models.parts.loss import (
     LABELS,
     OWN_LOSS,
@@ -26,7 +26,7 @@ from kernport.integrations.models.parts.loss import (
     loss_forward,
     stock_loss_finder,
     uses_loss_function,
-)  # fmt: skip
+)
 from kernport.integrations.models.probing import Draws, agree, declared_shape, isolated, stand_in
 from kernport.integrations.models.variants import Verdict
 from kernport.nn.stock import NotStockError
@@ -87,7 +87,6 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
     head: Any = object.__new__(torch.nn.Linear)
     vars(head).update(vars(torch.nn.Module()), in_features=_WIDTH, out_features=classes)
     head._parameters.update(weight=draw(classes, _WIDTH), bias=draw(classes))
-    small = _shrunk(model, path, head, embeddings, real_head.in_features)
     forward, arguments = type(model).forward, _arguments(type(model).forward, classes)
     tapes: list[Tape] = []
 
@@ -96,6 +95,7 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
             return forward(module, **arguments)
 
     try:
+        small = _shrunk(model, path, head, embeddings, real_head.in_features)
         expected, output = run(small), run(Deferring(small, path, loss_function, tapes))
     except Exception as error:
         raise NotStockError(f"its forward did not run in the probe: {summarize(error)}") from error
@@ -112,12 +112,10 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
 
 
 def _losses(output: Any) -> tuple[Tensor, ...]:
-    """Each result that has a gradient, apart from the logits. Those have the most dims."""
+    """The scalars that have a gradient."""
     values = tree_leaves(dict(output) if isinstance(output, dict) else output)
     return tuple(
-        each
-        for each in values
-        if not isinstance(each, Logits) and isinstance(each, Tensor) and each.requires_grad and not each.dim()
+        each for each in values if isinstance(each, Tensor) and each.requires_grad and not each.dim()
     )
 
 
@@ -168,8 +166,8 @@ def _shrunk(module: Any, path: tuple[str, ...] | None, head: Any, embeddings: Te
     }
     tensors = {
         name: _narrowed(each, width) if path else embeddings
-        for name, each in (module._parameters | module._buffers).items()
-        if each is not None
+        for name, each in (vars(module) | module._parameters | module._buffers).items()
+        if isinstance(each, Tensor)
     }
     copy = stand_in(module, **children, **tensors)
     copy.training = True

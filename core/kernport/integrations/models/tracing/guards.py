@@ -8,6 +8,7 @@ from typing import Any
 
 from kernport.launch.codegen import unrolled
 
+_BUILTINS: tuple[Any, ...] = type, len, isinstance, getattr, property
 MISSING = object()
 """For an attribute that does not exist."""
 
@@ -21,7 +22,8 @@ class Guards:
 
     def __init__(self) -> None:
         self._conditions: dict[str, None] = {}
-        self._constants: dict[str, Any] = {}
+        # Under these names, because a parameter may have a builtin's.
+        self._constants: dict[str, Any] = {f"_{each.__name__}": each for each in _BUILTINS}
         self._variables: dict[str, str] = {}
 
     def constant(self, value: Any) -> str:

@@ -47,7 +47,7 @@ class Sandbox:
         for name, value in arguments.arguments.items():
             parameter = arguments.signature.parameters[name]
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                self.guards.require(f"len({name}) == {len(value)}")
+                self.guards.require(f"_len({name}) == {len(value)}")
                 if value:
                     raise Untraceable(
                         f"its forward is wrapped, or takes {parameter.replace(annotation=parameter.empty)}"
@@ -80,7 +80,7 @@ class Sandbox:
             return value
         if _is_constant(value):
             kept = value[:] if type(value) is list else value
-            require(f"type(_value := {source}) is {constant(type(value))} and _value == {constant(kept)}")
+            require(f"_type(_value := {source}) is {constant(type(value))} and _value == {constant(kept)}")
             return tuple(value) if isinstance(value, list | tuple) else value
         if isinstance(value, Tensor) and path:
             return self._tensor("get_attr", path, self.guards.variable(source), value)
@@ -97,9 +97,9 @@ class Sandbox:
             return str(source)
         kind, name = self.guards.constant, self.guards.variable(source)
         if isinstance(value, torch.nn.Module):  # FSDP and `patch` change a module's class
-            self.guards.require(f"isinstance({name}, {kind(torch.nn.Module)})")
+            self.guards.require(f"_isinstance({name}, {kind(torch.nn.Module)})")
         else:
-            self.guards.require(f"type({name}) is {kind(type(value))}")
+            self.guards.require(f"_type({name}) is {kind(type(value))}")
         return name
 
     def sources(self) -> dict[str, str]:
@@ -110,7 +110,7 @@ class Sandbox:
         }
 
     def _tensor(self, kind: str, target: str, source: str, value: Tensor) -> Proxy:
-        self.guards.require(f"isinstance({source}, {self.guards.constant(Tensor)})")
+        self.guards.require(f"_isinstance({source}, {self.guards.constant(Tensor)})")
         for node in self.recorder.tensors:
             if (node.op, node.target) == (kind, target):
                 return self.recorder.proxy(node)
@@ -121,17 +121,17 @@ class Sandbox:
     def attribute(self, view: View, name: str) -> Any:
         source, owner, path = inside(view)
         missing = self.guards.constant(MISSING)
-        read = f"getattr({source}, {name!r}, {missing})"
+        read = f"_getattr({source}, {name!r}, {missing})"
         if isinstance(owner, torch.nn.Module) and name not in vars(owner):
             member, of_class = (
                 inspect.getattr_static(owner, name, None),
-                f"getattr(type({source}), {name!r}, None)",
+                f"_getattr(_type({source}), {name!r}, None)",
             )
             if isinstance(member, FunctionType):
                 self.guards.require(f"{name!r} not in {source}.__dict__")
                 return partial(self.watch(of_class, member), view)
             if isinstance(member, property):  # a guard would run it again, as a parametrization's step
-                self.guards.require(f"isinstance({of_class}, property)")
+                self.guards.require(f"_isinstance({of_class}, _property)")
                 raise Untraceable(f"its {name} is computed")
             for table in "_parameters", "_modules":  # `Module.__getattr__` takes a microsecond
                 read = f"{source}.{table}.get({name!r}, {missing})" if name in vars(owner)[table] else read
@@ -195,7 +195,7 @@ class Sandbox:
         self.guards.require(f"{self.guards.constant(may_be_skipped)}({source}) is {is_plain}")
         if not is_plain:
             raise Untraceable("it has hooks, or a forward of its own")
-        return self.watch(f"type({source}).forward", type(module).forward)(view, *args, **kwargs)
+        return self.watch(f"_type({source}).forward", type(module).forward)(view, *args, **kwargs)
 
     def _copy(self, function: FunctionType) -> FunctionType:
         """The same code, with views for all that it can reach."""
@@ -227,7 +227,7 @@ class Sandbox:
         if isinstance(value, View):
             source, value, _ = inside(value)
             self.guards.require(
-                f"isinstance({source}, {self.guards.constant(kinds)}) is {isinstance(value, kinds)}"
+                f"_isinstance({source}, {self.guards.constant(kinds)}) is {isinstance(value, kinds)}"
             )
         elif isinstance(value, Proxy) and kinds is Tensor and value.node in self.recorder.tensors:
             return True
