@@ -42,10 +42,10 @@ def gradients(
         if hasattr(node, "variable"):
             found[id(node.variable)] = found.get(id(node.variable), 0) + incoming[0]
             continue
-        outgoing = as_tuple(getattr(node, "apply", node)(*incoming))
+        outgoing: Sequence[Any] = as_tuple(getattr(node, "apply", node)(*incoming))
         if hasattr(node, "apply"):  # a custom function has edges only for its tensors
             outgoing = [each for each, needed in zip(outgoing, node.needs_input_grad, strict=False) if needed]
         edges = [edge for edge in node.next_functions if edge[0] is not None or not hasattr(node, "apply")]
-        for edge, gradient in zip(edges, outgoing, strict=True):
-            send(*edge, gradient)
+        for (source, index), gradient in zip(edges, outgoing, strict=True):
+            send(source, index, gradient)
     return [found[id(leaf)] for leaf in leaves]

@@ -147,7 +147,9 @@ def finished(output: Any, output_class: Any, fused_class: Any) -> Any:
             output[key] = done
     if not (type(output) is output_class and output.get("logits", True) is None):
         return output
-    fused = fused_class(**{key: each for key, each in output.items() if key in output.__dataclass_fields__})
+    fused = fused_class(
+        **{key: each for key, each in output.items() if key in output_class.__dataclass_fields__}
+    )
     for key, each in output.items():  # the forward may have added further ones
         fused[key] = each
     return fused
