@@ -185,6 +185,7 @@ def test_shape_for_all_ops_goes_to_those_that_can_take_it():
         "instance_norm",
         "moe_sum",
         "rope",
+        "rotary_embedding",
     }
     with_dim = {op.name for op in kernport.list_ops() if re.search(r"\bdim\b", op.signature)}
     assert ops_for("8,64", 0) == with_dim >= {"softmax", "log_softmax", "sum", "gather"}

@@ -1,11 +1,11 @@
-"""swiglu, geglu and rope, beyond their conformance samples."""
+"""The MLP activations and the rotations, beyond their conformance samples."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import kernport
-from kernport.ops import geglu, rope, swiglu
+from kernport.ops import geglu, mlp_activation, rope, rotary_embedding, swiglu
 
 
 def test_activations_have_their_known_values(device):
@@ -56,3 +56,28 @@ def test_learned_tables_get_their_gradient_from_the_reference(device):
 def test_heads_that_are_broadcast_get_a_contiguous_result(device):
     q, table = torch.randn(2, 1, 5, 8, device=device).expand(2, 3, 5, 8), torch.randn(5, 8, device=device)
     assert [result.is_contiguous() for result in rope(q, q, table, table)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "expected"),
+    [("halves", [-3, -4, 1, 2, 5]), ("interleaved", [-2, 1, -4, 3, 5]), ("deinterleaved", [-2, -4, 1, 3, 5])],
+)
+@pytest.mark.parametrize("per_pair", [False, True])
+def test_quarter_turn_shows_each_pairing_and_leaves_the_rest_of_the_head(device, pairs, per_pair, expected):
+    q, sin = torch.arange(1.0, 6, device=device).view(1, 1, 1, 5), torch.ones(1, 4 >> per_pair, device=device)
+    (rotated,) = rotary_embedding(q, None, 0 * sin, sin, pairs=pairs, per_pair=per_pair)
+    assert rotated.flatten().tolist() == expected
+
+
+def test_contiguous_result_still_gives_its_gradient_the_projections_layout(device):
+    q, table = torch.randn(2, 5, 4, 8, device=device, requires_grad=True), torch.randn(5, 4, device=device)
+    (rotated,) = rotary_embedding(q.transpose(1, 2), None, table, table, contiguous=True)
+    (gradient,) = torch.autograd.grad(rotated, q, torch.ones_like(rotated))
+    assert (rotated.is_contiguous(), gradient.is_contiguous()) == (True, True)
+
+
+def test_activation_of_one_projection_has_its_known_values(device):
+    x = torch.tensor([1.0, -2, 2, 1], device=device)
+    assert mlp_activation(x, "squared_relu").tolist() == [1, 0, 4, 1]
+    assert mlp_activation(x[:2], "quick_gelu").tolist() == pytest.approx([0.8457958, -0.0643414], rel=1e-5)
+    assert mlp_activation(x, "silu", gated=True).tolist() == pytest.approx([1.4621172, -0.2384058])

@@ -22,7 +22,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 ON_CUBE_CORES = {"addmm", "bmm", "conv2d", "mm", "scaled_dot_product_attention", "scaled_mm"}
 OF_ANY_MATRIX = sorted(
     {op for op in kernport.ops.__all__ if not op.startswith("linear")}
-    - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "var_mean"}
+    - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "rotary_embedding", "var_mean"}
     - ON_CUBE_CORES
     - ({op.name for op in kernport.list_ops(family="pointwise")} - {"adam_step", "add", "copy", "where"})
 )

@@ -37,7 +37,7 @@ def tail_wgrad(
         classes = tile // hidden_tiles * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)[:, None]
         cols = tile % hidden_tiles * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
         acc = tl.zeros([BLOCK_CLASSES, BLOCK_HIDDEN], tl.float32)
-        # The loop only bumps pointers: with 64-bit offsets in it, a large vocabulary took a quarter longer.
+        # The loop only bumps pointers, because a large vocabulary's 64-bit offsets are slow to compute.
         tokens = tl.arange(0, BLOCK_TOKENS)
         tail_ptrs = tail_ptr + tokens.to(INDEX)[None, :] * tail_stride + classes
         x_ptrs = x_ptr + tokens.to(INDEX)[:, None] * hidden + cols

@@ -62,6 +62,8 @@ add_rms_norm_looped: *copying_per_core
 add_rms_norm_backward_looped: *copying_per_core
 rope_blocks: *copying_per_core
 rope_backward_blocks: *copying_per_core
+rotary_embedding_blocks: *copying_per_core
+rotary_embedding_backward_blocks: *copying_per_core
 linear_cross_entropy_backward_scaled: *copying_per_core
 linear_jsd_backward_scaled: *copying_per_core
 
@@ -72,6 +74,8 @@ swiglu_blocks: &computing_per_core
 swiglu_backward_blocks: *computing_per_core
 geglu_blocks: *computing_per_core
 geglu_backward_blocks: *computing_per_core
+mlp_activation_blocks: *computing_per_core
+mlp_activation_backward_blocks: *computing_per_core
 kl_div_blocks: *computing_per_core
 kl_div_backward_blocks: *computing_per_core
 jsd_blocks: *computing_per_core

@@ -148,7 +148,7 @@ def finished(output: Any, output_class: Any, fused_class: Any) -> Any:
     if not (type(output) is output_class and output.get("logits", True) is None):
         return output
     fused = fused_class(
-        **{key: each for key, each in output.items() if key in output_class.__dataclass_fields__}
+        **{key: each for key, each in output.items() if key in fused_class.__dataclass_fields__}
     )
     for key, each in output.items():  # the forward may have added further ones
         fused[key] = each
