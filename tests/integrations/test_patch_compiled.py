@@ -52,6 +52,14 @@ def test_dynamic_shapes_compile_once(device, family):
         assert_alike(loss_and_gradients(patched, inputs, compiled), loss_and_gradients(original, inputs))
 
 
+def test_compiled_inference_leaves_an_ungated_activation_to_the_compiler(plans, device):
+    ours, theirs = (model.transformer.h[0].mlp for model in with_patched_copy("gpt2", device))
+    x = torch.randn(5, 32, device=device)
+    with torch.no_grad():
+        assert_alike({"y": torch.compile(ours, fullgraph=True, backend="aot_eager")(x)}, {"y": theirs(x)})
+    assert plans == []
+
+
 def test_compiled_layers_tell_a_patched_model_from_an_unpatched_one(plans, device):
     patched, original = with_patched_copy("llama", device, use_cache=False)
     for model in patched, original:

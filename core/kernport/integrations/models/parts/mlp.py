@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, Node
 
 from kernport.integrations.models.calls import LAUNCH_BOUND, is_launch_bound, is_row_major, left_to
@@ -129,7 +131,9 @@ def _gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Any:
 
 
 def _activated(x: Tensor, activation: str, gated: bool, down: Any) -> Any:
-    if not gated and activation in ("gelu", "gelu_tanh") and is_launch_bound(x):
+    if not gated and is_dynamo_compiling() and not torch.is_grad_enabled():
+        reason = "the compiler fuses it with the projection's bias"
+    elif not gated and activation in ("gelu", "gelu_tanh") and is_launch_bound(x):
         reason = LAUNCH_BOUND
     elif is_floating(x) and is_row_major(x):
         return project_activated(x, activation, gated, down)
