@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "KERNPORT_RUN"
+VARIABLE = "_KERNPORT_RUN"
 
 
 class _AfterImport:
