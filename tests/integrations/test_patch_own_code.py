@@ -144,6 +144,12 @@ def test_near_miss_of_a_norm_is_left_with_a_reason_and_its_code_has_no_effect(na
     assert (SEEN, hasattr(patched, "last"), random.getstate()) == ([], False, state)
 
 
+def test_branch_on_a_list_gives_the_modules_own_result():
+    original = module_of(lambda self, x: 2 * x if self.dims == [1] else x * rstd(x, self.eps), dims=[1])
+    x = torch.randn(3, WIDTH)
+    assert_close(patched_copy(original)[0](x), 2 * x)
+
+
 def test_norm_over_a_numbered_dim_runs_its_own_code_at_another_rank(plans, device):
     original = module_of(lambda self, x: x * torch.rsqrt(x.pow(2).mean(2, True) + self.eps))
     patched, _ = patched_copy(original)

@@ -29,6 +29,18 @@ _NOT_POINTWISE = {"mean", "sum", "var", "norm", "layer_norm", "rms_norm", "cat",
 _STATIC = ModuleType, type, FunctionType, BuiltinFunctionType
 
 
+class _FrozenList(tuple[Any, ...]):
+    """A list that code cannot change. It must still compare as a list, or a branch would go the other way."""
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return list(self) != other
+
+    __hash__ = tuple.__hash__
+
+
 class Sandbox:
     def __init__(self, guards: Guards) -> None:
         self.guards, self.recorder = guards, Recorder(guards)
@@ -81,7 +93,9 @@ class Sandbox:
         if _is_constant(value):
             kept = value[:] if type(value) is list else value
             require(f"_type(_value := {source}) is {constant(type(value))} and _value == {constant(kept)}")
-            return tuple(value) if isinstance(value, list | tuple) else value
+            if type(value) is list:
+                return _FrozenList(value)
+            return tuple(value) if isinstance(value, tuple) else value
         if isinstance(value, Tensor) and path:
             return self._tensor("get_attr", path, self.guards.variable(source), value)
         if isinstance(value, _STATIC):
