@@ -35,6 +35,7 @@ from kernport.specs.indexing.shapes import select_scatter as select_scatter
 from kernport.specs.indexing.shuffle import randperm as randperm
 from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from kernport.specs.linear_losses.jensen_shannon import linear_jsd as linear_jsd
+from kernport.specs.linear_losses.token_logprobs import token_logprobs as token_logprobs
 from kernport.specs.matmul.matrices import addmm as addmm
 from kernport.specs.matmul.matrices import bmm as bmm
 from kernport.specs.matmul.matrices import mm as mm
@@ -339,6 +340,7 @@ __all__ = [
     "tanh_backward",
     "threshold",
     "threshold_backward",
+    "token_logprobs",
     "topk",
     "triu",
     "trunc",

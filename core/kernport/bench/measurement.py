@@ -16,7 +16,8 @@ from kernport.backends.runtime import Runtime
 from kernport.bench.peers import IMPLEMENTATIONS, OURS, Function
 from kernport.bench.results import Row, Timing
 from kernport.errors import summarize
-from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, as_tuple, dtype_name, split_keywords
+from kernport.records import FLOAT8_DTYPES, Benchmark, OpSpec, dtype_name, split_keywords
+from kernport.records.op import results_of
 
 _REPEATS = 15
 _HOST_CALLS = 200
@@ -132,6 +133,6 @@ def forward_and_backward(function: Function, args: tuple[Any, ...]) -> Callable[
     leaves = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor) and arg.requires_grad]
     if not leaves:
         return lambda: function(*args)
-    upstream = [torch.randn_like(output) for output in as_tuple(function(*args)) if output.requires_grad]
+    upstream = [torch.randn_like(output) for output in results_of(function(*args)) if output.requires_grad]
     # Any results without a gradient, such as indices, come last.
-    return lambda: torch.autograd.grad(as_tuple(function(*args))[: len(upstream)], leaves, upstream)
+    return lambda: torch.autograd.grad(results_of(function(*args))[: len(upstream)], leaves, upstream)

@@ -37,12 +37,13 @@ def kernel_call(plan: Plan, device: torch.device, allocator: DeviceAllocator | N
             allocators[f"allocate_{names[name]}"] = allocator(layout, device)
         else:
             steps.append(f"{names[name]} = None")
+    given = [names[name] for name in launch.tensors]
     return unrolled(
         f"""
         def unrolled({listed(inputs)}):
             {"; ".join(steps)}
             try:
-                {f"{outputs[0]} = " if problem.counted else ""}runner({listed(names.values())})
+                {f"{outputs[0]} = " if problem.counted else ""}runner({listed(given)})
             except memory_errors:
                 raise
             except Exception as error:

@@ -59,7 +59,8 @@ class Autotuning:
             try:
                 # With no operator library, the copies and the cache flush are ops too, and would be tuned.
                 with without_autotuning():
-                    copies = self._copies(self._tensors)
+                    named = dict(zip(self._problem.tensors, self._copies(self._tensors), strict=True))
+                    copies = tuple(named[name] for name in launch.tensors)
                     return autotuner.run(partial(self._time, backend, launch, configs, copies))
             except MEMORY_ERRORS:
                 _logger.warning("Kernport has too little memory to tune %s.", launch.kernel.name)

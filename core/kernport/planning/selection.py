@@ -155,8 +155,11 @@ class _Search:
         return self._settled(reason=f"no kernel of {self._ownership.owner.name} takes this call")
 
     def _try_kernel(self, backend: str, launch: Launch) -> Plan | None:
-        kernel = launch.kernel
-        if reason := _unsupported_dtype(launch, self._problem) or kernel.schedule.cannot(launch):
+        kernel, extras = launch.kernel, self._problem.extras
+        if unknown := [name for name in extras if name not in kernel.schedule.extras]:
+            launch = replace(launch, tensors={k: v for k, v in launch.tensors.items() if k not in unknown})
+        lacking = next((f"it does not take {name}" for name in unknown if extras[name]), None)
+        if reason := lacking or _unsupported_dtype(launch, self._problem) or kernel.schedule.cannot(launch):
             self._refuse(backend, launch, reason)
             return None
         faster = None if self._insists else kernel.library_is_faster

@@ -65,7 +65,8 @@ class _UnderBareName:
     """The schedule of an op that goes by `backend::name`. It still reads the name that its author gave."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self.config_keys = kernel, kernel.schedule.config_keys
+        self._kernel = kernel
+        self.config_keys, self.extras = kernel.schedule.config_keys, kernel.schedule.extras
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method = getattr(self._kernel.schedule, name)
@@ -192,6 +193,8 @@ class Schedule(ABC):
 
     config_keys: dict[str, ConfigKey] = {}  # noqa: RUF012 - a subclass replaces it
     """What each key takes. One that is left out has its default's type, and is positive if that is."""
+    extras: tuple[str, ...] = ()
+    """The `Problem.extras` that it supports. It gets no other such tensor, and no call that uses one."""
 
     def cannot(self, launch: Launch) -> str | None:
         """Why the call should go to the next kernel, or None to accept it."""

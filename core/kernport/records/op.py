@@ -27,6 +27,11 @@ def as_tuple(outputs: Any) -> Tensors:
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
+def results_of(outputs: Any) -> Tensors:
+    """An op's tensors, without the None for one that was not asked for."""
+    return tuple(output for output in as_tuple(outputs) if output is not None)
+
+
 class Needless(str):
     """As the reason for running no kernel: there is nothing to compute, so even `strict()` allows it."""
 
@@ -54,6 +59,8 @@ class Problem:
     counted: Callable[[int], TensorInfo] | None = None
     """For a lone output whose size depends on values: its layout, given a count. In that output's place the
     runner gets a function that allocates it for a count, and the runner returns it."""
+    extras: Mapping[str, bool] = field(default_factory=dict)
+    """The tensors and scalars that a kernel need not support, and whether this call uses each."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

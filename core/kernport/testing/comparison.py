@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
+from kernport.records.op import results_of
 from kernport.simulator.replay import replaying
 from kernport.specs.catalog import find_operator
 from kernport.specs.precision import without_tf32
@@ -51,7 +52,7 @@ def compare_with_pytorch(
         reference, function = _seeded(partial(_on_drawn_values, spec)), _seeded(function)
     updated = {name: named[name] for name in spec.updates if named.get(name) is not None}
     with _restoring(updated):
-        layouts = as_tuple(reference(**named))
+        layouts = results_of(reference(**named))
     gradients = [_upstream_gradient(output, upstream) for output in layouts]
     evaluate = partial(_evaluate, wanted=leaves, updates=list(updated))
     expected = evaluate(reference, named, gradients)
@@ -167,7 +168,7 @@ def _differentiate(
     function: Callable[..., Any], named: Mapping[str, Any], wanted: Sequence[str], upstream: Sequence[Any]
 ) -> dict[str, Any]:
     arguments, leaves = with_leaves(named, wanted)
-    outputs = as_tuple(function(**arguments))
+    outputs = results_of(function(**arguments))
     results = {f"output {position}": output.detach() for position, output in enumerate(outputs)}
     if leaves:
         roots, seeds = zip(

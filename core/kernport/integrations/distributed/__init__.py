@@ -11,10 +11,12 @@ def call_on_shards(operator: Operator[..., Any], token: str, tensors: Tensors, o
     """`NotImplemented` leaves the call to the reference, which DTensor shards by its own rules."""
     if "torch.distributed.tensor" not in sys.modules:  # slow to import, and then there is no DTensor
         return NotImplemented
-    from kernport.integrations.distributed import cross_entropy, rows
+    from kernport.integrations.distributed import cross_entropy, rows, token_logprobs
 
     if operator.spec.name in rows.ROW_DIMS:
         return rows.call(operator, token, tensors, options)
     if operator.spec.name in cross_entropy.OPS:
         return cross_entropy.call(operator, token, tensors, options)
+    if operator.spec.name == "token_logprobs":
+        return token_logprobs.call(operator, token, tensors, options)
     return NotImplemented

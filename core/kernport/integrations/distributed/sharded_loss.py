@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from kernport.dispatch.operator import Operator
+from kernport.integrations.distributed.vocabulary import Layout, all_gather
 from kernport.records import Options, Tensors, as_tuple
 from kernport.specs.cross_entropy.formulas import RowStats, class_dim
 from kernport.specs.cross_entropy.problems import Settings, split_settings
@@ -21,16 +22,6 @@ from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, NOT_EARLY
 
 _NO_TARGET = -(2**31)
 """An `ignore_index` that no target equals."""
-
-
-class Layout(NamedTuple):
-    mesh: Any
-    class_axis: int | None
-    """The dim of the mesh that shards the vocabulary."""
-    shards_tokens: list[bool]
-    """For each dim of the mesh."""
-    first_class: int
-    n_classes: int
 
 
 class _Partials(NamedTuple):
@@ -56,13 +47,13 @@ class _ShardedLoss(torch.autograd.Function):
         settings, (dtype, *_) = split_settings(options)
         weight = None if weight is None else weight.float()
         local = _local_partials(operator, token, layout, settings, target, weight, input, parameters)
-        merged = _merge(_all_gather(local, layout))
+        merged = _merge(_Partials(*all_gather(local, layout)))
         loss, stats, totals = _loss_epilogue(merged, layout, settings, target, weight)
 
         assert operator.spec.backward is not None
         head = input, *parameters
         needs = [tensor is not None and tensor.requires_grad for tensor in head]
-        valid, early = None, NO_EARLY_GRADIENTS if parameters else ()
+        valid, early = None, (*NO_EARLY_GRADIENTS, None) if parameters else ()
         saved, backward_options = operator.spec.backward.save(
             (*head, target, weight), options, (loss, stats, totals, valid, *early), needs
         )
@@ -156,13 +147,6 @@ def _loss_epilogue(
         loss = loss_sum / weight_sum + z_loss_sum / count if reduction == "mean" else loss_sum + z_loss_sum
     stats = RowStats(rows.row_max, rows.log_sum, target_mass, rows.target_logit)
     return loss, torch.stack([*stats], 1), torch.stack([weight_sum, count])
-
-
-def _all_gather(local: _Partials, layout: Layout) -> _Partials:
-    """From [tokens] to [ranks, tokens], in one collective."""
-    placements = [Shard(0) if axis == layout.class_axis else Replicate() for axis in range(layout.mesh.ndim)]
-    gathered = DTensor.from_local(torch.stack([*local])[None], layout.mesh, placements).full_tensor()
-    return _Partials(*gathered.unbind(1))
 
 
 def _all_reduce(sums: Tensor, layout: Layout) -> Tensor:

@@ -8,6 +8,7 @@ from kernport.kernels.cross_entropy.launches import N_SUMS, live_tiles
 from kernport.kernels.linear_losses.schedules import (
     ChunkedForward,
     ChunkRunner,
+    HeldBackward,
     LinearLoss,
     NamedTensors,
     RecomputedBackward,
@@ -21,6 +22,7 @@ _GRADIENT_INPUTS = ("upstream", "x", "target", "weight", "stats", "totals")
 
 
 class _CrossEntropy(LinearLoss):
+    extras = ("logits",)
     n_sums = N_SUMS
 
     def live_tiles(self, launch: Launch) -> int:
@@ -53,7 +55,7 @@ class _CrossEntropy(LinearLoss):
         tensors = {name: chunk.tensors.get(name) for name in _GRADIENT_INPUTS} | {"dx": chunk.tensor("x")}
         scalars = {**chunk.scalars, "first_class": first_class, "n_classes": n_classes}
         backward = streamed.bind_backward(
-            replace(chunk, tensors=tensors, scalars=scalars), config, bind, recomputed=chunk.kernel.backward
+            replace(chunk, tensors=tensors, scalars=scalars), config, bind, recomputed=self.recomputes
         )
 
         def run(named: NamedTensors, logits: Any) -> None:
@@ -65,6 +67,10 @@ class _CrossEntropy(LinearLoss):
 
 class Chunked(_CrossEntropy, ChunkedForward):
     config_keys = ChunkedForward.config_keys | {"FUSED_ROWS": ConfigKey(kind=bool)}
+
+
+class Held(_CrossEntropy, HeldBackward):
+    pass
 
 
 class Recomputed(_CrossEntropy, RecomputedBackward):

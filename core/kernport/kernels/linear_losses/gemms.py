@@ -1,5 +1,6 @@
 """The head's three GEMMs: forward, dgrad and wgrad. They go to the vendor's library, which is fastest."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,27 @@ def wgrad_gemm(out: Tensor, dlogits: Tensor, x: Tensor, *, accumulate: bool = Fa
     """The weight's gradient. As in `dgrad_gemm`, `accumulate` adds it to what `out` holds."""
     for classes in _aligned_slices(len(out)):
         _gemm(out[classes], dlogits[:, classes].T, x, accumulate)
+
+
+def class_chunk_gradients(
+    gradients: Sequence[Tensor | None], dlogits: Tensor, x: Tensor, weight: Tensor, start: int
+) -> None:
+    """The share of the classes from `start` on in the gradients of the input, the weight and the bias."""
+    (dx, dw, dbias), classes = gradients, slice(start, start + dlogits.shape[1])
+    if dx is not None:
+        dgrad_gemm(dx, dlogits, weight[classes], accumulate=start > 0)
+    if dw is not None:
+        wgrad_gemm(dw[classes], dlogits, x)
+    if dbias is not None:
+        dbias[classes] = dlogits.sum(0, dtype=torch.float32)
+
+
+def float32_accumulator(dx: Tensor | None, n_tokens: int) -> Tensor | None:
+    """The accumulator for a gradient: the gradient itself, if it is float32."""
+    if dx is None:
+        return None
+    rows = dx.view(n_tokens, -1)
+    return rows if dx.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
 
 
 def _aligned_slices(n_classes: int) -> list[slice]:

@@ -17,16 +17,18 @@ from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence
 from kernport.kernels.linear_losses.schedules import (
     ChunkedForward,
     ChunkRunner,
+    HeldBackward,
     LinearLoss,
     NamedTensors,
     RecomputedBackward,
     chunks_by_class,
     has_early_gradients,
 )
+from kernport.kernels.linear_losses.transforms import TRANSFORMS, capped, slope, transform_arguments
 from kernport.kernels.online_softmax import choose_run, online_softmax_step, run_sums
 from kernport.kernels.partial_sums import loss_partials
 from kernport.kernels.rows import tile_grid
-from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, merge_statistics
+from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, exp_for_sum, merge_statistics
 from kernport.kernels.tiles import block_columns, count_turns, locate_rows, pick_tile
 from kernport.records import Bind, Config, Launch
 
@@ -41,14 +43,21 @@ def _padded_mask(cols: tl.tensor, width: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_logits(
     rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, counted: tl.tensor, width: tl.tensor,
-    temperature: tl.tensor, EVEN_N: tl.constexpr, SKIPS: tl.constexpr,
+    inner: tl.tensor, outer: tl.tensor, HAS_SOFTCAP: tl.constexpr, EVEN_N: tl.constexpr, SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Divided by the temperature, with `PADDING` past the width and in ignored rows."""
+    """Transformed, with `PADDING` past the width and in ignored rows."""
     x = load_predicated(rows + cols, _padded_mask(cols, width), row_mask, counted, PADDING, SKIPS)
-    x *= 1.0 / temperature
-    if not EVEN_N:
+    x = outer * capped(x, inner, HAS_SOFTCAP)
+    if HAS_SOFTCAP:
+        x = tl.where((cols < width) & counted, x, PADDING)
+    elif not EVEN_N:
         x = tl.where(cols < width, x, PADDING)
     return x
+
+
+@triton.jit
+def _slope(logits: tl.tensor, inner: tl.tensor, outer: tl.tensor, HAS_SOFTCAP: tl.constexpr) -> tl.tensor:
+    return slope(tl.where(logits == PADDING, 0.0, logits * (1.0 / outer)), inner, outer, HAS_SOFTCAP)
 
 
 @triton.jit
@@ -88,9 +97,11 @@ def _store_stats(
 @triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "n_rows", "ignore_index"])
 def chunk_jsd_forward(
     x_ptr: tl.tensor, teacher_ptr: tl.tensor, labels_ptr: tl.tensor, stats_ptr: tl.tensor,
-    partials_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor,
-    width: tl.tensor, x_row_stride: tl.tensor,
-    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
+    entropy_ptr: tl.tensor, partials_ptr: tl.tensor, n_tiles: tl.tensor, n_blocks: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, x_row_stride: tl.tensor,
+    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor,
+    inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    HAS_SOFTCAP: tl.constexpr, TEACHER_HAS_SOFTCAP: tl.constexpr,
     FORM: tl.constexpr, EVEN_N: tl.constexpr, SKIPS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, RUN: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
     SAVE_PAIRED: tl.constexpr,
@@ -106,26 +117,46 @@ def chunk_jsd_forward(
         p_maxes, q_sums_exp, p_sums_exp = q_maxes, zeros, zeros
         for block in range(n_blocks):
             cols = block_columns(block, BLOCK_N, INDEX)
-            q_maxes, q_sums_exp = online_softmax_step(
-                _load_logits(q_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS),
-                q_maxes,
-                q_sums_exp,
+            q_logits = _load_logits(
+                q_rows, cols, row_mask, counted, width, inner, outer, HAS_SOFTCAP, EVEN_N, SKIPS
             )
-            p_maxes, p_sums_exp = online_softmax_step(
-                _load_logits(p_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS),
-                p_maxes,
-                p_sums_exp,
+            q_maxes, q_sums_exp = online_softmax_step(q_logits, q_maxes, q_sums_exp)
+            p_logits = _load_logits(
+                p_rows,
+                cols,
+                row_mask,
+                counted,
+                width,
+                teacher_inner,
+                teacher_outer,
+                TEACHER_HAS_SOFTCAP,
+                EVEN_N,
+                SKIPS,
             )
+            p_maxes, p_sums_exp = online_softmax_step(p_logits, p_maxes, p_sums_exp)
         q_max, q_sum_exp = merge_statistics(q_maxes, q_sums_exp, 1)
         p_max, p_sum_exp = merge_statistics(p_maxes, p_sums_exp, 1)
         q_log_sum = tl.log(tl.where(counted, q_sum_exp, 1.0))
         p_log_sum = tl.log(tl.where(counted, p_sum_exp, 1.0))
 
-        acc, q_delta, p_delta, q_paired, p_paired = zeros, zeros, zeros, zeros, zeros
+        acc, q_delta, p_delta, q_paired, p_paired, entropy = zeros, zeros, zeros, zeros, zeros, zeros
         for step in range(n_blocks):  # in reverse, as the last blocks are still in cache
             cols = block_columns(n_blocks - 1 - step, BLOCK_N, INDEX)
-            q_logits = _load_logits(q_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS)
-            p_logits = _load_logits(p_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS)
+            q_logits = _load_logits(
+                q_rows, cols, row_mask, counted, width, inner, outer, HAS_SOFTCAP, EVEN_N, SKIPS
+            )
+            p_logits = _load_logits(
+                p_rows,
+                cols,
+                row_mask,
+                counted,
+                width,
+                teacher_inner,
+                teacher_outer,
+                TEACHER_HAS_SOFTCAP,
+                EVEN_N,
+                SKIPS,
+            )
             log_q, log_p = (q_logits - q_max) - q_log_sum, (p_logits - p_max) - p_log_sum
             if SAVE_PAIRED:  # only read for a dominant class, which cannot have a tie
                 q_paired += run_sums(tl.where(q_logits == q_max, log_p, 0.0), RUN)
@@ -134,6 +165,10 @@ def chunk_jsd_forward(
             acc += run_sums(terms, RUN)
             q_delta += run_sums(dlog_q, RUN)
             p_delta += run_sums(dlog_p, RUN)
+            if entropy_ptr is not None:
+                entropy -= run_sums(tl.where(log_q == PADDING, 0.0, exp_for_sum(log_q) * log_q), RUN)
+        if entropy_ptr is not None:
+            tl.store(entropy_ptr + rows, tl.sum(entropy, 1, keep_dims=True), row_mask)
         if stats_ptr is not None:
             _store_stats(stats_ptr + 8 * rows, row_mask, q_max, q_log_sum, q_delta, q_paired, SAVE_PAIRED)
             _store_stats(stats_ptr + 8 * rows + 4, row_mask, p_max, p_log_sum, p_delta, p_paired, SAVE_PAIRED)
@@ -148,7 +183,9 @@ def chunk_jsd_backward(
     upstream_ptr: tl.tensor, labels_ptr: tl.tensor, stats_ptr: tl.tensor, totals_ptr: tl.tensor,
     x_ptr: tl.tensor, teacher_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor, x_row_stride: tl.tensor,
-    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor, temperature: tl.tensor,
+    student_coef: tl.tensor, teacher_coef: tl.tensor, ignore_index: tl.tensor,
+    inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    HAS_SOFTCAP: tl.constexpr, TEACHER_HAS_SOFTCAP: tl.constexpr,
     FORM: tl.constexpr, EVEN_N: tl.constexpr, SKIPS: tl.constexpr, TEACHER_GRAD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
     RECOMPUTED: tl.constexpr,
@@ -162,11 +199,24 @@ def chunk_jsd_backward(
         p_stats = stats_ptr + 8 * rows + 4
         row_mask = rows < n_rows
         counted = counted_rows(labels_ptr, rows, row_mask, ignore_index)
-        scale = 1.0 / temperature
+        scale = 1.0
         if upstream_ptr is not None:
-            scale *= tl.load(upstream_ptr).to(tl.float32) / tl.maximum(tl.load(totals_ptr), 1.0)
-        q_logits = _load_logits(q_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS)
-        p_logits = _load_logits(p_rows, cols, row_mask, counted, width, temperature, EVEN_N, SKIPS)
+            scale = tl.load(upstream_ptr).to(tl.float32) / tl.maximum(tl.load(totals_ptr), 1.0)
+        q_logits = _load_logits(
+            q_rows, cols, row_mask, counted, width, inner, outer, HAS_SOFTCAP, EVEN_N, SKIPS
+        )
+        p_logits = _load_logits(
+            p_rows,
+            cols,
+            row_mask,
+            counted,
+            width,
+            teacher_inner,
+            teacher_outer,
+            TEACHER_HAS_SOFTCAP,
+            EVEN_N,
+            SKIPS,
+        )
         log_q = (q_logits - load_wide(q_stats, row_mask)) - load_wide(q_stats + 1, row_mask)
         log_p = (p_logits - load_wide(p_stats, row_mask)) - load_wide(p_stats + 1, row_mask)
         if RECOMPUTED:
@@ -174,23 +224,36 @@ def chunk_jsd_backward(
             log_p, log_q = _restore_dominant(log_p, log_q, p_stats, row_mask)
         _, dlog_q, dlog_p = _terms_and_gradients(log_q, log_p, student_coef, teacher_coef, FORM)
         mask = row_mask & _padded_mask(cols, width)
-        tl.store(q_rows + cols, scale * (dlog_q - tl.exp(log_q) * load_wide(q_stats + 2, row_mask)), mask)
+        dq = dlog_q - tl.exp(log_q) * load_wide(q_stats + 2, row_mask)
+        tl.store(q_rows + cols, scale * _slope(q_logits, inner, outer, HAS_SOFTCAP) * dq, mask)
         if TEACHER_GRAD:
-            tl.store(p_rows + cols, scale * (dlog_p - tl.exp(log_p) * load_wide(p_stats + 2, row_mask)), mask)
+            dp = dlog_p - tl.exp(log_p) * load_wide(p_stats + 2, row_mask)
+            p_slope = _slope(p_logits, teacher_inner, teacher_outer, TEACHER_HAS_SOFTCAP)
+            tl.store(p_rows + cols, scale * p_slope * dp, mask)
 
 
 class _Jsd(LinearLoss):
     models = ("", "teacher_")
+    extras = (
+        "bias",
+        "teacher_bias",
+        "dbias",
+        "dteacher_bias",
+        "entropy",
+        "logits",
+        "teacher_logits",
+        *TRANSFORMS,
+    )
     n_sums = 2
 
     def live_tiles(self, launch: Launch) -> int:
-        return 9
+        return 9 + 3 * sum(bool(launch.scalars[f"{model}softcap"]) for model in self.models)
 
     def bind_loss(self, chunk: Launch, config: Config, bind: Bind) -> tuple[ChunkRunner, int]:
         grid, loop_args = tile_grid(chunk, config, config.meta["BLOCK_ROWS"])
         _, block_args = block_grid(chunk, config)
-        infos = [chunk.tensors[name] for name in ("x", "teacher_x", "labels", "stats")]
-        reuses_stats = chunks_by_class(chunk) and not has_early_gradients(chunk)
+        infos = [chunk.tensors.get(name) for name in ("x", "teacher_x", "labels", "stats", "entropy")]
+        reuses_stats = chunks_by_class(chunk) and not (has_early_gradients(chunk) or chunk.tensors["logits"])
         forward = bind(
             chunk_jsd_forward,
             grid,
@@ -201,7 +264,7 @@ class _Jsd(LinearLoss):
         )
 
         def run(named: NamedTensors, partials: Any, *logits: Any) -> None:
-            forward(*logits, named["labels"], named["stats"], partials)
+            forward(*logits, named["labels"], named["stats"], named.get("entropy"), partials)
 
         return run, grid[0]
 
@@ -215,8 +278,10 @@ class _Jsd(LinearLoss):
             grid,
             [chunk.tensors.get(name) for name in (*names, "x", "teacher_x")],
             **arguments | _flags(chunk),
-            TEACHER_GRAD=any(chunk.tensors.get(name) for name in ("dteacher_x", "dteacher_w")),
-            RECOMPUTED=chunk.kernel.backward and chunks_by_class(chunk),
+            TEACHER_GRAD=any(
+                chunk.tensors.get(name) for name in ("dteacher_x", "dteacher_w", "dteacher_bias")
+            ),
+            RECOMPUTED=self.recomputes and chunks_by_class(chunk),
         )
 
         def run(named: NamedTensors, *logits: Any) -> None:
@@ -226,10 +291,15 @@ class _Jsd(LinearLoss):
 
 
 def _flags(chunk: Launch) -> dict[str, Any]:
-    return {**mixture_arguments(chunk), "EVEN_N": chunk.sizes["width"] % 8 == 0}
+    transforms = transform_arguments(chunk) | transform_arguments(chunk, "teacher_")
+    return {**mixture_arguments(chunk), **transforms, "EVEN_N": chunk.sizes["width"] % 8 == 0}
 
 
 class Chunked(_Jsd, ChunkedForward):
+    pass
+
+
+class Held(_Jsd, HeldBackward):
     pass
 
 

@@ -12,6 +12,7 @@ from kernport.kernels.blocks import load_wide
 from kernport.kernels.in_place import through_its_input
 from kernport.kernels.linear_losses.gemms import wgrad_gemm
 from kernport.kernels.linear_losses.schedules import ChunkRunner, NamedTensors
+from kernport.kernels.linear_losses.transforms import TRANSFORMS
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
@@ -59,6 +60,7 @@ class Scaled(Schedule):
     """A backend with its own GEMM for the tail overrides `bind_tail`."""
 
     config_keys = powers_of_two("BLOCK_N") | {"SLAB_ELEMENTS": ConfigKey()}
+    extras = ("bias", "teacher_bias", "dbias", *TRANSFORMS)
 
     def cannot(self, launch: Launch) -> str | None:
         return None if _early_gradients(launch) else "the forward computed no gradient"

@@ -1,37 +1,43 @@
-"""The chunked forward and the recomputing backward, for any loss that has kernels for a chunk of logits.
+"""The chunked forward and two backwards, for any loss that has kernels for a chunk of logits.
 
 `ChunkedForward` takes a chunk of tokens at a time, and so sees whole rows. So does `RecomputedBackward` in
 float32. In fp16 and bf16 it takes a chunk of classes at a time, so that each row of the weight gradient comes
 from one GEMM and is rounded once.
 
-A step takes three GEMMs if the forward computes the gradients, and four if the backward recomputes the
-logits. Either way a chunk's gradient overwrites its logits, so one buffer for each model serves all chunks.
+A step takes three GEMMs if the forward computes the gradients or holds the logits for `HeldBackward`, and
+four if the backward recomputes them. A chunk's gradient overwrites its logits, so one buffer a model serves
+all chunks.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernport.kernels.blocks import Blockwise
-from kernport.kernels.linear_losses.gemms import dgrad_gemm, logits_gemm, wgrad_gemm
+from kernport.kernels.linear_losses.chunks import bind_chunks, even_chunks, longest
+from kernport.kernels.linear_losses.gemms import (
+    class_chunk_gradients,
+    dgrad_gemm,
+    float32_accumulator,
+    logits_gemm,
+    wgrad_gemm,
+)
 from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
 from kernport.kernels.rows import rows_per_core
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 from kernport.tuning import ConfigKey
-from kernport.tuning.sizes import ceil_div, padded_width
-
-T = TypeVar("T")
+from kernport.tuning.sizes import padded_width
 
 NamedTensors = Mapping[str, Any]
 """The call's tensors by name. Those with a value for each token are flattened and sliced to the chunk."""
 ChunkRunner = Callable[..., None]
 
-_PER_TOKEN = ("target", "labels", "stats", "loss", "upstream")
+_PER_TOKEN = ("target", "labels", "stats", "loss", "entropy", "upstream")
 _MIN_CHUNK_TOKENS = 1024
 
 
@@ -56,12 +62,13 @@ class TailShape(NamedTuple):
 
 
 class LinearLoss(Blockwise):
-    """A loss's kernels for a chunk of the logits. Mix it with `ChunkedForward` or `RecomputedBackward`."""
+    """A loss's kernels for a chunk of the logits. Mix it with one of the three schedules."""
 
     models: tuple[str, ...] = ("",)
     """The prefix of each model's tensors, the student's first."""
     n_sums: int
     """How many partial sums each program of the loss kernel writes."""
+    recomputes = False
 
     config_keys = Blockwise.config_keys | {"HELD_LOGITS": ConfigKey()}
 
@@ -121,21 +128,24 @@ class ChunkedForward(LinearLoss):
             gradient = self.bind_gradient(chunk, config, bind, 0, n_classes) if has_gradient_pass else None
             return _ChunkRunners(*self.bind_loss(chunk, config, bind), gradient)
 
-        runners = _bind_chunks(chunks, bind_chunk)
+        runners = bind_chunks(chunks, bind_chunk)
         *offsets, n_partials = 0, *accumulate(runner.n_partials for runner in runners)
         layout, reduction = loss_partials(n_partials, self.n_sums), launch.scalars["REDUCTION"]
         reduce_loss = bind_reduce_loss(
             launch, config, bind, layout, reduces=reduction != "none", mean=reduction == "mean"
         )
-        allocate, max_rows = bind.allocator(layout), _longest(chunks)
+        allocate, max_rows = bind.allocator(layout), longest(chunks)
         names, per_token = tuple(launch.tensors), _per_token(launch)
 
         def run(*tensors: Any) -> None:
             named, partials = dict(zip(names, tensors, strict=True)), allocate()
             heads, tail = _heads(named, self.models, n_tokens), named["tail"]
+            kept = [
+                tail if tail is not None and not model else named[f"{model}logits"] for model in self.models
+            ]
             buffers = [
-                tail if tail is not None and model == "" else head.x.new_empty(max_rows, stride)
-                for model, head in zip(self.models, heads, strict=True)
+                head.x.new_empty(max_rows, stride) if buffer is None else buffer
+                for buffer, head in zip(kept, heads, strict=True)
             ]
             for (start, end), runner, offset in zip(chunks, runners, offsets, strict=True):
                 logits = [buffer[: end - start] for buffer in buffers]
@@ -150,8 +160,9 @@ class ChunkedForward(LinearLoss):
                     dw = None if tail is not None and end == n_tokens else named["early_dw"]
                     sums = named["early_dx"], dw, named["early_dbias"]
                     _accumulate_gradients(sums, student, dlogits[:, :n_classes], start)
-            if tail is not None and stride > n_classes:
-                tail[:, n_classes:].zero_()
+            for buffer in kept:
+                if buffer is not None and stride > n_classes:
+                    buffer[:, n_classes:].zero_()
             reduce_loss(
                 partials, None if reduction == "none" else named["loss"], named["totals"], named.get("valid")
             )
@@ -159,8 +170,40 @@ class ChunkedForward(LinearLoss):
         return run
 
 
+class HeldBackward(LinearLoss):
+    """The backward on the forward's own logits."""
+
+    config_keys = Blockwise.config_keys
+
+    def cannot(self, launch: Launch) -> str | None:
+        return None if launch.tensors["logits"] else "the forward held no logits"
+
+    def configs(self, launch: Launch) -> list[Config]:
+        return Blockwise.configs(self, launch)
+
+    def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
+        n_tokens, width = launch.sizes["rows"], launch.sizes["width"]
+        chunk = self.chunk_launch(launch, n_tokens, width, padded_width(width))
+        run_gradient = self.bind_gradient(chunk, config, bind, 0, width)
+        names, overwrites = tuple(launch.tensors), launch.scalars["OVERWRITE"]
+
+        def run(*tensors: Any) -> None:
+            named = dict(zip(names, tensors, strict=True))
+            held = [named[f"{model}logits"] for model in self.models]
+            logits = held if overwrites else [each.clone() for each in held]
+            run_gradient(named, *logits)
+            for model, head, dlogits in zip(
+                self.models, _heads(named, self.models, n_tokens), logits, strict=True
+            ):
+                _accumulate_gradients(_gradients(named, model), head, dlogits[:, :width], 0)
+
+        return run
+
+
 class RecomputedBackward(LinearLoss):
     """The backward that recomputes the logits. The library may round them differently this time."""
+
+    recomputes = True
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         return (self._by_classes if chunks_by_class(launch) else self._by_tokens)(launch, config, bind)
@@ -170,7 +213,7 @@ class RecomputedBackward(LinearLoss):
         n_tokens, width = launch.sizes["rows"], launch.sizes["width"]
         first_class, n_classes = launch.scalars.get("first_class", 0), launch.scalars.get("n_classes", width)
         stride = padded_width(width)
-        chunks = _even_chunks(n_tokens, max(_MIN_CHUNK_TOKENS, 2 * config.meta["HELD_LOGITS"] // stride))
+        chunks = even_chunks(n_tokens, max(_MIN_CHUNK_TOKENS, 2 * config.meta["HELD_LOGITS"] // stride))
 
         def bind_chunk(rows: int) -> ChunkRunner:
             chunk = self.chunk_launch(launch, rows, width, stride)
@@ -188,8 +231,8 @@ class RecomputedBackward(LinearLoss):
 
             return run_chunk
 
-        runners, per_token = _bind_chunks(chunks, bind_chunk), _per_token(launch)
-        names, max_rows = tuple(launch.tensors), _longest(chunks)
+        runners, per_token = bind_chunks(chunks, bind_chunk), _per_token(launch)
+        names, max_rows = tuple(launch.tensors), longest(chunks)
 
         def run(*tensors: Any) -> None:
             named = dict(zip(names, tensors, strict=True))
@@ -201,16 +244,15 @@ class RecomputedBackward(LinearLoss):
                     logits_gemm(x[start:end], weight, bias, out[:, :width])
                 run_gradient(_slice_tokens(named, per_token, n_tokens, start, end), *logits)
                 for model, head, dlogits in zip(self.models, heads, logits, strict=True):
-                    sums = [named.get(f"d{model}{name}") for name in ("x", "w", "bias")]
-                    _accumulate_gradients(sums, head, dlogits[:, :width], start)
+                    _accumulate_gradients(_gradients(named, model), head, dlogits[:, :width], start)
 
         return run
 
     def _by_classes(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, n_classes = launch.sizes["rows"], launch.sizes["width"]
         # With fewer classes, the GEMMs would be bound by the traffic of the float32 input gradient.
-        chunks = _even_chunks(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
-        names, stride = tuple(launch.tensors), padded_width(_longest(chunks))
+        chunks = even_chunks(n_classes, max(2048, config.meta["HELD_LOGITS"] // n_tokens))
+        names, stride = tuple(launch.tensors), padded_width(longest(chunks))
         runners = [
             self.bind_gradient(
                 self.chunk_launch(launch, n_tokens, end - start, stride),
@@ -226,19 +268,15 @@ class RecomputedBackward(LinearLoss):
             named = dict(zip(names, tensors, strict=True))
             heads = _heads(named, self.models, n_tokens)
             buffers = [head.x.new_empty(n_tokens, stride) for head in heads]
-            sums = {model: _float32_accumulator(named[f"d{model}x"], n_tokens) for model in self.models}
+            sums = {model: float32_accumulator(named[f"d{model}x"], n_tokens) for model in self.models}
             for (start, end), run_gradient in zip(chunks, runners, strict=True):
                 logits = [buffer[:, : end - start] for buffer in buffers]
                 for (x, weight, bias), out in zip(heads, logits, strict=True):
                     logits_gemm(x, weight[start:end], None if bias is None else bias[start:end], out)
                 run_gradient(named, *buffers)
                 for model, (x, weight, _), dlogits in zip(self.models, heads, logits, strict=True):
-                    if (dx := sums[model]) is not None:
-                        dgrad_gemm(dx, dlogits, weight[start:end], accumulate=start > 0)
-                    if (dw := named[f"d{model}w"]) is not None:
-                        wgrad_gemm(dw[start:end], dlogits, x)
-                    if (dbias := named.get(f"d{model}bias")) is not None:
-                        dbias[start:end] = dlogits.sum(0, dtype=torch.float32)
+                    gradients = sums[model], named[f"d{model}w"], named[f"d{model}bias"]
+                    class_chunk_gradients(gradients, dlogits, x, weight, start)
             for model, dx in sums.items():
                 if dx is not None and named[f"d{model}x"].dtype != dx.dtype:
                     named[f"d{model}x"].view_as(dx).copy_(dx)
@@ -261,37 +299,16 @@ def tail_shape(launch: Launch) -> TailShape:
     return TailShape(launch.tensor("tail").span // width, width)
 
 
-def _chunk_size(count: int, most: int) -> int:
-    """The size of the fewest equal chunks up to about `most`. At least two, so none holds all logits."""
-    size = ceil_div(count, max(2, ceil_div(count, most)))
-    # Whole GEMM tiles. Unaligned sizes also get a library's less accurate kernels.
-    step = 256 if size >= 1024 else 8 if size >= 8 else 1
-    return ceil_div(size, step) * step
-
-
-def _even_chunks(count: int, most: int) -> list[tuple[int, int]]:
-    size = _chunk_size(count, most)
-    return [(index * size, min((index + 1) * size, count)) for index in range(ceil_div(count, size))]
-
-
-def _bind_chunks(chunks: Sequence[tuple[int, int]], bind_chunk: Callable[[int], T]) -> list[T]:
-    """A runner for each. Neighbours of one length share theirs."""
-    runs = [(rows, len(list(run))) for rows, run in groupby(end - start for start, end in chunks)]
-    return [runner for rows, count in runs for runner in [bind_chunk(rows)] * count]
-
-
-def _longest(chunks: Sequence[tuple[int, int]]) -> int:
-    return max(end - start for start, end in chunks)
-
-
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
     n_tokens, stride = launch.sizes["rows"], padded_width(launch.sizes["width"])
+    if launch.tensors["logits"]:
+        return [(0, n_tokens)]
     if launch.tensors["tail"]:
         tail_start = n_tokens - tail_shape(launch).n_tokens
         return [(0, tail_start), (tail_start, n_tokens)]
     # With fewer tokens, the GEMMs would be bound by the traffic of the weight or its float32 gradient.
     min_tokens = max(2048, launch.sizes["hidden"]) if launch.tensors["early_dw"] else _MIN_CHUNK_TOKENS
-    return _even_chunks(n_tokens, max(min_tokens, config.meta["HELD_LOGITS"] // stride))
+    return even_chunks(n_tokens, max(min_tokens, config.meta["HELD_LOGITS"] // stride))
 
 
 def _per_token(launch: Launch) -> list[str]:
@@ -310,12 +327,8 @@ def _heads(named: NamedTensors, models: tuple[str, ...], n_tokens: int) -> list[
     return [_Head(named[f"{m}x"].view(n_tokens, -1), named[f"{m}w"], named.get(f"{m}bias")) for m in models]
 
 
-def _float32_accumulator(dx: Tensor | None, n_tokens: int) -> Tensor | None:
-    """The accumulator for a gradient: the gradient itself, if it is float32."""
-    if dx is None:
-        return None
-    rows = dx.view(n_tokens, -1)
-    return rows if dx.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
+def _gradients(named: NamedTensors, model: str) -> list[Tensor | None]:
+    return [named[f"d{model}{name}"] for name in ("x", "w", "bias")]
 
 
 def _accumulate_gradients(

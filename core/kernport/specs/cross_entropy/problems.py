@@ -81,14 +81,13 @@ def forward_outputs(target: Tensor, reduction: str, dtype: torch.dtype, keeps: b
 
 
 def target_check(
-    input_names: Iterable[str], n_classes: int, ignore_index: int
+    input_names: Iterable[str], n_classes: int, ignore_index: int, valid_position: int = 3
 ) -> Callable[[Tensors, Tensors], None]:
     """A forward's `verify`. Like PyTorch, it raises on the CPU and asserts asynchronously on a device."""
     target_position = list(input_names).index("target")
 
     def verify(inputs: Tensors, outputs: Tensors) -> None:
-        _loss, _stats, _totals, valid, *_ = outputs
-        if is_invalid(valid, "cross entropy: a target is out of bounds"):
+        if is_invalid(outputs[valid_position], "cross entropy: a target is out of bounds"):
             target = inputs[target_position]
             out_of_range = target[((target < 0) | (target >= n_classes)) & (target != ignore_index)]
             raise IndexError(f"Target {int(out_of_range[0])} is out of bounds.")

@@ -1,7 +1,7 @@
-"""linear_cross_entropy. Its forward saves what cross_entropy's does, and heads.py's early gradients."""
+"""linear_cross_entropy. Its forward saves what cross_entropy's does, and what heads.py describes."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ from kernport.specs.cross_entropy import formulas, problems
 from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA, split_settings
 from kernport.specs.linear_losses import heads, samples
 from kernport.specs.linear_losses.heads import NO_EARLY_GRADIENTS, EarlyGradients, Head
+from kernport.specs.linear_losses.ignored import find_kept
 from kernport.specs.precision import lowered
 
 _NAME = "linear_cross_entropy"
 _TENSORS_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight"
+_EXTRAS = ("logits",)
 
 
 def _linear_cross_entropy(
@@ -37,11 +39,13 @@ def _linear_cross_entropy(
     z_loss: float = 0.0,
     dtype: torch.dtype | None = None,
     low_memory: bool = False,
+    max_targets: int | None = None,
 ) -> Tensor:
     """`cross_entropy` of `linear(input, linear_weight, linear_bias)`, without holding all the logits.
 
     `input` is [..., hidden], with a target for each token. `low_memory` holds far fewer logits still, and
-    computes them twice. So does any value of PyTorch's `options`.
+    computes them twice. So does any value of PyTorch's `options`. Ignored tokens cost no matmul;
+    `max_targets`, a bound on the number of the others, saves the wait for that count.
     """
     if is_floating(linear_weight) and linear_weight.dim() > 2:  # PyTorch's K-dimensional form
         if input.dim() == 1:
@@ -63,18 +67,9 @@ def _linear_cross_entropy(
     if input.dim() <= 2 or linear_weight.dim() > 2:
         return loss(logits, target)
     if not is_floating(target):
-        _check_target(input, target)
+        heads.check_target(_NAME, input, target)
     losses = loss(logits.flatten(0, -2), target.flatten(0, input.dim() - 2))
     return losses.view(input.shape[:-1]) if reduction == "none" else losses
-
-
-def _check_target(input: Tensor, target: Tensor) -> None:
-    if target.shape != input.shape[:-1]:
-        # As in PyTorch, a wrong batch size is a ValueError.
-        error = ValueError if target.dim() == input.dim() - 1 else RuntimeError
-        raise error(
-            f"{_NAME} expects one target a token, {list(input.shape[:-1])}, but got {list(target.shape)}"
-        )
 
 
 def _arguments(
@@ -92,6 +87,7 @@ def _arguments(
     z_loss: float = 0.0,
     dtype: torch.dtype | None = None,
     low_memory: bool = False,
+    max_targets: int | None = None,
 ) -> tuple[Tensors, Options] | str:
     if not is_floating(input, linear_weight):
         return NOT_FLOATING
@@ -106,9 +102,8 @@ def _arguments(
     head = lowered(input, linear_weight, linear_bias)
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
-    early = (
-        heads.choose_early(*head) if has_one_scale and not low_memory and options is None else heads.NOT_EARLY
-    )
+    is_frugal = low_memory or options is not None
+    early = heads.NOT_EARLY if is_frugal else heads.choose_early(Head(*head), has_one_scale=has_one_scale)
     dtype = loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
     return (*head, target.long(), weight), (*settings, dtype, wants_gradient(*head), early)
 
@@ -117,7 +112,7 @@ def _check(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None
 ) -> None:
     heads.check_head(_NAME, input, linear_weight, bias)
-    _check_target(input, target)
+    heads.check_target(_NAME, input, target)
     if weight is not None and weight.shape != linear_weight.shape[:1]:
         raise RuntimeError(
             f"{_NAME} expects [{linear_weight.shape[0]}] class weights, but got {list(weight.shape)}"
@@ -135,19 +130,21 @@ def _forward(
         logits, flat_target, weight, reduction, ignore_index, smoothing, softcap, z_loss, dtype, keeps
     )
     gradients = NO_EARLY_GRADIENTS
-    if any(early):
+    if any(early[:3]):
         dlogits = formulas.logit_gradient(
             logits.new_ones(()), logits.detach(), flat_target, weight,
             "sum", ignore_index, smoothing, softcap, z_loss,
         )  # fmt: skip
         gradients = heads.early_reference(dlogits, input.detach(), linear_weight.detach(), early)
-    return loss.view(target.shape).clone() if reduction == "none" else loss, stats, totals, valid, *gradients
+    loss = loss.view(target.shape).clone() if reduction == "none" else loss
+    return loss, stats, totals, valid, *gradients, heads.held_reference(logits, early)
 
 
 def _backward(
     upstream: Tensor, input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor,
-    weight: Tensor | None, stats: Tensor | None, totals: Tensor, early_dx: Tensor | None,
-    early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None, *options: Any,
+    weight: Tensor | None, stats: Tensor | None, totals: Tensor, logits: Tensor | None,
+    early_dx: Tensor | None, early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None,
+    *options: Any,
 ) -> Tensors:  # fmt: skip
     settings, (shard, needs, _overwrite) = split_settings(options)
     head, early = Head(input, linear_weight, bias), EarlyGradients(early_dx, early_dw, early_dbias, tail)
@@ -168,9 +165,11 @@ def _describe(
     settings, (dtype, keeps, early) = split_settings(options)
     _check(x, w, bias, target, weight)
     inputs = {"x": x, "w": w, "bias": bias, "target": target, "weight": weight}
+    outputs = problems.forward_outputs(target, settings.reduction, dtype, keeps)
     return heads.head_problem(
         inputs,
-        problems.forward_outputs(target, settings.reduction, dtype, keeps) | heads.early_outputs(x, w, early),
+        outputs | heads.early_outputs(x, w, early) | {"logits": heads.held_logits(x, w, early)},
+        _EXTRAS,
         scalars=problems.scalars_of(settings),
         verify=problems.target_check(inputs, w.shape[0], settings.ignore_index),
     )
@@ -178,32 +177,49 @@ def _describe(
 
 def _describe_backward(
     upstream: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor,
-    weight: Tensor | None, stats: Tensor | None, totals: Tensor, early_dx: Tensor | None,
-    early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None, *options: Any,
+    weight: Tensor | None, stats: Tensor | None, totals: Tensor, logits: Tensor | None,
+    early_dx: Tensor | None, early_dw: Tensor | None, early_dbias: Tensor | None, tail: Tensor | None,
+    *options: Any,
 ) -> Problem | str:  # fmt: skip
     settings, (shard, needs, overwrite) = split_settings(options)
     inputs = {"x": x, "w": w, "bias": bias, "target": target, "weight": weight}
-    saved = inputs | {"stats": stats, "totals": totals}
+    saved = inputs | {"stats": stats, "totals": totals, "logits": logits}
     early = EarlyGradients(early_dx, early_dw, early_dbias, tail)
     scalars = problems.backward_scalars(settings, shard, w.shape[0])
-    return heads.head_backward_problem(upstream, saved, early, needs, overwrite, scalars)
+    return heads.head_backward_problem(
+        {"upstream": upstream}, saved, early, needs, overwrite, scalars, _EXTRAS
+    )
 
 
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
     *settings, _dtype, _keeps, _early = options
-    _loss, stats, totals, _valid, *gradients = outputs
+    _loss, stats, totals, _valid, *gradients, logits = outputs
     needs_dx, needs_dw, needs_dbias, *_ = needs
     early = EarlyGradients(*gradients)
     if not heads.covers(early, needs_dx, needs_dw, needs_dbias):
         early = NO_EARLY_GRADIENTS
-    return (*tensors, stats, totals, *early), (*settings, (), (needs_dx, needs_dw, needs_dbias), True)
+    return (*tensors, stats, totals, logits, *early), (*settings, (), (needs_dx, needs_dw, needs_dbias), True)
 
 
-def _example(hidden: Tensor, dim: int, classes: int = 32000, **keywords: Any) -> Tensors:
-    target = torch.randint(classes, hidden.shape[:-1], device=hidden.device)
-    return hidden, heads.example_head(hidden, classes), target, keywords
+def _skipping_ignored(spec: OpSpec[..., Any], function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(function)
+    def linear_cross_entropy(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+        ignore_index = options.get("ignore_index")
+        kept = find_kept(
+            input,
+            linear_weight,
+            target,
+            -100 if ignore_index is None else ignore_index,
+            options.get("max_targets"),
+        )
+        if kept is None:
+            return function(input, linear_weight, target, **options)
+        loss = function(kept.gather(input), linear_weight, kept.gather(target), **options)
+        return kept.scatter(loss) if loss.dim() else loss
+
+    return linear_cross_entropy
 
 
 linear_cross_entropy = define(
@@ -213,12 +229,12 @@ linear_cross_entropy = define(
         arguments=_arguments,
         forward=Stage(
             schema=f"({_TENSORS_SCHEMA}, {SETTINGS_SCHEMA}, ScalarType dtype, bool keeps, bool[] early) "
-            "-> (Tensor, Tensor?, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+            "-> (Tensor, Tensor?, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
             reference=_forward,
             describe=_describe,
         ),
         backward=Backward(
-            schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? stats, Tensor totals, "
+            schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? stats, Tensor totals, Tensor? logits, "
             f"{heads.EARLY_SCHEMA}, {SETTINGS_SCHEMA}, SymInt[] shard, bool[] needs, bool overwrite) "
             "-> (Tensor?, Tensor?, Tensor?)",
             reference=_backward,
@@ -227,6 +243,7 @@ linear_cross_entropy = define(
             overwrites=True,
         ),
         results=1,
+        wrap=_skipping_ignored,
         constants=("weight",),
         kernels=[
             *kernel_family(
@@ -236,6 +253,7 @@ linear_cross_entropy = define(
                 _NAME,
                 stages="backward",
                 scaled="kernport.kernels.linear_losses.scaled:Scaled",
+                held="kernport.kernels.linear_losses.cross_entropy:Held",
                 recomputed="kernport.kernels.linear_losses.cross_entropy:Recomputed",
             ),
         ],
@@ -245,6 +263,6 @@ linear_cross_entropy = define(
             Benchmark(shape=(8192, 4096), variant={"classes": 128256}),
             Benchmark(shape=(8192, 4096), variant={"classes": 128256, "low_memory": True}),
         ],
-        example=_example,
+        example=heads.example_call,
     )
 )

@@ -1,8 +1,9 @@
 """What the fused linear losses share: the LM head, and its gradients.
 
 While it has a chunk's logits, the forward may compute the head's gradients *early*, for an upstream gradient
-of 1 and a sum over the tokens. These are its last four outputs, the `EarlyGradients`. The backward then only
-scales them. Without them it recomputes the logits.
+of 1 and a sum over the tokens. These four outputs are the `EarlyGradients`. The backward then only
+scales them. With few tokens the forward holds its `logits` instead. Failing both, the backward recomputes
+them.
 
 The weight gradient is rounded to half precision at most one and a half times. Either it is accumulated in
 float32, or it covers only the first half of the tokens. The `tail` then holds the logits' gradient for the
@@ -10,7 +11,7 @@ other half, in rows of `padded_width`, and the backward adds their wgrad GEMM be
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,11 +33,14 @@ from kernport.specs.rows import STATISTICS, flat
 from kernport.tuning.sizes import padded_width
 
 EARLY_SCHEMA = "Tensor? early_input, Tensor? early_weight, Tensor? early_bias, Tensor? tail"
-NOT_EARLY = (False, False, False)
-"""The option `early` has a flag each for the gradients of the input, the weight and the bias."""
+NOT_EARLY = (False, False, False, False)
+"""The option `early`: a flag each for the gradients of the input, weight and bias, and for the logits."""
+_HELD_LOGITS = (False, False, False, True)
 
-# Up to here the GEMMs are bound by reading the weight, so a fourth costs less than a pass over its gradient.
-_MAX_MEMORY_BOUND_TOKENS = 512
+_PER_TOKEN_RESULTS = "logprobs", "entropy", "mean_logit", "dlogprobs", "dentropy", "dmean_logit"
+_FEW_TOKENS = 512
+# An early weight gradient costs two more passes over it, which only the GEMMs of so many tokens hide.
+_MANY_TOKENS = 4096
 
 
 class Head(NamedTuple):
@@ -77,25 +81,61 @@ def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = Non
         raise RuntimeError(f"{op} expects an input and its head to have one dtype, but got {dtypes}")
 
 
-def choose_early(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
-    """The option `early`. It is off in fp16, whose gradients underflow without the upstream loss scale."""
-    if input.dtype == torch.float16 or _count_tokens(input) <= _MAX_MEMORY_BOUND_TOKENS:
+def check_target(op: str, input: Tensor, target: Tensor) -> None:
+    if target.shape != input.shape[:-1]:
+        # As in PyTorch, a wrong batch size is a ValueError.
+        error = ValueError if target.dim() == input.dim() - 1 else RuntimeError
+        raise error(
+            f"{op} expects one target a token, {list(input.shape[:-1])}, but got {list(target.shape)}"
+        )
+
+
+def choose_early(head: Head, *others: Tensor | None, has_one_scale: bool = True) -> tuple[bool, ...]:
+    """The option `early`. The `others` get no early gradient, and one scale must serve all tokens."""
+    if not wants_gradient(*head, *others):
         return NOT_EARLY
-    return wants_gradient(input), wants_gradient(weight), wants_gradient(bias)
+    input, weight, bias = head
+    tokens = count_tokens(input)
+    # In fp16 the gradients would underflow without the upstream loss scale.
+    is_early = has_one_scale and input.dtype != torch.float16 and not wants_gradient(*others)
+    has_small_logits = tokens < _MANY_TOKENS and tokens <= 2 * input.shape[-1]
+    if tokens <= _FEW_TOKENS or (has_small_logits and (wants_gradient(weight) or not is_early)):
+        return _HELD_LOGITS
+    return (
+        (wants_gradient(input), wants_gradient(weight), wants_gradient(bias), False)
+        if is_early
+        else NOT_EARLY
+    )
 
 
-def _count_tokens(input: Tensor) -> int:
+def held_logits(input: Tensor, weight: Tensor, early: Sequence[bool]) -> TensorInfo | None:
+    return (
+        TensorInfo.dense([count_tokens(input), padded_width(weight.shape[0])], input.dtype)
+        if early[3]
+        else None
+    )
+
+
+def held_reference(logits: Tensor, early: Sequence[bool]) -> Tensor | None:
+    return _padded(as_matrix(logits.detach())) if early[3] else None
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, padded_width(rows.shape[1]) - rows.shape[1]))
+
+
+def count_tokens(input: Tensor) -> int:
     return math.prod(input.shape[:-1])
 
 
 def _tail_rows(input: Tensor) -> int:
     """Half the tokens, as long as their logits take less memory than a float32 weight gradient."""
-    tokens = _count_tokens(input)
+    tokens = count_tokens(input)
     return (tokens + 1) // 2 if input.dtype.itemsize == 2 and tokens <= 4 * input.shape[-1] else 0
 
 
 def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[str, TensorInfo | None]:
-    has_dx, has_dw, has_dbias = early
+    has_dx, has_dw, has_dbias, _ = early
     classes, tail_rows = weight.shape[0], _tail_rows(input) if has_dw else 0
     dw_dtype = weight.dtype if tail_rows else torch.float32
     return EarlyGradients(
@@ -107,13 +147,13 @@ def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[
 
 
 def early_reference(dlogits: Tensor, input: Tensor, weight: Tensor, early: Sequence[bool]) -> EarlyGradients:
-    has_dx, has_dw, has_dbias = early
-    dlogits, x, classes = as_matrix(dlogits).to(input.dtype), as_matrix(input), weight.shape[0]
+    has_dx, has_dw, has_dbias, _ = early
+    dlogits, x = as_matrix(dlogits).to(input.dtype), as_matrix(input)
     dx = (dlogits @ weight).view(input.shape) if has_dx else None
     dw = tail = None
     if has_dw and (tail_rows := _tail_rows(input)):
         dw = dlogits[:-tail_rows].T @ x[:-tail_rows]
-        tail = torch.nn.functional.pad(dlogits[-tail_rows:], (0, padded_width(classes) - classes))
+        tail = _padded(dlogits[-tail_rows:])
     elif has_dw:
         with torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
             dw = widened(dlogits).T @ widened(x)
@@ -155,34 +195,41 @@ def head_gradients(dlogits: Tensor, head: Head, needs: Sequence[bool]) -> Tensor
 
 
 def head_problem(
-    inputs: Mapping[str, Tensor | None], outputs: Mapping[str, TensorInfo | None], **fields: Any
-) -> Problem:
-    """The inputs include `x` and `w`. Weights keep their strides, which the GEMM handles."""
+    inputs: Mapping[str, Tensor | None], outputs: Mapping[str, TensorInfo | None],
+    extras: Collection[str] = (), **fields: Any,
+) -> Problem:  # fmt: skip
+    """The inputs include `x` and `w`. Weights keep their strides, which the GEMM handles.
+
+    The call uses one of the `extras` if it has that tensor, or if that scalar is true.
+    """
     present = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     weights = {name: TensorInfo.of(t) for name, t in present.items() if name.removeprefix("teacher_") == "w"}
     copied = [name for name, tensor in present.items() if name not in weights and not tensor.is_contiguous()]
     infos = {name: dense_like(t) if name in copied else TensorInfo.of(t) for name, t in present.items()}
     infos |= outputs
     classes, hidden = weights["w"].shape
+    given = {**fields["scalars"], **dict.fromkeys(inputs), **infos}
     return Problem(
-        sizes={"groups": 1, "rows": _count_tokens(present["x"]), "width": classes, "hidden": hidden},
+        sizes={"groups": 1, "rows": count_tokens(present["x"]), "width": classes, "hidden": hidden},
         tensors={name: weights.get(name) or flat(infos.get(name)) for name in (*inputs, *outputs)},
         outputs=tuple(outputs.values()),
         copied=tuple(copied),
-        accumulators=(*STATISTICS, "early_dw", "early_dbias"),
+        accumulators=(*STATISTICS, "early_dw", "early_dbias", *_PER_TOKEN_RESULTS),
+        extras={name: bool(given[name]) for name in extras if name in given},
         **fields,
     )
 
 
 def head_backward_problem(
-    upstream: Tensor,
+    upstream: Mapping[str, Tensor | None],
     saved: Mapping[str, Tensor | None],
     early: EarlyGradients,
     needs: Sequence[bool],
     overwrite: bool,
     scalars: Mapping[str, Any],
+    extras: Collection[str],
 ) -> Problem | str:
-    """`needs` covers the leading `saved` tensors. `overwrite` scales the early gradients in place."""
+    """`needs` covers the leading `saved` tensors. `overwrite` lets a kernel overwrite the forward's own."""
     if saved["stats"] is None:
         return NOTHING_KEPT
     outputs = {
@@ -194,9 +241,20 @@ def head_backward_problem(
         for name, info in outputs.items()
         if overwrite and info and info.dtype == getattr(kept.get(f"early_{name}"), "dtype", None)
     }
-    return head_problem({"upstream": upstream, **saved, **kept}, outputs, reused=reused, scalars=scalars)
+    scalars = {**scalars, "OVERWRITE": overwrite}
+    return head_problem({**upstream, **saved, **kept}, outputs, extras, reused=reused, scalars=scalars)
 
 
 def example_head(hidden: Tensor, classes: int) -> Tensor:
     """A weight that gives the logits unit variance."""
     return another_like(hidden, classes, hidden.shape[-1], scale=max(hidden.shape[-1], 1) ** -0.5)
+
+
+def example_call(
+    hidden: Tensor, dim: int, classes: int = 32000, ignored: float = 0, **keywords: Any
+) -> Tensors:
+    """With targets, of which about the share `ignored` is -100."""
+    target = torch.randint(classes, hidden.shape[:-1], device=hidden.device)
+    if ignored:
+        target = target.masked_fill(torch.rand(target.shape, device=hidden.device) < ignored, -100)
+    return hidden, example_head(hidden, classes), target, keywords

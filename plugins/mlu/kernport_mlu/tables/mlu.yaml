@@ -82,6 +82,10 @@ jsd_blocks: *computing_per_core
 jsd_backward_blocks: *computing_per_core
 linear_cross_entropy_chunked: *computing_per_core
 linear_cross_entropy_backward_recomputed: *computing_per_core
+linear_cross_entropy_backward_held: *computing_per_core
+linear_jsd_backward_held: *computing_per_core
+token_logprobs_chunked: *computing_per_core
+token_logprobs_backward_chunked: *computing_per_core
 linear_jsd_chunked: *computing_per_core
 linear_jsd_backward_recomputed: *computing_per_core
 
