@@ -119,8 +119,25 @@ TABLES = {
     "linear-other": Table(
         _at("linear_cross_entropy", "32768x2048", classes=32000)
         + _at("linear_cross_entropy", "8192x768 2048x768", classes=50257)
-        + _at("linear_cross_entropy", "8192x2048 4096x4096 2048x4096 1024x2048 256x4096", classes=128256),
+        + _at(
+            "linear_cross_entropy",
+            "8192x2048 4096x4096 2048x4096 1024x2048 512x2048 256x4096",
+            classes=128256,
+        )
+        + _at("linear_cross_entropy", "8192x4096", classes=128256, ignored=0.6)
+        + _at("linear_jsd", "256x2048", classes=128256),
         _WITHOUT_FLAGGEMS,
+    ),
+    "logprobs": Table(
+        [
+            call
+            for variant in ({}, {"low_memory": True})
+            for shapes, classes in (("8192x2048 1024x2048", 151936), ("8192x4096", 128256))
+            for call in _at("token_logprobs", shapes, classes=classes, entropy=True, **variant)
+        ]
+        + _at("token_logprobs", "8192x2304", classes=256000, entropy=True)
+        + _at("token_logprobs", "32768x2048", classes=151936, entropy=True),
+        ["compile", "trl"],
     ),
     "training-other": Table(
         _at("layer_norm", "32768x768 65536x384 8192x1600 4096x12288")

@@ -222,7 +222,7 @@ def _stage_entries(op: str) -> Iterator[_Entry]:
     for stage, suffix in (spec.forward, ""), (spec.backward, "_backward"):
         if stage:
             yield _Entry("stage ", op, suffix, stage.schema)
-            for field in "tensors", "sizes", "scalars":
+            for field in "tensors", "sizes", "scalars", "extras":
                 named = (getattr(problem, field) for owner, problem in _problems(op) if owner is stage)
                 if keys := dict.fromkeys(key for names in named for key in names):
                     yield _Entry(f"{field} ", op, suffix, f": {', '.join(keys)}")

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernport
-from kernport.records import as_tuple
+from kernport.records.op import results_of
 from ranks import started
 from training_calls import with_logits_rounded_otherwise
 
@@ -69,13 +69,13 @@ def compare(plans, op, named, placements, tolerance=1e-5, call=None):
     sharded = {
         name: distribute_tensor(named[name].detach(), mesh, given) for name, given in placements.items()
     }
-    expected = as_tuple(spec.reference(**named))
+    expected = results_of(spec.reference(**named))
     upstream = [torch.randn_like(result) for result in expected]
     expected += torch.autograd.grad(expected, [named[name] for name in leaves], upstream)
 
     def evaluate():
         inputs = [sharded[name].requires_grad_() for name in leaves]
-        results = as_tuple((call or getattr(kernport.ops, op))(**named | sharded))
+        results = results_of((call or getattr(kernport.ops, op))(**named | sharded))
         given = [
             distribute_tensor(u, mesh, y.placements, src_data_rank=None)
             for u, y in zip(upstream, results, strict=True)

@@ -1,4 +1,4 @@
-"""The implementations that a benchmark compares. Liger and FlagGems are optional imports."""
+"""The implementations that a benchmark compares. Liger, FlagGems and TRL are optional imports."""
 
 import importlib.metadata
 import importlib.util
@@ -36,8 +36,22 @@ def _jsd(input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1).mean().to(input.dtype) / 2
 
 
+def _token_logprobs(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    entropy: bool = False,
+    low_memory: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """Likewise."""
+    log_probs = (input @ weight.T).float().log_softmax(-1)
+    logprobs = log_probs.gather(-1, target[..., None]).squeeze(-1)
+    return (logprobs, -(log_probs.exp() * log_probs).sum(-1)) if entropy else (logprobs,)
+
+
 def _plain(op: str) -> Function:
-    return _jsd if op == "jsd" else find_operator(op).spec.reference
+    plainer: dict[str, Function] = {"jsd": _jsd, "token_logprobs": _token_logprobs}
+    return plainer.get(op) or find_operator(op).spec.reference
 
 
 @contextmanager
@@ -83,6 +97,18 @@ def _liger(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 
 @contextmanager
+def _trl(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
+    from trl.kernels import ChunkedLogProbFunction
+
+    def head(input: Any, weight: Any, target: Any, entropy: bool = False, low_memory: bool = False) -> Any:
+        """With the chunks that its trainers use."""
+        outputs = ("entropy",) if entropy else ()
+        return ChunkedLogProbFunction.apply(input, weight, None, target, 1.0, 32768, None, 1.0, outputs)
+
+    yield head if op == "token_logprobs" else None
+
+
+@contextmanager
 def _flag_gems(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     import flag_gems
 
@@ -110,10 +136,11 @@ IMPLEMENTATIONS: dict[str, Callable[[str, tuple[Any, ...]], AbstractContextManag
     "compile": _compile,
     "liger": _liger,
     "flaggems": _flag_gems,
+    "trl": _trl,
 }
 """Each gives a function of the op's arguments, or None for a call that it does not support."""
 
-_PACKAGES = {"liger": "liger_kernel", "flaggems": "flag_gems"}
+_PACKAGES = {"liger": "liger_kernel", "flaggems": "flag_gems", "trl": "trl"}
 
 
 def is_installed(name: str) -> bool:

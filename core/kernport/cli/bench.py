@@ -36,13 +36,14 @@ def bench_command(
     dtype: Dtype = None,
     dim: Dim = -1,
     peers: Annotated[
-        list[str] | None, typer.Option("--peer", help="eager, compile, liger or flaggems; may be repeated.")
+        list[str] | None,
+        typer.Option("--peer", help="eager, compile, liger, flaggems or trl; may be repeated."),
     ] = None,
     host: Annotated[bool, typer.Option(help="Also time the host cost of a small call.")] = True,
     as_json: AsJson = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart.")] = None,
 ) -> None:
-    """Time the ops against eager PyTorch, torch.compile, and Liger and FlagGems where they are installed."""
+    """Time the ops against eager PyTorch, torch.compile, and Liger, FlagGems and TRL if installed."""
     work = choose_work(op, shapes, dtype, dim)
     specs = list(dict.fromkeys(spec for spec, _ in work))
     small = [(spec, Benchmark(shape=spec.small_shape)) for spec in specs] + [

@@ -18,13 +18,13 @@ VARIABLE = "_KERNPORT_RUN"
 
 
 class _AfterImport:
-    """A finder that lets the others find transformers' base class, and then wraps that."""
+    """A finder that lets the others find transformers' base classes, and then wraps those."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "transformers.modeling_utils":
+        if name not in ("transformers.modeling_utils", "transformers.trainer"):
             return None
         found = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, found))
@@ -32,9 +32,12 @@ class _AfterImport:
 
         def execute_and_wrap(module: Any) -> None:
             execute(module)
-            from kernport.integrations.models.creation import patch_new_models
+            from kernport.integrations.models import creation
 
-            patch_new_models(module.PreTrainedModel, Path(self._folder))
+            if name == "transformers.trainer":
+                creation.patch_new_trainers(module.Trainer)
+            else:
+                creation.patch_new_models(module.PreTrainedModel, Path(self._folder))
 
         spec.loader.exec_module = execute_and_wrap
         return spec

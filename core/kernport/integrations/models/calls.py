@@ -1,6 +1,8 @@
 """What a replacement asks of each call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +15,7 @@ from kernport.planning import tally
 
 _LAUNCH_BOUND_ELEMENTS = 2**18
 LAUNCH_BOUND = "PyTorch's one launch is quicker for a small call without gradients"
+_rounds_as_in_training = ContextVar("rounds_as_in_training", default=False)
 
 
 def is_launch_bound(x: Tensor) -> bool:
@@ -20,8 +23,18 @@ def is_launch_bound(x: Tensor) -> bool:
     return (
         not (is_dynamo_compiling() or torch.is_grad_enabled())
         and x.numel() < _LAUNCH_BOUND_ELEMENTS
-        and not _asks_for_kernels(current_token())
+        and not (_rounds_as_in_training.get() or _asks_for_kernels(current_token()))
     )
+
+
+@contextmanager
+def rounding_as_in_training() -> Iterator[None]:
+    """For a reference model, whose results are subtracted from the policy's."""
+    token = _rounds_as_in_training.set(True)
+    try:
+        yield
+    finally:
+        _rounds_as_in_training.reset(token)
 
 
 @lru_cache

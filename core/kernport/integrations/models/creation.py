@@ -1,4 +1,4 @@
-"""For `kernport run`: patches each transformers model as it is created, and saves what ran at exit."""
+"""For `kernport run`: patches each transformers model and trainer, and saves what ran at exit."""
 
 import dataclasses
 import functools
@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kernport.backends import caches
-from kernport.integrations.models.patching import patch_parts
+from kernport.integrations.models.examining import fused_losses, patch_parts
+from kernport.integrations.models.parts.reading import MAY_READ, set_reading
 from kernport.integrations.models.report import PatchReport
+from kernport.integrations.models.trainers import attaching, trl
 from kernport.planning import tally
 
 _is_loading = ContextVar("is_loading", default=False)
@@ -49,6 +51,43 @@ def _patch(model: Any) -> None:
     inner = set(model.modules())
     _reports[:] = [(held, report) for held, report in _reports if held() not in inner]
     _reports.append((weakref.ref(model), patch_parts(model, {})))
+    set_reading(fused_losses(model), MAY_READ)
+
+
+def patch_new_trainers(base: Any) -> None:
+    """`base` is transformers' `Trainer`. A subclass's constructor goes on after the base's, so this waits."""
+    init = base.__init__
+
+    @functools.wraps(init)
+    def init_and_prepare(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        init(trainer, *args, **kwargs)
+        trl.before_precomputing(trainer, _attach)
+
+    def attaching_first(method: Any) -> Any:
+        @functools.wraps(method)
+        def run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            _attach(trainer)
+            return method(trainer, *args, **kwargs)
+
+        return run
+
+    base.__init__ = init_and_prepare
+    for name in "train", "evaluate", "predict":
+        setattr(base, name, attaching_first(getattr(base, name)))
+
+
+def _attach(trainer: Any) -> None:
+    """Its report takes the place of its models'."""
+    if attaching.is_attached(trainer):
+        return
+    reports = {}
+    for role, model in attaching.models_of(trainer).items():
+        inner = set(model.modules())
+        if found := [report for held, report in _reports if held() in inner]:
+            reports[role] = found[-1]
+        _reports[:] = [(held, report) for held, report in _reports if held() not in inner]
+    report = attaching.attach(trainer, reports, loss=True)
+    _reports.append((weakref.ref(trainer), report))
 
 
 def _count_in_this_process(folder: Path) -> None:

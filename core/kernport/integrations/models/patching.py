@@ -1,156 +1,70 @@
-"""Decides for each module of a model whether its forward is replaced."""
+"""`patch` and `unpatch`, of a model or of all that a trainer runs."""
 
-import math
-import re
 import warnings
-from collections import Counter
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernport.integrations.models import rules, swapping
-from kernport.integrations.models.parts.attention import recognize_attention
-from kernport.integrations.models.parts.loss import is_transformers_model
-from kernport.integrations.models.parts.loss_probe import recognize_loss
-from kernport.integrations.models.probing import declared_shape
-from kernport.integrations.models.report import PatchEntry, PatchReport
-from kernport.integrations.models.variants import Verdict
-from kernport.nn.stock import NotStockError, home_of
-
-# Rules for modules whose forward cannot be traced whole. A verdict's `forward` builds a class's replacement.
-_MODULE_RULES = recognize_loss, recognize_attention
-# No name decides what is replaced. These only say which of the rest are worth a line in the report.
-_LIKELY_PARTS = {
-    r"Norm(Gated|1P)?$": "norms",
-    r"(MLP|Mlp|FeedForward|FFN)$": "mlp",
-    r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$": "loss",
-}
-_REASONS = {
-    "loss": "its forward has no cross entropy of a vocabulary's logits",
-    **dict.fromkeys(("experts", "attention", "other"), "no rule has this part"),
-}
-_LARGE_SHARE = 0.01
-"""Of the model's parameters, in all the modules of a class."""
+from kernport.integrations.models import swapping
+from kernport.integrations.models.examining import patch_parts
+from kernport.integrations.models.parts.reading import forget_reading
+from kernport.integrations.models.report import PatchReport
+from kernport.integrations.models.trainers import attaching, trl
 
 
 def patch(
-    model: torch.nn.Module, *, norms: bool = True, mlp: bool = True, rope: bool = True, loss: bool = True
+    model: Any, *, norms: bool = True, mlp: bool = True, rope: bool = True, loss: bool = True
 ) -> PatchReport:
     """Make this one model use the kernels, in place. Its parameters and state dict stay as they are.
 
     In training, a call with `labels` then returns no logits, unless it passes `return_logits=True`.
     A later call of `patch` switches parts on and off.
+
+    Given a trainer of transformers or TRL, it patches the policy, the reference and the teacher, and the
+    trainer's own head. Code that reads the logits then gets them.
     """
     wanted = {"norms": norms, "mlp": mlp, "rope": rope, "loss": loss}
-    report = patch_parts(_checked("patch", model), wanted)
+    if attaching.is_trainer(model):
+        report = _patch_trainer(model, wanted)
+        trl.precompute_again(model, repr(wanted))
+    else:
+        report = patch_parts(_checked("patch", model), wanted)
     if not report.replaced and any(wanted.values()):
         warnings.warn(f"kernport.patch: {report}", stacklevel=2)
     return report
 
 
-def unpatch(model: torch.nn.Module) -> None:
+def _patch_trainer(trainer: Any, wanted: dict[str, bool]) -> PatchReport:
+    attaching.detach(trainer)
+    reports = {}
+    for role, model in attaching.models_of(trainer).items():
+        with trl.own_forwards(model):
+            reports[role] = patch_parts(model, wanted)
+    return attaching.attach(
+        trainer, reports, loss=wanted["loss"], patch_new=partial(patch_parts, wanted=wanted)
+    )
+
+
+def unpatch(model: Any) -> None:
     """Undo `patch`."""
-    for module in _checked("unpatch", model).modules():
+    if not attaching.is_trainer(model):
+        return _unpatch_model(_checked("unpatch", model))
+    attaching.detach(model)
+    for each in attaching.models_of(model).values():
+        with trl.own_forwards(each):
+            _unpatch_model(each)
+    return trl.precompute_again(model, "")
+
+
+def _unpatch_model(model: torch.nn.Module) -> None:
+    for module in model.modules():
         swapping.restore(module)
+        forget_reading(module)
 
 
 def _checked(function: str, model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise TypeError(f"{function} expects an instance of torch.nn.Module, but got {found}")
+        raise TypeError(f"{function} expects an instance of torch.nn.Module or of a Trainer, but got {found}")
     return model
-
-
-def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
-    """A part that `wanted` does not name is patched."""
-    unpatch(model)
-    rules.refresh()
-    entries, large, absorbed = [], _large_classes(model), set[torch.nn.Module]()
-    for name, module in model.named_modules():
-        cls = swapping.original_class(type(module))
-        verdict = Verdict(part=None) if module in absorbed else _examine(module, cls, absorbed, wanted)
-        if not verdict.part and verdict.reason and (part := _likely_part(module, large)):
-            verdict = Verdict(part=part, reason=_REASONS.get(part, verdict.reason))
-        if part := verdict.part:
-            entries.append(
-                PatchEntry(
-                    module=name, class_name=cls.__name__, part=part, op=verdict.op, reason=verdict.reason
-                )
-            )
-    configs = (module.config for module in model.modules() if is_transformers_model(type(module)))
-    return PatchReport(
-        model=type(model).__name__,
-        family=next((type(config).__name__.removesuffix("Config") for config in configs), None),
-        replaced=tuple(entry for entry in entries if entry.op),
-        left=tuple(entry for entry in entries if not entry.op),
-    )
-
-
-def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict[str, bool]) -> Verdict:
-    """Replaces its forward if a rule allows. `absorbed` gains the children whose code that includes."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return Verdict(part=None, reason="it is TorchScript")
-    if home_of(cls.forward).startswith("kernport.nn"):
-        return Verdict(part=None, reason="it uses the kernels already")
-    inlined: list[torch.nn.Module] = []
-    verdict = (
-        None
-        if swapping.is_swapped(module)
-        else next(filter(None, (rule(module) for rule in _MODULE_RULES)), None)
-    )
-    if verdict is None:
-        variant = rules.variants_of(cls).foresee(cls.forward, module)
-        verdict = (
-            variant.verdict if variant else Verdict(part=None, reason="its forward is no Python function")
-        )
-        if variant and verdict.forward and verdict.part:
-            verdict = replace(verdict, forward=partial(rules.traced_forward, verdict.part))
-            inlined = [*map(module.get_submodule, variant.inlined)]
-    if verdict.part and not wanted.get(verdict.part, True):
-        return Verdict(part=verdict.part, reason="switched off")
-    if verdict.forward:
-        try:
-            swapping.swap(module, verdict.forward)
-        except NotStockError as error:
-            return Verdict(part=verdict.part, reason=str(error))
-        absorbed.update(inlined)
-    return verdict
-
-
-def _likely_part(module: torch.nn.Module, large: set[type]) -> str | None:
-    name = type(module).__name__
-    if part := next((part for pattern, part in _LIKELY_PARTS.items() if re.search(pattern, name)), None):
-        return part
-    if type(module) not in large or _is_layer(module):
-        return None
-    if "Expert" in name or any(len(declared_shape(each)) == 3 for each in module.parameters(recurse=False)):
-        return "experts"
-    return "attention" if "Attention" in name else "other"
-
-
-def _large_classes(model: torch.nn.Module) -> set[type]:
-    """Those whose own code does much of the work: they hold matrices, or the plain layers that have them."""
-    sizes, total = Counter[type](), 0
-
-    def visit(module: torch.nn.Module, owner: type) -> None:
-        nonlocal total
-        size = sum(math.prod(declared_shape(each)) for each in module.parameters(recurse=False))
-        total += size
-        if isinstance(module, torch.nn.Embedding):
-            return
-        if not _is_layer(module):
-            owner = type(module)
-        sizes[owner] += size
-        for child in module.children():
-            visit(child, owner)
-
-    visit(model, type(model))
-    return {cls for cls, size in sizes.items() if size and size >= _LARGE_SHARE * total}
-
-
-def _is_layer(module: torch.nn.Module) -> bool:
-    """One product or a container, also with an adapter or a quantized weight."""
-    is_container = isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential)
-    return is_container or any(hasattr(module, name) for name in ("out_features", "out_channels", "nf"))

@@ -30,12 +30,18 @@ class _Displaced(NamedTuple):
 
 
 _ORIGINAL, _OURS, _REPOSITORY = "_kernport_original", "_kernport_forward", "_kernel_repo"
+_MAKER = "_kernport_maker"
 _classes: dict[tuple[Any, ...], type] = {}
 _displaced: WeakKeyDictionary[torch.nn.Module, _Displaced] = WeakKeyDictionary()
 
 
 def is_swapped(module: torch.nn.Module) -> bool:
     return hasattr(type(module), _ORIGINAL)
+
+
+def maker_of(module: torch.nn.Module) -> Any:
+    """The function that built its replacement forward, or None."""
+    return getattr(type(module), _MAKER, None)
 
 
 def inner_forward_name(module: torch.nn.Module) -> str:
@@ -135,6 +141,7 @@ def _swapped_class(original: Any, make_forward: MakeForward) -> type:
             {
                 _ORIGINAL: original,
                 _OURS: forward,
+                _MAKER: staticmethod(make_forward.func),
                 "forward": forward,
                 "__module__": original.__module__,
                 "__qualname__": original.__qualname__,

@@ -19,7 +19,7 @@ from torch import Tensor
 from kernport.kernels.blocks import VARY_WITH_SIZE, Blockwise, load_predicated, load_wide, locate_block
 from kernport.kernels.cross_entropy.formulas import load_targets
 from kernport.kernels.elementary import log1p
-from kernport.kernels.linear_losses.chunks import even_chunks, longest
+from kernport.kernels.linear_losses.chunks import longest
 from kernport.kernels.linear_losses.gemms import class_chunk_gradients, float32_accumulator, logits_gemm
 from kernport.kernels.linear_losses.transforms import capped, slope, transform_arguments
 from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
@@ -31,9 +31,6 @@ from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, padded_width
 
 _N_STATS = tl.constexpr(6)
 _MIN_GAP = tl.constexpr(-1e30)
-_CHUNK_LOGITS = 2**26
-# With fewer classes, the GEMMs would be bound by the traffic of the float32 input gradient.
-_MIN_CHUNK_CLASSES, _MAX_CHUNK_CLASSES = 2048, 32768
 _VARY = [*VARY_WITH_SIZE, "n_rows", "ignore_index", "first_class", "n_classes"]
 
 
@@ -241,8 +238,8 @@ class _TokenLogprobs(Blockwise):
 class Forward(_TokenLogprobs):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, held = launch.sizes["rows"], _held_classes(launch)
-        chunks = [*([(0, held)] if held else []), *_recomputed_chunks(launch)]
-        stride = _buffer_stride(_recomputed_chunks(launch))
+        chunks = _chunks(launch)
+        stride = _buffer_stride([(start, end) for start, end in chunks if start >= held])
         *offsets, n_parts = (
             0,
             *accumulate(ceil_div(end - start, config.meta["BLOCK_N"]) for start, end in chunks),
@@ -261,7 +258,7 @@ class Forward(_TokenLogprobs):
             *results, logits, valid = outputs
             x, parts, buffer = x.view(n_tokens, -1), allocate(), x.new_empty(n_tokens, stride)
             for (start, end), run_blocks in zip(chunks, runners, strict=True):
-                out = logits if start < held else buffer
+                out = logits[:, start:] if start < held else buffer
                 logits_gemm(x, w[start:end], None if bias is None else bias[start:end], out[:, : end - start])
                 run_blocks(out, target, parts)
             merge(parts, target, results, valid)
@@ -272,10 +269,9 @@ class Forward(_TokenLogprobs):
 class Backward(_TokenLogprobs):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, held, overwrites = launch.sizes["rows"], _held_classes(launch), launch.scalars["OVERWRITE"]
-        # Logits that must stay intact get their gradient in the buffer, a chunk at a time.
-        copied = _chunks(launch, 0, 0 if overwrites else held)
-        chunks = [*([(0, held)] if held and overwrites else copied), *_recomputed_chunks(launch)]
-        stride = _buffer_stride([*copied, *_recomputed_chunks(launch)])
+        # Logits that must stay intact get their gradient in the buffer too, a chunk at a time.
+        buffered = [(start, end) for start, end in _chunks(launch) if start >= held or not overwrites]
+        chunks, stride = [(0, held), *buffered] if held and overwrites else buffered, _buffer_stride(buffered)
         infos = [launch.tensor(name) for name in ("dlogprobs", "dentropy", "dmean_logit", "target", "stats")]
         runners = [
             _bind_blocks(
@@ -319,16 +315,12 @@ def _held_classes(launch: Launch) -> int:
     return logits.span // launch.sizes["rows"] if logits else 0
 
 
-def _chunks(launch: Launch, start: int, end: int) -> list[tuple[int, int]]:
-    """No config changes them, because the backward must recompute the forward's very logits."""
-    most = min(max(_CHUNK_LOGITS // launch.sizes["rows"], _MIN_CHUNK_CLASSES), _MAX_CHUNK_CLASSES)
-    if end - start <= 64:
-        return [(start, end)] if end > start else []
-    return [(start + first, start + last) for first, last in even_chunks(end - start, most)]
-
-
-def _recomputed_chunks(launch: Launch) -> list[tuple[int, int]]:
-    return _chunks(launch, _held_classes(launch), launch.sizes["width"])
+def _chunks(launch: Launch) -> list[tuple[int, int]]:
+    """The same whatever is held, so a frozen reference gives bit for bit what the policy does."""
+    width, size = launch.sizes["width"], launch.sizes["chunk"]
+    aligned = padded_width(width + 1) - padded_width(1)
+    chunks = [(index * size, min((index + 1) * size, aligned)) for index in range(ceil_div(aligned, size))]
+    return [*chunks, (aligned, width)] if aligned < width else chunks
 
 
 def _buffer_stride(chunks: list[tuple[int, int]]) -> int:

@@ -7,6 +7,7 @@ the option `held_bytes` allows. The backward recomputes the others.
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ _TENSORS_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tens
 _SETTINGS_SCHEMA = "int ignore_index, float logit_scale, float softcap, float temperature, SymInt[] shard"
 _HELD_MULTIPLE = 64
 """Of classes, which aligns the rows for the fastest GEMM kernels."""
+# With fewer classes than a step, the GEMMs would be bound by the traffic of the float32 input gradient.
+_CHUNK_LOGITS, _CHUNK_STEP, _MAX_STEPS = 2**26, 2048, 16
 
 
 class TokenLogprobs(NamedTuple):
@@ -141,9 +144,20 @@ def present(results: Tensors, options: Options) -> TokenLogprobs:
     )
 
 
+def _chunk_classes(input: Tensor) -> int:
+    """No config changes it, because the backward must recompute the forward's very logits."""
+    steps = _CHUNK_LOGITS // (_CHUNK_STEP * max(1, heads.count_tokens(input)))
+    return _CHUNK_STEP * min(max(steps, 1), _MAX_STEPS)
+
+
 def _held_classes(input: Tensor, weight: Tensor, held_bytes: int) -> int:
+    aligned, chunk = weight.shape[0] // _HELD_MULTIPLE * _HELD_MULTIPLE, _chunk_classes(input)
     most = held_bytes // max(1, heads.count_tokens(input) * input.dtype.itemsize)
-    return min(weight.shape[0], most) // _HELD_MULTIPLE * _HELD_MULTIPLE
+    return aligned if aligned <= most else most // chunk * chunk
+
+
+def _chunked(problem: Problem, input: Tensor) -> Problem:
+    return replace(problem, sizes={**problem.sizes, "chunk": _chunk_classes(input)})
 
 
 def _raw_logits(x: Tensor, w: Tensor, bias: Tensor | None, counted: Tensor) -> tuple[Head, Tensor]:
@@ -210,7 +224,7 @@ def _describe(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *option
     }
     scalars = settings.scalars(w)
     verify = target_check(inputs, scalars["n_classes"], settings.ignore_index, valid_position=-1)
-    return heads.head_problem(inputs, outputs, scalars=scalars, verify=verify)
+    return _chunked(heads.head_problem(inputs, outputs, scalars=scalars, verify=verify), x)
 
 
 def _describe_backward(
@@ -221,11 +235,12 @@ def _describe_backward(
     *leading, needs, overwrite = options
     upstream = {"dlogprobs": d_logprobs, "dentropy": d_entropy, "dtop1": None, "dmean_logit": d_mean}
     head = {"x": x, "w": w, "bias": bias}
-    return heads.head_problem(
+    problem = heads.head_problem(
         upstream | head | {"target": target, "stats": stats, "logits": logits},
         {f"d{name}": dense_like(head[name], needed) for name, needed in zip(head, needs, strict=True)},
         scalars=Settings(*leading).scalars(w) | {"OVERWRITE": overwrite},
     )
+    return _chunked(problem, x)
 
 
 def _save(

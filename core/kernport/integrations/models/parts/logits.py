@@ -37,6 +37,7 @@ class Tape:
         self.values: list[Any] = []
         self.reader: str | None = None
         """The op that needed the values."""
+        self.max_targets: int | None = None
         self._autocast, self._has_grad = _autocast_dtype(input), torch.is_grad_enabled()
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -53,9 +54,14 @@ class Tape:
             raise RuntimeError("an autograd.Function reads the logits, so use patch(model, loss=False)")
         self.reader = reader
         with torch.set_grad_enabled(self._has_grad), self.autocast():
-            self.values.append(self.input if self.head is None else self.head(self.input))
-            for position, name, args, kwargs in self.steps:
-                self.values.append(getattr(self.values[position], name)(*args, **kwargs))
+            self.values = _replayed(self.input if self.head is None else self.head(self.input), self.steps)
+
+
+def _replayed(first: Tensor, steps: list[Any]) -> list[Any]:
+    values = [first]
+    for position, name, args, kwargs in steps:
+        values.append(getattr(values[position], name)(*args, **kwargs))
+    return values
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -78,6 +84,11 @@ class Logits:
     def value(self) -> Any:
         """None until something has read them."""
         return self.tape.values[self.position] if self.tape.values else None
+
+    def replay(self, input: Tensor, head: Any) -> Any:
+        """Their values, had the code given this input to this head. The tape stays unread."""
+        with self.tape.autocast():
+            return _replayed(head(input), self.tape.steps[: self.position])[-1]
 
     @property
     def shape(self) -> Any:
@@ -245,18 +256,18 @@ def _cross_entropy(
         return cross_entropy(input.rows, target, **settings)
     # cap * tanh(scale * x) is the softcap of scale * cap * x.
     scale = input.scale if input.cap is None else input.scale * input.cap
+    settings["max_targets"] = input.tape.max_targets
     with input.tape.autocast():
-        return through_head(
-            input.tape.head, input.rows, partial(_fused_loss, target, scale, input.cap, settings)
-        )
+        fused = partial(_fused_loss, target, scale, input.cap, settings)
+        loss: Tensor = through_head(input.tape.head, input.rows, fused)[0]
+    return loss
 
 
 def _fused_loss(
-    target: Tensor, scale: float, softcap: float | None, settings: dict[str, Any], head: Any, rows: Tensor
-) -> Tensor:
-    bias = head.bias
+    target: Tensor, scale: float, softcap: float | None, settings: dict[str, Any],
+    rows: Tensor, weight: Tensor, bias: Tensor | None,
+) -> tuple[Tensor]:  # fmt: skip
     if abs(scale - 1) > 1e-12:  # the head is linear, and its input is far smaller than the logits
         rows, bias = rows * scale, None if bias is None else bias * scale
-    return linear_cross_entropy(
-        rows, head.weight, target.to(rows.device), linear_bias=bias, softcap=softcap, **settings
-    )
+    target = target.to(rows.device)
+    return (linear_cross_entropy(rows, weight, target, linear_bias=bias, softcap=softcap, **settings),)

@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from kernport.errors import summarize
 from kernport.integrations.models.parts.heads import why_logits_are_needed
-from kernport.integrations.models.parts.logits import Tape
 from kernport.integrations.models.parts.loss import (
     LABELS,
     OWN_LOSS,
+    Call,
     Deferring,
     is_transformers_model,
     loss_forward,
@@ -88,7 +88,7 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
     vars(head).update(vars(torch.nn.Module()), in_features=_WIDTH, out_features=classes)
     head._parameters.update(weight=draw(classes, _WIDTH), bias=draw(classes))
     forward, arguments = type(model).forward, _arguments(type(model).forward, classes)
-    tapes: list[Tape] = []
+    call = Call(loss_function)
 
     def run(module: Any) -> Any:
         with _same_draws():
@@ -96,12 +96,12 @@ def _confirm(model: Any, path: tuple[str, ...], loss_function: Any) -> Any:
 
     try:
         small = _shrunk(model, path, head, embeddings, real_head.in_features)
-        expected, output = run(small), run(Deferring(small, path, loss_function, tapes))
+        expected, output = run(small), run(Deferring(small, path, call))
     except Exception as error:
         raise NotStockError(f"its forward did not run in the probe: {summarize(error)}") from error
-    if not tapes:
+    if not call.tapes:
         raise NotStockError("its forward does not call its head")
-    if reader := next((tape.reader for tape in tapes if tape.reader), None):
+    if reader := next((tape.reader for tape in call.tapes if tape.reader), None):
         raise NotStockError(f"its {reader} needs the logits")
     if not (_losses(output) and isinstance(output, Tensor | tuple | list | dict)):
         raise NotStockError("its output holds no loss that the probe can find")

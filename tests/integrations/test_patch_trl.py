@@ -1,0 +1,128 @@
+"""`patch(trainer)` under the real TRL, against stock's numbers."""
+
+import math
+
+import pytest
+
+import kernport
+from tiny_models import assert_alike, ops_run, tiny
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
+
+
+@pytest.fixture
+def trainers():
+    import trainers  # slow to import
+
+    return trainers
+
+
+@pytest.fixture
+def make(trainers, tmp_path, device):
+    return lambda kind, **settings: trainers.make_trainer(kind, tmp_path, device, **settings)
+
+
+def losses(report):
+    return {
+        entry.module: entry.op or entry.reason
+        for entry in (*report.replaced, *report.left)
+        if entry.part == "loss"
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "heads"),
+    [
+        ("SFT", {"assistant_only_loss": True, "gradient_checkpointing": True}, ["model"]),
+        ("SFT", {"packing": True, "max_length": 32, "loss_type": "dft", "family": "gemma2"}, ["model"]),
+        ("DPO", {"family": "gemma2"}, ["model", "ref_model"]),
+        ("KTO", {"family": "cohere"}, ["model", "ref_model"]),
+        ("GRPO", {"top_entropy_quantile": 0.5}, ["model"]),
+        ("Distillation", {"family": "gemma2", "beta": 0.3, "temperature": 1.5}, ["model"]),
+        ("Distillation", {"family": "phi", "beta": 1.0}, ["model"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_trainer_runs_our_head_and_logs_stocks_numbers(plans, trainers, make, kind, settings, heads):
+    expected = trainers.outcome(stock := make(kind, **settings))
+    assert plans == []
+    report = kernport.patch(trainer := make(kind, **settings))
+    trainers.assert_same_numbers(trainers.outcome(trainer), expected)
+    assert_alike(trainer.model.state_dict(), stock.model.state_dict(), 1e-4)
+    op = "linear_jsd" if kind == "Distillation" else "token_logprobs"
+    assert (losses(report), ops_run(plans, backward=True)[op] >= 2) == (dict.fromkeys(heads, op), True)
+    others = {"DPO": "ref_model", "KTO": "ref_model", "Distillation": "teacher_models[None]"}.get(
+        kind, "model"
+    )
+    assert {entry.module.partition(".")[0] for entry in report.replaced if entry.part == "norms"} == {
+        "model",
+        others,
+    }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"precompute_ref_log_probs": True}, {"family": "gpt2"}, {"bf16": True}],
+    ids=["reference", "precomputed", "layer norms", "autocast"],
+)
+def test_first_dpo_loss_is_log_2_in_bfloat16(make, device, settings):
+    model = tiny(settings.get("family", "qwen3"), device).to(
+        torch.float32 if "bf16" in settings else torch.bfloat16
+    )
+    kernport.patch(trainer := make("DPO", model=model, max_steps=1, beta=1.0, **settings))
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_lora_policy_is_its_own_reference(plans, trainers, make):
+    peft = pytest.importorskip("peft")
+
+    def lora():
+        return make(
+            "DPO", given={"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}, bf16=True
+        )
+
+    expected = trainers.outcome(lora())
+    kernport.patch(trainer := lora())
+    trainers.assert_same_numbers(trainers.outcome(trainer), expected)
+    assert ops_run(plans, backward=True)["token_logprobs"] == 4
+
+
+def test_label_smoothing_stays_fused_under_sft(plans, trainers, make):
+    expected = trainers.outcome(make("SFT", label_smoothing_factor=0.2))
+    kernport.patch(trainer := make("SFT", label_smoothing_factor=0.2))
+    trainers.assert_same_numbers(trainers.outcome(trainer), expected)
+    assert ops_run(plans)["linear_cross_entropy"] == 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "release", "reason"),
+    [
+        ({"use_weighting": True}, None, "the trainer asks for log_sum_sq_probs"),
+        ({}, "1.99.0", "TRL 1.99.0 is not among the known releases, 1.17 to 1.21"),
+    ],
+    ids=["option", "release"],
+)
+def test_what_is_not_recognised_keeps_trls_head_and_says_so(
+    plans, trainers, make, monkeypatch, settings, release, reason
+):
+    trainer = make("DPO", max_steps=1, **settings)
+    monkeypatch.setattr(trainers.trl, "__version__", release or trainers.trl.__version__)
+    assert set(losses(kernport.patch(trainer)).values()) == {f"TRL's own code runs, because {reason}"}
+    trainer.train()
+    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu"}
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Distillation"])
+def test_unpatch_and_the_loss_switch_give_the_head_back(plans, make, kind):
+    trainer = make(kind, max_steps=1, gradient_accumulation_steps=1)
+    attributes = set(vars(trainer))
+    kernport.patch(trainer)
+    kernport.patch(trainer, loss=False)
+    trainer.evaluate()
+    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu"}
+    kernport.patch(trainer)
+    kernport.unpatch(trainer)
+    plans.clear()
+    assert not any(callable(vars(trainer)[name]) for name in vars(trainer).keys() - attributes)
+    trainer.train()
+    assert plans == []
