@@ -77,6 +77,43 @@ def test_script_gets_its_own_loss_and_a_summary_of_what_really_ran(start, tmp_pa
     assert f"3 x Qwen3MLP: {reason}" in result.stderr
 
 
+TRAINERS = """
+    import json, sys, torch
+    sys.path.insert(0, sys.argv[1])
+    import trainers
+    from tiny_models import batch, tiny
+
+    runs = {"DPO": {"precompute_ref_log_probs": True}, "plain": {"label_smoothing_factor": 0.1}}
+    found = [trainers.outcome(trainers.make_trainer(kind, ".", torch.device("cpu"), **runs[kind])) for kind in runs]
+    found.append({"logits": tiny()(**batch()).logits.sum().item()})
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_trainers_run_our_heads_and_a_script_gets_the_logits_that_it_reads(start, tmp_path):
+    pytest.importorskip("trl")
+    arguments = "script.py", str(Path(__file__).parents[1] / "support")
+    plain, result = (
+        start(TRAINERS, *arguments),
+        start(TRAINERS, *RUN, "--report=ran.json", *arguments, **SIMULATED),
+    )
+    assert result.returncode == 0, result.stderr
+    for ours, theirs in zip(
+        *(json.loads(each.stdout.splitlines()[-1]) for each in (result, plain)), strict=True
+    ):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
+    report = json.loads((tmp_path / "ran.json").read_text())
+    ran = counts(report["calls"], "op")
+    assert (ran["token_logprobs (backward)"], ran["token_logprobs"], ran["linear_cross_entropy"]) == (
+        4,
+        10,
+        6,
+    )
+    assert [model["model"] for model in report["models"]] == ["DPOTrainer", "Trainer", "LlamaForCausalLM"]
+    assert counts(report["fallbacks"], "what") == {"the logits": 1}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "processes"),

@@ -223,6 +223,45 @@ def on_sharded_vocabulary(plans, op, options, tokens, dtype, scope):
     assert results[-1].placements == ((Shard(1) if op == "cross_entropy" else Shard(0)),)
 
 
+def on_sharded_logprobs(plans, options, tokens, classes, scope):
+    named = loss_arguments("token_logprobs", options, tokens, classes) | {"entropy": True, "mean_logit": True}
+    named["target"].view(-1)[10:] = -100
+    with kernport.simulate(scope), kernport.strict(bool(scope)):
+        _, sizes = compare(plans, "token_logprobs", named, by_class("token_logprobs"))
+    assert sizes == [6 * min(64, math.prod(tokens))]
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens", "classes", "scope"),
+    [
+        ({}, (7,), 101, "h100"),
+        ({"softcap": 2.0, "logit_scale": 3.0, "temperature": 0.7}, (2, 5), 301, "h100"),
+        ({"low_memory": True}, (200,), 301, "mlu590"),
+        ({"softcap": 2.0}, (7,), 301, None),
+    ],
+)
+def test_logprobs_over_a_sharded_vocabulary_send_six_numbers_a_counted_token(
+    two_ranks, options, tokens, classes, scope
+):
+    two_ranks(on_sharded_logprobs, options, tokens, classes, scope)
+
+
+def on_certain_and_tied_tokens(plans):
+    """The rows are the logits. Classes 0 and 1 are on one rank, and 2 and 3 on the other."""
+    logits = torch.tensor([[0, 0, 0, 50.0], [5, 0, 5, 0], [5, 0, 5, 0]])
+    x, weight = (
+        distribute_tensor(each, mesh_of(2), [placement])
+        for each, placement in ((logits, WHOLE), (torch.eye(4), Shard(0)))
+    )
+    found = kernport.ops.token_logprobs(x, weight, torch.tensor([3, 0, 2]), top1=True)
+    assert found.top1.full_tensor().tolist() == [True, True, False]
+    assert found.logprobs.full_tensor()[0].item() == pytest.approx(-3 * math.exp(-50), rel=1e-5, abs=0)
+
+
+def test_ranks_agree_on_a_certain_token_and_on_a_tie(two_ranks):
+    two_ranks(on_certain_and_tied_tokens)
+
+
 every_loss = pytest.mark.parametrize("op", ["cross_entropy", "linear_cross_entropy"])
 
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 import kernport
 from tiny_models import assert_alike, ops_run, tiny
@@ -69,7 +70,8 @@ def test_first_dpo_loss_is_log_2_in_bfloat16(make, device, settings):
     model = tiny(settings.get("family", "qwen3"), device).to(
         torch.float32 if "bf16" in settings else torch.bfloat16
     )
-    kernport.patch(trainer := make("DPO", model=model, max_steps=1, beta=1.0, **settings))
+    one_batch = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}  # padded as precomputed
+    kernport.patch(trainer := make("DPO", model=model, max_steps=1, beta=1.0, **one_batch, **settings))
     assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-6)
 
 
@@ -77,9 +79,7 @@ def test_lora_policy_is_its_own_reference(plans, trainers, make):
     peft = pytest.importorskip("peft")
 
     def lora():
-        return make(
-            "DPO", given={"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}, bf16=True
-        )
+        return make("DPO", given={"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")})
 
     expected = trainers.outcome(lora())
     kernport.patch(trainer := lora())

@@ -57,7 +57,7 @@ def _reward(completion_ids, **others):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
-def _changed(model):
+def changed(model):
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     return model
@@ -77,14 +77,14 @@ def make_trainer(kind, folder, device, family="qwen3", model=None, given=None, *
         return transformers.Trainer(
             model, transformers.TrainingArguments(folder, **defaults | settings), **given
         )
-    if kind in ("DPO", "KTO") and "peft_config" not in given:
-        given.setdefault("ref_model", tiny(family, device).to(model.dtype))
+    if kind in ("DPO", "KTO") and not given.keys() & {"peft_config", "ref_model"}:
+        given["ref_model"] = tiny(family, device).to(model.dtype)
     if kind == "GRPO":
         defaults |= {"num_generations": 2, "max_completion_length": 3, "temperature": 0.8}
         given["reward_funcs"] = _reward
     if kind == "Distillation":
         defaults |= {"max_completion_length": 3}
-        given.setdefault("teacher_model", _changed(tiny(family, device)))
+        given["teacher_model"] = given.get("teacher_model") or changed(tiny(family, device))
     config = getattr(trl, f"{kind}Config")(folder, **defaults | settings)
     torch.manual_seed(0)
     return getattr(trl, f"{kind}Trainer")(model, args=config, processing_class=tokenizer(), **given)

@@ -6,7 +6,7 @@ from torch.autograd.graph import saved_tensors_hooks
 import kernport
 from general_calls import GENERAL_OPS
 from kernport.kernels.linear_losses import schedules
-from kernport.records import as_tuple
+from kernport.records.op import results_of
 from kernport.specs.sampling import labels
 from kernport.testing.comparison import find_leaves
 from kernport.testing.conformance import tensor_maker
@@ -51,6 +51,12 @@ CALLS = {
         {"pairs": "interleaved"},
     ),
     "mlp_activation": lambda make, n: (make(n, 24), "silu", {"gated": True}),
+    "token_logprobs": lambda make, n: (
+        make(n, 24) / 2,
+        make(70, 24) / 4,
+        labels(make, 70, n),
+        {"linear_bias": make(70), "entropy": True, "temperature": 0.8},
+    ),
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
 }
 # An op that no list names is tested on its spec's example.
@@ -73,12 +79,12 @@ def leaves_of(named):
 
 def objective(outputs):
     """A scalar that gives every element an upstream gradient of its own."""
-    return sum((output.float() + 1).square().sum() for output in as_tuple(outputs))
+    return sum((output.float() + 1).square().sum() for output in results_of(outputs))
 
 
 def results_and_gradients(function, named):
     outputs = function(**named)
-    return [*as_tuple(outputs), *torch.autograd.grad(objective(outputs), leaves_of(named))]
+    return [*results_of(outputs), *torch.autograd.grad(objective(outputs), leaves_of(named))]
 
 
 def both(op):

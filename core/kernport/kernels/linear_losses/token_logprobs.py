@@ -24,13 +24,14 @@ from kernport.kernels.linear_losses.gemms import class_chunk_gradients, float32_
 from kernport.kernels.linear_losses.transforms import capped, slope, transform_arguments
 from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
 from kernport.kernels.rows import limited_grid, rows_per_core
-from kernport.kernels.softmaxes.formulas import PADDING, exp_for_sum
+from kernport.kernels.softmaxes.formulas import LOWEST, PADDING, exp_for_sum
 from kernport.kernels.tiles import block_columns, count_turns, known_multiple, locate_rows, pick_tile
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, padded_width
 
 _N_STATS = tl.constexpr(6)
 _MIN_GAP = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _VARY = [*VARY_WITH_SIZE, "n_rows", "ignore_index", "first_class", "n_classes"]
 
 
@@ -111,18 +112,21 @@ def block_stats(
             x_ptr + rows * known_multiple(x_stride, 8), cols, width, row_mask, counted, EVEN_N, SKIPS
         )
         row_max = _row_max(x)
-        gaps = tl.where(cols < width, _gaps(x, row_max, inner, outer, HAS_SOFTCAP), PADDING)
-        terms = exp_for_sum(gaps)
-        is_here = counted & (target >= block * BLOCK_N) & (target < tl.minimum((block + 1) * BLOCK_N, width))
-        # Other rows read a safe address, because not every device can mask a gather.
-        target_logit = tl.load(x_ptr + tl.where(is_here, rows * x_stride + target, 0)).to(tl.float32)
+        if HAS_SOFTCAP:  # which makes the padding finite
+            gaps = tl.where(cols < width, _gaps(x, row_max, inner, 1.0, True), PADDING)
+        else:
+            gaps = x - tl.maximum(row_max, LOWEST)
+        terms, first = tl.exp2(gaps * (outer * _LOG2_E)), block * BLOCK_N
+        earlier_max = tl.where(target > first, row_max, PADDING)
+        target_logit = tl.full([BLOCK_ROWS, 1], PADDING, tl.float32)
+        is_here = counted & (target >= first) & (target < tl.minimum(first + BLOCK_N, width))
+        if tl.max(is_here.to(tl.int32)) > 0:
+            earlier_max = _row_max(tl.where(cols < target, x, PADDING))
+            target_logit = _row_max(tl.where(cols == target, x, PADDING))
         _store_stats(
             parts_ptr + rows * _N_STATS * n_parts + first_part + block, n_parts, row_mask,
-            row_max,
-            _row_max(tl.where(cols < target, x, PADDING)),
-            tl.where(is_here, target_logit, PADDING),
-            _rest(terms, x == row_max),
-            _row_sum(terms * _finite(gaps)),
+            row_max, earlier_max, target_logit, _rest(terms, x == row_max),
+            outer * _row_sum(terms * _finite(gaps)),
             outer * _row_sum(tl.where(cols < width, capped(x, inner, HAS_SOFTCAP), 0.0)),
         )  # fmt: skip
 
@@ -236,6 +240,16 @@ class _TokenLogprobs(Blockwise):
 
 
 class Forward(_TokenLogprobs):
+    def tile_elements(self, launch: Launch) -> int:
+        return 2048 if launch.memory_model.has_threads else super().tile_elements(launch)
+
+    def configs(self, launch: Launch) -> list[Config]:
+        """A block's five reductions stay within one warp, and so need no barrier."""
+        configs = super().configs(launch)
+        return (
+            [replace(each, num_warps=1) for each in configs] if launch.memory_model.has_threads else configs
+        )
+
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         n_tokens, held = launch.sizes["rows"], _held_classes(launch)
         chunks = _chunks(launch)

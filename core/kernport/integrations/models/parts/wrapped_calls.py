@@ -12,7 +12,8 @@ from kernport.nn.inspection import hook_tables
 Results = tuple[Any, ...]
 """Tensors, or None."""
 
-_SHARDING_MODULES = "torch.distributed.fsdp", "deepspeed.runtime.zero"
+# One of ZeRO-3's hooks is wrapped for DeepSpeed's profiling.
+_SHARDING_MODULES = "torch.distributed.fsdp", "deepspeed.runtime.zero", "deepspeed.utils.nvtx"
 _PLACING_HOOKS = "AlignDevicesHook", "CpuOffload"
 
 

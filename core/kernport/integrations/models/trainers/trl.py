@@ -22,9 +22,7 @@ from kernport.integrations.models.trainers.trl_heads import LogProbs, divergence
 FIRST_RELEASE, LAST_RELEASE = (1, 17), (1, 21)
 
 _PREFIX = "_kernport"
-# Where TRL has no Triton it would score the ignored tokens too.
-_OF_MODELS = {"_ChunkedLogProbFunction": LogProbs, "_use_triton": lambda device: True}
-_OF_DISTILLATION = {"_chunked_divergence_loss": divergence_loss}
+_DIVERGENCE = "_chunked_divergence_loss"
 _REFERENCE_COLUMNS = {"ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps"}
 
 
@@ -102,8 +100,8 @@ def attach(trainer: Any, models: dict[str, torch.nn.Module]) -> list[PatchEntry]
     if reason := _why_unknown():
         return entries(["model"], "", reason)
     method: Any = getattr(getattr(trainer, "_compute_loss", None), "__func__", None)
-    if method and _OF_DISTILLATION.keys() <= {*method.__code__.co_names}:
-        code = _redirected(method, _OF_DISTILLATION)
+    if method and _DIVERGENCE in method.__code__.co_names:
+        code = _redirected(method, "", {_DIVERGENCE: divergence_loss})
         ours = FunctionType(code, method.__globals__, None, method.__defaults__, method.__closure__)
         override(trainer, "_compute_loss", MethodType(ours, trainer))
         return entries(["model"], "linear_jsd", None)
@@ -115,8 +113,11 @@ def attach(trainer: Any, models: dict[str, torch.nn.Module]) -> list[PatchEntry]
     options = ((_cells(each)["outputs"], _cells(each)["logit_scale"]) for _, each in heads)
     reasons = (why_not_ours(outputs.cell_contents, scale.cell_contents) for outputs, scale in options)
     if not (reason := next(filter(None, reasons), None)):
+        head = LogProbs(low_memory=_recomputes(trainer))
         for _, function in heads:
-            function.__code__ = _redirected(function, _OF_MODELS)
+            # Where TRL has no Triton it would score the ignored tokens too.
+            replacements = {"_ChunkedLogProbFunction": head, "_use_triton": lambda device: True}
+            function.__code__ = _redirected(function, repr(head), replacements)
     return entries([role for role, _ in heads], "token_logprobs", reason)
 
 
@@ -125,15 +126,21 @@ def detach(models: dict[str, torch.nn.Module]) -> None:
         for function in _fused_forwards(model).values():
             code = function.__code__
             function.__code__ = code.replace(
-                co_names=tuple(name.removeprefix(_PREFIX) for name in code.co_names)
+                co_names=tuple(name.rpartition(":")[2] for name in code.co_names)
             )
 
 
-def _redirected(function: Any, replacements: dict[str, Any]) -> CodeType:
+def _redirected(function: Any, variant: str, replacements: dict[str, Any]) -> CodeType:
     """Its code, which reads these in place of the globals of their names."""
-    function.__globals__.update({_PREFIX + name: value for name, value in replacements.items()})
+    names = {name: f"{_PREFIX} {variant}:{name}" for name in replacements}
+    function.__globals__.update({names[name]: value for name, value in replacements.items()})
     code: CodeType = function.__code__
-    return code.replace(co_names=tuple(_PREFIX * (name in replacements) + name for name in code.co_names))
+    return code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
+
+
+def _recomputes(trainer: Any) -> bool:
+    """Whoever recomputes the layers to save memory wants no logits held either."""
+    return bool(trainer.args.gradient_checkpointing or trainer.model.is_gradient_checkpointing)
 
 
 def precompute_again(trainer: Any, variant: str) -> None:

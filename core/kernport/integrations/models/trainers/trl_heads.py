@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ def why_not_ours(outputs: tuple[str, ...] = (), *scales: float) -> str | None:
     return None if all(map(is_valid_softcap, scales)) else "the logit scale is not positive"
 
 
+@dataclass(frozen=True)
 class LogProbs:
     """For `ChunkedLogProbFunction`. TRL has dropped the ignored tokens, and gathered a sharded head."""
 
-    @staticmethod
+    low_memory: bool
+
     def apply(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float,
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float,
         chunk_size: int, softcap: float | None, logit_scale: float, outputs: tuple[str, ...],
         support_ids: Tensor | None, score_ids: Tensor | None, *vocab_size: int | None,
     ) -> Any:  # fmt: skip
@@ -44,7 +47,7 @@ class LogProbs:
         found = token_logprobs(
             hidden, weight, targets, linear_bias=bias, temperature=temperature, logit_scale=logit_scale,
             softcap=softcap, entropy="entropy" in outputs, top1="is_top1" in outputs,
-            mean_logit="mean_logits" in outputs, max_targets=len(targets),
+            mean_logit="mean_logits" in outputs, low_memory=self.low_memory, max_targets=len(targets),
         )  # fmt: skip
         mean_logits = None if found.mean_logit is None else found.mean_logit.detach()
         return found.logprobs, found.entropy, None, mean_logits, found.top1, None
