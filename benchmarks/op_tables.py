@@ -22,7 +22,13 @@ from shapes import TABLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _CHARTED = ("training", "softmaxes", "general")
-_TITLES = {"kernport": "Kernport", "liger": "Liger", "flaggems": "FlagGems"}
+_TITLES = {
+    "kernport": "Kernport",
+    "liger": "Liger",
+    "flaggems": "FlagGems",
+    "trl": "TRL",
+    "compile-tuned": "compile, tuned",
+}
 _DTYPES = {" bfloat16": "", "float32": "fp32", "float16": "fp16", "float8_e4m3fn": "e4m3", "=True": ""}
 
 

@@ -129,15 +129,13 @@ TABLES = {
         _WITHOUT_FLAGGEMS,
     ),
     "logprobs": Table(
-        [
-            call
-            for variant in ({}, {"low_memory": True})
-            for shapes, classes in (("8192x2048 1024x2048", 151936), ("8192x4096", 128256))
-            for call in _at("token_logprobs", shapes, classes=classes, entropy=True, **variant)
-        ]
+        _at("token_logprobs", "8192x2048 1024x2048", classes=151936, entropy=True)
+        + _at("token_logprobs", "8192x4096", classes=128256, entropy=True)
+        + _at("token_logprobs", "8192x2048 1024x2048", classes=151936, entropy=True, low_memory=True)
+        + _at("token_logprobs", "8192x4096", classes=128256, entropy=True, low_memory=True)
         + _at("token_logprobs", "8192x2304", classes=256000, entropy=True)
         + _at("token_logprobs", "32768x2048", classes=151936, entropy=True),
-        ["compile", "trl"],
+        ["compile", "compile-tuned", "trl"],
     ),
     "training-other": Table(
         _at("layer_norm", "32768x768 65536x384 8192x1600 4096x12288")

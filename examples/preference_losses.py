@@ -36,12 +36,12 @@ def dpo_loss(policy: Any, reference: Any, chosen: Tensor, rejected: Tensor, beta
 
 
 def grpo_loss(policy: Any, ids: Tensor, sampled: Tensor, rewards: Tensor, clip: float = 0.2) -> Tensor:
-    """For one prompt's group, with a small bonus for entropy. `sampled` are the sampler's log-probabilities."""
+    """For one prompt's group, with an entropy bonus. `sampled` are the sampler's log-probabilities."""
     advantage = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
     found = score(policy, ids, entropy=True)
     ratio = (found.logprobs - sampled).exp()
-    gain: Tensor = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return -(gain + 0.01 * found.entropy)[:, PROMPT - 1 :].mean()
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    return -torch.mean((gain + 0.01 * found.entropy)[:, PROMPT - 1 :])
 
 
 @torch.no_grad()
@@ -65,7 +65,8 @@ def train(method: str) -> None:
     for _ in range(STEPS):
         ids, rewards = sample(policy)
         if method == "DPO":
-            loss = dpo_loss(policy, reference, *ids[rewards.argsort(descending=True)].chunk(2))
+            rejected, chosen = ids[rewards.argsort()].chunk(2)
+            loss = dpo_loss(policy, reference, chosen, rejected)
         else:
             with torch.no_grad():
                 sampled = score(policy, ids).logprobs

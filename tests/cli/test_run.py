@@ -83,8 +83,12 @@ TRAINERS = """
     import trainers
     from tiny_models import batch, tiny
 
-    runs = {"DPO": {"precompute_ref_log_probs": True}, "plain": {"label_smoothing_factor": 0.1}}
-    found = [trainers.outcome(trainers.make_trainer(kind, ".", torch.device("cpu"), **runs[kind])) for kind in runs]
+    def outcome(kind, **settings):
+        return trainers.outcome(trainers.make_trainer(kind, ".", torch.device("cpu"), **settings))
+
+    reference = {"ref_model": trainers.changed(tiny("qwen3"))}
+    found = [outcome("DPO", given=reference, precompute_ref_log_probs=True)]
+    found.append(outcome("plain", label_smoothing_factor=0.1))
     found.append({"logits": tiny()(**batch()).logits.sum().item()})
     print(json.dumps(found))
 """

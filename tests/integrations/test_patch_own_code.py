@@ -144,8 +144,23 @@ def test_near_miss_of_a_norm_is_left_with_a_reason_and_its_code_has_no_effect(na
     assert (SEEN, hasattr(patched, "last"), random.getstate()) == ([], False, state)
 
 
-def test_branch_on_a_list_gives_the_modules_own_result():
-    original = module_of(lambda self, x: 2 * x if self.dims == [1] else x * rstd(x, self.eps), dims=[1])
+LIST_BRANCHES = {
+    "itself": lambda self, x: 2 * x if self.dims == [1] else x * rstd(x, self.eps),
+    "derived": lambda self, x: 2 * x if (self.dims * 2)[1:] == [1] else x * rstd(x, self.eps),
+    "type": lambda self, x: 2 * x if isinstance(self.dims, list) else x * rstd(x, self.eps),
+}
+
+
+def test_code_that_changes_a_list_goes_on_changing_it():
+    original = module_of(lambda self, x: self.dims.append(2) or x * rstd(x, self.eps), dims=[1])
+    patched, _ = patched_copy(original)
+    patched(torch.randn(3, WIDTH))
+    assert patched.dims == [1, 2]
+
+
+@pytest.mark.parametrize("branch", LIST_BRANCHES)
+def test_branch_on_a_list_gives_the_modules_own_result(branch):
+    original = module_of(LIST_BRANCHES[branch], dims=[1])
     x = torch.randn(3, WIDTH)
     assert_close(patched_copy(original)[0](x), 2 * x)
 

@@ -76,12 +76,8 @@ def test_trainer_takes_the_same_steps_and_evaluates_with_logits(
 
 
 @pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
-@pytest.mark.parametrize(
-    ("targets", "loss_op"),
-    [("all-linear", "linear_cross_entropy"), (["q_proj", "up_proj", "lm_head"], "cross_entropy")],
-    ids=["layers", "head"],
-)
-def test_lora_adapters_get_their_gradients(plans, device, patch_first, targets, loss_op):
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "up_proj", "lm_head"]], ids=["layers", "head"])
+def test_lora_adapters_get_their_gradients(plans, device, patch_first, targets):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -96,7 +92,7 @@ def test_lora_adapters_get_their_gradients(plans, device, patch_first, targets, 
     if not patch_first:
         kernport.patch(patched)
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert set(ops_run(plans, backward=True)) == {"rms_norm", "rope", "swiglu", loss_op}
+    assert set(ops_run(plans, backward=True)) == {"rms_norm", "rope", "swiglu", "linear_cross_entropy"}
     ours, theirs = (model.merge_and_unload().eval()(**batch(device)).logits for model in (patched, original))
     assert_alike({"logits": ours}, {"logits": theirs})
 

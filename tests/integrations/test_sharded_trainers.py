@@ -114,3 +114,38 @@ def on_logits_read_under_fsdp(plans, head_is_a_unit):
 @pytest.mark.parametrize("head_is_a_unit", [False, True])
 def test_loss_of_lazy_logits_alone_has_its_gradients_under_fsdp(two_ranks, head_is_a_unit):
     two_ranks(on_logits_read_under_fsdp, head_is_a_unit)
+
+
+def on_smoothing(plans, wrapper):
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    from kernport.integrations.models.parts.reading import Reading, set_reading
+    from kernport.integrations.models.trainers.losses import FusedSmoother
+    from tiny_models import assert_alike, batch, gradients, ops_run, tiny
+
+    def run(is_patched):
+        model = wrapped = tiny("qwen3", use_cache=False)
+        smoother, inputs = LabelSmoother(0.2), batch(seed=dist.get_rank())
+        if is_patched:
+            kernport.patch(model)
+            set_reading([model], Reading(may_read=True, without_labels=True))
+            smoother = FusedSmoother(smoother)
+        if wrapper == "ddp":
+            wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        else:
+            for unit in *model.model.layers, model:
+                fully_shard(unit, reshard_after_forward=True)
+        loss = smoother(wrapped(inputs["input_ids"]), inputs["labels"], shift_labels=True)
+        loss.backward()
+        found = gradients(model)
+        return {"loss": loss} | (
+            found if wrapper == "ddp" else {k: v.full_tensor() for k, v in found.items()}
+        )
+
+    assert_alike(run(True), run(False))
+    assert ops_run(plans, backward=True)["linear_cross_entropy"] == 1
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_label_smoothing_stays_fused_in_a_wrapper(two_ranks, wrapper):
+    two_ranks(on_smoothing, wrapper)

@@ -1,6 +1,7 @@
 """linear_cross_entropy and linear_jsd: their memory, their work and their precision."""
 
 import inspect
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -10,11 +11,12 @@ from torch.testing import assert_close
 
 import kernport
 from kernport.explanation import explain_on
+from kernport.kernels.linear_losses import gemms as gemm_module
 from kernport.kernels.linear_losses import scaled, schedules
 from kernport.launch.binding import load_nothing
 from kernport.ops import jsd, linear_cross_entropy, linear_jsd
 from kernport.testing.dry_run import meta
-from training_calls import TEACHER, example, leaves_of, with_logits_rounded_otherwise
+from training_calls import TEACHER, both, example, leaves_of, with_logits_rounded_otherwise
 
 BF16 = torch.bfloat16
 either = pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_jsd"])
@@ -38,7 +40,10 @@ def gemms(monkeypatch):
     spy(
         schedules, "logits_gemm", "logits", lambda x, w, bias, out: Gemm(*out.shape, out.numel() * x.shape[1])
     )
-    for module, name in (schedules, "dgrad_gemm"), (schedules, "wgrad_gemm"), (scaled, "wgrad_gemm"):
+    for module, name in (
+        *product((schedules, gemm_module), ("dgrad_gemm", "wgrad_gemm")),
+        (scaled, "wgrad_gemm"),
+    ):
         spy(module, name, "gradient", lambda out, dlogits, b: Gemm(*out.shape, dlogits.numel() * b.shape[1]))
     return found
 
@@ -67,6 +72,7 @@ def test_takes_the_arguments_of_pytorchs_own(device):
         (p.name, p.kind, p.default) for p in list(ours.values())[: len(theirs)]
     ]
     named = example("linear_cross_entropy", device) | {"options": torch.nn.LinearCrossEntropyOptions()}
+    del named["max_targets"]
     assert_close(linear_cross_entropy(**named), F.linear_cross_entropy(**named))
     k_dimensional = torch.randn(3, 8), torch.randn(5, 2, 8), torch.randint(5, [3, 2])
     with kernport.strict(False):
@@ -74,9 +80,56 @@ def test_takes_the_arguments_of_pytorchs_own(device):
 
 
 @either
-@pytest.mark.parametrize("rows", [2, 9, 516, 600])
-@pytest.mark.parametrize("low_memory", [False, True])
-def test_never_holds_all_the_logits(device, gemms, op, rows, low_memory):
+@pytest.mark.parametrize("rows", [2, 9, 512])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_few_tokens_get_one_product_for_each_models_logits(plans, device, gemms, op, rows, dtype):
+    getattr(kernport.ops, op)(**example(op, device, rows, dtype)).backward()
+    assert [(gemm.rows, gemm.columns) for gemm in gemms["logits"]] == [(rows, 21)] * (
+        1 + (op == "linear_jsd")
+    )
+    assert plans[1].kernel == f"{op}_backward_held"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "learns", "route"),
+    [
+        (2048, 4096, True, "held"),
+        (4095, 2048, True, "held"),
+        (2048, 4096, False, "scaled"),
+        (2048, 768, True, "fused_tail"),
+        (4096, 4096, True, "fused_tail"),
+    ],
+)
+def test_logits_are_held_where_they_are_small_beside_the_weight(tokens, hidden, learns, route):
+    x, weight = meta((tokens, hidden)).requires_grad_(), meta((128256, hidden)).requires_grad_(learns)
+    with kernport.simulate("h100"):
+        call = x, weight, meta((tokens,), torch.long)
+        plan = explain_on(torch.device("cpu"), "linear_cross_entropy", *call, load=load_nothing).backward
+    assert plan.kernel == f"linear_cross_entropy_backward_{route}"
+
+
+def test_kernel_without_the_extras_gets_its_own_tensors_and_no_call_that_needs_them(install, plans, device):
+    source = """
+        from kernport.kernels.linear_losses.jensen_shannon import Chunked
+
+        class Plain(Chunked):
+            extras = ()
+
+        @hookimpl
+        def kernport_kernels():
+            return kernel_family("linear_jsd", stages="forward", plain=f"{__name__}:Plain")
+    """
+    install("plain", source, extends="cuda")
+    named = example("linear_jsd", device) | {"low_memory": True}
+    for options in {}, {"student_softcap": 2.0}, {"teacher_bias": torch.randn(21, device=device)}:
+        assert_close(*(function(**named, **options) for function in both("linear_jsd")))
+    assert [plan.kernel for plan in plans] == ["linear_jsd_plain", "linear_jsd_chunked", "linear_jsd_chunked"]
+    assert [*plans[0].launch.tensors][:6] == ["x", "w", "teacher_x", "teacher_w", "labels", "loss"]
+
+
+@either
+@pytest.mark.parametrize(("rows", "low_memory"), [(2, True), (9, True), *product((516, 600), (False, True))])
+def test_holds_only_a_part_of_the_logits_otherwise(device, gemms, op, rows, low_memory):
     named = example(op, device, rows, BF16, TEACHER)
     getattr(kernport.ops, op)(**named, low_memory=low_memory).backward()
     assert 0 < max(gemm.rows * gemm.columns for gemm in gemms["logits"]) <= rows * 16  # of 21 classes
@@ -114,8 +167,15 @@ def test_computes_and_allocates_no_gradient_under_no_grad(plans, device, gemms, 
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "keywords"),
-    [(512, 64, {}), (1024, 256, {}), (1024, 260, {}), (32768, 16, {}), (32768, 16, {"low_memory": True})],
-    ids=["recomputed", "fused tail", "tail in slabs", "16 chunks", "low memory"],
+    [
+        (512, 64, {}),
+        (512, 64, {"low_memory": True}),
+        (1024, 256, {}),
+        (1024, 260, {}),
+        (32768, 16, {}),
+        (32768, 16, {"low_memory": True}),
+    ],
+    ids=["held", "recomputed", "fused tail", "tail in slabs", "16 chunks", "low memory"],
 )
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_weight_gradient_is_within_one_and_a_half_times_pytorchs_error(
@@ -192,9 +252,11 @@ def test_odd_vocabulary_keeps_its_large_gemms_aligned(device, monkeypatch, low_m
 
 
 LOSSES = {
-    "cross entropy": lambda x, w, _: linear_cross_entropy(x, w, (torch.arange(5) // 2).to(x.device)),
+    "cross entropy": lambda x, w, _: linear_cross_entropy(
+        x, w, (torch.arange(5) // 2).to(x.device), low_memory=True
+    ),
     **{
-        f"jsd {beta}": lambda x, w, teacher, beta=beta: linear_jsd(x, w, *teacher, beta)
+        f"jsd {beta}": lambda x, w, teacher, beta=beta: linear_jsd(x, w, *teacher, beta, low_memory=True)
         for beta in (0, 0.5, 1)
     },
 }
@@ -242,7 +304,7 @@ def test_ignored_token_has_no_gradient_in_a_mean_that_weighs_nothing(
     target, weights = torch.arange(tokens, device=device) % 2 * -100, torch.arange(8.0, device=device)
     with kernport.strict(has_kernels), kernport.use_backend("cuda" if has_kernels else "reference"):
         linear_cross_entropy(
-            x.requires_grad_(), weight, target, weight=weights, label_smoothing=smoothing
+            x.requires_grad_(), weight, target, weight=weights, label_smoothing=smoothing, max_targets=tokens
         ).backward()
     assert (x.grad[::2].isfinite().count_nonzero(), x.grad[1::2].count_nonzero()) == (0, 0)
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernport
-from kernport.records import as_tuple
+from kernport.records.op import results_of
 from kernport.specs.sampling import labels, sample
 from kernport.testing import observe
 from kernport.testing.comparison import find_leaves, with_leaves
@@ -67,7 +67,7 @@ def arguments(op, sample, device):
 
 def tripling(function, position, in_place):
     def call(**named):
-        results = list(as_tuple(function(**named)))
+        results = list(results_of(function(**named)))
         changed = results[position] if in_place else results[position].clone()
         results[position] = changed.mul_(3) if changed.requires_grad else changed.zero_()
         return results
@@ -84,7 +84,7 @@ def gradients(function, named, leaves):
 
 def sharing(function, named):
     """For each result, whether an input or another result has its memory."""
-    results = as_tuple(function(**named))
+    results = results_of(function(**named))
     memories = [memory(tensor) for tensor in tensors_in((named, results))]
     return [memories.count(memory(result)) > 1 for result in results]
 

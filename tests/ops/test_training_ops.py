@@ -8,6 +8,7 @@ import kernport
 from general_calls import GENERAL_OPS
 from kernport.backends.scope import current_token
 from kernport.records import Sample, as_tuple
+from kernport.specs.common import is_floating
 from kernport.testing import compare_with_pytorch, observe
 from kernport.testing.conformance import tensor_maker
 from kernport.testing.dry_run import planned_example
@@ -141,7 +142,9 @@ def test_registered_backward_passes_opcheck(device, op, rows):
     saved, options = spec.backward.save(tuple(tensors), options, outputs, needs)
     if spec.backward.overwrites:  # as under tracing
         options = (*options[:-1], False)
-    upstream = [torch.randn_like(output) for output in outputs[: spec.results]]
+    upstream = [
+        torch.randn_like(output) if is_floating(output) else None for output in outputs[: spec.results]
+    ]
     backward = getattr(torch.ops.kernport, f"{op}_backward")
     results = torch.library.opcheck(backward, (*upstream, *saved, *options, current_token()))
     assert list(results.values()) == ["SUCCESS"] * 4

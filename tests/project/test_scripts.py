@@ -48,6 +48,25 @@ def test_example_lowers_the_loss_and_saves_the_model(launcher, tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
+@pytest.mark.slow
+def test_dpo_and_grpo_of_the_example_learn_their_preference():
+    output = output_of("examples/preference_losses.py", KERNPORT_STRICT=str(int(HAS_GPU)))
+    shares = re.findall(r"(\w+): even tokens went from (\d+)% to (\d+)%", output)
+    assert [(name, int(before) < 60, int(after) > 80) for name, before, after in shares] == [
+        ("DPO", True, True),
+        ("GRPO", True, True),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+def test_trl_example_lowers_the_loss_of_smollm2():
+    pytest.importorskip("trl")
+    output = output_of("examples/trl_sft.py", "--steps=2")
+    first, second = map(float, re.findall(r"{'loss': '?([\d.]+)", output))
+    assert (second < 0.8 * first, "SFTTrainer -> token_logprobs" in output) == (True, True)
+
+
 @pytest.mark.gpu
 def test_benchmark_gives_each_peers_speed_memory_and_loss():
     command = "benchmarks/training_step.py --peer eager --peer kernport --layers 1 --hidden 512 --tokens 256"

@@ -18,7 +18,7 @@ import any_call
 import general_calls
 import kernport
 import training_calls
-from kernport.records import as_tuple
+from kernport.records.op import results_of
 from kernport.testing import observe
 from training_calls import foreign_checkpoint
 
@@ -44,7 +44,7 @@ def call_of(op, device):
     else:
         function = general_calls.CALLS.get(op, lambda ops, x, index: getattr(ops, op)(x, -1))
         call = partial(function, kernport.ops, **named)
-    return lambda: sum(y.float().sin().sum() for y in as_tuple(call())), training_calls.leaves_of(named)
+    return lambda: sum(y.float().sin().sum() for y in results_of(call())), training_calls.leaves_of(named)
 
 
 def saved_by(call):

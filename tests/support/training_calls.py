@@ -17,6 +17,8 @@ def _logs(make, rows):
     return make(rows, 24).log_softmax(-1)
 
 
+# The kernels then get the ignored tokens too, eager or compiled. test_ignored_tokens.py has the other route.
+_ALL_KEPT = {"max_targets": 2**20}
 # Each takes `make` and a count of rows. Over 512 of them, the linear losses compute their gradients early.
 CALLS = {
     "add_rms_norm": lambda make, n: (make(n, 24), make(n, 24), make(24), 1e-6),
@@ -38,7 +40,7 @@ CALLS = {
         make(n, 136) / 2,
         make(21, 136) / 24,
         labels(make, 21, n),
-        {"linear_bias": make(21)},
+        {"linear_bias": make(21), **_ALL_KEPT},
     ),
     "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
     "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
@@ -55,7 +57,7 @@ CALLS = {
         make(n, 24) / 2,
         make(70, 24) / 4,
         labels(make, 70, n),
-        {"linear_bias": make(70), "entropy": True, "temperature": 0.8},
+        {"linear_bias": make(70), "entropy": True, "temperature": 0.8, **_ALL_KEPT},
     ),
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
 }

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from kernport.backends.scope import strict
 from kernport.specs.catalog import find_operator
@@ -45,8 +46,22 @@ def _token_logprobs(
 ) -> tuple[torch.Tensor, ...]:
     """Likewise."""
     log_probs = (input @ weight.T).float().log_softmax(-1)
-    logprobs = log_probs.gather(-1, target[..., None]).squeeze(-1)
+    logprobs = -F.nll_loss(log_probs.flatten(0, -2), target.flatten(), reduction="none").view_as(target)
     return (logprobs, -(log_probs.exp() * log_probs).sum(-1)) if entropy else (logprobs,)
+
+
+def _tuned_token_logprobs(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    entropy: bool = False,
+    low_memory: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """Without a gather or a softmax, Inductor holds only the GEMM's logits and overwrites them."""
+    logits = (input @ weight.T).float()
+    lse, is_target = logits.logsumexp(-1), torch.arange(len(weight), device=input.device) == target[..., None]
+    logprobs = logits.where(is_target, 0).sum(-1) - lse
+    return (logprobs, lse - ((logits - lse[..., None]).exp() * logits).sum(-1)) if entropy else (logprobs,)
 
 
 def _plain(op: str) -> Function:
@@ -69,6 +84,16 @@ def _eager(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 def _compile(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     torch.compiler.reset()  # or the later shapes would hit the recompile limit and run eagerly
     yield torch.compile(_plain(op), dynamic=False, fullgraph=True)
+
+
+@contextmanager
+def _compile_tuned(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
+    torch.compiler.reset()
+    yield (
+        torch.compile(_tuned_token_logprobs, dynamic=False, fullgraph=True)
+        if op == "token_logprobs"
+        else None
+    )
 
 
 @contextmanager
@@ -134,6 +159,7 @@ IMPLEMENTATIONS: dict[str, Callable[[str, tuple[Any, ...]], AbstractContextManag
     OURS: _kernport,
     "eager": _eager,
     "compile": _compile,
+    "compile-tuned": _compile_tuned,
     "liger": _liger,
     "flaggems": _flag_gems,
     "trl": _trl,

@@ -17,7 +17,7 @@ from kernport.specs.linear_losses.token_stats import TokenStats
 
 def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Options) -> Any:
     *head, target = tensors
-    *leading, held_bytes, asked = options
+    *leading, _keeps, held_bytes, asked = options
     if not share_a_mesh(head) or head[0].dtype not in FLOAT_DTYPES:
         return NotImplemented
     check_shapes(operator, tensors, options)
@@ -25,7 +25,7 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
     local = local_part(head, target, settings.ignore_index)
     settings = settings._replace(shard=(local.layout.first_class, local.layout.n_classes))
     results = _sharded(
-        operator, token, local.layout, settings, (held_bytes, asked), *local.head, local.target
+        operator, token, local.layout, settings, (True, held_bytes, asked), *local.head, local.target
     )
     if local.kept:
         results = map(local.kept.scatter, results)

@@ -73,7 +73,7 @@ def local_part(head: Sequence[Any], target: Any, ignore_index: int) -> Local:
     target, kept = to_local(target, by_target), None
     # Ranks that share their tokens must drop alike, so it does not depend on the size of a rank's weight.
     if parameters and can_count(target):
-        kept = find_kept(*shards[:2], target, ignore_index, int((target != ignore_index).sum()))
+        kept = find_kept(shards[0], shards[1], target, ignore_index, int((target != ignore_index).sum()))
     if kept:
         shards[0], target = kept.gather(shards[0]), kept.gather(target)
     return Local(layout, shards, target, by_target, kept)

@@ -66,5 +66,7 @@ def _unpatch_model(model: torch.nn.Module) -> None:
 def _checked(function: str, model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise TypeError(f"{function} expects an instance of torch.nn.Module or of a Trainer, but got {found}")
+        raise TypeError(
+            f"{function} expects an instance of torch.nn.Module, but got {found}. It also takes a Trainer"
+        )
     return model

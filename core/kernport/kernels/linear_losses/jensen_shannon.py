@@ -253,7 +253,9 @@ class _Jsd(LinearLoss):
         grid, loop_args = tile_grid(chunk, config, config.meta["BLOCK_ROWS"])
         _, block_args = block_grid(chunk, config)
         infos = [chunk.tensors.get(name) for name in ("x", "teacher_x", "labels", "stats", "entropy")]
-        reuses_stats = chunks_by_class(chunk) and not (has_early_gradients(chunk) or chunk.tensors["logits"])
+        reuses_stats = chunks_by_class(chunk) and not (
+            has_early_gradients(chunk) or chunk.tensors.get("logits")
+        )
         forward = bind(
             chunk_jsd_forward,
             grid,

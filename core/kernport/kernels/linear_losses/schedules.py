@@ -141,7 +141,8 @@ class ChunkedForward(LinearLoss):
             named, partials = dict(zip(names, tensors, strict=True)), allocate()
             heads, tail = _heads(named, self.models, n_tokens), named["tail"]
             kept = [
-                tail if tail is not None and not model else named[f"{model}logits"] for model in self.models
+                tail if tail is not None and not model else named.get(f"{model}logits")
+                for model in self.models
             ]
             buffers = [
                 head.x.new_empty(max_rows, stride) if buffer is None else buffer
@@ -176,7 +177,7 @@ class HeldBackward(LinearLoss):
     config_keys = Blockwise.config_keys
 
     def cannot(self, launch: Launch) -> str | None:
-        return None if launch.tensors["logits"] else "the forward held no logits"
+        return None if launch.tensors.get("logits") else "the forward held no logits"
 
     def configs(self, launch: Launch) -> list[Config]:
         return Blockwise.configs(self, launch)
@@ -275,7 +276,7 @@ class RecomputedBackward(LinearLoss):
                     logits_gemm(x, weight[start:end], None if bias is None else bias[start:end], out)
                 run_gradient(named, *buffers)
                 for model, (x, weight, _), dlogits in zip(self.models, heads, logits, strict=True):
-                    gradients = sums[model], named[f"d{model}w"], named[f"d{model}bias"]
+                    gradients = sums[model], named[f"d{model}w"], named.get(f"d{model}bias")
                     class_chunk_gradients(gradients, dlogits, x, weight, start)
             for model, dx in sums.items():
                 if dx is not None and named[f"d{model}x"].dtype != dx.dtype:
@@ -301,7 +302,7 @@ def tail_shape(launch: Launch) -> TailShape:
 
 def _token_chunks(launch: Launch, config: Config) -> list[tuple[int, int]]:
     n_tokens, stride = launch.sizes["rows"], padded_width(launch.sizes["width"])
-    if launch.tensors["logits"]:
+    if launch.tensors.get("logits"):
         return [(0, n_tokens)]
     if launch.tensors["tail"]:
         tail_start = n_tokens - tail_shape(launch).n_tokens
@@ -328,7 +329,7 @@ def _heads(named: NamedTensors, models: tuple[str, ...], n_tokens: int) -> list[
 
 
 def _gradients(named: NamedTensors, model: str) -> list[Tensor | None]:
-    return [named[f"d{model}{name}"] for name in ("x", "w", "bias")]
+    return [named.get(f"d{model}{name}") for name in ("x", "w", "bias")]
 
 
 def _accumulate_gradients(

@@ -170,19 +170,14 @@ def merge_stats(
             weighted_gaps += factors * (part_weighted + (1.0 + part_rest) * _finite(gaps))
             logit_sums += load_wide(row_parts + 5 * n_parts + parts, mask)
         rest = _row_sum(rests) + (_row_sum(ties) - 1.0)
-        rest += 0.0 * capped(row_max, inner, HAS_SOFTCAP)  # as in a softmax, an infinite one gives NaN
+        # As in a softmax, an infinite largest logit gives NaN.
+        rest += 0.0 * tl.where(counted, capped(row_max, inner, HAS_SOFTCAP), 0.0)
         weighted_gap, logit_sum, log_sum = _row_sum(weighted_gaps), _row_sum(logit_sums), log1p(rest)
-        _store_stats(
-            stats_ptr + _N_STATS * rows,
-            1,
-            row_mask,
-            row_max,
-            earlier_max,
-            target_logit,
-            rest,
-            weighted_gap,
-            logit_sum,
-        )
+        if stats_ptr is not None:
+            _store_stats(
+                stats_ptr + _N_STATS * rows, 1, row_mask,
+                row_max, earlier_max, target_logit, rest, weighted_gap, logit_sum,
+            )  # fmt: skip
         logprob = _gaps(target_logit, row_max, inner, outer, HAS_SOFTCAP) - log_sum
         is_top1 = (target_logit == row_max) & (earlier_max < row_max) & (rest >= 0.0)
         tl.store(logprobs_ptr + rows, tl.where(counted, logprob, 0.0), row_mask)
@@ -318,7 +313,7 @@ class Backward(_TokenLogprobs):
                 else:
                     run_blocks(*per_token, whole_rows, None)
                 class_chunk_gradients((sums, named["dw"], named["dbias"]), dlogits, x, w, start)
-            if sums is not None and sums.dtype != dx.dtype:
+            if dx is not None and sums is not None and sums.dtype != dx.dtype:
                 dx.copy_(sums)
 
         return run
@@ -360,7 +355,7 @@ def _bind_blocks(
     grid, loop_args = limited_grid(launch, config, ceil_div(n_rows, config.meta["BLOCK_ROWS"]) * n_blocks)
     return bind(
         function, grid, tensors,
-        **launch.scalars | {"first_class": launch.scalars["first_class"] + start},
+        **{**launch.scalars, "first_class": launch.scalars["first_class"] + start},
         **transform_arguments(launch), **loop_args, **scalars,
         n_blocks=n_blocks, n_rows=n_rows, width=end - start, x_stride=x_stride,
         EVEN_N=(end - start) % 8 == 0, SKIPS=launch.profile.any_masks,
@@ -375,7 +370,9 @@ def _bind_merge(launch: Launch, config: Config, bind: Bind, parts: TensorInfo) -
     block_rows = clamp_to_power_of_two(launch.tile_elements(config) // (2 * block_parts), 1, 8)
     grid, loop_args = limited_grid(launch, config, ceil_div(n_rows, block_rows))
     counts = loss_partials(grid[0], 1)
-    infos = [launch.tensor(name) for name in ("target", "logprobs", "entropy", "top1", "mean_logit", "stats")]
+    infos = [
+        launch.tensors[name] for name in ("target", "logprobs", "entropy", "top1", "mean_logit", "stats")
+    ]
     merge = bind(
         merge_stats, grid, [parts, *infos, counts], **launch.scalars, **transform_arguments(launch),
         **loop_args, n_rows=n_rows, n_parts=n_parts, ROWS=block_rows, PARTS=block_parts,

@@ -92,14 +92,15 @@ def check_target(op: str, input: Tensor, target: Tensor) -> None:
 
 def choose_early(head: Head, *others: Tensor | None, has_one_scale: bool = True) -> tuple[bool, ...]:
     """The option `early`. The `others` get no early gradient, and one scale must serve all tokens."""
+    (input, weight, bias), tokens = head, count_tokens(head.input)
+    if tokens <= _FEW_TOKENS:  # also without gradients: a second chunk would read the weight again
+        return _HELD_LOGITS
     if not wants_gradient(*head, *others):
         return NOT_EARLY
-    input, weight, bias = head
-    tokens = count_tokens(input)
     # In fp16 the gradients would underflow without the upstream loss scale.
     is_early = has_one_scale and input.dtype != torch.float16 and not wants_gradient(*others)
     has_small_logits = tokens < _MANY_TOKENS and tokens <= 2 * input.shape[-1]
-    if tokens <= _FEW_TOKENS or (has_small_logits and (wants_gradient(weight) or not is_early)):
+    if has_small_logits and (wants_gradient(weight) or not is_early):
         return _HELD_LOGITS
     return (
         (wants_gradient(input), wants_gradient(weight), wants_gradient(bias), False)

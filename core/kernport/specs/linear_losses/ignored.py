@@ -5,6 +5,7 @@ can neither wait for that nor is given a bound, as in a CUDA graph, all tokens g
 ignored.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,23 +27,25 @@ _TOO_MANY = "more targets are not ignored than max_targets allows"
 
 
 class Kept(NamedTuple):
-    index: Tensor
+    positions: Tensor
     """The counted tokens in their order, and then a few ignored ones."""
     shape: torch.Size
     """Of all the targets."""
 
     def gather(self, per_token: Tensor) -> Tensor:
-        return per_token.flatten(0, len(self.shape) - 1).index_select(0, self.index)
+        return per_token.flatten(0, len(self.shape) - 1).index_select(0, self.positions)
 
     def scatter(self, values: Tensor) -> Tensor:
         """With 0 for the dropped tokens."""
         whole = values.new_zeros(self.shape)
-        whole.view(-1).index_copy_(0, self.index, values)
+        whole.view(-1).index_copy_(0, self.positions, values)
         return whole
 
 
 def find_kept(input: Any, weight: Any, target: Any, ignore_index: Any, max_targets: Any) -> Kept | None:
     """None if all tokens go on. So do bad arguments, for the op to name the cause."""
+    if isinstance(max_targets, Tensor):
+        max_targets = operator.index(max_targets)
     if max_targets is not None and not (isinstance(max_targets, int) and max_targets >= 0):
         raise ValueError(f"max_targets must be None or an int of 0 or more, but got {max_targets!r}")
     if not (isinstance(target, Tensor) and target.numel() > _ROWS and isinstance(ignore_index, int)):

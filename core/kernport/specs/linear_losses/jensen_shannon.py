@@ -175,8 +175,8 @@ def _settings(
     beta: Any, ignore_index: Any, temperature: Any, logit_scale: Any, softcap: Any, teacher_logit_scale: Any,
     teacher_softcap: Any,
 ) -> _Settings:  # fmt: skip
-    student = checked_transform(_NAME, logit_scale, softcap, temperature)
-    teacher = checked_transform(_NAME, teacher_logit_scale, teacher_softcap, temperature)
+    student = checked_transform(_NAME, logit_scale, softcap, temperature, "student_")
+    teacher = checked_transform(_NAME, teacher_logit_scale, teacher_softcap, temperature, "teacher_")
     return _Settings(
         float(as_constant("beta", beta)), operator.index(ignore_index), student.temperature,
         student.logit_scale, student.softcap, teacher.logit_scale, teacher.softcap,
@@ -206,7 +206,7 @@ def _logits(inputs: _Inputs, settings: _Settings) -> list[Tensor]:
 
 
 def _entropy(log_probs: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
-    entropy = torch.special.entr(log_probs.detach().exp()).sum(-1)
+    entropy: Tensor = torch.special.entr(log_probs.detach().exp()).sum(-1)
     return entropy if labels is None else entropy.where(labels != ignore_index, 0)
 
 

@@ -131,9 +131,10 @@ def _arguments(
         return NOT_FLOATING
     transform = checked_transform(_NAME, logit_scale, softcap, temperature)
     head = lowered(input, linear_weight, linear_bias)
-    held_bytes = MAX_HELD_BYTES if wants_gradient(*head) and not low_memory else 0
+    keeps = wants_gradient(*head)
+    held_bytes = MAX_HELD_BYTES if keeps and not low_memory else 0
     asked = bool(entropy), bool(top1), bool(mean_logit)
-    return (*head, target), (operator.index(ignore_index), *transform, (), held_bytes, asked)
+    return (*head, target), (operator.index(ignore_index), *transform, (), keeps, held_bytes, asked)
 
 
 def present(results: Tensors, options: Options) -> TokenLogprobs:
@@ -166,7 +167,7 @@ def _raw_logits(x: Tensor, w: Tensor, bias: Tensor | None, counted: Tensor) -> t
 
 
 def _forward(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *options: Any) -> Tensors:
-    *leading, held_bytes, _asked = options
+    *leading, keeps, held_bytes, _asked = options
     settings = Settings(*leading)
     _check(x, w, bias, target)
     (first_class, n_classes), counted = settings.classes(w), target != settings.ignore_index
@@ -181,7 +182,7 @@ def _forward(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *options
     held = as_matrix(raw.detach())[:, : _held_classes(x, w, held_bytes)]
     return (
         *(each.contiguous() for each in token_stats.results(stats, counted, n_classes, settings.transform)),
-        as_matrix(torch.stack([*stats], -1).detach().float()),
+        as_matrix(torch.stack([*stats], -1).detach().float()) if keeps else None,
         held.contiguous() if held.shape[1] else None,
         target.new_ones((), dtype=torch.int32),
     )
@@ -207,7 +208,7 @@ def _backward(
 
 
 def _describe(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *options: Any) -> Problem:
-    *leading, held_bytes, _asked = options
+    *leading, keeps, held_bytes, _asked = options
     settings = Settings(*leading)
     _check(x, w, bias, target)
     inputs, tokens = {"x": x, "w": w, "bias": bias, "target": target}, target.numel()
@@ -218,7 +219,7 @@ def _describe(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *option
         "entropy": per_token,
         "top1": TensorInfo.dense(target.shape, torch.bool),
         "mean_logit": per_token,
-        "stats": TensorInfo.dense([tokens, len(TokenStats._fields)], torch.float32),
+        "stats": TensorInfo.dense([tokens, len(TokenStats._fields)], torch.float32) if keeps else None,
         "logits": TensorInfo.dense([tokens, held], x.dtype) if held else None,
         "valid": VALID,
     }
@@ -246,7 +247,7 @@ def _describe_backward(
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    *settings, _held_bytes, _asked = options
+    *settings, _keeps, _held_bytes, _asked = options
     *_results, stats, logits, _valid = outputs
     return (*tensors, stats, logits), (*settings, tuple(needs[: len(Head._fields)]), True)
 
@@ -262,7 +263,7 @@ def _skipping_ignored(
         if kept is None:
             return function(input, linear_weight, target, **options)
         results = function(kept.gather(input), linear_weight, kept.gather(target), **options)
-        return TokenLogprobs(*[None if each is None else kept.scatter(each) for each in results])
+        return TokenLogprobs._make([None if each is None else kept.scatter(each) for each in results])
 
     return token_logprobs
 
@@ -273,8 +274,8 @@ token_logprobs = define(
         reference=_token_logprobs,
         arguments=_arguments,
         forward=Stage(
-            schema=f"({_TENSORS_SCHEMA}, {_SETTINGS_SCHEMA}, int held_bytes, bool[] asked) "
-            "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor)",
+            schema=f"({_TENSORS_SCHEMA}, {_SETTINGS_SCHEMA}, bool keeps, int held_bytes, bool[] asked) "
+            "-> (Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor)",
             reference=_forward,
             describe=_describe,
         ),

@@ -41,12 +41,15 @@ class Transform(NamedTuple):
         }
 
 
-def checked_transform(op: str, logit_scale: Any, softcap: Any, temperature: Any) -> Transform:
-    given = {"logit_scale": logit_scale, "softcap": softcap, "temperature": temperature}
+def checked_transform(
+    op: str, logit_scale: Any, softcap: Any, temperature: Any, model: str = ""
+) -> Transform:
+    """`model` is the prefix of the first two arguments' names."""
+    given = {f"{model}logit_scale": logit_scale, f"{model}softcap": softcap, "temperature": temperature}
     numbers = []
     for name, value in given.items():
         value = as_constant(name, value)
-        if not (is_valid_softcap(value) and (value is not None or name == "softcap")):
+        if not (is_valid_softcap(value) and (value is not None or name.endswith("softcap"))):
             raise ValueError(f"{op} expects a positive {name}, and a normal float32, but got {value}")
         numbers.append(float(value or 0))
     return Transform(*numbers)

@@ -5,6 +5,7 @@ logits. It is computed from copies of the head's tensors, so it is right after a
 """
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,22 +18,11 @@ from kernport.integrations.models.parts.logits import Logits
 from kernport.planning import tally
 
 _METHODS_WITHOUT_VALUES = {
-    *[
-        "size",
-        "dim",
-        "numel",
-        "stride",
-        "is_contiguous",
-        "element_size",
-        "is_floating_point",
-        "is_complex",
-        "__len__",
-        "__hash__",
-    ],
-    *["register_hook", "__set__", "detach", "float", "to"],
-}
+    "size", "dim", "numel", "stride", "is_contiguous", "element_size", "is_floating_point", "is_complex",
+    "__len__", "__hash__", "__set__", "register_hook", "detach", "clone", "float", "to",
+}  # fmt: skip
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "grad"}
-_COPIES = torch.ops.aten.detach.default, torch.ops.aten._to_copy.default
+_COPIES = torch.ops.aten.detach.default, torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
 
 
 class LazyLogits(Tensor):
@@ -56,8 +46,8 @@ class LazyLogits(Tensor):
         if self.read is None:
             # The first reader may be a metric under `no_grad`, and the next one a loss.
             with torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
-                self.read = _Read.apply(self)
-        return self.read  # type: ignore[return-value]
+                self.read = _read(self)
+        return self.read
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,7 +91,7 @@ class _Defer(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.logits, (rows, weight, bias) = logits, operands
 
-        def compute() -> Tensor:
+        def compute() -> Any:
             tally.count_fallback("the logits", "code reads them, so the head's product runs again")
             with torch.no_grad():
                 return logits.replay(rows, Operands(weight, bias)).contiguous().detach()
@@ -116,16 +106,10 @@ class _Defer(torch.autograd.Function):
         if gradient is None or isinstance(gradient, LazyLogits):
             return None, *[None for _ in needs]
         operands = zip((tape.input, *tape.head), needs, strict=True)
-        rows, *head = leaves = [
-            each if each is None else each.detach().requires_grad_(need) for each, need in operands
-        ]
+        leaves: list[Any] = [each.detach().requires_grad_() if need else each for each, need in operands]
         with torch.enable_grad():
-            logits = ctx.logits.replay(rows, Operands(*head))
-        found = iter(
-            torch.autograd.grad(
-                logits, [each for each, need in zip(leaves, needs, strict=True) if need], gradient
-            )
-        )
+            logits = ctx.logits.replay(leaves[0], Operands(*leaves[1:]))
+        found = iter(torch.autograd.grad(logits, [*compress(leaves, needs)], gradient))
         return None, *[next(found) if need else None for need in needs]
 
 
@@ -143,13 +127,18 @@ class _Depend(torch.autograd.Function):
         )
 
 
+_read: Any = _Read.apply
+_defer: Any = _Defer.apply
+_depend: Any = _Depend.apply
+
+
 def lazy_logits(logits: Logits) -> Tensor:
     """Their tape's head is `Operands`."""
-    lazy: Tensor = _Defer.apply(logits, logits.tape.input, *logits.tape.head)
+    lazy: Tensor = _defer(logits, logits.tape.input, *logits.tape.head)
     return lazy
 
 
 def as_loss_of(lazy: LazyLogits, loss: Tensor) -> Tensor:
     """For a loss from `lazy.deferred`. Its backward then runs the hooks that wrappers have put on `lazy`."""
-    tied: Tensor = _Depend.apply(loss, lazy)
+    tied: Tensor = _depend(loss, lazy)
     return tied

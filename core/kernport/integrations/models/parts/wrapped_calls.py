@@ -39,12 +39,12 @@ def inside_call(module: Any, input: Tensor, compute: Callable[[Tensor], Results]
         return compute(input)
     results: list[Any] = []
 
-    def forward(input: Tensor) -> Tensor:
+    def forward(input: Tensor) -> Any:
         # The wrapper may cast its result, so it gets a dummy zero. The results' backward runs after that
         # zero's, in which the wrapper gathers the weight again.
-        zero, *tied = _Tie.apply(input.new_zeros(()), *compute(input))
+        zero, *tied = _tie(input.new_zeros(()), *compute(input))
         results.extend(tied)
-        return zero  # type: ignore[no-any-return]
+        return zero
 
     before = module.__dict__.get(name)
     setattr(module, name, forward)
@@ -55,7 +55,7 @@ def inside_call(module: Any, input: Tensor, compute: Callable[[Tensor], Results]
             delattr(module, name)
         else:
             setattr(module, name, before)
-    _, *tied = _Tie.apply(zero, *results)
+    _, *tied = _tie(zero, *results)
     return tuple(each.to(zero.device) if each is not None and not each.dim() else each for each in tied)
 
 
@@ -76,3 +76,6 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Any, *gradients: Any) -> Results:
         return ctx.zero, *gradients
+
+
+_tie: Any = _Tie.apply

@@ -29,23 +29,13 @@ _NOT_POINTWISE = {"mean", "sum", "var", "norm", "layer_norm", "rms_norm", "cat",
 _STATIC = ModuleType, type, FunctionType, BuiltinFunctionType
 
 
-class _FrozenList(tuple[Any, ...]):
-    """A list that code cannot change. It must still compare as a list, or a branch would go the other way."""
-
-    def __eq__(self, other: object) -> bool:
-        return list(self) == other
-
-    def __ne__(self, other: object) -> bool:
-        return list(self) != other
-
-    __hash__ = tuple.__hash__
-
-
 class Sandbox:
     def __init__(self, guards: Guards) -> None:
         self.guards, self.recorder = guards, Recorder(guards)
         self._self: str | None = None
         self._views: list[View] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
+        """Each list that the code got, and what it held then."""
         self._tests_presence = False
         self.inlined: list[str] = []
         """The children whose code is part of the graph."""
@@ -76,6 +66,8 @@ class Sandbox:
         finally:
             for view in self._views if self._tests_presence else ():
                 self.source_of(view)
+        if any(given != before for given, before in self._lists):
+            raise Untraceable("its code changes a list")
         for node in self.recorder.graph.nodes:
             if name_of(node) in ("eq", "ne") and not node.users:  # a branch's, which is now a guard
                 self.recorder.graph.erase_node(node)
@@ -93,8 +85,9 @@ class Sandbox:
         if _is_constant(value):
             kept = value[:] if type(value) is list else value
             require(f"_type(_value := {source}) is {constant(type(value))} and _value == {constant(kept)}")
-            if type(value) is list:
-                return _FrozenList(value)
+            if type(value) is list:  # a copy, because no other type compares, slices and adds as a list does
+                self._lists.append((value[:], kept))
+                return self._lists[-1][0]
             return tuple(value) if isinstance(value, tuple) else value
         if isinstance(value, Tensor) and path:
             return self._tensor("get_attr", path, self.guards.variable(source), value)

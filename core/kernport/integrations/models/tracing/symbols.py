@@ -60,7 +60,7 @@ class Recorder(GraphAppendingTracer):
         pieces = node.args[1] if len(node.args) > 1 else None
         if name_of(node) == "chunk" and isinstance(pieces, int):
             return iter([items[index] for index in range(pieces)])
-        if name_of(node) == "split" and isinstance(pieces, tuple):
+        if name_of(node) == "split" and isinstance(pieces, tuple | list):
             return iter([items[index] for index in range(len(pieces))])
         if _is_shape(node):
             return iter([_Sizes(items[:-1]), items[-1]])

@@ -113,7 +113,8 @@ def attach(trainer: Any, models: dict[str, torch.nn.Module]) -> list[PatchEntry]
     options = ((_cells(each)["outputs"], _cells(each)["logit_scale"]) for _, each in heads)
     reasons = (why_not_ours(outputs.cell_contents, scale.cell_contents) for outputs, scale in options)
     if not (reason := next(filter(None, reasons), None)):
-        head = LogProbs(low_memory=_recomputes(trainer))
+        # Whoever recomputes the layers to save memory wants no logits held either.
+        head = LogProbs(low_memory=bool(trainer.args.gradient_checkpointing))
         for _, function in heads:
             # Where TRL has no Triton it would score the ignored tokens too.
             replacements = {"_ChunkedLogProbFunction": head, "_use_triton": lambda device: True}
@@ -136,11 +137,6 @@ def _redirected(function: Any, variant: str, replacements: dict[str, Any]) -> Co
     function.__globals__.update({names[name]: value for name, value in replacements.items()})
     code: CodeType = function.__code__
     return code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
-
-
-def _recomputes(trainer: Any) -> bool:
-    """Whoever recomputes the layers to save memory wants no logits held either."""
-    return bool(trainer.args.gradient_checkpointing or trainer.model.is_gradient_checkpointing)
 
 
 def precompute_again(trainer: Any, variant: str) -> None:
