@@ -59,6 +59,14 @@ def test_adapted_head_gives_pefts_loss_and_gradients(plans, device, family, conf
     assert ops_run(plans, backward=True)[op] == 1
 
 
+def test_lora_on_the_head_compiles_whole(plans, device):
+    peft = pytest.importorskip("peft")
+    kernport.patch(model := peft.get_peft_model(tiny("qwen2", device), peft.LoraConfig(**HEAD)))
+    compiled = torch.compile(model.get_base_model(), fullgraph=True, backend="eager")
+    assert_alike(*(loss_and_gradients(model, batch(device), call) for call in (compiled, model)))
+    assert ops_run(plans, backward=True)["linear_cross_entropy"] == 2
+
+
 def test_labels_are_counted_before_the_layers_run(plans, device):
     patched, original = with_patched_copy("llama", device)
     inputs = batch(device, tokens=70)

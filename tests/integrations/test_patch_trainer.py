@@ -6,7 +6,7 @@ import torch
 import kernport
 from tiny_models import VOCABULARY, assert_alike, ops_run, tiny, transformers
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]  # one process imports TRL
 
 
 @pytest.fixture

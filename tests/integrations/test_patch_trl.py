@@ -8,7 +8,7 @@ import torch
 import kernport
 from tiny_models import assert_alike, ops_run, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]  # one process imports TRL
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_kept_graph_leaves_the_held_logits_intact(device):
 
 @pytest.mark.parametrize(
     ("tokens", "low_memory", "mebibytes"),
-    [(8192, False, 2374), (8192, True, 0), (32768, False, 4096), (10**6, False, 3906), (2**21, False, 0)],
+    [(8192, False, 2374), (8192, True, 0), (32768, False, 4096), (500_000, False, 3906), (2**21, False, 0)],
 )
 def test_held_logits_stay_within_four_gibibytes(tokens, low_memory, mebibytes):
     call = meta((tokens, 2048)).requires_grad_(), meta((151936, 2048)), meta((tokens,), torch.long)

@@ -46,7 +46,7 @@ _SETTINGS_SCHEMA = "int ignore_index, float logit_scale, float softcap, float te
 _HELD_MULTIPLE = 64
 """Of classes, which aligns the rows for the fastest GEMM kernels."""
 # With fewer classes than a step, the GEMMs would be bound by the traffic of the float32 input gradient.
-_CHUNK_LOGITS, _CHUNK_STEP, _MAX_STEPS = 2**26, 2048, 16
+_CHUNK_LOGITS, _CHUNK_STEP, _MAX_STEPS = 2**26, 4096, 8
 
 
 class TokenLogprobs(NamedTuple):

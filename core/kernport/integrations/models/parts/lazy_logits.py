@@ -64,11 +64,15 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if function in _COPIES and (lazy := args[0]).read is None:
+        # A copy to another device is made to free this one's memory, so it cannot wait.
+        if (
+            function in _COPIES
+            and (lazy := args[0]).read is None
+            and kwargs.get("device") in (None, lazy.device)
+        ):
             compute, dtype = lazy.compute, kwargs.get("dtype") or lazy.dtype
-            device = kwargs.get("device") or lazy.device
             deferred = lazy.deferred if dtype in (lazy.dtype, torch.float32) else None
-            return cls(lazy.shape, dtype, device, lambda: compute().to(device, dtype), deferred)
+            return cls(lazy.shape, dtype, lazy.device, lambda: compute().to(dtype), deferred)
         args, kwargs = tree_map_only(
             cls, lambda lazy: lazy.compute() if lazy.read is None else lazy.read, (args, kwargs)
         )

@@ -93,7 +93,8 @@ class FusedSmoother:
     def __call__(self, model_output: Any, labels: Any, shift_labels: bool = False, **options: Any) -> Any:
         lazy = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
         logits: Any = lazy.deferred if isinstance(lazy, LazyLogits) and lazy.read is None else None
-        if logits is None or labels.shape != lazy.shape[:-1] or options.keys() - {"num_items_in_batch"}:
+        is_known = labels.shape == lazy.shape[:-1] and options.keys() <= {"num_items_in_batch"}
+        if logits is None or not is_known or lazy.requires_grad != torch.is_grad_enabled():
             return self._stock(model_output, labels, shift_labels=shift_labels, **options)
         if shift_labels:
             labels = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index)

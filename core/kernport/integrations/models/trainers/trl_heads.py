@@ -94,7 +94,9 @@ def _operands(hidden: Tensor, weight: Any, bias: Any, vocab_size: int | None = N
 
     def whole(parameter: Any) -> Any:
         parameter = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-        # ZeRO-3 empties the parameter before the backward. A view keeps what was gathered.
-        return (parameter.view_as(parameter) if vocab_size is None else parameter[:vocab_size]).to(dtype)
+        cast = (parameter if vocab_size is None else parameter[:vocab_size]).to(dtype)
+        # ZeRO-3 empties the parameter before the backward, and a view keeps what was gathered. Others get
+        # none: its gradient is a view too, to which autograd cannot add a tied embedding's in place.
+        return cast.view_as(cast) if hasattr(cast, "ds_id") else cast
 
     return hidden.to(dtype), whole(weight), None if bias is None else whole(bias)
