@@ -21,7 +21,7 @@ from kernport.specs.validity import is_invalid
 _ROWS = 64
 """The kept tokens are a multiple of this, which leaves the library fewer GEMM shapes to plan."""
 _MIN_WORK_TO_WAIT = 2**38
-"""Multiply-adds of one GEMM. The wait idles a device for some 0.1 ms, which would show in a smaller call."""
+"""Multiply-adds of one GEMM. The wait idles a device for some 0.2 ms, which would show in a smaller call."""
 _TRACERS = _TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.FUNCTIONAL
 _TOO_MANY = "more targets are not ignored than max_targets allows"
 
