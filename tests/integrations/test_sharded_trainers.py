@@ -73,7 +73,8 @@ def on_zero_3(plans, folder, kind, family, op, adapter, settings):
 
     expected = run(False)
     trainers.assert_same_numbers(run(True), expected)
-    assert ops_run(plans, backward=True)[op] == 6, ops_run(plans)
+    ran = ops_run(plans, backward=True)
+    assert (ran[op], ran["swiglu"]) == (6, 6), ran
 
 
 @pytest.mark.parametrize(

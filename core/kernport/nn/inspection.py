@@ -9,6 +9,9 @@ from torch.nn.modules import module as global_hooks
 
 from kernport.nn.stock import NotStockError, Stock, stock_forward
 
+ZERO_3_HOOKS = "deepspeed.runtime.zero", "deepspeed.utils.nvtx"
+"""Where they are defined. One is wrapped for DeepSpeed's profiling."""
+
 _LINEAR: Stock | None = None
 with suppress(NotStockError):
     _LINEAR = stock_forward(torch.nn.Linear)
@@ -26,6 +29,11 @@ def hook_tables(module: torch.nn.Module) -> tuple[Mapping[int, Callable[..., Any
         global_hooks._global_backward_pre_hooks,
         global_hooks._global_backward_hooks,
     )
+
+
+def has_only_hooks_of(module: torch.nn.Module, packages: tuple[str, ...]) -> bool:
+    hooks = [hook for table in hook_tables(module) for hook in table.values()]
+    return all(getattr(hook, "__module__", "").startswith(packages) for hook in hooks)
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kernport.integrations.models import hub
-from kernport.nn.inspection import hook_tables
+from kernport.nn.inspection import ZERO_3_HOOKS, has_only_hooks_of, hook_tables
 from kernport.nn.stock import NotStockError
 
 Forward = Callable[..., Any]
@@ -62,7 +62,14 @@ def has_own_forward(module: torch.nn.Module, name: str = "forward") -> bool:
 def may_be_skipped(module: torch.nn.Module) -> bool:
     """Whether a call to it would do no more than its class's forward."""
     has_stock_call = type(module).__call__ is torch.nn.Module.__call__
-    return has_stock_call and not (has_own_forward(module) or any(hook_tables(module)))
+    return (
+        has_stock_call and not has_own_forward(module) and (not any(hook_tables(module)) or _is_idle(module))
+    )
+
+
+def _is_idle(module: torch.nn.Module) -> bool:
+    """ZeRO-3 hooks every module, also an activation that has nothing to gather."""
+    return not (module._parameters or module._modules) and has_only_hooks_of(module, ZERO_3_HOOKS)
 
 
 def swap(module: torch.nn.Module, make_forward: MakeForward) -> None:

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from kernport.integrations.models.swapping import inner_forward_name
-from kernport.nn.inspection import hook_tables
+from kernport.nn.inspection import ZERO_3_HOOKS, has_only_hooks_of, hook_tables
 
 Results = tuple[Any, ...]
 """Tensors, or None."""
 
-# One of ZeRO-3's hooks is wrapped for DeepSpeed's profiling.
-_SHARDING_MODULES = "torch.distributed.fsdp", "deepspeed.runtime.zero", "deepspeed.utils.nvtx"
+_SHARDING_HOOKS = "torch.distributed.fsdp", *ZERO_3_HOOKS
 _PLACING_HOOKS = "AlignDevicesHook", "CpuOffload"
 
 
 def has_foreign_hooks(module: Any) -> bool:
     """Any but those that only gather or move tensors."""
-    hooks = [hook for table in hook_tables(module) for hook in table.values()]
-    only_shards = all(getattr(hook, "__module__", "").startswith(_SHARDING_MODULES) for hook in hooks)
+    only_shards = has_only_hooks_of(module, _SHARDING_HOOKS)
     return not (only_shards and (inner_forward_name(module) == "forward" or _only_places(module._hf_hook)))
 
 
