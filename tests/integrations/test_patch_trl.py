@@ -126,3 +126,34 @@ def test_unpatch_and_the_loss_switch_give_the_head_back(plans, make, kind):
     assert not any(callable(vars(trainer)[name]) for name in vars(trainer).keys() - attributes)
     trainer.train()
     assert plans == []
+
+
+def test_head_that_other_code_has_replaced_stays(trainers, make, monkeypatch):
+    class Own(trainers.trl.kernels.ChunkedLogProbFunction):
+        forward = staticmethod(lambda *args: None)
+
+    monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", Own)
+    assert (
+        "other code has replaced its _ChunkedLogProbFunction" in losses(kernport.patch(make("SFT")))["model"]
+    )
+
+
+def test_precomputed_reference_of_an_unknown_release_leaves_the_policy_as_it_is(
+    plans, trainers, make, monkeypatch
+):
+    trainer = make("DPO", max_steps=1, precompute_ref_log_probs=True)
+    monkeypatch.setattr(trainers.trl, "__version__", "1.99.0")
+    with pytest.warns(UserWarning, match="precomputed log-probabilities would round otherwise"):
+        kernport.patch(trainer)
+    trainer.train()
+    assert plans == []
+
+
+def test_call_with_a_support_gets_trls_head(plans, make, device):
+    kernport.patch(trainer := make("SFT"))
+    ids = torch.arange(3, 9, device=device)[None]
+    found = trainer.model(ids, labels=ids, support_ids=torch.stack([ids, ids + 1], -1), fused_lm_head=True)
+    logits = trainer.model(ids).logits[:, :-1]
+    lead = logits.gather(-1, ids[:, 1:, None]) - logits.gather(-1, ids[:, 1:, None] + 1)
+    torch.testing.assert_close(found.log_probs, torch.nn.functional.logsigmoid(lead[..., 0]))
+    assert "token_logprobs" not in ops_run(plans)

@@ -9,7 +9,7 @@ import torch
 from kernport.integrations.models import swapping
 from kernport.integrations.models.examining import patch_parts
 from kernport.integrations.models.parts.reading import forget_reading
-from kernport.integrations.models.report import PatchReport
+from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.trainers import attaching, trl
 
 
@@ -36,6 +36,10 @@ def patch(
 
 
 def _patch_trainer(trainer: Any, wanted: dict[str, bool]) -> PatchReport:
+    if not attaching.is_attached(trainer) and (reason := trl.why_rounding_must_stay(trainer)):
+        name = type(trainer).__name__
+        entry = PatchEntry(module="model", class_name=name, part="other", reason=reason)
+        return PatchReport(model=name, family=None, replaced=(), left=(entry,))
     attaching.detach(trainer)
     reports = {}
     for role, model in attaching.models_of(trainer).items():

@@ -18,6 +18,7 @@ from kernport.integrations.models.calls import rounding_as_in_training
 from kernport.integrations.models.report import PatchEntry
 from kernport.integrations.models.trainers.overrides import override
 from kernport.integrations.models.trainers.trl_heads import LogProbs, divergence_loss, why_not_ours
+from kernport.nn.stock import home_of
 
 FIRST_RELEASE, LAST_RELEASE = (1, 17), (1, 21)
 
@@ -37,6 +38,14 @@ def _why_unknown() -> str | None:
     return "TRL {} is not among the known releases, {}.{} to {}.{}".format(
         release, *FIRST_RELEASE, *LAST_RELEASE
     )
+
+
+def _why_replaced() -> str | None:
+    for home, name in ("utils", "_ChunkedLogProbFunction"), ("distillation_trainer", _DIVERGENCE):
+        head = getattr(sys.modules.get(f"trl.trainer.{home}"), name, None)
+        if head is not None and not home_of(getattr(head, "forward", head)).startswith("trl."):
+            return f"other code has replaced its {name}"
+    return None
 
 
 def _fused_forward(module: torch.nn.Module) -> Any:
@@ -97,7 +106,7 @@ def attach(trainer: Any, models: dict[str, torch.nn.Module]) -> list[PatchEntry]
 
     if hasattr(trainer, "compute_ref_log_probs"):
         override(trainer, "compute_ref_log_probs", rounding_as_in_training()(trainer.compute_ref_log_probs))
-    if reason := _why_unknown():
+    if reason := _why_unknown() or _why_replaced():
         return entries(["model"], "", reason)
     method: Any = getattr(getattr(trainer, "_compute_loss", None), "__func__", None)
     if method and _DIVERGENCE in method.__code__.co_names:
@@ -139,14 +148,21 @@ def _redirected(function: Any, variant: str, replacements: dict[str, Any]) -> Co
     return code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
 
 
+def why_rounding_must_stay(trainer: Any) -> str | None:
+    """If the reference's log-probabilities were precomputed, and cannot be again."""
+    if not (_classes(trainer) and getattr(trainer.args, "precompute_ref_log_probs", False)):
+        return None
+    is_lost = trainer.ref_model is None and trainer.state.global_step
+    reason = "the reference was the untrained policy" if is_lost else _why_unknown()
+    return reason and f"the reference's precomputed log-probabilities would round otherwise, and {reason}"
+
+
 def precompute_again(trainer: Any, variant: str) -> None:
     """The constructor's precomputed log-probabilities of the reference must round as the policy's now do.
 
     TRL caches them by a hash of the weights, so `variant` joins that hash.
     """
-    if not getattr(trainer, "precompute_ref_logps", False) or _why_unknown():
-        return
-    if trainer.ref_model is None and trainer.state.global_step:  # the reference was the untrained policy
+    if not getattr(trainer, "precompute_ref_logps", False) or why_rounding_must_stay(trainer):
         return
     _salt_hash(trainer, variant)
 

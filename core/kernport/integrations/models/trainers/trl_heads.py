@@ -32,12 +32,10 @@ class LogProbs:
         chunk_size: int, softcap: float | None, logit_scale: float, outputs: tuple[str, ...],
         support_ids: Tensor | None, score_ids: Tensor | None, *vocab_size: int | None,
     ) -> Any:  # fmt: skip
-        has_ids = support_ids is not None or score_ids is not None
-        if (
-            reason := "the call has support_ids or score_ids"
-            if has_ids
-            else why_not_ours(outputs, logit_scale)
-        ):
+        reason = why_not_ours(outputs, logit_scale)
+        if support_ids is not None or score_ids is not None:
+            reason = "the call has support_ids or score_ids"
+        if reason:
             stock = sys.modules["trl.trainer.utils"]._ChunkedLogProbFunction
             return left_to(stock.apply, "token_logprobs", reason)(
                 hidden, weight, bias, targets, temperature, chunk_size, softcap, logit_scale, outputs,
