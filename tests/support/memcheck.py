@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import kernport
-from kernport.records import as_tuple
+from kernport.records.op import results_of
 from kernport.specs.catalog import find_operator
 from kernport.testing.comparison import find_leaves, with_layout, with_leaves
 from kernport.testing.conformance import cases, tensor_maker
@@ -28,7 +28,7 @@ def run_sample(case):
     named = operator.spec.by_name(case.sample.arguments(tensor_maker(case.dtype, case.target.device)))
     named, leaves = with_leaves(named, find_leaves(operator.spec, named, case.sample.frozen))
     with case.target.scope():
-        roots = [y for y in as_tuple(operator.function(**named)) if y.requires_grad]
+        roots = [y for y in results_of(operator.function(**named)) if y.requires_grad]
         if roots:
             upstream = [with_layout(torch.randn_like(y), case.sample.upstream) for y in roots]
             torch.autograd.grad(roots, list(leaves.values()), upstream, allow_unused=True)
