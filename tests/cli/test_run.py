@@ -66,7 +66,10 @@ def test_script_gets_its_own_loss_and_a_summary_of_what_really_ran(start, tmp_pa
     plain = start(TRAINING, "script.py", "reload")
     result = start(TRAINING, *RUN, "--report", "ran.json", "script.py", "reload", **SIMULATED)
     assert result.returncode == 0, result.stderr
-    assert float(result.stdout) == pytest.approx(float(plain.stdout), rel=1e-6)
+    ours, theirs = (
+        float(each.stdout.splitlines()[-1]) for each in (result, plain)
+    )  # DeepSpeed logs there too
+    assert ours == pytest.approx(theirs, rel=1e-6)
     report = json.loads((tmp_path / "ran.json").read_text())
     forward = {"rms_norm": 15, "rope": 3, "linear_cross_entropy": 3}
     assert counts(report["calls"], "op") == forward | {f"{op} (backward)": n for op, n in forward.items()}

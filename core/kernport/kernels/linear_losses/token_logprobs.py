@@ -378,7 +378,8 @@ def _bind_merge(launch: Launch, config: Config, bind: Bind, parts: TensorInfo) -
         **loop_args, n_rows=n_rows, n_parts=n_parts, ROWS=block_rows, PARTS=block_parts,
         INDEX=_index(parts.span),
     )  # fmt: skip
-    check, allocate = bind_reduce_loss(launch, config, bind, counts, reduces=False), bind.allocator(counts)
+    small = config.with_meta(BLOCK_ROWS=block_rows, BLOCK_N=block_parts)  # the config's tile would spill here
+    check, allocate = bind_reduce_loss(launch, small, bind, counts, reduces=False), bind.allocator(counts)
 
     def run(parts: Tensor, target: Tensor, results: list[Tensor], valid: Tensor) -> None:
         counts = allocate()
