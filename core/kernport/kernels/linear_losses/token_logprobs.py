@@ -236,7 +236,10 @@ class _TokenLogprobs(Blockwise):
 
 class Forward(_TokenLogprobs):
     def tile_elements(self, launch: Launch) -> int:
-        return 2048 if launch.memory_model.has_threads else super().tile_elements(launch)
+        if not launch.memory_model.has_threads:
+            return super().tile_elements(launch)
+        # A tanh needs more registers, and so do several rows to a warp.
+        return 512 if launch.sizes["width"] <= 1024 else 1024 if launch.scalars["softcap"] else 2048
 
     def configs(self, launch: Launch) -> list[Config]:
         """A block's five reductions stay within one warp, and so need no barrier."""
