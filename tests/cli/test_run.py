@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,9 +67,8 @@ def test_script_gets_its_own_loss_and_a_summary_of_what_really_ran(start, tmp_pa
     plain = start(TRAINING, "script.py", "reload")
     result = start(TRAINING, *RUN, "--report", "ran.json", "script.py", "reload", **SIMULATED)
     assert result.returncode == 0, result.stderr
-    ours, theirs = (
-        float(each.stdout.splitlines()[-1]) for each in (result, plain)
-    )  # DeepSpeed logs there too
+    deepspeeds_line = r".*\[real_accelerator\.py.*\n"  # which it logs on import
+    ours, theirs = (float(re.sub(deepspeeds_line, "", each.stdout)) for each in (result, plain))
     assert ours == pytest.approx(theirs, rel=1e-6)
     report = json.loads((tmp_path / "ran.json").read_text())
     forward = {"rms_norm": 15, "rope": 3, "linear_cross_entropy": 3}

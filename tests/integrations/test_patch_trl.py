@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernport
+from kernport.integrations.models.calls import is_launch_bound
 from tiny_models import assert_alike, ops_run, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]  # one process imports TRL
@@ -157,3 +158,22 @@ def test_call_with_a_support_gets_trls_head(plans, make, device):
     lead = logits.gather(-1, ids[:, 1:, None]) - logits.gather(-1, ids[:, 1:, None] + 1)
     torch.testing.assert_close(found.log_probs, torch.nn.functional.logsigmoid(lead[..., 0]))
     assert "token_logprobs" not in ops_run(plans)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_logits_are_held_unless_the_layers_are_recomputed(plans, make, checkpointing):
+    kernport.patch(trainer := make("SFT", max_steps=1, gradient_checkpointing=checkpointing))
+    trainer.train()
+    assert {plan.problem.tensors["logits"] is None for plan in plans if plan.op == "token_logprobs"} == {
+        checkpointing
+    }
+
+
+def test_reference_is_not_left_to_pytorchs_rounding_for_being_small(make):
+    kernport.patch(trainer := make("DPO", max_steps=1))
+    found = []
+    trainer.ref_model.model.register_forward_hook(lambda *_: found.append(is_launch_bound(torch.zeros(1))))
+    with kernport.simulate(None), kernport.strict(False):  # either would ask for kernels by itself
+        trainer.train()
+        with torch.no_grad():
+            assert (found, is_launch_bound(torch.zeros(1))) == ([False, False], True)

@@ -193,8 +193,10 @@ def test_count_of_tokens_compiles_nothing(op):
     counts = [*random.Random(0).sample(TOKENS, 8), TOKENS[0], 4096, 4112, TOKENS[-1]]
     calls = [Call(name=op, op=op, args=(*call.args, call.keywords)) for call in map(make, counts)]
     # linear_cross_entropy has one route for few tokens and one for many.
-    firsts = [calls[-4], calls[-1]] if op == "linear_cross_entropy" else calls[:1]
-    assert len(plan_builds(target, calls)) == len(plan_builds(target, firsts)) > 0
+    is_few = [op == "linear_cross_entropy" and count < 4096 for count in counts]
+    for route in set(is_few):
+        alike = [call for call, few in zip(calls, is_few, strict=True) if few == route]
+        assert len(plan_builds(target, alike)) == len(plan_builds(target, alike[:1])) > 0
 
 
 def test_results_are_right_at_each_new_size_and_scalar(device, selections):

@@ -67,6 +67,11 @@ CROSS_ENTROPY_SAMPLES = (
     sample(
         "recomputed", lambda make: _call(make, 5, 16, classes=1027, z_loss=0.01, low_memory=True, **_OPTIONS)
     ),
+    sample(
+        "unreduced and recomputed",
+        lambda make: _call(make, 3, 7, 16, reduction="none", low_memory=True),
+        upstream="transposed",
+    ),
     sample("float32 loss", lambda make: _call(make, 5, 16, dtype=torch.float32)),
     sample("strided", _strided),
     sample("a tail", lambda make: _call(make, 515, 136, **_OPTIONS)),
@@ -104,6 +109,10 @@ JSD_SAMPLES = (
         "early gradient of a bias",
         lambda make: _models(make, 520, 16, entropy=True, dtype=torch.float32, **_MODEL_OPTIONS),
         frozen=(*_TEACHER, "teacher_bias"),
+    ),
+    sample(
+        "both models learn, recomputed",
+        lambda make: _models(make, 2, 3, 16, classes=1027, beta=0.3, labels=True, low_memory=True),
     ),
     sample("forward KL", lambda make: _models(make, 45, 16, beta=0.0, temperature=0.5, labels=True)),
     sample("reverse KL", lambda make: _models(make, 45, 16, beta=1.0), frozen=("student_input", *_TEACHER)),
