@@ -98,6 +98,12 @@ def piece_columns(
 
 
 @triton.jit
+def padded_mask(cols: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """For rows that are padded to whole vectors of 8, so that the mask splits none."""
+    return cols < (width + 7) // 8 * 8
+
+
+@triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A masked `tl.load` of `pointers`, upcast to fp32. Lanes where `mask` is false are 0."""
     return tl.load(pointers, mask, 0.0).to(tl.float32)

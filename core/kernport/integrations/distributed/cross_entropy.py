@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from kernport.dispatch.operator import Operator
@@ -12,7 +13,7 @@ from kernport.integrations.distributed.shards import (
     share_a_mesh,
     with_version_check,
 )
-from kernport.integrations.distributed.vocabulary import check_shapes, local_part
+from kernport.integrations.distributed.vocabulary import local_part
 from kernport.records import FLOAT_DTYPES, Options, Tensors
 from kernport.specs.cross_entropy.formulas import class_dim
 from kernport.specs.cross_entropy.problems import split_settings
@@ -30,7 +31,7 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
         return NotImplemented
     row_dim = input.dim() - 1 if parameters else class_dim(input)
     if not _shapes_agree(input, linear_weight, bias, target, weight, row_dim):
-        check_shapes(operator, tensors, options)
+        _raise_for_shapes(operator, tensors, options)
         return NotImplemented
     if isinstance(weight, DTensor):
         weight = weight.full_tensor()
@@ -52,3 +53,11 @@ def _shapes_agree(input: Any, linear_weight: Any, bias: Any, target: Any, weight
         if linear_weight.shape[1:] != shape[-1:] or (bias is not None and bias.shape != classes):
             return False
     return weight is None or weight.shape == classes
+
+
+def _raise_for_shapes(operator: Operator[..., Any], tensors: Tensors, options: Options) -> None:
+    """Raises the same error on every rank, with the global shapes in its message."""
+    global_tensors = [
+        None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors
+    ]
+    operator.spec.forward.describe(*global_tensors, *options)

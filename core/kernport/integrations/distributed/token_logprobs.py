@@ -8,10 +8,10 @@ from torch.autograd.function import once_differentiable
 
 from kernport.dispatch.operator import Operator
 from kernport.integrations.distributed.shards import from_local, share_a_mesh, with_version_check
-from kernport.integrations.distributed.vocabulary import Layout, all_gather, check_shapes, local_part
+from kernport.integrations.distributed.vocabulary import Layout, all_gather, local_part
 from kernport.records import FLOAT_DTYPES, Options, Tensors
 from kernport.specs.linear_losses import token_stats
-from kernport.specs.linear_losses.token_logprobs import Settings, present
+from kernport.specs.linear_losses.token_logprobs import Settings, check_call, present
 from kernport.specs.linear_losses.token_stats import TokenStats
 
 
@@ -20,7 +20,7 @@ def call(operator: Operator[..., Any], token: str, tensors: Tensors, options: Op
     *leading, _keeps, held_bytes, asked = options
     if not share_a_mesh(head) or head[0].dtype not in FLOAT_DTYPES:
         return NotImplemented
-    check_shapes(operator, tensors, options)
+    check_call(*tensors)
     settings = Settings(*leading)
     local = local_part(head, target, settings.ignore_index)
     settings = settings._replace(shard=(local.layout.first_class, local.layout.n_classes))

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from kernport.dispatch.operator import Operator
 from kernport.integrations.distributed.shards import replicated, to_local
-from kernport.records import Options, Tensors
 from kernport.specs.cross_entropy.formulas import class_dim
 from kernport.specs.linear_losses.ignored import Kept, can_count, find_kept
 from kernport.tuning.sizes import ceil_div
@@ -97,11 +95,3 @@ def _class_axis(classes: DTensor, dim: int) -> int | None:
 
 def _with_shard(placements: list[Placement], axis: int | None, dim: int) -> list[Placement]:
     return [Shard(dim) if position == axis else other for position, other in enumerate(placements)]
-
-
-def check_shapes(operator: Operator[..., Any], tensors: Tensors, options: Options) -> None:
-    """Raises the same error on every rank, with the global shapes in its message."""
-    global_tensors = [
-        None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors
-    ]
-    operator.spec.forward.describe(*global_tensors, *options)

@@ -18,7 +18,10 @@ def _chunk_size(count: int, most: int) -> int:
 
 
 def even_chunks(count: int, most: int) -> list[tuple[int, int]]:
-    size = _chunk_size(count, most)
+    return chunks_of(count, _chunk_size(count, most))
+
+
+def chunks_of(count: int, size: int) -> list[tuple[int, int]]:
     return [(index * size, min((index + 1) * size, count)) for index in range(ceil_div(count, size))]
 
 

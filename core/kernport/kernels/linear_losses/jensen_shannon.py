@@ -11,7 +11,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, block_grid, load_predicated, load_wide, locate_block
+from kernport.kernels.blocks import (
+    VARY_WITH_SIZE,
+    block_grid,
+    load_predicated,
+    load_wide,
+    locate_block,
+    padded_mask,
+)
 from kernport.kernels.cross_entropy.formulas import is_dominant
 from kernport.kernels.divergences.jensen_shannon import counted_rows, divergence_terms, mixture_arguments
 from kernport.kernels.linear_losses.schedules import (
@@ -36,17 +43,12 @@ _UNPAIRED = tl.constexpr(1.0)  # no log-probability is so high
 
 
 @triton.jit
-def _padded_mask(cols: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return cols < (width + 7) // 8 * 8
-
-
-@triton.jit
 def _load_logits(
     rows: tl.tensor, cols: tl.tensor, row_mask: tl.tensor, counted: tl.tensor, width: tl.tensor,
     inner: tl.tensor, outer: tl.tensor, HAS_SOFTCAP: tl.constexpr, EVEN_N: tl.constexpr, SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Transformed, with `PADDING` past the width and in ignored rows."""
-    x = load_predicated(rows + cols, _padded_mask(cols, width), row_mask, counted, PADDING, SKIPS)
+    x = load_predicated(rows + cols, padded_mask(cols, width), row_mask, counted, PADDING, SKIPS)
     x = outer * capped(x, inner, HAS_SOFTCAP)
     if HAS_SOFTCAP:
         x = tl.where((cols < width) & counted, x, PADDING)
@@ -122,17 +124,9 @@ def chunk_jsd_forward(
             )
             q_maxes, q_sums_exp = online_softmax_step(q_logits, q_maxes, q_sums_exp)
             p_logits = _load_logits(
-                p_rows,
-                cols,
-                row_mask,
-                counted,
-                width,
-                teacher_inner,
-                teacher_outer,
-                TEACHER_HAS_SOFTCAP,
-                EVEN_N,
-                SKIPS,
-            )
+                p_rows, cols, row_mask, counted, width,
+                teacher_inner, teacher_outer, TEACHER_HAS_SOFTCAP, EVEN_N, SKIPS,
+            )  # fmt: skip
             p_maxes, p_sums_exp = online_softmax_step(p_logits, p_maxes, p_sums_exp)
         q_max, q_sum_exp = merge_statistics(q_maxes, q_sums_exp, 1)
         p_max, p_sum_exp = merge_statistics(p_maxes, p_sums_exp, 1)
@@ -146,17 +140,9 @@ def chunk_jsd_forward(
                 q_rows, cols, row_mask, counted, width, inner, outer, HAS_SOFTCAP, EVEN_N, SKIPS
             )
             p_logits = _load_logits(
-                p_rows,
-                cols,
-                row_mask,
-                counted,
-                width,
-                teacher_inner,
-                teacher_outer,
-                TEACHER_HAS_SOFTCAP,
-                EVEN_N,
-                SKIPS,
-            )
+                p_rows, cols, row_mask, counted, width,
+                teacher_inner, teacher_outer, TEACHER_HAS_SOFTCAP, EVEN_N, SKIPS,
+            )  # fmt: skip
             log_q, log_p = (q_logits - q_max) - q_log_sum, (p_logits - p_max) - p_log_sum
             if SAVE_PAIRED:  # only read for a dominant class, which cannot have a tie
                 q_paired += run_sums(tl.where(q_logits == q_max, log_p, 0.0), RUN)
@@ -206,24 +192,16 @@ def chunk_jsd_backward(
             q_rows, cols, row_mask, counted, width, inner, outer, HAS_SOFTCAP, EVEN_N, SKIPS
         )
         p_logits = _load_logits(
-            p_rows,
-            cols,
-            row_mask,
-            counted,
-            width,
-            teacher_inner,
-            teacher_outer,
-            TEACHER_HAS_SOFTCAP,
-            EVEN_N,
-            SKIPS,
-        )
+            p_rows, cols, row_mask, counted, width,
+            teacher_inner, teacher_outer, TEACHER_HAS_SOFTCAP, EVEN_N, SKIPS,
+        )  # fmt: skip
         log_q = (q_logits - load_wide(q_stats, row_mask)) - load_wide(q_stats + 1, row_mask)
         log_p = (p_logits - load_wide(p_stats, row_mask)) - load_wide(p_stats + 1, row_mask)
         if RECOMPUTED:
             log_q, log_p = _restore_dominant(log_q, log_p, q_stats, row_mask)
             log_p, log_q = _restore_dominant(log_p, log_q, p_stats, row_mask)
         _, dlog_q, dlog_p = _terms_and_gradients(log_q, log_p, student_coef, teacher_coef, FORM)
-        mask = row_mask & _padded_mask(cols, width)
+        mask = row_mask & padded_mask(cols, width)
         dq = dlog_q - tl.exp(log_q) * load_wide(q_stats + 2, row_mask)
         tl.store(q_rows + cols, scale * _slope(q_logits, inner, outer, HAS_SOFTCAP) * dq, mask)
         if TEACHER_GRAD:

@@ -16,10 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernport.kernels.blocks import VARY_WITH_SIZE, Blockwise, load_predicated, load_wide, locate_block
+from kernport.kernels.blocks import (
+    VARY_WITH_SIZE,
+    Blockwise,
+    load_predicated,
+    load_wide,
+    locate_block,
+    padded_mask,
+)
 from kernport.kernels.cross_entropy.formulas import load_targets
 from kernport.kernels.elementary import log1p
-from kernport.kernels.linear_losses.chunks import longest
+from kernport.kernels.linear_losses.chunks import chunks_of, longest
 from kernport.kernels.linear_losses.gemms import class_chunk_gradients, float32_accumulator, logits_gemm
 from kernport.kernels.linear_losses.transforms import capped, slope, transform_arguments
 from kernport.kernels.partial_sums import bind_reduce_loss, loss_partials
@@ -41,7 +48,7 @@ def _load_block(
     EVEN_N: tl.constexpr, SKIPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The rows are padded to whole vectors. Past the width and in ignored rows it gives `PADDING`."""
-    x = load_predicated(rows_ptr + cols, cols < (width + 7) // 8 * 8, row_mask, counted, PADDING, SKIPS)
+    x = load_predicated(rows_ptr + cols, padded_mask(cols, width), row_mask, counted, PADDING, SKIPS)
     if not EVEN_N:
         x = tl.where(cols < width, x, PADDING)
     return x
@@ -219,7 +226,7 @@ def block_gradient(
         )
         dx *= slope(capped(x, inner, HAS_SOFTCAP), inner, outer, HAS_SOFTCAP)
         dx_rows = x_rows if dx_ptr is None else dx_ptr + rows * known_multiple(dx_stride, 8)
-        tl.store(dx_rows + cols, tl.where(counted, dx, 0.0), row_mask & (cols < (width + 7) // 8 * 8))
+        tl.store(dx_rows + cols, tl.where(counted, dx, 0.0), row_mask & padded_mask(cols, width))
 
 
 class _TokenLogprobs(Blockwise):
@@ -331,7 +338,7 @@ def _chunks(launch: Launch) -> list[tuple[int, int]]:
     """The same whatever is held, so a frozen reference gives bit for bit what the policy does."""
     width, size = launch.sizes["width"], launch.sizes["chunk"]
     aligned = padded_width(width + 1) - padded_width(1)
-    chunks = [(index * size, min((index + 1) * size, aligned)) for index in range(ceil_div(aligned, size))]
+    chunks = chunks_of(aligned, size)
     return [*chunks, (aligned, width)] if aligned < width else chunks
 
 

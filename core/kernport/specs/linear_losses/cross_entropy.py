@@ -11,7 +11,7 @@ from torch import Tensor
 from kernport.dispatch.interception import wants_gradient
 from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, Tensors, kernel_family
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, as_matrix, check_result_dtype, is_floating, loss_dtype
+from kernport.specs.common import NOT_FLOATING, as_matrix, is_floating
 from kernport.specs.cross_entropy import formulas, problems
 from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA, split_settings
 from kernport.specs.linear_losses import heads, samples
@@ -104,7 +104,7 @@ def _arguments(
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
     is_frugal = low_memory or options is not None
     early = heads.NOT_EARLY if is_frugal else heads.choose_early(Head(*head), has_one_scale=has_one_scale)
-    dtype = loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
+    dtype = heads.result_dtype(input, dtype)
     return (*head, target.long(), weight), (*settings, dtype, wants_gradient(*head), early)
 
 

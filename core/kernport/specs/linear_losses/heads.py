@@ -25,8 +25,10 @@ from kernport.specs.common import (
     as_gradient_of,
     as_matrix,
     check_floating,
+    check_result_dtype,
     dense_like,
     is_autocast,
+    loss_dtype,
     widened,
 )
 from kernport.specs.rows import STATISTICS, flat
@@ -88,6 +90,10 @@ def check_target(op: str, input: Tensor, target: Tensor) -> None:
         raise error(
             f"{op} expects one target a token, {list(input.shape[:-1])}, but got {list(target.shape)}"
         )
+
+
+def result_dtype(input: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
 
 
 def choose_early(head: Head, *others: Tensor | None, has_one_scale: bool = True) -> tuple[bool, ...]:

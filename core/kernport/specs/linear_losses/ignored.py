@@ -17,8 +17,9 @@ from kernport.backends.device_runtime import runtime_of
 from kernport.dispatch.interception import is_eager, is_watched, needs_reference
 from kernport.specs.common import is_floating
 from kernport.specs.validity import is_invalid
+from kernport.tuning.sizes import ceil_div
 
-_ROWS = 64
+KEPT_MULTIPLE = 64
 """The kept tokens are a multiple of this, which leaves the library fewer GEMM shapes to plan."""
 _MIN_WORK_TO_WAIT = 2**38
 """Multiply-adds of one GEMM. The wait idles a device for some 0.2 ms, which would show in a smaller call."""
@@ -48,7 +49,7 @@ def find_kept(input: Any, weight: Any, target: Any, ignore_index: Any, max_targe
         max_targets = operator.index(max_targets)
     if max_targets is not None and not (isinstance(max_targets, int) and max_targets >= 0):
         raise ValueError(f"max_targets must be None or an int of 0 or more, but got {max_targets!r}")
-    if not (isinstance(target, Tensor) and target.numel() > _ROWS and isinstance(ignore_index, int)):
+    if not (isinstance(target, Tensor) and target.numel() > KEPT_MULTIPLE and isinstance(ignore_index, int)):
         return None
     if not (is_floating(input, weight) and weight.dim() == 2 and target.dtype in (torch.int64, torch.int32)):
         return None
@@ -61,7 +62,7 @@ def find_kept(input: Any, weight: Any, target: Any, ignore_index: Any, max_targe
         max_targets = int((target != ignore_index).sum())
     elif needs_reference((target, input, weight)):
         return None
-    rows = max(1, -(-max_targets // _ROWS)) * _ROWS
+    rows = max(1, ceil_div(max_targets, KEPT_MULTIPLE)) * KEPT_MULTIPLE
     if rows >= target.numel():
         return None
     is_ignored, order = (target.flatten() == ignore_index).int().sort(stable=True)

@@ -38,9 +38,7 @@ from kernport.specs.common import (
     NOT_FLOATING,
     another_like,
     as_constant,
-    check_result_dtype,
     is_floating,
-    loss_dtype,
     widened,
 )
 from kernport.specs.divergences.jensen_shannon import (
@@ -110,7 +108,6 @@ class _Saved(NamedTuple):
     """The arguments of the backward."""
 
     upstream: Tensor
-    entropy_upstream: Tensor | None
     inputs: _Inputs
     stats: Tensor | None
     totals: Tensor
@@ -132,7 +129,7 @@ def _saved(
 ) -> _Saved:  # fmt: skip
     *settings, needs, overwrite = options
     return _Saved(
-        upstream, entropy_upstream, _Inputs(x, w, teacher_x, teacher_w, bias, teacher_bias, labels), stats,
+        upstream, _Inputs(x, w, teacher_x, teacher_w, bias, teacher_bias, labels), stats,
         totals, logits, teacher_logits, EarlyGradients(early_dx, early_dw, early_dbias, tail),
         _Settings(*settings), needs, overwrite,
     )  # fmt: skip
@@ -167,7 +164,9 @@ def _linear_jsd(
     )
     _check(inputs, settings)
     student, teacher = (logits.log_softmax(-1) for logits in _logits(inputs, settings))
-    loss = plain_jsd(student, teacher, beta, labels, ignore_index).to(_loss_dtype(student_input, dtype))
+    loss = plain_jsd(student, teacher, beta, labels, ignore_index).to(
+        heads.result_dtype(student_input, dtype)
+    )
     return (loss, _entropy(student, labels, ignore_index)) if entropy else loss
 
 
@@ -181,10 +180,6 @@ def _settings(
         float(as_constant("beta", beta)), operator.index(ignore_index), student.temperature,
         student.logit_scale, student.softcap, teacher.logit_scale, teacher.softcap,
     )  # fmt: skip
-
-
-def _loss_dtype(input: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return loss_dtype(input, input) if dtype is None else check_result_dtype(dtype)
 
 
 def _check(inputs: _Inputs, settings: _Settings) -> None:
@@ -234,7 +229,13 @@ def _arguments(
     )
     student, teacher = _Inputs(*tensors, labels).heads()  # type: ignore[call-arg]
     early = heads.NOT_EARLY if low_memory else heads.choose_early(student, *teacher)
-    options = *settings, _loss_dtype(student_input, dtype), wants_gradient(*tensors), early, bool(entropy)
+    options = (
+        *settings,
+        heads.result_dtype(student_input, dtype),
+        wants_gradient(*tensors),
+        early,
+        bool(entropy),
+    )
     return (*tensors, labels), options
 
 

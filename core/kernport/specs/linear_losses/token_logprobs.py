@@ -95,7 +95,7 @@ def _token_logprobs(
     `mean_logit`. An ignored token gives 0. `low_memory` and `max_targets` are as in `linear_cross_entropy`.
     """
     transform = checked_transform(_NAME, logit_scale, softcap, temperature)
-    _check(input, linear_weight, linear_bias, target)
+    check_call(input, linear_weight, linear_bias, target)
     counted = target != ignore_index
     raw = F.linear(input.where(counted[..., None], 0), linear_weight, linear_bias)
     logits = transform.apply(raw)
@@ -112,7 +112,7 @@ def _token_logprobs(
     )
 
 
-def _check(input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Any) -> None:
+def check_call(input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Any) -> None:
     heads.check_head(_NAME, input, linear_weight, bias)
     if not (isinstance(target, Tensor) and target.dtype in (torch.int64, torch.int32)):
         found = target.dtype if isinstance(target, Tensor) else type(target).__name__
@@ -169,13 +169,14 @@ def _raw_logits(x: Tensor, w: Tensor, bias: Tensor | None, counted: Tensor) -> t
 def _forward(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *options: Any) -> Tensors:
     *leading, keeps, held_bytes, _asked = options
     settings = Settings(*leading)
-    _check(x, w, bias, target)
+    check_call(x, w, bias, target)
     (first_class, n_classes), counted = settings.classes(w), target != settings.ignore_index
     if not target.is_meta:  # for PyTorch's own error on a target out of range
         F.nll_loss(
             x.new_zeros(()).expand(target.numel(), n_classes),
             target.long().flatten(),
             ignore_index=settings.ignore_index,
+            reduction="none",  # a mean would copy the expanded input
         )
     _, raw = _raw_logits(x, w, bias, counted)
     stats = token_stats.row_stats(raw, target, settings.transform, first_class)
@@ -210,7 +211,7 @@ def _backward(
 def _describe(x: Tensor, w: Tensor, bias: Tensor | None, target: Tensor, *options: Any) -> Problem:
     *leading, keeps, held_bytes, _asked = options
     settings = Settings(*leading)
-    _check(x, w, bias, target)
+    check_call(x, w, bias, target)
     inputs, tokens = {"x": x, "w": w, "bias": bias, "target": target}, target.numel()
     per_token = TensorInfo.dense(target.shape, torch.float32)
     held = _held_classes(x, w, held_bytes)

@@ -30,13 +30,15 @@ class TokenStats(NamedTuple):
     logit_sum: Tensor
 
 
+def _gap(raw: Tensor, row_max: Tensor, transform: Transform) -> Tensor:
+    if transform.softcap:
+        return transform.apply(raw) - transform.apply(row_max)
+    return transform.apply(raw - row_max)
+
+
 def _gaps(raw: Tensor, row_max: Tensor, transform: Transform) -> Tensor:
     """Finite, so that a probability of 0 cancels them."""
-    gaps = (
-        transform.apply(raw) - transform.apply(row_max)
-        if transform.softcap
-        else transform.apply(raw - row_max)
-    )
+    gaps = _gap(raw, row_max, transform)
     return gaps.where((raw != -math.inf) | (row_max != -math.inf), 0).clamp(min=-1e30)
 
 
@@ -81,10 +83,7 @@ def results(stats: TokenStats, counted: Tensor, n_classes: int, transform: Trans
     """The fields of `TokenLogprobs`."""
     # As in a softmax, an infinite largest logit gives NaN.
     log_sum = stats.rest.log1p() + 0 * transform.apply(stats.row_max.detach())
-    if transform.softcap:
-        target_gap = transform.apply(stats.target_logit) - transform.apply(stats.row_max)
-    else:
-        target_gap = transform.apply(stats.target_logit - stats.row_max)
+    target_gap = _gap(stats.target_logit, stats.row_max, transform)
     is_top1 = (stats.target_logit == stats.row_max) & (stats.earlier_max < stats.row_max)
     return (
         (target_gap - log_sum).where(counted, 0),

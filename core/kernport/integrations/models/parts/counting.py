@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kernport.backends.device_runtime import runtime_of
-from kernport.specs.linear_losses.ignored import can_count
+from kernport.specs.linear_losses.ignored import KEPT_MULTIPLE, can_count
 
 _IGNORED = -100
 
@@ -29,7 +29,10 @@ class TargetCount:
 
 
 def count_ahead(labels: Any) -> TargetCount | None:
-    if not (isinstance(labels, Tensor) and can_count(labels)) or labels.is_inference():
+    if (
+        not (isinstance(labels, Tensor) and can_count(labels) and labels.numel() > KEPT_MULTIPLE)
+        or labels.is_inference()
+    ):
         return None
     if labels.is_cpu:
         return TargetCount(labels, None)

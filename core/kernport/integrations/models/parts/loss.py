@@ -49,7 +49,8 @@ def loss_forward(path: tuple[str, ...], output_class: Any, cls: Any) -> Forward:
             is_deferred = reading.in_evaluation or (self.training and torch.is_grad_enabled())
             return_logits = not is_deferred or (is_lazy and is_intercepted())  # no tracer takes lazy logits
         targets = labels if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
-        call = Call(loss_function, is_lazy, None if return_logits else count_ahead(targets))
+        uses_count = not return_logits and loss_function is not F.cross_entropy
+        call = Call(loss_function, is_lazy, count_ahead(targets) if uses_count else None)
         output = original(Deferring(self, () if return_logits else path, call), *args, **kwargs)
         for tape in call.tapes:
             if tape.reader:
