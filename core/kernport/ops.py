@@ -9,6 +9,7 @@ from kernport.specs import catalog as _catalog
 from kernport.specs.cross_entropy.spec import cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd
 from kernport.specs.divergences.kullback_leibler import kl_div
+from kernport.specs.experts.moe import moe_experts
 from kernport.specs.gated.mlp_activation import mlp_activation
 from kernport.specs.gated.spec import geglu, swiglu
 from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy

@@ -226,7 +226,8 @@ class Operator(Generic[P, R]):
             _decline(self.spec.name, stage is not self.spec.forward, token, reason)
             return outputs
         # Where no backend could take the call, let the compiler see the op and fuse it.
-        if is_dynamo_compiling() and has_only_reference(self.spec.name, tensors[0].device, token):
+        is_fusable = is_dynamo_compiling() and not stage.reads_values
+        if is_fusable and has_only_reference(self.spec.name, tensors[0].device, token):
             return stage.reference(*tensors, *options)
         if stage is self.spec.forward:
             if is_seldom_faster(self.spec.name, tensors[0].device, token):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -81,6 +82,11 @@ class Binder:
     ) -> None:
         self._profile, self._config, self._load, self._allocator = profile, config, load, allocator
         self.grids: list[Grid] = []
+
+    def using(self, config: Config) -> Binder:
+        other = copy(self)  # it shares the list of grids
+        other._config = config
+        return other
 
     def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:
         return self._allocator(layout)

@@ -76,6 +76,9 @@ class Stage:
     """The problem, or why no kernel could take it. It raises PyTorch's error for bad arguments."""
     traceable: bool = True
     """Whether layouts settle the results' sizes. If not, a tracer gets the reference."""
+    reads_values: bool = False
+    """Whether the reference reads values on the host, but for meta tensors. A compiler then gets the
+    registered op even where no backend has a kernel."""
 
     def __post_init__(self) -> None:
         for name in "reference", "describe":

@@ -24,7 +24,7 @@ _BARRIER_BYTES = 1024
 
 
 @triton.jit
-def _load_block(
+def load_block(
     desc: tl.tensor, batch: tl.tensor, row: tl.tensor, col: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -38,6 +38,16 @@ def _load_block(
 def _halves(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     left, right = tl.split(acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1))
     return left, right
+
+
+@triton.jit
+def subtiles_of(acc: tl.tensor, PIECES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Its columns in so many strips."""
+    if PIECES == 1:
+        return (acc,)
+    else:
+        left, right = _halves(acc)
+        return subtiles_of(left, PIECES // 2) + subtiles_of(right, PIECES // 2)
 
 
 @triton.jit(do_not_specialize=["n_tiles", "M", "K", "a_batch_step", "b_batch_step"])
@@ -61,22 +71,16 @@ def persistent_matmul_kernel(
         batch, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for step in range(steps):
-            a = _load_block(
+            a = load_block(
                 a_desc, batch * a_batch_step, start_m, step * BLOCK_K, BLOCK_M, BLOCK_K, A_TRANSPOSED
             )
-            b = _load_block(
+            b = load_block(
                 b_desc, batch * b_batch_step, step * BLOCK_K, start_n, BLOCK_K, BLOCK_N, B_TRANSPOSED
             )
             acc = accumulate(a, b, acc, PRECISION)
         batch, start_m, start_n = swizzle_tile(store_tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
         store_tile += tl.num_programs(0)
-        if PIECES == 1:
-            subtiles = (acc,)
-        elif PIECES == 2:
-            subtiles = _halves(acc)
-        else:
-            first, second = _halves(acc)
-            subtiles = _halves(first) + _halves(second)
+        subtiles = subtiles_of(acc, PIECES)
         rows = (start_m + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
         for subtile in tl.static_range(PIECES):
             cols = (start_n + subtile * SUBTILE_N + tl.arange(0, SUBTILE_N)[None, :]).to(INDEX)

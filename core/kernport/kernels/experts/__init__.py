@@ -1,0 +1,1 @@
+"""Grouped GEMMs, and the mixture of experts that is built on them."""

@@ -1,0 +1,1 @@
+"""Grouped matmul, and mixtures of experts."""
