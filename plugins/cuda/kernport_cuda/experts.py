@@ -4,6 +4,7 @@ TMA moves the weights and the sorted rows, and clips a tile at its group's end, 
 Hopper's TMA cannot gather, so the tokens come by asynchronous copies in the same pipeline.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import triton
@@ -11,26 +12,29 @@ import triton.language as tl
 
 from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.experts.gate import gate_backward, gate_forward, gate_up_columns, split_gate
+from kernport.kernels.experts import grouped_mm, moe
+from kernport.kernels.experts.gate import gate_forward, gate_up_columns, split_gate
 from kernport.kernels.experts.gemms import RaggedK, RaggedM
-from kernport.kernels.experts.groups import locate_tile
+from kernport.kernels.experts.groups import count_row_tiles, locate_tile
 from kernport.kernels.experts.tiled import Grouped
 from kernport.kernels.matmul.operands import in_memory_order, is_transposed
 from kernport.kernels.matmul.tiled import swizzle_tile
 from kernport.kernels.rows import limited_grid
+from kernport.kernels.tiles import known_multiple
+from kernport.tuning import ConfigKey
+from kernport_cuda.hopper import old_triton
 from kernport_cuda.matmul import load_block, subtiles_of
 
-_WINDOW = tl.constexpr(2**30)
+_WINDOW, _VECTOR = tl.constexpr(2**30), tl.constexpr(8)
+_OPERANDS = "a", "b", "y", "x", "dy", "gate_up", "down", "h"
 
 
-def _ragged(rows: TensorInfo | None, *block: int, parts: int = 1) -> Descriptor | None:
+def _ragged(rows: TensorInfo, *block: int, parts: int = 1) -> Descriptor:
     """[rows, parts * columns] as a window of 2^30 rows that slides, and ends where a group does.
 
     The dims are a constant, the group's end, the part, the row in the window and the column. The first one's
     coordinate of 2^30 wraps the address around, to 2^30 rows before that end.
     """
-    if rows is None:
-        return None
     stride, columns = rows.strides[0], rows.shape[1] // parts
     shape = _WINDOW.value + 1, _WINDOW.value + 1, parts, _WINDOW.value, columns
     strides = 2**34 - stride, stride, columns if parts > 1 else stride, stride, 1
@@ -76,64 +80,37 @@ def _gate_epilogue(
 
 
 @triton.jit
-def _gate_backward_epilogue(
-    acc: tl.tensor, weights: tl.tensor, h_desc: tl.tensor, y_desc: tl.tensor, dh_desc: tl.tensor,
-    start_m: tl.tensor, end: tl.tensor, start_n: tl.tensor, alpha: tl.tensor, limit: tl.tensor,
-    up_offset: tl.tensor, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, PIECES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """It gives the rows' dots of the accumulator and the activation. Columns past the end have a zero gate."""
-    STRIP: tl.constexpr = acc.shape[1] // PIECES
-    strips, dots = subtiles_of(acc, PIECES), tl.zeros([acc.shape[0]], tl.float32)
-    for piece in tl.static_range(PIECES):
-        col = start_n + piece * STRIP
-        if INTERLEAVED:
-            gate, up = split_gate(_load_rows(h_desc, start_m, end, 0, 2 * col), True)
-        else:
-            gate, up = _load_rows(h_desc, start_m, end, 0, col), _load_rows(h_desc, start_m, end, 1, col)
-        y, dgate, dup = gate_backward(strips[piece] * weights, gate, up, alpha, limit, up_offset, ACTIVATION)
-        dots += tl.sum(strips[piece] * y, 1)
-        if INTERLEAVED:
-            _store_rows(dh_desc, start_m, end, 0, 2 * col, tl.interleave(dgate, dup))
-        else:
-            _store_rows(dh_desc, start_m, end, 0, col, dgate)
-            _store_rows(dh_desc, start_m, end, 1, col, dup)
-        _store_rows(y_desc, start_m, end, 0, col, y * weights)
-    return dots
-
-
-@triton.jit(do_not_specialize=["n_rows"])
 def persistent_ragged_m_kernel(
     a: tl.tensor, sources_ptr: tl.tensor, tiles_ptr: tl.tensor, b_desc: tl.tensor, bias_ptr: tl.tensor,
-    row_weights_ptr: tl.tensor, h_desc: tl.tensor, y_desc: tl.tensor, dh_desc: tl.tensor, dots_ptr: tl.tensor,
-    n_rows: tl.tensor, N: tl.tensor, K: tl.tensor, a_row_stride: tl.tensor,
+    h_desc: tl.tensor, y_desc: tl.tensor, N: tl.tensor, K: tl.tensor, a_row_stride: tl.tensor,
     alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor,
-    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     B_TRANSPOSED: tl.constexpr, EVEN_K: tl.constexpr, INDEX: tl.constexpr, PIECES: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`a` is a pointer if it is gathered, and else a descriptor."""
-    SIDES: tl.constexpr = 2 if EPILOGUE == "gate" else 1
-    n_row_tiles, offs_k = tl.load(tiles_ptr), tl.arange(0, BLOCK_K)[None, :]
+    SIDES: tl.constexpr = 1 + GATED
+    n_row_tiles, offs_k = count_row_tiles(tiles_ptr), tl.arange(0, BLOCK_K)[None, :]
     store_tile = tl.program_id(0)  # as in matmul.py
     for tile in tl.range(
-        tl.program_id(0), n_row_tiles * tl.cdiv(N, BLOCK_N), tl.num_programs(0), flatten=FLATTEN
+        tl.program_id(0), n_row_tiles * tl.cdiv(N, BLOCK_N), tl.num_programs(0), flatten=True
     ):
         group, start_m, end, start_n = locate_tile(tiles_ptr, tile, n_row_tiles, N, BLOCK_N, GROUP_M)
         if sources_ptr is not None:
             rows = start_m + tl.arange(0, BLOCK_M)
-            a_starts = tl.load(sources_ptr + rows, rows < end, -1).to(INDEX)[:, None] * a_row_stride
+            sources = tl.load(sources_ptr + rows, rows < end, -1)[:, None]
+            a_starts = sources.to(INDEX) * known_multiple(a_row_stride, _VECTOR)
         acc = tl.zeros([BLOCK_M, SIDES * BLOCK_N], tl.float32)
         for step in range(tl.cdiv(K, BLOCK_K)):
             start_k = step * BLOCK_K
             if sources_ptr is None:
                 x = _load_rows(a, start_m, end, 0, start_k)
             else:
-                mask = a_starts >= 0
+                mask = sources >= 0
                 if not EVEN_K:
-                    mask &= offs_k < K - start_k
+                    mask &= offs_k < known_multiple(K, _VECTOR) - start_k
                 x = tl.load(a + (a_starts + start_k + offs_k), mask, 0.0)
-            if EPILOGUE == "gate" and not INTERLEAVED:
+            if GATED and not INTERLEAVED:
                 w = b_desc.load([group, 0, start_n, start_k]).reshape(2 * BLOCK_N, BLOCK_K).T
             else:
                 w = load_block(
@@ -143,25 +120,16 @@ def persistent_ragged_m_kernel(
         group, start_m, end, start_n = locate_tile(tiles_ptr, store_tile, n_row_tiles, N, BLOCK_N, GROUP_M)
         store_tile += tl.num_programs(0)
         if bias_ptr is not None:
-            if EPILOGUE == "gate":
+            if GATED:
                 cols, in_bias = gate_up_columns(start_n, N, BLOCK_N, INTERLEAVED)
             else:
                 cols = start_n + tl.arange(0, BLOCK_N)[None, :]
                 in_bias = cols < N
             acc += load_wide(bias_ptr + group * SIDES * N + cols, in_bias)
-        if EPILOGUE == "gate":
+        if GATED:
             _gate_epilogue(
                 acc, h_desc, y_desc, start_m, end, start_n, alpha, limit, up_offset, ACTIVATION, INTERLEAVED, PIECES
             )  # fmt: skip
-        elif EPILOGUE == "gate_backward":
-            offs_m = start_m + tl.arange(0, BLOCK_M)
-            weights = tl.load(row_weights_ptr + offs_m, offs_m < end, 0.0)[:, None]
-            dots = _gate_backward_epilogue(
-                acc, weights, h_desc, y_desc, dh_desc, start_m, end, start_n,
-                alpha, limit, up_offset, ACTIVATION, INTERLEAVED, PIECES,
-            )  # fmt: skip
-            if dots_ptr is not None:
-                tl.store(dots_ptr + (start_n // BLOCK_N).to(INDEX) * n_rows + offs_m, dots, offs_m < end)
         else:
             strips = subtiles_of(acc, PIECES)
             for piece in tl.static_range(PIECES):
@@ -169,101 +137,94 @@ def persistent_ragged_m_kernel(
 
 
 @triton.jit
-def _next_sources(
-    sources_ptr: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    rows = start + tl.arange(0, BLOCK_K)
-    return tl.load(sources_ptr + rows, rows < end, -1)
+def persistent_ragged_k_kernel(
+    a: tl.tensor, sources_ptr: tl.tensor, b_desc: tl.tensor, bounds_ptr: tl.tensor, y_desc: tl.tensor,
+    n_tiles: tl.tensor, M: tl.tensor, N: tl.tensor, a_row_stride: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    Y_TRANSPOSED: tl.constexpr, INDEX: tl.constexpr, PIECES: tl.constexpr,
+) -> None:  # fmt: skip
+    """With a gather the loops stay nested: the fence before a TMA store would wait for the next tile's copies."""
+    STRIP: tl.constexpr = BLOCK_N // PIECES
+    store_tile = tl.program_id(0)
+    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=sources_ptr is None):
+        group, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        start, end = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        steps = tl.maximum(tl.cdiv(end - start, BLOCK_K), 1)  # an empty group multiplies zeros
+        tl.assume(steps > 0)
+        for step in range(steps):
+            start_k = start + step * BLOCK_K
+            if sources_ptr is None:
+                x = _load_rows(a, start_k, end, 0, start_m)
+            else:
+                rows, cols = start_k + tl.arange(0, BLOCK_K), start_m + tl.arange(0, BLOCK_M)[None, :]
+                sources = tl.load(sources_ptr + rows, rows < end, -1)[:, None]
+                offsets = sources.to(INDEX) * known_multiple(a_row_stride, _VECTOR) + cols
+                x = tl.load(a + offsets, (sources >= 0) & (cols < known_multiple(M, _VECTOR)), 0.0)
+            acc = tl.dot(x.T, _load_rows(b_desc, start_k, end, 0, start_n), acc)
+        group, start_m, start_n = swizzle_tile(store_tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        store_tile += tl.num_programs(0)
+        strips = subtiles_of(acc.to(y_desc.dtype), PIECES)
+        for piece in tl.static_range(PIECES):
+            col = start_n + piece * STRIP
+            if Y_TRANSPOSED:
+                y_desc.store([group, col, start_m], strips[piece].T.reshape(1, STRIP, BLOCK_M))
+            else:
+                y_desc.store([group, start_m, col], strips[piece].reshape(1, BLOCK_M, STRIP))
 
 
-@triton.jit
-def _gather(
-    ptr: tl.tensor, sources: tl.tensor, stride: tl.tensor, start: tl.tensor, width: tl.tensor,
-    BLOCK: tl.constexpr, INDEX: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    cols = start + tl.arange(0, BLOCK)[None, :]
-    return tl.load(
-        ptr + (sources.to(INDEX)[:, None] * stride + cols), (sources[:, None] >= 0) & (cols < width), 0.0
+def _matrices(stack: TensorInfo, rows: int, columns: int) -> Descriptor:
+    return Descriptor.over(
+        in_memory_order(stack), 1, *((columns, rows) if is_transposed(stack) else (rows, columns))
     )
 
 
-@triton.jit
-def persistent_ragged_k_kernel(
-    a: tl.tensor, a_sources_ptr: tl.tensor, b: tl.tensor, b_sources_ptr: tl.tensor, bounds_ptr: tl.tensor,
-    y_desc: tl.tensor, n_tiles: tl.tensor, M: tl.tensor, N: tl.tensor, a_row_stride: tl.tensor,
-    b_row_stride: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    GROUP_M: tl.constexpr, INDEX: tl.constexpr, PIECES: tl.constexpr, FLATTEN: tl.constexpr,
-) -> None:  # fmt: skip
-    """At most one operand is gathered. That one is a pointer, and the other a descriptor.
-
-    The tile loop and the K loop are flattened by hand, because each step loads the next step's sources.
-    """
-    sources_ptr = a_sources_ptr if b_sources_ptr is None else b_sources_ptr
-    per_group, n_steps = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), 0
-    for first in range(tl.program_id(0), n_tiles, 128 * tl.num_programs(0)):
-        tiles = first + tl.arange(0, 128) * tl.num_programs(0)
-        bounds, is_own = bounds_ptr + tiles // per_group, tiles < n_tiles
-        steps = tl.cdiv(tl.load(bounds + 1, is_own, 0) - tl.load(bounds, is_own, 0), BLOCK_K)
-        n_steps += tl.sum(tl.where(is_own, tl.maximum(steps, 1), 0), 0)
-    tile, store_tile = tl.program_id(0), tl.program_id(0)
-    group, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-    start_k, end = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
-    if sources_ptr is not None:
-        sources = _next_sources(sources_ptr, start_k, end, BLOCK_K)
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for _ in range(n_steps):
-        if a_sources_ptr is None:
-            left = _load_rows(a, start_k, end, 0, start_m)
-        else:
-            left = _gather(a, sources, a_row_stride, start_m, M, BLOCK_M, INDEX)
-        if b_sources_ptr is None:
-            right = _load_rows(b, start_k, end, 0, start_n)
-        else:
-            right = _gather(b, sources, b_row_stride, start_n, N, BLOCK_N, INDEX)
-        start_k += BLOCK_K
-        is_last = start_k >= end
-        if is_last:
-            tile = tl.minimum(tile + tl.num_programs(0), n_tiles - 1)
-            group, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-            start_k, end = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
-        if sources_ptr is not None:
-            sources = _next_sources(sources_ptr, start_k, end, BLOCK_K)
-        acc = tl.dot(left.T, right, acc)
-        if is_last:
-            matrix, row, col = swizzle_tile(store_tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-            store_tile += tl.num_programs(0)
-            strips = subtiles_of(acc.to(y_desc.dtype), PIECES)
-            for piece in tl.static_range(PIECES):
-                strip = strips[piece].reshape(1, BLOCK_M, BLOCK_N // PIECES)
-                y_desc.store([matrix, row, col + piece * (BLOCK_N // PIECES)], strip)
-            acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+def _gate_and_up(stack: TensorInfo, depth: int, columns: int) -> Descriptor:
+    """One load has the same columns of both halves of a K-major weight."""
+    (groups, k, n), (group_stride, _, stride) = stack.shape, stack.strides
+    halves = replace(stack, shape=(groups, 2, n // 2, k), strides=(group_stride, n // 2 * stride, stride, 1))
+    return Descriptor.over(halves, 1, 2, columns, depth)
 
 
-class Persistent(Grouped):
+class _Persistent(Grouped):
+    config_keys = Grouped.config_keys | {"PIECES": ConfigKey(choices=(1, 2, 4))}
+
+    def cannot(self, launch: Launch) -> str | None:
+        given = [info for name, info in launch.tensors.items() if info and name in _OPERANDS]
+        views = [in_memory_order(info) if len(info.shape) == 3 else info for info in given]
+        sizes = [launch.sizes.get(name, 0) for name in ("hidden", "width")]
+        if not all(map(Descriptor.can_describe, views)) or any(size % _VECTOR.value for size in sizes):
+            return "TMA needs contiguous, aligned rows"
+        return old_triton() or super().cannot(launch)
+
+    def configs(self, launch: Launch) -> list[Config]:
+        tile = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64}
+        return [
+            Config(
+                meta={**tile, "GROUP_M": 8, "PIECES": 2, "PROGRAMS_PER_CORE": 1}, num_warps=8, num_stages=4
+            )
+        ]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        if config.meta["BLOCK_N"] // 2 // config.meta["PIECES"] < 16:
+            return "a strip needs 16 columns, so there are too many PIECES"
+        return None
+
+    def tile_axes(self, launch: Launch) -> Mapping[str, int]:
+        return {}  # where this tile does not fit, the portable kernel runs
+
     def bind_ragged_m(self, launch: Launch, config: Config, bind: Bind, gemm: RaggedM) -> Runner:
         arguments = self.ragged_m_arguments(launch, config, gemm)
         block_m, block_n, block_k = config.meta["BLOCK_M"], arguments["BLOCK_N"], config.meta["BLOCK_K"]
-        strip, is_interleaved = block_n // config.meta["PIECES"], arguments["INTERLEAVED"]
-        b, block = in_memory_order(gemm.b), (block_k, block_n * (2 if gemm.epilogue == "gate" else 1))
-        if gemm.epilogue == "gate" and not is_interleaved:
-            (groups, _, k), (group_stride, row_stride, _) = b.shape, b.strides
-            halves = replace(
-                b, shape=(groups, 2, gemm.n, k), strides=(group_stride, gemm.n * row_stride, row_stride, 1)
-            )
-            weights = Descriptor.over(halves, 1, 2, block_n, block_k)
-        else:
-            weights = Descriptor.over(b, 1, *(block[::-1] if is_transposed(gemm.b) else block))
-        h_strip = strip * (2 if is_interleaved and gemm.epilogue == "gate_backward" else 1)
-        h, dh = (
-            _ragged(each, block_m, h_strip, parts=1 if is_interleaved else 2) for each in (gemm.h, gemm.dh)
-        )
+        strip, has_halves = block_n // config.meta["PIECES"], gemm.is_gated and not arguments["INTERLEAVED"]
         described = replace(
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, block_m, block_k),
-            b=weights,
-            h=h,
+            b=_gate_and_up(gemm.b, block_k, block_n)
+            if has_halves
+            else _matrices(gemm.b, block_k, config.meta["BLOCK_N"]),
+            h=gemm.h and _ragged(gemm.h, block_m, strip, parts=1 + has_halves),
             y=_ragged(gemm.y, block_m, strip),
-            dh=dh,
         )
         grid = self.ragged_m_grid(launch, config, gemm)
         return bind(
@@ -281,9 +242,34 @@ class Persistent(Grouped):
         )
         described = replace(
             gemm,
-            a=gemm.a if gemm.a_sources else _ragged(gemm.a, config.meta["BLOCK_K"], block_m),
-            b=gemm.b if gemm.b_sources else _ragged(gemm.b, config.meta["BLOCK_K"], block_n),
-            y=Descriptor.over(gemm.y, 1, block_m, block_n // config.meta["PIECES"]),
+            a=gemm.a if gemm.sources else _ragged(gemm.a, config.meta["BLOCK_K"], block_m),
+            b=_ragged(gemm.b, config.meta["BLOCK_K"], block_n),
+            y=_matrices(gemm.y, block_m, block_n // config.meta["PIECES"]),
         )
+        if gemm.sources and config.num_stages:  # Triton gives half of the stages to the sources' loads
+            bind = bind.using(replace(config, num_stages=2 * config.num_stages - 1))
         grid, _ = limited_grid(launch, config, arguments["n_tiles"])
-        return bind(persistent_ragged_k_kernel, grid, described.tensors, **arguments)
+        return bind(
+            persistent_ragged_k_kernel,
+            grid,
+            described.tensors,
+            **arguments,
+            Y_TRANSPOSED=is_transposed(gemm.y),
+        )
+
+
+class GroupedMM(_Persistent, grouped_mm.GroupedMM):
+    pass
+
+
+class Forward(_Persistent, moe.Forward):
+    def cannot(self, launch: Launch) -> str | None:
+        if moe.is_skinny(launch):
+            return "each expert has too few tokens for a warp group's tile"
+        if is_transposed(launch.tensor("gate_up")) and not launch.scalars["INTERLEAVED"]:
+            return "the halves of a transposed gate_up_weight make no tile that the tensor cores can read"
+        return super().cannot(launch)
+
+
+class Backward(_Persistent, moe.Backward):
+    pass

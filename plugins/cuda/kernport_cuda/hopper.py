@@ -1,5 +1,7 @@
 """The kernels that only sm_90 gets. They are sized for its tensor cores, and most need TMA."""
 
+from functools import partial
+
 import torch
 
 from kernport import kernel_family
@@ -18,6 +20,7 @@ def old_triton() -> str | None:
 
 
 _ATTENTION = "scaled_dot_product_attention"
+_grouped = partial(kernel_family, dtypes=_HALF_DTYPES, uses_dot=True)
 
 KERNELS = [
     *kernel_family(
@@ -26,6 +29,9 @@ KERNELS = [
         fused_tail="kernport_cuda.linear_losses:FusedTail",
     ),
     *kernel_family(("addmm", "bmm", "mm"), stages="forward", uses_dot=True, persistent=_PERSISTENT),
+    *_grouped("grouped_mm", stages="forward", persistent="kernport_cuda.experts:GroupedMM"),
+    *_grouped("moe_experts", stages="forward", persistent="kernport_cuda.experts:Forward"),
+    *_grouped("moe_experts", stages="backward", persistent="kernport_cuda.experts:Backward"),
     *kernel_family("scaled_mm", stages="forward", dtypes=_FLOAT8, uses_dot=True, persistent=_PERSISTENT),
     *kernel_family(
         "conv2d", dtypes=_HALF_DTYPES, uses_dot=True, boxes="kernport_cuda.convolution:TmaImplicit"

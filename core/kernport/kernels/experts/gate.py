@@ -9,6 +9,8 @@ import triton.language as tl
 
 from kernport.kernels.gated import share_and_slope
 
+GATE_SCALARS = ("alpha", "limit", "up_offset", "ACTIVATION", "INTERLEAVED")
+
 
 @triton.jit
 def gate_up_columns(

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.experts.gate import gate_forward, gate_up_columns, split_gate
-from kernport.kernels.experts.tiled import GATE_SCALARS, index_type
+from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, gate_up_columns, split_gate
+from kernport.kernels.experts.passes import index_type
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
@@ -23,11 +23,11 @@ _EXPERTS_PER_PAIR = 4
 
 @triton.jit
 def _row_dots(
-    w_ptrs: tl.tensor, x_ptrs: tl.tensor, mask: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr
+    w_ptrs: tl.tensor, x_ptrs: tl.tensor, mask: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """Of the rows that start at `w_ptrs` [rows, 1] and at `x_ptrs`, which broadcast to them."""
     offs_k, terms = tl.arange(0, BLOCK_K)[None, :], tl.zeros([w_ptrs.shape[0], BLOCK_K], tl.float32)
-    for start_k in range(0, K, BLOCK_K):
+    for start_k in tl.range(0, K, BLOCK_K, loop_unroll_factor=4):
         in_row = offs_k < K - start_k
         w = load_wide(w_ptrs + start_k + offs_k, mask & in_row)
         terms += w * load_wide(x_ptrs + start_k + offs_k, in_row)
@@ -37,7 +37,7 @@ def _row_dots(
 @triton.jit
 def gate_gemv_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, index_ptr: tl.tensor, y_ptr: tl.tensor,
-    n_experts: tl.tensor, N: tl.tensor, K: tl.tensor,
+    n_experts: tl.tensor, N: tl.tensor, K: tl.constexpr,
     x_stride: tl.tensor, w_group_stride: tl.tensor, w_row_stride: tl.tensor,
     alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor, ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -60,7 +60,7 @@ def gate_gemv_kernel(
 def down_gemv_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, index_ptr: tl.tensor, weight_ptr: tl.tensor,
     y_ptr: tl.tensor, valid_ptr: tl.tensor, n_pairs: tl.tensor, n_experts: tl.tensor, N: tl.tensor,
-    K: tl.tensor, w_group_stride: tl.tensor, w_row_stride: tl.tensor, TOP_K: tl.constexpr,
+    K: tl.constexpr, w_group_stride: tl.tensor, w_row_stride: tl.tensor, TOP_K: tl.constexpr,
     SLOTS: tl.constexpr, MAX_PAIRS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +98,7 @@ class Gemv(Schedule):
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [Config(meta={"BLOCK_N": 16, "BLOCK_K": 256}, num_warps=4)]
+        return [Config(meta={"BLOCK_N": 8, "BLOCK_K": 256}, num_warps=4)]
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_K": max(launch.sizes["hidden"], launch.sizes["width"])}

@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernport.kernels.experts.gemms import RaggedK, RaggedM
-from kernport.kernels.experts.groups import bounds_layout, one_hot_tile, tiles_layout, write_groups
-from kernport.kernels.experts.tiled import Grouped, index_type
+from kernport.kernels.experts.groups import bounds_layout, group_block, tiles_layout, write_groups
+from kernport.kernels.experts.passes import bind_pass, pass_tile
+from kernport.kernels.experts.tiled import Grouped
 from kernport.kernels.matmul.epilogue import tensor_getter
 from kernport.records import Bind, Config, Launch, Runner
 
@@ -15,21 +16,18 @@ from kernport.records import Bind, Config, Launch, Runner
 def read_offsets(
     offs_ptr: tl.tensor, bounds_ptr: tl.tensor, tiles_ptr: tl.tensor, y_ptr: tl.tensor, valid_ptr: tl.tensor,
     n_groups: tl.tensor, n_rows: tl.tensor, N: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Bad offsets make every group empty. It also zeroes the rows of `y` that are in no group."""
-    groups = tl.arange(0, BLOCK_GROUPS)
-    ends = tl.load(offs_ptr + tl.minimum(groups, n_groups - 1))
-    starts = tl.where(groups > 0, tl.load(offs_ptr + tl.minimum(tl.maximum(groups - 1, 0), n_groups - 1)), 0)
-    is_valid = tl.min(((starts <= ends) & (ends <= n_rows)).to(tl.int32), 0)
+    """It also zeroes the rows of `y` that are in no group."""
+    is_valid, end = write_groups(bounds_ptr, tiles_ptr, offs_ptr, n_groups, n_rows, BLOCK_M, BLOCK_GROUPS)
     tl.store(valid_ptr, is_valid)
-    starts, ends = starts * is_valid, ends * is_valid
-    write_groups(bounds_ptr, tiles_ptr, starts, ends, n_groups, BLOCK_M, BLOCK)
     if y_ptr is not None:
-        for start in range(tl.max(ends, 0) + tl.program_id(0) * BLOCK, n_rows, tl.num_programs(0) * BLOCK):
-            rows = (start + tl.arange(0, BLOCK)).to(INDEX)[:, None]
-            for start_n in range(0, N, BLOCK_GROUPS):
-                cols = (start_n + groups).to(INDEX)[None, :]
+        first = end + tl.program_id(0) * BLOCK_ROWS
+        for start in range(first, n_rows, tl.num_programs(0) * BLOCK_ROWS):
+            rows = (start + tl.arange(0, BLOCK_ROWS)).to(INDEX)[:, None]
+            for start_n in range(0, N, BLOCK_COLS):
+                cols = (start_n + tl.arange(0, BLOCK_COLS)).to(INDEX)[None, :]
                 tl.store(y_ptr + rows * y_row_stride + cols * y_col_stride, 0.0, (rows < n_rows) & (cols < N))
 
 
@@ -46,21 +44,19 @@ class GroupedMM(Grouped):
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         gemm, bounds = gemm_of(launch, config.meta["BLOCK_M"]), bounds_layout(launch)
         tiles, y = (gemm.tiles, gemm.y) if isinstance(gemm, RaggedM) else (None, None)
-        read = bind(
+        result = (y.shape[1], *y.strides) if y else (0, 0, 0)
+        read = bind_pass(
+            launch,
+            bind,
             read_offsets,
-            (min(launch.profile.cores, launch.profile.max_flat_grid) if tiles else 1,),
+            launch.profile.cores if tiles else 1,
             [launch.tensor("offs"), bounds, tiles, y, launch.tensor("valid")],
             n_groups=launch.sizes["experts"],
             n_rows=launch.sizes["rows"],
-            **dict(
-                zip(
-                    ("N", "y_row_stride", "y_col_stride"),
-                    (y.shape[1], *y.strides) if y else (0, 0, 0),
-                    strict=True,
-                )
-            ),
-            **one_hot_tile(launch),
-            INDEX=index_type(y),
+            **dict(zip(("N", "y_row_stride", "y_col_stride"), result, strict=True)),
+            BLOCK_M=config.meta["BLOCK_M"],
+            BLOCK_GROUPS=group_block(launch),
+            **pass_tile(launch, 128),
         )
         new_bounds = bind.allocator(bounds)
         if isinstance(gemm, RaggedK):
@@ -68,7 +64,7 @@ class GroupedMM(Grouped):
 
             def sum_groups(a: Tensor, b: Tensor, offs: Tensor, y: Tensor, valid: Tensor) -> None:
                 read(offs, bounds := new_bounds(), None, None, valid)
-                ragged_k(a, None, b, None, bounds, y)
+                ragged_k(a, None, b, bounds, y)
 
             return sum_groups
         ragged_m, new_tiles = self.bind_ragged_m(launch, config, bind, gemm), bind.allocator(gemm.tiles)
@@ -78,6 +74,6 @@ class GroupedMM(Grouped):
         def run(*tensors: Tensor) -> None:
             a, b, offs, y, valid = in_order(tensors)
             read(offs, new_bounds(), tiles := new_tiles(), y, valid)
-            ragged_m(a, None, tiles, b, None, None, None, y, None, None)
+            ragged_m(a, None, tiles, b, None, None, y)
 
         return run

@@ -1,7 +1,7 @@
 """A stable counting sort of the (token, expert) pairs by expert. It has no atomics, so results repeat.
 
-The sorted pairs are the grouped GEMMs' rows. `sources` has each row's token and `row_weights` its routing
-weight. `positions` has each pair's row; a skipped pair's is a spare one after the last.
+The sorted pairs are the grouped GEMMs' rows, and the skipped ones come after the last group. `order` has each
+row's pair, `sources` its token, and `positions` each pair's row.
 """
 
 from collections.abc import Callable
@@ -12,125 +12,128 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernport.kernels.experts.groups import bounds_layout, one_hot_tile, tiles_layout, write_groups
+from kernport.kernels.experts.groups import bounds_layout, group_block, tiles_layout, write_groups
+from kernport.kernels.experts.passes import bind_pass
+from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.records import Bind, Launch, TensorInfo
-from kernport.tuning.sizes import ceil_div
+from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two, next_power_of_two
 
-_MAX_CHUNKS = 128
+_CHUNK, _SCAN_BLOCK = tl.constexpr(128), tl.constexpr(512)
+_MAX_STEP, _BYTES_PER_COMPARISON = 32, 32
 
 
 class Routing(NamedTuple):
+    order: Tensor
     sources: Tensor
     positions: Tensor
-    row_weights: Tensor | None
     bounds: Tensor
     tiles: Tensor
 
 
-@triton.jit
-def _one_hot(
-    index_ptr: tl.tensor, pairs: tl.tensor, end: tl.tensor, experts: tl.tensor, n_experts: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """[pairs, experts] as int32, and whether each pair's index is stray."""
-    index = tl.load(index_ptr + pairs, pairs < end, 0)
-    expert = tl.where((index >= 0) & (index < n_experts) & (pairs < end), index, -1).to(tl.int32)
-    return (expert[:, None] == experts[None, :]).to(tl.int32), (index < 0) | (index > n_experts)
-
-
-@triton.jit
-def _count(
-    index_ptr: tl.tensor, start: tl.tensor, end: tl.tensor, n_experts: tl.tensor,
-    BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Each expert's pairs in this range, and the stray ones."""
-    counts, strays = tl.zeros([BLOCK, BLOCK_GROUPS], tl.int32), tl.zeros([BLOCK], tl.int32)
-    for first in range(start, end, BLOCK):
-        hot, is_stray = _one_hot(
-            index_ptr, first + tl.arange(0, BLOCK), end, tl.arange(0, BLOCK_GROUPS), n_experts
-        )
-        counts += hot
-        strays += is_stray.to(tl.int32)
-    return tl.sum(counts, 0), tl.sum(strays, 0)
-
-
-@triton.jit(do_not_specialize=["n_pairs", "chunk"])
+@triton.jit(do_not_specialize=["n_tiles", "n_pairs"])
 def count_pairs(
-    index_ptr: tl.tensor, counts_ptr: tl.tensor, n_pairs: tl.tensor, chunk: tl.tensor, n_experts: tl.tensor,
-    BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    index_ptr: tl.tensor, groups_ptr: tl.tensor, counts_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_pairs: tl.tensor, n_experts: tl.tensor, BINS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A chunk's row of `counts` has its histogram. After the last row come the chunks' counts of strays."""
-    program = tl.program_id(0)
-    end = tl.minimum(program * chunk + chunk, n_pairs)
-    counts, strays = _count(index_ptr, program * chunk, end, n_experts, BLOCK, BLOCK_GROUPS)
-    tl.store(counts_ptr + program * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS), counts)
-    tl.store(counts_ptr + tl.num_programs(0) * BLOCK_GROUPS + program, strays)
+    """Group `n_experts` is skipped, and the next has the stray indices and the last chunk's padding.
+
+    `counts` is [groups, chunks], and cumulative along the groups.
+    """
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        chunk = pick_tile(trip, n_tiles, False, tl.int32)
+        pairs, bins = chunk * _CHUNK + tl.arange(0, _CHUNK), tl.arange(0, BINS)
+        index = tl.load(index_ptr + pairs, pairs < n_pairs, -1)
+        groups = tl.where((index < 0) | (index > n_experts), n_experts + 1, index).to(tl.int32)
+        tl.store(groups_ptr + pairs, groups)
+        counts = tl.cumsum(tl.histogram(groups, BINS), 0)
+        tl.store(counts_ptr + bins.to(tl.int64) * n_tiles + chunk, counts, bins <= n_experts)
 
 
-@triton.jit(do_not_specialize=["n_pairs", "chunk"])
-def sort_pairs(
-    index_ptr: tl.tensor, weight_ptr: tl.tensor, counts_ptr: tl.tensor, valid_ptr: tl.tensor,
-    sources_ptr: tl.tensor, positions_ptr: tl.tensor, row_weights_ptr: tl.tensor, bounds_ptr: tl.tensor,
-    tiles_ptr: tl.tensor, n_pairs: tl.tensor, chunk: tl.tensor, n_experts: tl.tensor,
-    TOP_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+@triton.jit(do_not_specialize=["n_chunks"])
+def scan_counts(
+    counts_ptr: tl.tensor, ends_ptr: tl.tensor, n_tiles: tl.tensor, n_chunks: tl.tensor, PERSISTENT: tl.constexpr
 ) -> None:  # fmt: skip
-    """Without `counts` there is one chunk, which it counts itself."""
-    program, experts = tl.program_id(0), tl.arange(0, BLOCK_GROUPS)
-    earlier = tl.zeros([BLOCK_GROUPS], tl.int32)
-    if counts_ptr is None:
-        totals, strays = _count(index_ptr, 0, n_pairs, n_experts, BLOCK, BLOCK_GROUPS)
-    else:
-        totals, strays, n_chunks = tl.zeros([BLOCK_GROUPS], tl.int32), 0, tl.num_programs(0)
-        for first in range(0, n_chunks, BLOCK):
-            chunks = first + tl.arange(0, BLOCK)
-            offsets = chunks[:, None] * BLOCK_GROUPS + experts[None, :]
-            counts = tl.load(counts_ptr + offsets, chunks[:, None] < n_chunks, 0)
-            totals += tl.sum(counts, 0)
-            earlier += tl.sum(tl.where(chunks[:, None] < program, counts, 0), 0)
-            strays += tl.sum(tl.load(counts_ptr + n_chunks * BLOCK_GROUPS + chunks, chunks < n_chunks, 0), 0)
+    """An exclusive scan along the chunks, in place. Its total is the group's end."""
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        group, total = pick_tile(trip, n_tiles, False, tl.int64), 0
+        for first in range(0, n_chunks, _SCAN_BLOCK):
+            chunks = first + tl.arange(0, _SCAN_BLOCK)
+            counts = tl.load(counts_ptr + group * n_chunks + chunks, chunks < n_chunks, 0)
+            earlier = total + tl.cumsum(counts, 0) - counts
+            tl.store(counts_ptr + group * n_chunks + chunks, earlier, chunks < n_chunks)
+            total += tl.sum(counts, 0)
+        tl.store(ends_ptr + group, total)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "n_pairs"])
+def place_pairs(
+    groups_ptr: tl.tensor, counts_ptr: tl.tensor, ends_ptr: tl.tensor, valid_ptr: tl.tensor,
+    order_ptr: tl.tensor, sources_ptr: tl.tensor, positions_ptr: tl.tensor, bounds_ptr: tl.tensor,
+    tiles_ptr: tl.tensor, n_tiles: tl.tensor, n_pairs: tl.tensor, n_experts: tl.tensor, TOP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, STEP: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A pair's row is the count of pairs in earlier groups, and of earlier pairs in its own."""
+    write_groups(bounds_ptr, tiles_ptr, ends_ptr, n_experts, n_pairs, BLOCK_M, BLOCK_GROUPS)
     if valid_ptr is not None:
-        tl.store(valid_ptr, (strays == 0).to(tl.int32))
-    ends = tl.cumsum(totals, 0)
-    write_groups(bounds_ptr, tiles_ptr, ends - totals, ends, n_experts, BLOCK_M, BLOCK)
-    cursors, end = ends - totals + earlier, tl.minimum(program * chunk + chunk, n_pairs)
-    for first in range(program * chunk, end, BLOCK):
-        pairs = first + tl.arange(0, BLOCK)
-        hot, _ = _one_hot(index_ptr, pairs, end, experts, n_experts)
-        rows = tl.sum(hot * (cursors[None, :] + tl.cumsum(hot, 0)), 1) - 1
-        rows = tl.where(rows < 0, n_pairs, rows)
-        cursors += tl.sum(hot, 0)
-        tl.store(positions_ptr + pairs, rows, pairs < end)
-        tl.store(sources_ptr + rows, pairs // TOP_K, pairs < end)
-        if row_weights_ptr is not None:
-            tl.store(row_weights_ptr + rows, tl.load(weight_ptr + pairs, pairs < end, 0.0), pairs < end)
+        tl.store(valid_ptr, (tl.load(ends_ptr + n_experts) == n_pairs).to(tl.int32))
+    for trip in range(count_turns(n_tiles, PERSISTENT)):
+        chunk = pick_tile(trip, n_tiles, False, tl.int32)
+        start, lanes = chunk * _CHUNK, tl.arange(0, _CHUNK)
+        groups, pairs = tl.load(groups_ptr + start + lanes), start + lanes
+        # The pairs of earlier chunks up to this group, and those of the other chunks below it.
+        own, previous = tl.minimum(groups, n_experts).to(tl.int64), tl.maximum(groups - 1, 0).to(tl.int64)
+        up_to = tl.where(groups > n_experts, start, tl.load(counts_ptr + own * n_tiles + chunk))
+        below = tl.load(ends_ptr + previous) - tl.load(counts_ptr + previous * n_tiles + chunk)
+        rows = up_to + tl.where(groups > 0, below, 0)
+        for first in range(0, _CHUNK, STEP):  # a thread has a column to itself, so no sum crosses threads
+            others = first + tl.arange(0, STEP)[:, None]
+            is_before = (tl.load(groups_ptr + start + others) == groups[None, :]) & (others < lanes[None, :])
+            rows += tl.sum(is_before.to(tl.int32), 0)
+        tl.store(positions_ptr + pairs, rows, pairs < n_pairs)
+        tl.store(order_ptr + rows, pairs, pairs < n_pairs)
+        tl.store(sources_ptr + rows, pairs // TOP_K, pairs < n_pairs)
 
 
-def row_vector(launch: Launch, dtype: torch.dtype = torch.int32) -> TensorInfo:
-    """The layout of `sources`, `positions` or `row_weights`."""
-    return TensorInfo.dense([launch.sizes["rows"] + 1], dtype)
+def row_vector(launch: Launch) -> TensorInfo:
+    """The layout of `order`, `sources` and `positions`."""
+    return TensorInfo.dense([launch.sizes["rows"]], torch.int32)
 
 
-def bind_routing(launch: Launch, bind: Bind, block_m: int, *, one_chunk: bool) -> Callable[..., Routing]:
-    """A function of the indices, the weights and the forward's `valid` flag. Only a backward sorts weights."""
-    n_pairs, tile = launch.sizes["rows"], one_hot_tile(launch)
-    n_blocks = ceil_div(n_pairs, tile["BLOCK"])
-    chunk = tile["BLOCK"] * ceil_div(n_blocks, 1 if one_chunk else min(_MAX_CHUNKS, launch.profile.cores))
-    grid = (ceil_div(n_pairs, chunk),)
-    scalars = {"n_pairs": n_pairs, "chunk": chunk, "n_experts": launch.sizes["experts"], **tile}
-    index, weight, valid = launch.tensor("index"), launch.tensor("weight"), launch.tensors.get("valid")
-    counts = None if one_chunk else TensorInfo.dense([*grid, tile["BLOCK_GROUPS"] + 1], torch.int32)
-    row_weights = row_vector(launch, torch.float32) if launch.kernel.backward else None
-    rows = row_vector(launch)
-    results = [rows, rows, row_weights, bounds_layout(launch), tiles_layout(launch, block_m)]
-    count = counts and bind(count_pairs, grid, [index, counts], **scalars)
-    scalars |= {"TOP_K": launch.sizes["top_k"], "BLOCK_M": block_m}
-    sort = bind(sort_pairs, grid, [index, weight, counts, valid, *results], **scalars)
-    allocators = [bind.allocator(each) if each else lambda: None for each in (counts, *results)]
+def bind_routing(launch: Launch, bind: Bind, block_m: int) -> Callable[[Tensor, Tensor | None], Routing]:
+    """A function of the indices, and of the forward's `valid` flag or None."""
+    n_pairs, n_experts = launch.sizes["rows"], launch.sizes["experts"]
+    n_chunks, sizes = ceil_div(n_pairs, _CHUNK.value), {"n_pairs": n_pairs, "n_experts": n_experts}
+    groups, counts, ends = (
+        TensorInfo.dense(shape, torch.int32)
+        for shape in ([n_chunks, _CHUNK.value], [n_experts + 1, n_chunks], [n_experts + 1])
+    )
+    results = [*[row_vector(launch)] * 3, bounds_layout(launch), tiles_layout(launch, block_m)]
+    bins = max(next_power_of_two(n_experts + 2), launch.profile.warp_size)
+    count = bind_pass(
+        launch, bind, count_pairs, n_chunks, [launch.tensor("index"), groups, counts], **sizes, BINS=bins
+    )
+    scan = bind_pass(launch, bind, scan_counts, n_experts + 1, [counts, ends], n_chunks=n_chunks)
+    place = bind_pass(
+        launch,
+        bind,
+        place_pairs,
+        n_chunks,
+        [groups, counts, ends, launch.tensors.get("valid"), *results],
+        **sizes,
+        BLOCK_M=block_m,
+        BLOCK_GROUPS=group_block(launch),
+        STEP=clamp_to_power_of_two(
+            launch.profile.budget_bytes // (_BYTES_PER_COMPARISON * _CHUNK.value), 1, _MAX_STEP
+        ),
+    )
+    allocators = [*map(bind.allocator, (groups, counts, ends, *results))]
 
-    def route(index: Tensor, weight: Tensor, valid: Tensor | None) -> Routing:
-        counts, *routing = [allocate() for allocate in allocators]
-        if count:
-            count(index, counts)
-        sort(index, weight, counts, valid, *routing)
+    def route(index: Tensor, valid: Tensor | None) -> Routing:
+        groups, counts, ends, *routing = [allocate() for allocate in allocators]
+        count(index, groups, counts)
+        scan(counts, ends)
+        place(groups, counts, ends, valid, *routing)
         return Routing._make(routing)
 
     return route

@@ -13,43 +13,42 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.dots import rounds_to_tf32
-from kernport.kernels.experts.gate import gate_backward, gate_forward, gate_up_columns, split_gate
+from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, gate_up_columns, split_gate
 from kernport.kernels.experts.gemms import RaggedK, RaggedM
-from kernport.kernels.experts.groups import locate_tile, most_tiles, too_many_groups
+from kernport.kernels.experts.groups import count_row_tiles, locate_tile, most_tiles, too_many_groups
+from kernport.kernels.experts.passes import index_type
 from kernport.kernels.matmul.tiled import accumulate, swizzle_tile
 from kernport.kernels.rows import limited_grid
-from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
 from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, clamp_to_power_of_two
 
-GATE_SCALARS = ("alpha", "limit", "up_offset", "ACTIVATION", "INTERLEAVED")
-
-_MAX_STAGES = 4
+_MAX_STAGES = 3
 _LARGEST_SIDE = 128
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit
 def ragged_m_kernel(
     a_ptr: tl.tensor, sources_ptr: tl.tensor, tiles_ptr: tl.tensor, b_ptr: tl.tensor, bias_ptr: tl.tensor,
-    row_weights_ptr: tl.tensor, h_ptr: tl.tensor, y_ptr: tl.tensor, dh_ptr: tl.tensor, dots_ptr: tl.tensor,
-    n_rows: tl.tensor, N: tl.tensor, K: tl.tensor, a_row_stride: tl.tensor, a_col_stride: tl.tensor,
+    h_ptr: tl.tensor, y_ptr: tl.tensor, N: tl.tensor, K: tl.tensor,
+    a_row_stride: tl.tensor, a_col_stride: tl.tensor,
     b_group_stride: tl.tensor, b_row_stride: tl.tensor, b_col_stride: tl.tensor,
     y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor,
-    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """`N` and `BLOCK_N` count the columns of `y`, and `h` has twice as many."""
-    n_row_tiles, offs_k = tl.load(tiles_ptr), tl.arange(0, BLOCK_K).to(INDEX)
+    n_row_tiles, offs_k = count_row_tiles(tiles_ptr), tl.arange(0, BLOCK_K).to(INDEX)
     for tile in range(tl.program_id(0), n_row_tiles * tl.cdiv(N, BLOCK_N), tl.num_programs(0)):
         group, start_m, end, start_n = locate_tile(tiles_ptr, tile, n_row_tiles, N, BLOCK_N, GROUP_M)
         offs_m = start_m + tl.arange(0, BLOCK_M)
         rows, cols = offs_m.to(INDEX)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
-        a_rows, in_group, mask = rows, offs_m[:, None] < end, (offs_m[:, None] < end) & (cols < N)
+        a_rows, in_group = rows, offs_m[:, None] < end
         if sources_ptr is not None:
             a_rows = tl.load(sources_ptr + offs_m, offs_m < end, 0).to(INDEX)[:, None]
-        if EPILOGUE == "gate":
+        if GATED:
             b_cols, in_b = gate_up_columns(start_n, N, BLOCK_N, INTERLEAVED)
         else:
             b_cols, in_b = cols, cols < N
@@ -68,37 +67,14 @@ def ragged_m_kernel(
             b = tl.load(matrix_ptr + tl.cast(start_k, INDEX) * b_row_stride + b_offs, b_mask, 0.0)
             acc = accumulate(a, b, acc, PRECISION)
         if bias_ptr is not None:
-            acc += load_wide(bias_ptr + group * N * (b_cols.shape[1] // BLOCK_N) + b_cols, in_b)
-        if EPILOGUE == "gate":
+            acc += load_wide(bias_ptr + group * N * (1 + GATED) + b_cols, in_b)
+        if GATED:
             h = acc.to(y_ptr.dtype.element_ty)
             if h_ptr is not None:
                 tl.store(h_ptr + rows * (2 * N) + b_cols, h, in_group & in_b)
             gate, up = split_gate(h, INTERLEAVED)
-            y = gate_forward(gate, up, alpha, limit, up_offset, ACTIVATION)
-        elif EPILOGUE == "gate_backward":
-            weights = tl.load(row_weights_ptr + offs_m, offs_m < end, 0.0)[:, None]
-            if INTERLEAVED:
-                h_cols, in_h = gate_up_columns(start_n, N, BLOCK_N, True)
-                h_offs, h_mask = rows * (2 * N) + h_cols, in_group & in_h
-                gate, up = split_gate(tl.load(h_ptr + h_offs, h_mask, 0.0), True)
-            else:
-                h_offs = rows * (2 * N) + cols
-                gate, up = tl.load(h_ptr + h_offs, mask, 0.0), tl.load(h_ptr + N + h_offs, mask, 0.0)
-            y, dgate, dup = gate_backward(acc * weights, gate, up, alpha, limit, up_offset, ACTIVATION)
-            if dots_ptr is not None:
-                dots = tl.sum(tl.where(cols < N, acc * y, 0.0), 1)
-                tl.store(dots_ptr + (start_n // BLOCK_N).to(INDEX) * n_rows + offs_m, dots, offs_m < end)
-            if dh_ptr is not None:
-                if INTERLEAVED:
-                    tl.store(dh_ptr + h_offs, tl.interleave(dgate, dup), h_mask)
-                else:
-                    tl.store(dh_ptr + h_offs, dgate, mask)
-                    tl.store(dh_ptr + N + h_offs, dup, mask)
-            y *= weights
-        else:
-            y = acc
-        if y_ptr is not None:
-            tl.store(y_ptr + rows * y_row_stride + cols.to(INDEX) * y_col_stride, y, mask)
+            acc = gate_forward(gate, up, alpha, limit, up_offset, ACTIVATION)
+        tl.store(y_ptr + rows * y_row_stride + cols.to(INDEX) * y_col_stride, acc, in_group & (cols < N))
 
 
 @triton.jit
@@ -110,13 +86,13 @@ def _operand_rows(sources_ptr: tl.tensor, rows: tl.tensor, end: tl.tensor, INDEX
 
 @triton.jit
 def ragged_k_kernel(
-    a_ptr: tl.tensor, a_sources_ptr: tl.tensor, b_ptr: tl.tensor, b_sources_ptr: tl.tensor,
-    bounds_ptr: tl.tensor, y_ptr: tl.tensor, n_tiles: tl.tensor, M: tl.tensor, N: tl.tensor,
-    a_row_stride: tl.tensor, a_col_stride: tl.tensor, b_row_stride: tl.tensor, b_col_stride: tl.tensor,
+    a_ptr: tl.tensor, sources_ptr: tl.tensor, b_ptr: tl.tensor, bounds_ptr: tl.tensor, y_ptr: tl.tensor,
+    n_tiles: tl.tensor, M: tl.tensor, N: tl.tensor, a_row_stride: tl.tensor, a_col_stride: tl.tensor,
+    b_row_stride: tl.tensor, b_col_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums all of a group's rows, in order. `y` is contiguous."""
+    """One program sums all of a group's rows, in order. The matrices of `y` are dense."""
     offs_k = tl.arange(0, BLOCK_K)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         group, start_m, start_n = swizzle_tile(tl.cast(tile, tl.int32), M, N, BLOCK_M, BLOCK_N, GROUP_M)
@@ -125,32 +101,31 @@ def ragged_k_kernel(
         cols = (start_n + tl.arange(0, BLOCK_N)).to(INDEX)[None, :]
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         # Sources are loaded a step ahead, or they would take half of the pipeline's stages.
-        a_rows = _operand_rows(a_sources_ptr, start + offs_k, end, INDEX)
-        b_rows = _operand_rows(b_sources_ptr, start + offs_k, end, INDEX)
+        a_rows = _operand_rows(sources_ptr, start + offs_k, end, INDEX)
         for start_k in range(start, end, BLOCK_K):
             in_group = offs_k < end - start_k
             a_offs = rows * a_col_stride + a_rows[None, :] * a_row_stride
-            b_offs = b_rows[:, None] * b_row_stride + cols * b_col_stride
+            b_offs = (start_k + offs_k).to(INDEX)[:, None] * b_row_stride + cols * b_col_stride
             a = tl.load(a_ptr + a_offs, (rows < M) & in_group[None, :], 0.0)
             b = tl.load(b_ptr + b_offs, in_group[:, None] & (cols < N), 0.0)
-            a_rows = _operand_rows(a_sources_ptr, start_k + BLOCK_K + offs_k, end, INDEX)
-            b_rows = _operand_rows(b_sources_ptr, start_k + BLOCK_K + offs_k, end, INDEX)
+            a_rows = _operand_rows(sources_ptr, start_k + BLOCK_K + offs_k, end, INDEX)
             acc = accumulate(a, b, acc, PRECISION)
-        tl.store(y_ptr + group.to(tl.int64) * M * N + rows * N + cols, acc, (rows < M) & (cols < N))
-
-
-def index_type(*tensors: TensorInfo | None) -> tl.dtype:
-    """For offsets within one matrix. That of a group's matrix is always 64 bits wide."""
-    matrices = [
-        TensorInfo(shape=each.shape[-2:], strides=each.strides[-2:], dtype=each.dtype)
-        for each in filter(None, tensors)
-    ]
-    return tl.int64 if any(each.needs_int64 for each in matrices) else tl.int32
+        y_offs = rows * y_row_stride + cols * y_col_stride
+        tl.store(y_ptr + group.to(tl.int64) * M * N + y_offs, acc, (rows < M) & (cols < N))
 
 
 def _precision(launch: Launch) -> str:
     is_fma_chain = launch.dtypes[0] == torch.float32 and launch.memory_model.has_threads
     return "tf32" if rounds_to_tf32(launch) else "stepwise" if is_fma_chain else "plain"
+
+
+def _common_arguments(launch: Launch, gemm: RaggedM | RaggedK) -> dict[str, Any]:
+    strides = {
+        f"{name}_{axis}_stride": stride
+        for name in "aby"
+        for axis, stride in zip(("row", "col"), getattr(gemm, name).strides[-2:], strict=True)
+    }
+    return {**strides, "PRECISION": _precision(launch), "INDEX": index_type(*gemm.tensors)}
 
 
 class Grouped(Schedule):
@@ -180,7 +155,7 @@ class Grouped(Schedule):
             return Config(meta=meta)
         stage_bytes = (block_m + block_n) * block_k * launch.dtypes[0].itemsize
         stages = max(1, min(_MAX_STAGES, launch.profile.shared_bytes // stage_bytes))
-        return Config(meta=meta, num_warps=8 if block_m * block_n >= 128 * 128 else 4, num_stages=stages)
+        return Config(meta=meta, num_warps=4, num_stages=stages)
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_M": _LARGEST_SIDE, "BLOCK_N": 2 * _LARGEST_SIDE, "BLOCK_K": 2 * _LARGEST_SIDE}
@@ -192,30 +167,26 @@ class Grouped(Schedule):
         operands = sum(self.tile(launch, config)) * config.meta["BLOCK_K"] * launch.dtypes[0].itemsize
         return Footprint(held=4 * launch.tile_elements(config), temporary=operands, loaded=operands)
 
-    def block_n(self, launch: Launch, config: Config, epilogue: str) -> int:
-        """A tile's columns of `y`. The config's count those of `h`."""
+    def block_n(self, launch: Launch, config: Config, gemm: RaggedM) -> int:
+        """A tile's columns of `y`. The config's count those of the product."""
         block_n: int = config.meta["BLOCK_N"]
-        return block_n if epilogue == "none" else max(block_n // 2, launch.least_tile)
+        return max(block_n // (1 + gemm.is_gated), launch.least_tile)
 
     def ragged_m_arguments(self, launch: Launch, config: Config, gemm: RaggedM) -> dict[str, Any]:
         k = gemm.b.shape[1]
         return {
-            **{name: None if gemm.epilogue == "none" else launch.scalars[name] for name in GATE_SCALARS},
-            "n_rows": launch.sizes["rows"],
+            **{name: launch.scalars[name] if gemm.is_gated else None for name in GATE_SCALARS},
             "N": gemm.n,
             "K": k,
-            **dict(zip(("a_row_stride", "a_col_stride"), gemm.a.strides, strict=True)),
-            **dict(zip(("b_group_stride", "b_row_stride", "b_col_stride"), gemm.b.strides, strict=True)),
-            **dict(zip(("y_row_stride", "y_col_stride"), gemm.y.strides if gemm.y else (0, 0), strict=True)),
-            "EPILOGUE": gemm.epilogue,
-            "BLOCK_N": self.block_n(launch, config, gemm.epilogue),
+            "b_group_stride": gemm.b.strides[0],
+            **_common_arguments(launch, gemm),
+            "GATED": gemm.is_gated,
+            "BLOCK_N": self.block_n(launch, config, gemm),
             "EVEN_K": k % config.meta["BLOCK_K"] == 0,
-            "PRECISION": _precision(launch),
-            "INDEX": index_type(*gemm.tensors),
         }
 
     def ragged_m_grid(self, launch: Launch, config: Config, gemm: RaggedM) -> tuple[int, ...]:
-        column_tiles = ceil_div(gemm.n, self.block_n(launch, config, gemm.epilogue))
+        column_tiles = ceil_div(gemm.n, self.block_n(launch, config, gemm))
         return limited_grid(launch, config, most_tiles(launch, config.meta["BLOCK_M"]) * column_tiles)[0]
 
     def ragged_k_arguments(self, launch: Launch, config: Config, gemm: RaggedK) -> dict[str, Any]:
@@ -224,10 +195,7 @@ class Grouped(Schedule):
             "n_tiles": groups * math.prod(map(ceil_div, (m, n), self.tile(launch, config))),
             "M": m,
             "N": n,
-            **dict(zip(("a_row_stride", "a_col_stride"), gemm.a.strides, strict=True)),
-            **dict(zip(("b_row_stride", "b_col_stride"), gemm.b.strides, strict=True)),
-            "PRECISION": _precision(launch),
-            "INDEX": index_type(*gemm.tensors),
+            **_common_arguments(launch, gemm),
         }
 
     def bind_ragged_m(self, launch: Launch, config: Config, bind: Bind, gemm: RaggedM) -> Runner:

@@ -74,11 +74,8 @@ def is_transposed(matrices: TensorInfo) -> bool:
     return matrices.strides[1] == 1 != matrices.strides[2]
 
 
-def _transpose(matrices: TensorInfo, condition: bool = True) -> TensorInfo:
-    if not condition:
-        return matrices
-    (batches, *sides), (batch_stride, *strides) = matrices.shape, matrices.strides
-    return replace(matrices, shape=(batches, *sides[::-1]), strides=(batch_stride, *strides[::-1]))
+def _transpose(matrices: TensorInfo, condition: bool) -> TensorInfo:
+    return matrices.transposed if condition else matrices
 
 
 def in_memory_order(matrices: TensorInfo) -> TensorInfo:

@@ -1,7 +1,6 @@
 """grouped_mm. A 2-D operand is ragged: `offs` has the end of each group's slice of it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import wraps
 from itertools import pairwise
 from typing import Any
@@ -134,11 +133,6 @@ def _batched_too(spec: OpSpec[..., Any], function: Any) -> Any:
     return grouped_mm
 
 
-def _transposed(matrices: TensorInfo) -> TensorInfo:
-    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (matrices.shape, matrices.strides))
-    return replace(matrices, shape=shape, strides=strides)
-
-
 def _verify(inputs: Tensors, outputs: Tensors) -> None:
     if is_invalid(outputs[-1], f"{_NAME}: offs falls, or passes the end of its dim"):
         a, b, offs = inputs
@@ -159,9 +153,9 @@ def _describe(input: Tensor, mat2: Tensor, offs: Tensor, tf32: bool) -> Problem 
     copied = () if offs.is_contiguous() else ("offs",)
     ends = TensorInfo.dense(offs.shape, offs.dtype) if copied else TensorInfo.of(offs)
     if input.dim() == 3:
-        tensors = {"b": _transposed(a), "a": _transposed(b), "offs": ends, "y": _transposed(y)}
+        tensors = {"b": a.transposed, "a": b.transposed, "offs": ends, "y": y.transposed}
     else:
-        tensors = {"a": _transposed(a) if batch else a, "b": b, "offs": ends, "y": y}
+        tensors = {"a": a.transposed if batch else a, "b": b, "offs": ends, "y": y}
     return Problem(
         sizes={"rows": _ragged_size(input, mat2), "experts": offs.shape[0]},
         tensors=tensors | {"valid": VALID},

@@ -20,6 +20,7 @@ def _ends(make: MakeTensor, *sizes: int) -> Tensor:
 GROUPED_MM = [
     sample("ragged rows", lambda make: (make(200, 72), make(4, 40, 72).mT, _ends(make, 3, 0, 150, 47))),
     sample("rows in no group", lambda make: (make(70, 64), make(3, 64, 136), _ends(make, 0, 33, 5))),
+    sample("a long group", lambda make: (make(300, 136), make(2, 264, 136).mT, _ends(make, 290, 10))),
     sample("ragged columns", lambda make: (make(3, 19, 33), make(33, 50), _ends(make, 17, 0, 30))),
     sample("ragged K", lambda make: (make(150, 24).mT, make(150, 40), _ends(make, 130, 0, 13))),
     sample("one of each", lambda make: (make(1, 1), make(1, 1, 1), _ends(make, 1))),

@@ -1,0 +1,37 @@
+"""How the launches beside the grouped GEMMs are bound. The config is the GEMMs', whose programs fill a core."""
+
+from typing import Any
+
+import triton.language as tl
+
+from kernport.kernels.rows import limited_grid
+from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
+
+_TILE = 2048
+
+
+def index_type(*tensors: TensorInfo | None) -> tl.dtype:
+    """For offsets within one matrix. That of a group's matrix is always 64 bits wide."""
+    matrices = [
+        TensorInfo(shape=each.shape[-2:], strides=each.strides[-2:], dtype=each.dtype)
+        for each in filter(None, tensors)
+    ]
+    return tl.int64 if any(each.needs_int64 for each in matrices) else tl.int32
+
+
+def pass_tile(launch: Launch, columns: int, bytes_per_element: int = 32) -> dict[str, int]:
+    """`bytes_per_element` is for a device on which each step of the arithmetic makes a whole tile."""
+    elements = clamp_to_power_of_two(launch.profile.budget_bytes // bytes_per_element, 1, _TILE)
+    columns = min(next_power_of_two(max(columns, 16)), elements)
+    return {"BLOCK_ROWS": elements // columns, "BLOCK_COLS": columns}
+
+
+def bind_pass(
+    launch: Launch, bind: Bind, function: Any, n_tiles: int, tensors: list[TensorInfo | None], **scalars: Any
+) -> Runner:
+    model = launch.memory_model
+    config = Config(meta={"PROGRAMS_PER_CORE": model.grid_cap}, num_warps=4 if model.has_threads else None)
+    grid, loop_args = limited_grid(launch, config, n_tiles)
+    scalars |= {"TOP_K": launch.sizes.get("top_k"), "INDEX": index_type(*tensors)}
+    return bind.using(config)(function, grid, tensors, **loop_args, **scalars)
