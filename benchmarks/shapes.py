@@ -73,6 +73,7 @@ def _masked(query: Tensor, dim: int, mask: str) -> tuple[Tensor, ...]:
 
 _SOFTMAXES, _FLOAT32 = "log_softmax softmax", torch.float32
 _SAMPLED_REDUCTIONS = "sum argmax var_mean"
+_QWEN3_EXPERTS: dict[str, Any] = {"width": 768, "experts": 128, "top_k": 8}
 
 TABLES = {
     "training": Table(
@@ -136,6 +137,18 @@ TABLES = {
         + _at("token_logprobs", "8192x2304", classes=256000, entropy=True)
         + _at("token_logprobs", "32768x2048", classes=151936, entropy=True),
         ["compile", "compile-tuned", "trl"],
+    ),
+    "experts": Table(
+        _at("moe_experts", "8192x2048 32768x2048", **_QWEN3_EXPERTS)
+        + _at("moe_experts", "8192x4096", width=14336, experts=8, top_k=2)
+        + _at("moe_experts", "8192x2048 32768x2048", **_QWEN3_EXPERTS, skewed=True)
+        + _at("moe_experts", "1024x2048", **_QWEN3_EXPERTS)
+        + _at("moe_experts", "8192x2048", width=512, experts=256, top_k=8)
+        + _at("moe_experts", "8192x2880", width=2880, experts=32, top_k=4, gpt_oss=True),
+        _WITHOUT_FLAGGEMS,
+    ),
+    "grouped": Table(
+        _listed("grouped_mm") + _at("grouped_mm", "16384x4096", columns=14336, groups=8), ["eager"]
     ),
     "training-other": Table(
         _at("layer_norm", "32768x768 65536x384 8192x1600 4096x12288")

@@ -1,6 +1,5 @@
 """Each way to compute a workload's loss, at its best settings."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import kernport
+from kernport.bench.peers import restart_liger_expert_search
 from workloads import IGNORED, Workload
 
 Prepared = tuple[Any, Callable[[dict[str, Tensor]], Tensor]]
@@ -88,21 +88,8 @@ def _liger(workload: Workload, device: str, **keywords: Any) -> Prepared:
     import liger_kernel.transformers
 
     getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{workload.model_type}")()
-    _restart_expert_search()
+    restart_liger_expert_search()
     return _eager(workload, device, **keywords)
-
-
-def _restart_expert_search() -> None:
-    """What was timed beside other processes is forgotten. Only the largest tiles are searched, because all
-    of them would take some 170 compiles."""
-    from liger_kernel.ops import fused_moe_kernels
-    from triton.runtime import Autotuner
-
-    for kernel in vars(fused_moe_kernels).values():
-        if isinstance(kernel, Autotuner):
-            largest = max(math.prod(config.kwargs.values()) for config in kernel.configs)
-            kernel.configs = [each for each in kernel.configs if math.prod(each.kwargs.values()) == largest]
-            kernel.cache.clear()
 
 
 @torch.compile(dynamic=False)

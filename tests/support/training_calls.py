@@ -7,6 +7,7 @@ import kernport
 from general_calls import GENERAL_OPS
 from kernport.kernels.linear_losses import schedules
 from kernport.records.op import results_of
+from kernport.specs.experts.samples import layer
 from kernport.specs.sampling import labels
 from kernport.testing.comparison import find_leaves
 from kernport.testing.conformance import tensor_maker
@@ -43,6 +44,12 @@ CALLS = {
         {"linear_bias": make(21), **_ALL_KEPT},
     ),
     "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
+    "moe_experts": lambda make, n: layer(n, 24, 16, 3, 2, biases=True)(make),
+    "grouped_mm": lambda make, n: (
+        make(n, 24),
+        make(2, 16, 24).mT,
+        torch.tensor([n // 3, n], dtype=torch.int32, device=make().device),
+    ),
     "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
     "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
     "rotary_embedding": lambda make, n: (

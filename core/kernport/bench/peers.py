@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 
 from kernport.backends.scope import strict
 from kernport.specs.catalog import find_operator
+from kernport.specs.experts.gate import Gate
 
 Function = Callable[..., Any]
 OURS = "kernport"
@@ -64,7 +66,44 @@ def _tuned_token_logprobs(
     return (logprobs, lse - ((logits - lse[..., None]).exp() * logits).sum(-1)) if entropy else (logprobs,)
 
 
+def transformers_experts(implementation: str) -> Function:
+    """One of its experts implementations, with the arguments of `moe_experts`."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    forward = ALL_EXPERTS_FUNCTIONS[implementation]
+
+    def experts(input: Any, gate_up: Any, down: Any, index: Any, weight: Any, **options: Any) -> Any:
+        return forward(_Experts(gate_up, down, **options), input, index, weight)
+
+    return experts
+
+
+class _Experts:
+    """What those read of a module."""
+
+    has_gate, has_post_expert_norm, is_transposed, _is_expert_parallel = True, False, False, False
+
+    def __init__(
+        self, gate_up: Any, down: Any, gate_up_bias: Any = None, down_bias: Any = None,
+        alpha: float = 1.0, limit: float = 0.0, up_offset: float = 0.0, interleaved: bool = False,
+    ) -> None:  # fmt: skip
+        self.gate_up_proj, self.down_proj, self.num_experts = gate_up, down, down.shape[0]
+        self.gate_up_proj_bias, self.down_proj_bias, self.has_bias = (
+            gate_up_bias,
+            down_bias,
+            down_bias is not None,
+        )
+        self._gate = Gate("silu", alpha, limit, up_offset, interleaved)
+
+    def _apply_gate(self, gate_up: torch.Tensor) -> torch.Tensor:
+        return self._gate.apply(gate_up)
+
+
 def _plain(op: str) -> Function:
+    if op == "moe_experts":
+        return transformers_experts("grouped_mm")
+    if op == "grouped_mm":
+        return lambda *args: torch._grouped_mm(*args)
     plainer: dict[str, Function] = {"jsd": _jsd, "token_logprobs": _token_logprobs}
     return plainer.get(op) or find_operator(op).spec.reference
 
@@ -96,6 +135,28 @@ def _compile_tuned(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     )
 
 
+def restart_liger_expert_search() -> None:
+    """What was timed beside other processes is forgotten. Only the largest tiles are searched, because all
+    of them would take some 170 compiles."""
+    from liger_kernel.ops import fused_moe_kernels
+    from triton.runtime import Autotuner
+
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, Autotuner):
+            largest = max(math.prod(config.kwargs.values()) for config in kernel.configs)
+            kernel.configs = [each for each in kernel.configs if math.prod(each.kwargs.values()) == largest]
+            kernel.cache.clear()
+
+
+def liger_experts() -> Function:
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    restart_liger_expert_search()
+    return lambda x, gate_up, down, index, weight: LigerFusedMoEFunction.apply(
+        x, gate_up, down, index.int(), weight
+    )
+
+
 @contextmanager
 def _liger(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     from liger_kernel.ops.softmax import LigerSoftmaxFunction
@@ -116,6 +177,8 @@ def _liger(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
         "geglu": liger.liger_geglu,
         "rope": liger.liger_rope,
     }
+    if op == "moe_experts":
+        functions[op] = liger_experts()
     if op == "softmax" and args[1] in (-1, args[0].dim() - 1):
         functions[op] = lambda input, dim: LigerSoftmaxFunction.apply(input)
     yield functions.get(op)

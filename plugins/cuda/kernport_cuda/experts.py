@@ -65,18 +65,20 @@ def _gate_epilogue(
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     STRIP: tl.constexpr = acc.shape[1] // 2 // PIECES
-    gates, ups = split_gate(acc.to(y_desc.dtype), INTERLEAVED)
-    gates, ups = subtiles_of(gates, PIECES), subtiles_of(ups, PIECES)
+    h = acc.to(y_desc.dtype)
+    strips, pairs = subtiles_of(h, 2 * PIECES), subtiles_of(h, PIECES)
     for piece in tl.static_range(PIECES):
-        col, gate, up = start_n + piece * STRIP, gates[piece], ups[piece]
+        col = start_n + piece * STRIP
         if INTERLEAVED:
-            left, right = subtiles_of(tl.interleave(gate, up), 2)
-            _store_rows(h_desc, start_m, end, 0, 2 * col, left)
-            _store_rows(h_desc, start_m, end, 0, 2 * col + STRIP, right)
+            _store_rows(h_desc, start_m, end, 0, 2 * col, strips[2 * piece])
+            _store_rows(h_desc, start_m, end, 0, 2 * col + STRIP, strips[2 * piece + 1])
+            gate, up = split_gate(pairs[piece], True)
         else:
+            gate, up = strips[piece], strips[PIECES + piece]
             _store_rows(h_desc, start_m, end, 0, col, gate)
             _store_rows(h_desc, start_m, end, 1, col, up)
-        _store_rows(y_desc, start_m, end, 0, col, gate_forward(gate, up, alpha, limit, up_offset, ACTIVATION))
+        y = gate_forward(gate, up, alpha, limit, up_offset, ACTIVATION)
+        _store_rows(y_desc, start_m, end, 0, col, y)
 
 
 @triton.jit
@@ -128,7 +130,8 @@ def persistent_ragged_m_kernel(
             acc += load_wide(bias_ptr + group * SIDES * N + cols, in_bias)
         if GATED:
             _gate_epilogue(
-                acc, h_desc, y_desc, start_m, end, start_n, alpha, limit, up_offset, ACTIVATION, INTERLEAVED, PIECES
+                acc, h_desc, y_desc, start_m, end, start_n,
+                alpha, limit, up_offset, ACTIVATION, INTERLEAVED, PIECES,
             )  # fmt: skip
         else:
             strips = subtiles_of(acc, PIECES)
@@ -143,7 +146,7 @@ def persistent_ragged_k_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     Y_TRANSPOSED: tl.constexpr, INDEX: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a gather the loops stay nested: the fence before a TMA store would wait for the next tile's copies."""
+    """With a gather the loops stay nested, or a store's fence would wait for the next tile's copies."""
     STRIP: tl.constexpr = BLOCK_N // PIECES
     store_tile = tl.program_id(0)
     for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), flatten=sources_ptr is None):

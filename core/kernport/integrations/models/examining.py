@@ -11,6 +11,7 @@ import torch
 
 from kernport.integrations.models import rules, swapping
 from kernport.integrations.models.parts.attention import recognize_attention
+from kernport.integrations.models.parts.experts import patch_experts, restore_experts
 from kernport.integrations.models.parts.loss import is_transformers_model, loss_forward
 from kernport.integrations.models.parts.loss_probe import recognize_loss
 from kernport.integrations.models.probing import declared_shape
@@ -28,7 +29,8 @@ _LIKELY_PARTS = {
 }
 _REASONS = {
     "loss": "its forward has no cross entropy of a vocabulary's logits",
-    **dict.fromkeys(("experts", "attention", "other"), "no rule has this part"),
+    "experts": "it does not use transformers' experts interface",
+    **dict.fromkeys(("attention", "other"), "no rule has this part"),
 }
 _LARGE_SHARE = 0.01
 """Of the model's parameters, in all the modules of a class."""
@@ -38,6 +40,7 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
     """A part that `wanted` does not name is patched."""
     for module in model.modules():
         swapping.restore(module)
+        restore_experts(module)
     rules.refresh()
     entries, large, absorbed = [], _large_classes(model), set[torch.nn.Module]()
     for name, module in model.named_modules():
@@ -71,6 +74,8 @@ def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict
         return Verdict(part=None, reason="it is TorchScript")
     if home_of(cls.forward).startswith("kernport.nn"):
         return Verdict(part=None, reason="it uses the kernels already")
+    if experts := patch_experts(module, is_wanted=wanted.get("experts", True)):
+        return experts
     inlined: list[torch.nn.Module] = []
     verdict = (
         None

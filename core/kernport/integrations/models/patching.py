@@ -8,13 +8,20 @@ import torch
 
 from kernport.integrations.models import swapping
 from kernport.integrations.models.examining import patch_parts
+from kernport.integrations.models.parts.experts import restore_experts
 from kernport.integrations.models.parts.reading import forget_reading
 from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.trainers import attaching, trl
 
 
 def patch(
-    model: Any, *, norms: bool = True, mlp: bool = True, rope: bool = True, loss: bool = True
+    model: Any,
+    *,
+    norms: bool = True,
+    mlp: bool = True,
+    rope: bool = True,
+    loss: bool = True,
+    experts: bool = True,
 ) -> PatchReport:
     """Make this one model use the kernels, in place. Its parameters and state dict stay as they are.
 
@@ -24,7 +31,7 @@ def patch(
     Given a trainer of transformers or TRL, it patches the policy, the reference and the teacher, and the
     trainer's own head. Code that reads the logits then gets them.
     """
-    wanted = {"norms": norms, "mlp": mlp, "rope": rope, "loss": loss}
+    wanted = {"norms": norms, "mlp": mlp, "rope": rope, "loss": loss, "experts": experts}
     if attaching.is_trainer(model):
         report = _patch_trainer(model, wanted)
         trl.precompute_again(model, repr(wanted))
@@ -64,6 +71,7 @@ def unpatch(model: Any) -> None:
 def _unpatch_model(model: torch.nn.Module) -> None:
     for module in model.modules():
         swapping.restore(module)
+        restore_experts(module)
         forget_reading(module)
 
 

@@ -38,7 +38,7 @@ def combine_kernel(
 def bind_combine(
     launch: Launch, bind: Bind, rows: TensorInfo, weight: TensorInfo | None, y: TensorInfo
 ) -> Runner:
-    """A function of the sorted rows, the positions, the bounds, the routing weights or None, and the result."""
+    """A function of `combine_kernel`'s tensors. The backward has no `weight`."""
     (n_tokens, width), tile = y.shape, pass_tile(launch, min(y.shape[1], 1024))
     n_tiles = ceil_div(n_tokens, tile["BLOCK_ROWS"]) * ceil_div(width, tile["BLOCK_COLS"])
     tensors = [rows, row_vector(launch), bounds_layout(launch), weight, y]

@@ -1,4 +1,4 @@
-"""How the launches beside the grouped GEMMs are bound. The config is the GEMMs', whose programs fill a core."""
+"""Binds the launches beside the grouped GEMMs. The config is for those, whose programs fill a core."""
 
 from typing import Any
 

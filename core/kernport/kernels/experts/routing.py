@@ -52,7 +52,8 @@ def count_pairs(
 
 @triton.jit(do_not_specialize=["n_chunks"])
 def scan_counts(
-    counts_ptr: tl.tensor, ends_ptr: tl.tensor, n_tiles: tl.tensor, n_chunks: tl.tensor, PERSISTENT: tl.constexpr
+    counts_ptr: tl.tensor, ends_ptr: tl.tensor, n_tiles: tl.tensor, n_chunks: tl.tensor,
+    PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """An exclusive scan along the chunks, in place. Its total is the group's end."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):

@@ -155,7 +155,7 @@ class Grouped(Schedule):
             return Config(meta=meta)
         stage_bytes = (block_m + block_n) * block_k * launch.dtypes[0].itemsize
         stages = max(1, min(_MAX_STAGES, launch.profile.shared_bytes // stage_bytes))
-        return Config(meta=meta, num_warps=4, num_stages=stages)
+        return Config(meta=meta, num_warps=8 if block_m * block_n >= 128 * 128 else 4, num_stages=stages)
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
         return {"BLOCK_M": _LARGEST_SIDE, "BLOCK_N": 2 * _LARGEST_SIDE, "BLOCK_K": 2 * _LARGEST_SIDE}

@@ -62,7 +62,8 @@ def _check(a: Tensor, b: Tensor, offs: Any) -> None:
     check_floating(_NAME, input=a, mat2=b)
     if not (a.dim() in (2, 3) and b.dim() in (2, 3) and a.shape[-1] == b.shape[-2]):
         raise RuntimeError(
-            f"{_NAME} expects [M, K] and [K, N], or stacks of them, but got {list(a.shape)} and {list(b.shape)}"
+            f"{_NAME} expects [M, K] and [K, N], or stacks of them, "
+            f"but got {list(a.shape)} and {list(b.shape)}"
         )
     if a.dtype != b.dtype:
         raise RuntimeError(

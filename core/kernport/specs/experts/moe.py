@@ -130,8 +130,8 @@ def _check(layer: Layer) -> None:
         raise TypeError(f"{_NAME} expects expert_index to be an int64 or int32 tensor, but got {found}")
     if x.dim() != 2 or index.dim() != 2 or index.shape[0] != x.shape[0] or weight.shape != index.shape:
         raise RuntimeError(
-            f"{_NAME} expects input as [tokens, hidden], and expert_index and expert_weight as [tokens, top_k], "
-            f"but got {list(x.shape)}, {list(index.shape)} and {list(weight.shape)}"
+            f"{_NAME} expects input as [tokens, hidden], and expert_index and expert_weight as "
+            f"[tokens, top_k], but got {list(x.shape)}, {list(index.shape)} and {list(weight.shape)}"
         )
     if down.dim() != 3 or down.shape[0] == 0 or down.shape[1] != x.shape[1]:
         raise RuntimeError(
@@ -302,11 +302,11 @@ def _save(
 
 def _example(
     input: Tensor, dim: int, width: int = 0, experts: int = 8, top_k: int = 2, skewed: bool = False,
-    gpt_oss: bool = False, no_grad: bool = False,
+    gpt_oss: bool = False,
 ) -> tuple[Any, ...]:  # fmt: skip
     """With a `skewed` routing, a tenth of the experts get half of the pairs."""
     x, hidden = input.detach().flatten(0, -2), input.shape[-1]
-    width, trains = width or hidden // 2, input.requires_grad and not no_grad
+    width, trains = width or hidden // 2, input.requires_grad
 
     def leaf(*shape: int) -> Tensor:
         return x.new_empty(shape).normal_(std=hidden**-0.5).requires_grad_(trains)
@@ -344,14 +344,15 @@ moe_experts = define(
         reference=_moe_experts,
         arguments=_arguments,
         forward=Stage(
-            schema=f"({_TENSORS_SCHEMA}, {GATE_SCHEMA}, bool allows_tf32, bool keeps) -> (Tensor, Tensor?, Tensor)",
+            schema=f"({_TENSORS_SCHEMA}, {GATE_SCHEMA}, bool allows_tf32, bool keeps) "
+            "-> (Tensor, Tensor?, Tensor)",
             reference=_forward,
             describe=_describe,
             reads_values=True,
         ),
         backward=Backward(
-            schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? h, {GATE_SCHEMA}, bool allows_tf32, bool[] needs, "
-            "bool overwrite) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+            schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? h, {GATE_SCHEMA}, bool allows_tf32, "
+            "bool[] needs, bool overwrite) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
             reference=_backward,
             describe=_describe_backward,
             reads_values=True,
