@@ -78,7 +78,7 @@ def test_llama_samples_from_the_cpus_nucleus(bare):
 @pytest.mark.parametrize(
     ("model", "optimizer", "ops"),
     [
-        ("qwen3_moe", ADAMW, {"topk", "sort"}),
+        ("qwen3_moe", ADAMW, {"topk", "sort", "grouped_mm"}),
         ("t5", partial(torch.optim.Adafactor, lr=0.05), {"log", "rsqrt"}),
         ("lstm", partial(torch.optim.SGD, lr=1.0, momentum=0.9), {"sigmoid", "tanh"}),
         ("unet", partial(torch.optim.RMSprop, lr=0.01), {"max_pool2d", "conv2d"}),
@@ -89,6 +89,24 @@ def test_other_model_follows_the_cpu(bare, model, optimizer, ops):
     expected = train(model, "cpu", optimizer, steps=2)
     with running_kernels_of(ops):
         assert_close(train(model, bare, optimizer, steps=2), expected, rtol=1e-4, atol=0)
+
+
+@on_both_devices
+def test_patched_mixture_of_experts_trains_and_generates_as_stock_does_on_the_cpu(bare):
+    def run(device, prepare):
+        model, inputs = stock_model("qwen3_moe", device)
+        prepare(model)
+        optimizer, losses = ADAMW(model.parameters()), []
+        for _ in range(2):
+            losses.append(model(**inputs).loss)
+            losses[-1].backward()
+            optimizer.step()
+        tokens = model.eval().generate(inputs["input_ids"][:1], max_new_tokens=2)
+        return torch.stack(losses).detach().cpu(), tokens.cpu()
+
+    expected = run("cpu", id)
+    with running_kernels_of({"moe_experts"}):
+        assert_close(run(bare, kernport.patch), expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("bias", [True, False])

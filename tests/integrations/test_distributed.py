@@ -415,6 +415,7 @@ def on_data_parallel(plans, wrapper, family, patch_first):
         assert_alike(found, expected, 0.08 if wrapper == "mixed" else 2e-5)
         assert ops_run(plans, backward=True)["linear_cross_entropy"] == is_patched
         assert len(ops_run(plans)) == 4 * is_patched
+        assert ops_run(plans, backward=True)["moe_experts"] == (is_patched and family == "mixtral")
 
 
 @pytest.mark.parametrize(
@@ -427,6 +428,8 @@ def on_data_parallel(plans, wrapper, family, patch_first):
         ("head", "qwen2", False),
         ("head", "llama", True),
         ("mixed", "qwen2", True),
+        ("fsdp", "mixtral", True),
+        ("head", "mixtral", False),
     ],
 )
 def test_ddp_and_fsdp_give_the_one_process_gradients(two_ranks, wrapper, family, patch_first):

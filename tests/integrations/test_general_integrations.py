@@ -15,7 +15,7 @@ from kernport.testing import observe
 
 NOT_INTERCEPTED = {
     *("adaptive_avg_pool2d", "add", "avg_pool2d", "cat", "cumprod", "cumsum", "embedding", "flip"),
-    *("histc", "max_pool2d", "moe_sum", "pad", "scatter_add", "sort", "topk", "where"),
+    *("grouped_mm", "histc", "max_pool2d", "moe_sum", "pad", "scatter_add", "sort", "topk", "where"),
 }
 
 

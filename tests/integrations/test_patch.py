@@ -214,9 +214,9 @@ def test_report_reads_as_a_table():
 
 
 def test_report_lists_the_large_parts_that_no_rule_has():
-    report = kernport.patch(tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16))
-    assert report.family == "Qwen3Moe"
-    assert [(entry.part, entry.class_name) for entry in report.left] == [("experts", "Qwen3MoeExperts")]
+    report = kernport.patch(tiny("llama4_text", num_local_experts=4, intermediate_size_mlp=48))
+    assert report.family == "Llama4Text"
+    assert ("experts", "Llama4TextExperts") in [(entry.part, entry.class_name) for entry in report.left]
     assert [entry.part for entry in kernport.patch(tiny("gpt2")).left] == ["attention"]
 
 

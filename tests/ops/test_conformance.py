@@ -35,7 +35,8 @@ def is_wanted(case):
 def has_backward_kernel(case):
     arguments = case.sample.arguments(lambda *shape: torch.empty(shape, device="meta"))
     first = arguments[case.op == "embedding"]  # its indices come before its weight
-    return case.op in WITH_BACKWARD and first.is_floating_point()
+    is_inference = {"input", "gate_up_weight", "down_weight"} <= {*case.sample.frozen}
+    return case.op in WITH_BACKWARD and first.is_floating_point() and not is_inference
 
 
 @pytest.mark.parametrize("case", list(filter(is_wanted, cases(BEST_TARGET))), ids=str)
@@ -44,7 +45,8 @@ def test_cuda_backend_matches_pytorch(case):
     assert outcome.status == "passed", "; ".join(outcome.problems)
     if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
         own = outcome.kernels & {kernel.name for kernel in BEST_KERNELS if kernel.op == case.op}
-        assert len(own) == 1 + has_backward_kernel(case)
+        # grouped_mm's gradients are its other forms, of which TMA can address fewer.
+        assert len(own) == 1 + has_backward_kernel(case) or (case.op, len(own)) == ("grouped_mm", 2)
 
 
 def config_cases(targets, is_chosen=lambda kernel: True):

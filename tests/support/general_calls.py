@@ -12,6 +12,7 @@ TORCH = SimpleNamespace(
     | {"vector_norm": torch.linalg.vector_norm, "index": lambda x, indices: x[tuple(indices)]}
     | {"moe_sum": lambda x: x.sum(1), "weight_norm": torch._weight_norm}
     | {name: getattr(F, name) for name in ("batch_norm", "instance_norm", "scaled_dot_product_attention")}
+    | {"grouped_mm": lambda a, b, offs: torch.cat([a[:2] @ b[0], a[2:] @ b[1]])}
     | {"embedding": F.embedding}
     | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d", "pad")}
     | {"upsample_nearest2d": torch._C._nn.upsample_nearest2d}
@@ -44,6 +45,9 @@ CALLS = {
     "cumsum": lambda ops, x, index: ops.cumsum(x, 1),
     "flip": lambda ops, x, index: ops.flip(x, [1]),
     "gather": lambda ops, x, index: ops.gather(x, 1, index[:, None]),
+    "grouped_mm": lambda ops, x, index: ops.grouped_mm(
+        x, torch.stack([x[:4].t(), x[1:5].t()]), index.new_tensor([2, x.shape[0]], dtype=torch.int32)
+    ),
     "histc": lambda ops, x, index: ops.histc(x.detach(), 6, -2, 2),
     "index": lambda ops, x, index: ops.index(x, [index, index]),
     "index_add": lambda ops, x, index: ops.index_add(x, 0, index, x[:3], alpha=2),

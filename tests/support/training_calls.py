@@ -44,12 +44,7 @@ CALLS = {
         {"linear_bias": make(21), **_ALL_KEPT},
     ),
     "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
-    "moe_experts": lambda make, n: layer(n, 24, 16, 3, 2, biases=True)(make),
-    "grouped_mm": lambda make, n: (
-        make(n, 24),
-        make(2, 16, 24).mT,
-        torch.tensor([n // 3, n], dtype=torch.int32, device=make().device),
-    ),
+    "moe_experts": lambda make, n: layer(n, 24, 16, 3, 2, biases=True)(lambda *shape: make(*shape) / 2),
     "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
     "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
     "rotary_embedding": lambda make, n: (

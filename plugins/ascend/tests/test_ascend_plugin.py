@@ -19,7 +19,16 @@ from kernport.testing.host_device import run_with_stand_in
 from kernport_ascend import tuning
 
 BF16, F32 = torch.bfloat16, torch.float32
-ON_CUBE_CORES = {"addmm", "bmm", "conv2d", "mm", "scaled_dot_product_attention", "scaled_mm"}
+ON_CUBE_CORES = {
+    "addmm",
+    "bmm",
+    "conv2d",
+    "grouped_mm",
+    "mm",
+    "moe_experts",
+    "scaled_dot_product_attention",
+    "scaled_mm",
+}
 OF_ANY_MATRIX = sorted(
     {op for op in kernport.ops.__all__ if not op.startswith("linear")}
     - {"batch_norm", "instance_norm", "moe_sum", "randperm", "rope", "rotary_embedding", "var_mean"}

@@ -44,10 +44,10 @@ def gate_gemv_kernel(
     INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     start_n, pair = tl.program_id(0) * BLOCK_N, tl.program_id(1)
-    expert = tl.load(index_ptr + pair).to(tl.int64)
+    expert = tl.load(index_ptr + pair)
     rows, mask = gate_up_columns(start_n, N, BLOCK_N, INTERLEAVED)
     mask &= (expert >= 0) & (expert < n_experts)
-    w_ptrs = w_ptr + expert * w_group_stride + tl.trans(rows).to(INDEX) * w_row_stride
+    w_ptrs = w_ptr + expert.to(INDEX) * w_group_stride + tl.trans(rows).to(INDEX) * w_row_stride
     h = _row_dots(w_ptrs, x_ptr + (pair // TOP_K).to(INDEX) * x_stride, tl.trans(mask), K, BLOCK_K)[None, :]
     if bias_ptr is not None:
         h += load_wide(bias_ptr + expert * 2 * N + rows, mask)
@@ -68,9 +68,9 @@ def down_gemv_kernel(
     start_n, token, offs = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.arange(0, SLOTS * BLOCK_N)
     slots, rows = offs % SLOTS, start_n + offs // SLOTS
     pairs = token * TOP_K + tl.minimum(slots, TOP_K - 1)
-    experts = tl.load(index_ptr + pairs).to(tl.int64)
+    experts = tl.load(index_ptr + pairs)
     mask = (slots < TOP_K) & (experts >= 0) & (experts < n_experts) & (rows < N)
-    w_ptrs = w_ptr + experts * w_group_stride + rows.to(INDEX) * w_row_stride
+    w_ptrs = w_ptr + experts.to(INDEX) * w_group_stride + rows.to(INDEX) * w_row_stride
     outputs = _row_dots(w_ptrs[:, None], x_ptr + pairs[:, None] * K, mask[:, None], K, BLOCK_K)
     if bias_ptr is not None:
         outputs += load_wide(bias_ptr + experts * N + rows, mask)

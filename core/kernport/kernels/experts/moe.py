@@ -1,6 +1,7 @@
 """moe_experts as grouped GEMMs: two in the forward, and up to four in the backward."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,9 +12,11 @@ from kernport.kernels.experts.gradients import bind_bias_gradient, bind_gate_bac
 from kernport.kernels.experts.groups import bounds_layout, tiles_layout
 from kernport.kernels.experts.routing import bind_routing, row_vector
 from kernport.kernels.experts.tiled import Grouped
-from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 
 _SKINNY_ROWS = 16
+# For each element of `h`, in a scratchpad. A split of adjacent columns pads every value to a block.
+_GATE_BYTES, _SPLIT_BYTES = 4, 24
 
 
 def is_skinny(launch: Launch) -> bool:
@@ -28,9 +31,18 @@ def _rows_of(launch: Launch, size: str) -> TensorInfo:
 
 class Forward(Grouped):
     def configs(self, launch: Launch) -> list[Config]:
-        if is_skinny(launch):
-            return [self.with_tile(launch, _SKINNY_ROWS, 64, 512 // launch.dtypes[0].itemsize)]
-        return super().configs(launch)
+        (config,) = super().configs(launch)
+        if not is_skinny(launch):
+            return [config]
+        # In float32, BLOCK_K sets the order of the sums, which stays that of training.
+        block_k = config.meta["BLOCK_K"] if launch.dtypes[0].itemsize == 4 else 256
+        return [self.with_tile(launch, _SKINNY_ROWS, 64, block_k)]
+
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        gemm, elements = super().footprint(launch, config), launch.tile_elements(config)
+        per_element = _SPLIT_BYTES if launch.scalars["INTERLEAVED"] else _GATE_BYTES
+        gate = launch.memory_model.footprint(held=0, live=0, intermediates=per_element * elements, loaded=0)
+        return replace(gemm, temporary=gemm.temporary + gate.temporary)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         given, tiles = launch.tensors, tiles_layout(launch, config.meta["BLOCK_M"])

@@ -12,12 +12,8 @@ _TILE = 2048
 
 
 def index_type(*tensors: TensorInfo | None) -> tl.dtype:
-    """For offsets within one matrix. That of a group's matrix is always 64 bits wide."""
-    matrices = [
-        TensorInfo(shape=each.shape[-2:], strides=each.strides[-2:], dtype=each.dtype)
-        for each in filter(None, tensors)
-    ]
-    return tl.int64 if any(each.needs_int64 for each in matrices) else tl.int32
+    """Of a launch's own tensors, since its scratch may be larger than any of the call's."""
+    return tl.int64 if any(each.needs_int64 for each in tensors if each) else tl.int32
 
 
 def pass_tile(launch: Launch, columns: int, bytes_per_element: int = 32) -> dict[str, int]:

@@ -34,7 +34,7 @@ class Routing(NamedTuple):
 def count_pairs(
     index_ptr: tl.tensor, groups_ptr: tl.tensor, counts_ptr: tl.tensor,
     n_tiles: tl.tensor, n_pairs: tl.tensor, n_experts: tl.tensor, BINS: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Group `n_experts` is skipped, and the next has the stray indices and the last chunk's padding.
 
@@ -47,17 +47,17 @@ def count_pairs(
         groups = tl.where((index < 0) | (index > n_experts), n_experts + 1, index).to(tl.int32)
         tl.store(groups_ptr + pairs, groups)
         counts = tl.cumsum(tl.histogram(groups, BINS), 0)
-        tl.store(counts_ptr + bins.to(tl.int64) * n_tiles + chunk, counts, bins <= n_experts)
+        tl.store(counts_ptr + bins.to(INDEX) * n_tiles + chunk, counts, bins <= n_experts)
 
 
 @triton.jit(do_not_specialize=["n_chunks"])
 def scan_counts(
     counts_ptr: tl.tensor, ends_ptr: tl.tensor, n_tiles: tl.tensor, n_chunks: tl.tensor,
-    PERSISTENT: tl.constexpr,
+    INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """An exclusive scan along the chunks, in place. Its total is the group's end."""
     for trip in range(count_turns(n_tiles, PERSISTENT)):
-        group, total = pick_tile(trip, n_tiles, False, tl.int64), 0
+        group, total = pick_tile(trip, n_tiles, False, INDEX), 0
         for first in range(0, n_chunks, _SCAN_BLOCK):
             chunks = first + tl.arange(0, _SCAN_BLOCK)
             counts = tl.load(counts_ptr + group * n_chunks + chunks, chunks < n_chunks, 0)
@@ -72,7 +72,8 @@ def place_pairs(
     groups_ptr: tl.tensor, counts_ptr: tl.tensor, ends_ptr: tl.tensor, valid_ptr: tl.tensor,
     order_ptr: tl.tensor, sources_ptr: tl.tensor, positions_ptr: tl.tensor, bounds_ptr: tl.tensor,
     tiles_ptr: tl.tensor, n_tiles: tl.tensor, n_pairs: tl.tensor, n_experts: tl.tensor, TOP_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, STEP: tl.constexpr, PERSISTENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, STEP: tl.constexpr, INDEX: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A pair's row is the count of pairs in earlier groups, and of earlier pairs in its own."""
     write_groups(bounds_ptr, tiles_ptr, ends_ptr, n_experts, n_pairs, BLOCK_M, BLOCK_GROUPS)
@@ -83,7 +84,7 @@ def place_pairs(
         start, lanes = chunk * _CHUNK, tl.arange(0, _CHUNK)
         groups, pairs = tl.load(groups_ptr + start + lanes), start + lanes
         # The pairs of earlier chunks up to this group, and those of the other chunks below it.
-        own, previous = tl.minimum(groups, n_experts).to(tl.int64), tl.maximum(groups - 1, 0).to(tl.int64)
+        own, previous = tl.minimum(groups, n_experts).to(INDEX), tl.maximum(groups - 1, 0).to(INDEX)
         up_to = tl.where(groups > n_experts, start, tl.load(counts_ptr + own * n_tiles + chunk))
         below = tl.load(ends_ptr + previous) - tl.load(counts_ptr + previous * n_tiles + chunk)
         rows = up_to + tl.where(groups > 0, below, 0)

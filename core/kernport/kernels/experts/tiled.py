@@ -13,7 +13,7 @@ import triton.language as tl
 
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.dots import rounds_to_tf32
-from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, gate_up_columns, split_gate
+from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, split_gate
 from kernport.kernels.experts.gemms import RaggedK, RaggedM
 from kernport.kernels.experts.groups import count_row_tiles, locate_tile, most_tiles, too_many_groups
 from kernport.kernels.experts.passes import index_type
@@ -28,6 +28,13 @@ _LARGEST_SIDE = 128
 
 
 @triton.jit
+def _operand_rows(sources_ptr: tl.tensor, rows: tl.tensor, end: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    if sources_ptr is not None:
+        rows = tl.load(sources_ptr + rows, rows < end, 0)
+    return rows.to(INDEX)
+
+
+@triton.jit
 def ragged_m_kernel(
     a_ptr: tl.tensor, sources_ptr: tl.tensor, tiles_ptr: tl.tensor, b_ptr: tl.tensor, bias_ptr: tl.tensor,
     h_ptr: tl.tensor, y_ptr: tl.tensor, N: tl.tensor, K: tl.tensor,
@@ -39,49 +46,53 @@ def ragged_m_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     EVEN_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`N` and `BLOCK_N` count the columns of `y`, and `h` has twice as many."""
+    """`N` and `BLOCK_N` count the columns of `y`. Gate and up as `HALVES` get an accumulator each, so that
+    every tile is a rectangle in memory."""
+    HALVES: tl.constexpr = GATED and not INTERLEAVED
+    SPAN: tl.constexpr = 2 if GATED and INTERLEAVED else 1
     n_row_tiles, offs_k = count_row_tiles(tiles_ptr), tl.arange(0, BLOCK_K).to(INDEX)
     for tile in range(tl.program_id(0), n_row_tiles * tl.cdiv(N, BLOCK_N), tl.num_programs(0)):
         group, start_m, end, start_n = locate_tile(tiles_ptr, tile, n_row_tiles, N, BLOCK_N, GROUP_M)
-        offs_m = start_m + tl.arange(0, BLOCK_M)
-        rows, cols = offs_m.to(INDEX)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
-        a_rows, in_group = rows, offs_m[:, None] < end
-        if sources_ptr is not None:
-            a_rows = tl.load(sources_ptr + offs_m, offs_m < end, 0).to(INDEX)[:, None]
-        if GATED:
-            b_cols, in_b = gate_up_columns(start_n, N, BLOCK_N, INTERLEAVED)
-        else:
-            b_cols, in_b = cols, cols < N
-        a_offs = a_rows * a_row_stride + offs_k[None, :] * a_col_stride
+        offs_m, b_cols = (
+            start_m + tl.arange(0, BLOCK_M),
+            SPAN * start_n + tl.arange(0, SPAN * BLOCK_N)[None, :],
+        )
+        in_group, in_b = offs_m[:, None] < end, b_cols < SPAN * N
+        a_offs = (
+            _operand_rows(sources_ptr, offs_m, end, INDEX)[:, None] * a_row_stride
+            + offs_k[None, :] * a_col_stride
+        )
         b_offs = offs_k[:, None] * b_row_stride + b_cols.to(INDEX) * b_col_stride
-        matrix_ptr = b_ptr + group.to(tl.int64) * b_group_stride
-        acc = tl.zeros([BLOCK_M, b_cols.shape[1]], tl.float32)
+        matrix_ptr = b_ptr + group.to(INDEX) * b_group_stride
+        acc, up = tl.zeros([BLOCK_M, SPAN * BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for start_k in range(0, K, BLOCK_K):
             a_mask, b_mask = in_group, in_b
             if not EVEN_K:
-                a_mask, b_mask = (
-                    a_mask & (offs_k[None, :] < K - start_k),
-                    b_mask & (offs_k[:, None] < K - start_k),
-                )
+                a_mask = a_mask & (offs_k[None, :] < K - start_k)
+                b_mask = b_mask & (offs_k[:, None] < K - start_k)
             a = tl.load(a_ptr + tl.cast(start_k, INDEX) * a_col_stride + a_offs, a_mask, 0.0)
-            b = tl.load(matrix_ptr + tl.cast(start_k, INDEX) * b_row_stride + b_offs, b_mask, 0.0)
-            acc = accumulate(a, b, acc, PRECISION)
+            step_ptr = matrix_ptr + tl.cast(start_k, INDEX) * b_row_stride
+            acc = accumulate(a, tl.load(step_ptr + b_offs, b_mask, 0.0), acc, PRECISION)
+            if HALVES:
+                up_ptr = step_ptr + tl.cast(N, INDEX) * b_col_stride
+                up = accumulate(a, tl.load(up_ptr + b_offs, b_mask, 0.0), up, PRECISION)
         if bias_ptr is not None:
             acc += load_wide(bias_ptr + group * N * (1 + GATED) + b_cols, in_b)
+            if HALVES:
+                up += load_wide(bias_ptr + group * N * 2 + N + b_cols, in_b)
+        rows, cols = offs_m.to(INDEX)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
+        y = acc.to(y_ptr.dtype.element_ty)
         if GATED:
-            h = acc.to(y_ptr.dtype.element_ty)
             if h_ptr is not None:
-                tl.store(h_ptr + rows * (2 * N) + b_cols, h, in_group & in_b)
-            gate, up = split_gate(h, INTERLEAVED)
-            acc = gate_forward(gate, up, alpha, limit, up_offset, ACTIVATION)
-        tl.store(y_ptr + rows * y_row_stride + cols.to(INDEX) * y_col_stride, acc, in_group & (cols < N))
-
-
-@triton.jit
-def _operand_rows(sources_ptr: tl.tensor, rows: tl.tensor, end: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    if sources_ptr is not None:
-        rows = tl.load(sources_ptr + rows, rows < end, 0)
-    return rows.to(INDEX)
+                tl.store(h_ptr + rows * (2 * N) + b_cols, y, in_group & in_b)
+                if HALVES:
+                    tl.store(h_ptr + N + rows * (2 * N) + b_cols, up, in_group & in_b)
+            if HALVES:
+                y = gate_forward(y, up.to(y.dtype), alpha, limit, up_offset, ACTIVATION)
+            else:
+                evens, odds = split_gate(y, True)
+                y = gate_forward(evens, odds, alpha, limit, up_offset, ACTIVATION)
+        tl.store(y_ptr + rows * y_row_stride + cols.to(INDEX) * y_col_stride, y, in_group & (cols < N))
 
 
 @triton.jit
@@ -111,7 +122,7 @@ def ragged_k_kernel(
             a_rows = _operand_rows(sources_ptr, start_k + BLOCK_K + offs_k, end, INDEX)
             acc = accumulate(a, b, acc, PRECISION)
         y_offs = rows * y_row_stride + cols * y_col_stride
-        tl.store(y_ptr + group.to(tl.int64) * M * N + y_offs, acc, (rows < M) & (cols < N))
+        tl.store(y_ptr + group.to(INDEX) * M * N + y_offs, acc, (rows < M) & (cols < N))
 
 
 def _precision(launch: Launch) -> str:

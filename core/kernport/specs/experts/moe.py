@@ -309,7 +309,7 @@ def _example(
     width, trains = width or hidden // 2, input.requires_grad
 
     def leaf(*shape: int) -> Tensor:
-        return x.new_empty(shape).normal_(std=hidden**-0.5).requires_grad_(trains)
+        return x.new_empty(shape).normal_(std=max(hidden, 1) ** -0.5).requires_grad_(trains)
 
     scores, n_popular = torch.rand(len(x), experts, device=x.device), max(1, experts // 10)
     if skewed:  # half of each token's experts are its best among the popular ones

@@ -97,4 +97,7 @@ mm_tiled: &multiplying
 addmm_tiled: *multiplying
 bmm_tiled: *multiplying
 scaled_mm_tiled: *multiplying
+grouped_mm_tiled: *multiplying
+moe_experts_tiled: *multiplying
+moe_experts_backward_tiled: *multiplying
 mv_streamed: *copying_per_core

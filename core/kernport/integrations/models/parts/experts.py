@@ -128,7 +128,7 @@ def _why_not(module: Any, view: _ConfigView) -> str | None:
         return (
             f"its implementation, {module.config._experts_implementation!r}, is not transformers' plain one"
         )
-    variant = _gates.foresee(getattr(module._apply_gate, "__func__", None), module)
+    variant = _gates.foresee(_gate_of(module), module)
     if not (variant and variant.run):
         return variant.verdict.reason if variant else "other code has replaced its _apply_gate"
     if not isolated(_agrees, module, theirs, variant.run(module, torch.empty(0))):
@@ -162,9 +162,14 @@ def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, to
     )
     if reason := as_in_forward(module, reason):
         return left_to(theirs, name, reason)(module, *inputs)
-    apply_gate, probe = getattr(module._apply_gate, "__func__", None), (module, hidden_states)
+    apply_gate, probe = _gate_of(module), (module, hidden_states)
     gate = _gates.choose(module, "experts", name, _no_gate, apply_gate, probe, {})(*probe)
     return _fused(module, tensors, gate, *inputs) if gate else theirs(module, *inputs)
+
+
+def _gate_of(module: Any) -> Any:
+    """None if the instance has its own."""
+    return None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
 
 
 def _no_gate(module: Any, gate_up: Tensor) -> None:
