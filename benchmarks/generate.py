@@ -19,6 +19,7 @@ PROMPT_TOKENS, NEW_TOKENS = 32, 96
 MODELS: dict[str, Callable[[], Any]] = {
     "llama": lambda: WORKLOADS["dense-1b"].model("cuda"),
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()),
+    "moe": lambda: WORKLOADS["moe"].model("cuda"),
 }
 CACHES = "dynamic", "static"
 """With the static one, transformers compiles each decoding step into a CUDA graph."""

@@ -9,7 +9,7 @@ import transformers
 import kernport
 from every_model import CAUSAL_TYPES, UNBUILT, WRAPPERS, tiny_model
 
-PARTS = "norms", "mlp", "rope", "loss"
+PARTS = "norms", "mlp", "rope", "loss", "experts"
 VERSION = f"transformers {transformers.__version__}"
 
 
@@ -43,7 +43,7 @@ def page(causal: Mapping[str, tuple[bool, ...]], wrappers: Mapping[str, tuple[bo
             f"What [`patch`](models.md#patch) replaces in each model type of {VERSION}. `make reference` "
             "writes this page from a tiny model of each, and a test holds their losses and gradients to the "
             "unpatched ones. A blank is a part that the model lacks, or one that is left: print the report "
-            "for the reason. A yes is for at least one of its modules, and experts are not an `mlp`."
+            "for the reason. A yes is for at least one of its modules."
         ),
         "",
         "## As `AutoModelForCausalLM` loads them",

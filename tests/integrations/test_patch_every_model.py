@@ -96,6 +96,18 @@ def test_most_types_get_their_parts():
 
 @sweep
 @pytest.mark.slow
+def test_most_experts_are_replaced():
+    """Each has passed its probe. Their kernels run in test_patch_experts.py."""
+    reports = [swept(name, False)[0] for name in CAUSAL]
+    replaced, left = (
+        sum(any(entry.part == "experts" for entry in getattr(report, kind)) for report in reports)
+        for kind in ("replaced", "left")
+    )
+    assert replaced >= 4 * left > 0
+
+
+@sweep
+@pytest.mark.slow
 def test_table_of_models_is_current():
     written = regenerate.written(regenerate.MODEL_TABLE)
     if model_table.VERSION not in " ".join(written.split()):

@@ -52,6 +52,15 @@ def test_the_sort_spans_chunks_and_any_count_of_experts(plans, device, experts, 
     assert all(plan.kernel for plan in plans)
 
 
+def test_a_long_groups_float32_sum_loses_no_small_terms(plans, device):
+    """Each step's sum is half an ulp of the first row."""
+    rows = torch.full((4096, 1), 2.0**-28, device=device)
+    rows[0] = 1
+    y = ops.grouped_mm(rows.mT, torch.ones_like(rows), torch.tensor([4096], dtype=torch.int32, device=device))
+    assert y.item() - 1 >= 2.0**-17
+    assert plans[0].kernel
+
+
 @each_kernel
 def test_nothing_of_an_unused_expert_or_a_skipped_pair_is_read(plans, device, dtype):
     tensors, _ = called(device, dtype, 20, 16, 16, 3, 2, route=lambda pairs, _: (pairs % 3 * 2).clamp(max=3))

@@ -283,3 +283,31 @@ def test_rope(chip, dtype, upstream, frozen, data):
     assert_as_pytorch(
         chip, "rope", q, k, data.draw(tables), data.draw(tables), upstream=upstream, frozen=frozen
     )
+
+
+@settings(max_examples=12)
+@given(chips, dtypes, upstreams, frozen_among("input", "gate_up_weight", "down_weight"), st.data())
+def test_moe_experts(chip, dtype, upstream, frozen, data):
+    """Whether infinite terms sum to an infinity or to NaN depends on their order, so it has none."""
+
+    def weights(*shape):
+        def make(stored, generator):
+            return (torch.randn(stored, generator=generator) / shape[-1] ** 0.5).to(DEVICE, dtype)
+
+        return data.draw(laid_out(shape, make))
+
+    tokens, hidden, width, experts, top_k = (
+        data.draw(st.sampled_from(sizes))
+        for sizes in ([33, 70], [24, 13, 72], [16, 9, 136], [3, 1, 6], [2, 1, 3])
+    )
+    x = data.draw(floats([tokens, hidden], dtype, FINITE_OR_NAN))
+    gate_up, down = weights(experts, 2 * width, hidden), weights(experts, hidden, width)
+    index = data.draw(labels([tokens, top_k], experts, experts))
+    weight = data.draw(floats([tokens, top_k], data.draw(or_float32(dtype)), FINITE_OR_NAN))
+    options = {
+        "interleaved": data.draw(st.booleans()),
+        "activation": data.draw(st.sampled_from(["silu", "gelu"])),
+    }
+    assert_as_pytorch(
+        chip, "moe_experts", x, gate_up, down, index, weight, options, upstream=upstream, frozen=frozen
+    )

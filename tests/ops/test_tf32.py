@@ -14,10 +14,11 @@ from kernport.testing.dry_run import meta
 F32 = torch.float32
 CALLS = {
     "conv2d": (meta((8, 64, 56, 56), F32), meta((64, 64, 3, 3), F32)),
+    "grouped_mm": (meta((64, 64), F32), meta((2, 64, 64), F32), meta((2,), torch.int32)),
     "mm": (meta((64, 64), F32),) * 2,
     "scaled_dot_product_attention": (meta((2, 2, 64, 32), F32),) * 3,
 }
-MATMULS = {"mm", "scaled_dot_product_attention"}
+MATMULS = {"grouped_mm", "mm", "scaled_dot_product_attention"}
 
 
 def rounding(chip, device="cpu"):

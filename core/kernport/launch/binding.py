@@ -83,9 +83,9 @@ class Binder:
         self._profile, self._config, self._load, self._allocator = profile, config, load, allocator
         self.grids: list[Grid] = []
 
-    def using(self, config: Config) -> Binder:
+    def using(self, **changes: Any) -> Binder:
         other = copy(self)  # it shares the list of grids
-        other._config = config
+        other._config = replace(self._config, **changes)
         return other
 
     def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:

@@ -184,8 +184,8 @@ class Bind(Protocol):
         the config's `meta`; names that the function lacks are left out.
         """
 
-    def using(self, config: Config) -> Bind:
-        """The same with another config, for a launch that needs its own warps or stages."""
+    def using(self, **changes: Any) -> Bind:
+        """The same with these fields of the config changed, such as one launch's `num_warps`."""
 
     def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:
         """The function that makes such a scratch tensor on the call's device, for the runner to call."""

@@ -250,15 +250,9 @@ class _Persistent(Grouped):
             y=_matrices(gemm.y, block_m, block_n // config.meta["PIECES"]),
         )
         if gemm.sources and config.num_stages:  # Triton gives half of the stages to the sources' loads
-            bind = bind.using(replace(config, num_stages=2 * config.num_stages - 1))
+            bind = bind.using(num_stages=2 * config.num_stages - 1)
         grid, _ = limited_grid(launch, config, arguments["n_tiles"])
-        return bind(
-            persistent_ragged_k_kernel,
-            grid,
-            described.tensors,
-            **arguments,
-            Y_TRANSPOSED=is_transposed(gemm.y),
-        )
+        return bind(persistent_ragged_k_kernel, grid, described.tensors, **arguments)
 
 
 class GroupedMM(_Persistent, grouped_mm.GroupedMM):

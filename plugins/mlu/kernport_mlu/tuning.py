@@ -34,7 +34,9 @@ def _legalize(launch: Launch, config: Config) -> Config:
     """`num_warps` as the compiler would round it, and only the options that it knows."""
     # A sort gives 64-bit positions even for 32-bit indices.
     has_64_bit_values = any(dtype.itemsize == 8 for dtype in launch.dtypes) or "slices" in launch.scalars
-    int64_options = {"enable_soft_i64": True} if launch.needs_int64 or has_64_bit_values else {}
+    # The experts' scratch may be larger than any of their tensors.
+    needs_int64 = launch.needs_int64 or has_64_bit_values or "top_k" in launch.sizes
+    int64_options = {"enable_soft_i64": True} if needs_int64 else {}
     known = launch.profile.launch_options
     options = {key: value for key, value in {**config.options, **int64_options}.items() if key in known}
     has_loop = launch.footprint(config).loaded > 0

@@ -10,7 +10,7 @@ import triton.language as tl
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.experts.gate import GATE_SCALARS, gate_backward, gate_up_columns, split_gate
 from kernport.kernels.experts.groups import bounds_layout
-from kernport.kernels.experts.passes import bind_pass, pass_tile
+from kernport.kernels.experts.passes import SUM_STEPS, bind_pass, pass_tile
 from kernport.kernels.experts.routing import row_vector
 from kernport.kernels.tiles import block_columns, count_turns, pick_tile
 from kernport.records import Bind, Launch, Runner, TensorInfo
@@ -89,17 +89,20 @@ def bias_gradient_kernel(
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         tile = pick_tile(trip, n_tiles, False, INDEX)
         group, cols = tile // n_blocks, block_columns(tile % n_blocks, BLOCK_COLS, INDEX)
-        end, sums = tl.load(bounds_ptr + group + 1), tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-        for start in range(tl.load(bounds_ptr + group), end, BLOCK_ROWS):
-            rows = start + tl.arange(0, BLOCK_ROWS)[:, None]
-            mask = (rows < end) & (cols < width)
-            if order_ptr is None:
-                sums += load_wide(x_ptr + rows.to(INDEX) * width + cols, mask)
-            else:
-                pairs = tl.load(order_ptr + rows, rows < end, 0)
-                values = load_wide(x_ptr + (pairs // TOP_K).to(INDEX) * width + cols, mask)
-                sums += values * load_wide(weight_ptr + pairs, rows < end)
-        tl.store(dbias_ptr + group * width + cols, tl.sum(sums, 0)[None, :], cols < width)
+        end, total = tl.load(bounds_ptr + group + 1), tl.zeros([BLOCK_COLS], tl.float32)
+        for first in range(tl.load(bounds_ptr + group), end, SUM_STEPS * BLOCK_ROWS):
+            sums = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+            for start in range(first, tl.minimum(first + SUM_STEPS * BLOCK_ROWS, end), BLOCK_ROWS):
+                rows = start + tl.arange(0, BLOCK_ROWS)[:, None]
+                mask = (rows < end) & (cols < width)
+                if order_ptr is None:
+                    sums += load_wide(x_ptr + rows.to(INDEX) * width + cols, mask)
+                else:
+                    pairs = tl.load(order_ptr + rows, rows < end, 0)
+                    values = load_wide(x_ptr + (pairs // TOP_K).to(INDEX) * width + cols, mask)
+                    sums += values * load_wide(weight_ptr + pairs, rows < end)
+            total += tl.sum(sums, 0)
+        tl.store(dbias_ptr + group * width + cols, total[None, :], cols < width)
 
 
 def bind_gate_backward(launch: Launch, bind: Bind, da: TensorInfo, dh: TensorInfo | None) -> Runner:

@@ -15,8 +15,9 @@ from kernport.kernels.experts.tiled import Grouped
 from kernport.records import Bind, Config, Footprint, Launch, Runner, TensorInfo
 
 _SKINNY_ROWS = 16
-# For each element of `h`, in a scratchpad. A split of adjacent columns pads every value to a block.
-_GATE_BYTES, _SPLIT_BYTES = 4, 24
+# What a scratchpad needs for each element of an accumulator. A split of adjacent columns pads every value.
+_EPILOGUE_BYTES, _SPLIT_BYTES = 4, 24
+_GATHER_BUFFERS = 2
 
 
 def is_skinny(launch: Launch) -> bool:
@@ -29,7 +30,19 @@ def _rows_of(launch: Launch, size: str) -> TensorInfo:
     return TensorInfo.dense([launch.sizes["rows"], launch.sizes[size]], launch.dtypes[0])
 
 
-class Forward(Grouped):
+class _Experts(Grouped):
+    def footprint(self, launch: Launch, config: Config) -> Footprint:
+        gemm, meta = super().footprint(launch, config), config.meta
+        gathered = _GATHER_BUFFERS * meta["BLOCK_M"] * meta["BLOCK_K"] * launch.dtypes[0].itemsize
+        splits = launch.scalars["INTERLEAVED"] and not launch.kernel.backward
+        intermediates = gathered + (_SPLIT_BYTES if splits else _EPILOGUE_BYTES) * launch.tile_elements(
+            config
+        )
+        further = launch.memory_model.footprint(held=0, live=0, intermediates=intermediates, loaded=0)
+        return replace(gemm, temporary=gemm.temporary + further.temporary)
+
+
+class Forward(_Experts):
     def configs(self, launch: Launch) -> list[Config]:
         (config,) = super().configs(launch)
         if not is_skinny(launch):
@@ -37,12 +50,6 @@ class Forward(Grouped):
         # In float32, BLOCK_K sets the order of the sums, which stays that of training.
         block_k = config.meta["BLOCK_K"] if launch.dtypes[0].itemsize == 4 else 256
         return [self.with_tile(launch, _SKINNY_ROWS, 64, block_k)]
-
-    def footprint(self, launch: Launch, config: Config) -> Footprint:
-        gemm, elements = super().footprint(launch, config), launch.tile_elements(config)
-        per_element = _SPLIT_BYTES if launch.scalars["INTERLEAVED"] else _GATE_BYTES
-        gate = launch.memory_model.footprint(held=0, live=0, intermediates=per_element * elements, loaded=0)
-        return replace(gemm, temporary=gemm.temporary + gate.temporary)
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         given, tiles = launch.tensors, tiles_layout(launch, config.meta["BLOCK_M"])
@@ -77,7 +84,7 @@ class Forward(Grouped):
         return run
 
 
-class Backward(Grouped):
+class Backward(_Experts):
     """It sorts again, which takes microseconds, and leaves `h` as all that the forward saves."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:

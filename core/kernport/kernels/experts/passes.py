@@ -8,6 +8,9 @@ from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
 from kernport.tuning.sizes import clamp_to_power_of_two, next_power_of_two
 
+SUM_STEPS = tl.constexpr(64)
+"""In one block of a blocked summation over a group's rows."""
+
 _TILE = 2048
 
 
@@ -27,7 +30,7 @@ def bind_pass(
     launch: Launch, bind: Bind, function: Any, n_tiles: int, tensors: list[TensorInfo | None], **scalars: Any
 ) -> Runner:
     model = launch.memory_model
-    config = Config(meta={"PROGRAMS_PER_CORE": model.grid_cap}, num_warps=4 if model.has_threads else None)
-    grid, loop_args = limited_grid(launch, config, n_tiles)
+    grid, loop_args = limited_grid(launch, Config(meta={"PROGRAMS_PER_CORE": model.grid_cap}), n_tiles)
     scalars |= {"TOP_K": launch.sizes.get("top_k"), "INDEX": index_type(*tensors)}
-    return bind.using(config)(function, grid, tensors, **loop_args, **scalars)
+    own = bind.using(num_warps=4, num_stages=None) if model.has_threads else bind
+    return own(function, grid, tensors, **loop_args, **scalars)

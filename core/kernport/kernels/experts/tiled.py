@@ -16,7 +16,8 @@ from kernport.kernels.dots import rounds_to_tf32
 from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, split_gate
 from kernport.kernels.experts.gemms import RaggedK, RaggedM
 from kernport.kernels.experts.groups import count_row_tiles, locate_tile, most_tiles, too_many_groups
-from kernport.kernels.experts.passes import index_type
+from kernport.kernels.experts.passes import SUM_STEPS, index_type
+from kernport.kernels.matmul.operands import is_transposed
 from kernport.kernels.matmul.tiled import accumulate, swizzle_tile
 from kernport.kernels.rows import limited_grid
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
@@ -99,30 +100,45 @@ def ragged_m_kernel(
 def ragged_k_kernel(
     a_ptr: tl.tensor, sources_ptr: tl.tensor, b_ptr: tl.tensor, bounds_ptr: tl.tensor, y_ptr: tl.tensor,
     n_tiles: tl.tensor, M: tl.tensor, N: tl.tensor, a_row_stride: tl.tensor, a_col_stride: tl.tensor,
-    b_row_stride: tl.tensor, b_col_stride: tl.tensor, y_row_stride: tl.tensor, y_col_stride: tl.tensor,
+    b_row_stride: tl.tensor, b_col_stride: tl.tensor, Y_TRANSPOSED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums all of a group's rows, in order. The matrices of `y` are dense."""
+    """One program sums all of a group's rows, in order. The matrices of `y` are dense.
+
+    In float32 the summation is blocked, because a group may have all the tokens.
+    """
+    BLOCKED: tl.constexpr = y_ptr.dtype.element_ty == tl.float32
     offs_k = tl.arange(0, BLOCK_K)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         group, start_m, start_n = swizzle_tile(tl.cast(tile, tl.int32), M, N, BLOCK_M, BLOCK_N, GROUP_M)
         start, end = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
-        rows = (start_m + tl.arange(0, BLOCK_M)).to(INDEX)[:, None]
-        cols = (start_n + tl.arange(0, BLOCK_N)).to(INDEX)[None, :]
-        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        rows = (start_m + tl.arange(0, BLOCK_M)).to(INDEX)
+        cols = (start_n + tl.arange(0, BLOCK_N)).to(INDEX)
+        acc, earlier = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         # Sources are loaded a step ahead, or they would take half of the pipeline's stages.
         a_rows = _operand_rows(sources_ptr, start + offs_k, end, INDEX)
         for start_k in range(start, end, BLOCK_K):
             in_group = offs_k < end - start_k
-            a_offs = rows * a_col_stride + a_rows[None, :] * a_row_stride
-            b_offs = (start_k + offs_k).to(INDEX)[:, None] * b_row_stride + cols * b_col_stride
-            a = tl.load(a_ptr + a_offs, (rows < M) & in_group[None, :], 0.0)
-            b = tl.load(b_ptr + b_offs, in_group[:, None] & (cols < N), 0.0)
+            a_offs = a_rows[:, None] * a_row_stride + rows[None, :] * a_col_stride
+            b_offs = (start_k + offs_k).to(INDEX)[:, None] * b_row_stride + cols[None, :] * b_col_stride
+            a = tl.load(a_ptr + a_offs, in_group[:, None] & (rows[None, :] < M), 0.0)
+            b = tl.load(b_ptr + b_offs, in_group[:, None] & (cols[None, :] < N), 0.0)
             a_rows = _operand_rows(sources_ptr, start_k + BLOCK_K + offs_k, end, INDEX)
-            acc = accumulate(a, b, acc, PRECISION)
-        y_offs = rows * y_row_stride + cols * y_col_stride
-        tl.store(y_ptr + group.to(INDEX) * M * N + y_offs, acc, (rows < M) & (cols < N))
+            acc = accumulate(tl.trans(a), b, acc, PRECISION)
+            if BLOCKED:  # noqa: SIM102 - Triton settles this one as it compiles
+                if (start_k - start) // BLOCK_K % SUM_STEPS == SUM_STEPS - 1:
+                    earlier, acc = earlier + acc, tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        if BLOCKED:
+            acc += earlier
+        matrix_ptr = y_ptr + group.to(INDEX) * M * N
+        if Y_TRANSPOSED:
+            y_mask = (cols[:, None] < N) & (rows[None, :] < M)
+            tl.store(matrix_ptr + cols[:, None] * M + rows[None, :], tl.trans(acc), y_mask)
+        else:
+            tl.store(
+                matrix_ptr + rows[:, None] * N + cols[None, :], acc, (rows[:, None] < M) & (cols[None, :] < N)
+            )
 
 
 def _precision(launch: Launch) -> str:
@@ -176,7 +192,10 @@ class Grouped(Schedule):
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         operands = sum(self.tile(launch, config)) * config.meta["BLOCK_K"] * launch.dtypes[0].itemsize
-        return Footprint(held=4 * launch.tile_elements(config), temporary=operands, loaded=operands)
+        accumulators = 2 if launch.dtypes[0] == torch.float32 else 1  # for the blocked summation
+        return Footprint(
+            held=4 * accumulators * launch.tile_elements(config), temporary=operands, loaded=operands
+        )
 
     def block_n(self, launch: Launch, config: Config, gemm: RaggedM) -> int:
         """A tile's columns of `y`. The config's count those of the product."""
@@ -205,6 +224,7 @@ class Grouped(Schedule):
         return {
             "n_tiles": groups * math.prod(map(ceil_div, (m, n), self.tile(launch, config))),
             "M": m,
+            "Y_TRANSPOSED": is_transposed(gemm.y),
             "N": n,
             **_common_arguments(launch, gemm),
         }

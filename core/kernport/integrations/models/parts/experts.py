@@ -6,7 +6,6 @@ which other models may share, keeps the user's choice.
 """
 
 import inspect
-import sys
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -72,9 +71,8 @@ def _stock_implementations(moe: Any) -> dict[Any, Stock]:
 
     def lookups(function: Any) -> Iterator[Lookup]:
         for name, *_ in global_paths(function.__code__):
-            if (name.startswith("_") or name.endswith("_experts_forward")) and callable(
-                helper := vars(moe).get(name)
-            ):
+            helper = vars(moe).get(name)
+            if callable(helper) and (name.startswith("_") or name.endswith("_experts_forward")):
                 yield moe, name, helper
                 yield from lookups(helper) if home_of(helper) == _INTERFACE else ()
 
@@ -89,22 +87,26 @@ def _stock_implementations(moe: Any) -> dict[Any, Stock]:
 
 
 def _owner_of(module: torch.nn.Module) -> type | None:
-    """The class whose forward asks the interface."""
-    for cls in type(module).__mro__:
-        if home_of(forward := vars(cls).get("forward")) == _INTERFACE:
-            interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")  # type: ignore[arg-type]
-            return cls if interface is sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS else None
-        if forward:
-            break
-    return None
+    """The class whose forward asks the interface. Quantized experts have an interface of their own."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    if home_of(forward := vars(owner)["forward"]) != _INTERFACE:
+        return None
+    shared = forward.__globals__["ALL_EXPERTS_FUNCTIONS"]
+    return (
+        owner
+        if inspect.getclosurevars(forward).nonlocals.get("experts_interface", shared) is shared
+        else None
+    )
 
 
 def patch_experts(module: Any, *, is_wanted: bool) -> Verdict | None:
     """None for a module that is no such experts."""
     if not (owner := _owner_of(module)):
         return None
+    if not is_wanted:
+        return Verdict(part="experts", reason="switched off")
     view = _ConfigView(module.config, owner, module.config._experts_implementation in (None, "eager"))
-    if reason := _why_not(module, view) if is_wanted else "switched off":
+    if reason := _why_not(module, view):
         return Verdict(part="experts", reason=reason)
     module.config = view
     return Verdict(part="experts", op="moe_experts")
@@ -116,7 +118,7 @@ def restore_experts(module: Any) -> None:
 
 
 def _why_not(module: Any, view: _ConfigView) -> str | None:
-    if not module.has_gate:
+    if not getattr(module, "has_gate", True):
         return "its experts have no gate"
     if getattr(module, "has_post_expert_norm", False):
         return "a norm follows each expert"
