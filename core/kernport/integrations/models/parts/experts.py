@@ -26,6 +26,7 @@ from kernport.records import FLOAT_DTYPES
 from kernport.specs.common import is_autocast
 
 _INTERFACE, _IMPLEMENTATION = "transformers.integrations.moe", "kernport"
+_EAGER = None, "eager"
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _PROBED_HIDDEN, _PROBED_WIDTH = 16, 8
 
@@ -59,7 +60,8 @@ class _ConfigView:
 
     def _chosen(self) -> tuple[Any, bool]:
         """The function that stock would call, and whether the op computes the same."""
-        theirs = self._interface.get_interface(self._config._experts_implementation, self._eager)
+        name = self._config._experts_implementation
+        theirs = self._eager if name in _EAGER else self._interface[name]
         for function, stock in self._replaced:
             if function is theirs:
                 return theirs, stock.holds()
@@ -105,7 +107,7 @@ def patch_experts(module: Any, *, is_wanted: bool) -> Verdict | None:
         return None
     if not is_wanted:
         return Verdict(part="experts", reason="switched off")
-    view = _ConfigView(module.config, owner, module.config._experts_implementation in (None, "eager"))
+    view = _ConfigView(module.config, owner, module.config._experts_implementation in _EAGER)
     if reason := _why_not(module, view):
         return Verdict(part="experts", reason=reason)
     module.config = view
