@@ -10,6 +10,8 @@ from kernport.specs.convolution.spec import conv2d as conv2d
 from kernport.specs.cross_entropy.spec import cross_entropy as cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd as jsd
 from kernport.specs.divergences.kullback_leibler import kl_div as kl_div
+from kernport.specs.experts.grouped_mm import grouped_mm as grouped_mm
+from kernport.specs.experts.moe import moe_experts as moe_experts
 from kernport.specs.gated.mlp_activation import mlp_activation as mlp_activation
 from kernport.specs.gated.spec import geglu as geglu
 from kernport.specs.gated.spec import swiglu as swiglu
@@ -247,6 +249,7 @@ __all__ = [
     "geglu",
     "gelu",
     "gelu_backward",
+    "grouped_mm",
     "gt",
     "hardsigmoid",
     "hardsigmoid_backward",
@@ -293,6 +296,7 @@ __all__ = [
     "minimum",
     "mlp_activation",
     "mm",
+    "moe_experts",
     "moe_sum",
     "mul",
     "multinomial",

@@ -74,7 +74,7 @@ def on_zero_3(plans, folder, kind, family, op, adapter, settings):
     expected = run(False)
     trainers.assert_same_numbers(run(True), expected)
     ran = ops_run(plans, backward=True)
-    assert (ran[op], ran["swiglu"]) == (6, 6), ran
+    assert (ran[op], ran["moe_experts" if family == "mixtral" else "swiglu"]) == (6, 6), ran
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,12 @@ def on_zero_3(plans, folder, kind, family, op, adapter, settings):
         ("plain", "llama", "linear_cross_entropy", None, {}),
         ("plain", "qwen3", "linear_cross_entropy", None, {"label_smoothing_factor": 0.1}),
         ("plain", "qwen3", "linear_cross_entropy", {"target_modules": ["q_proj", "lm_head"]}, {}),
+        ("plain", "mixtral", "linear_cross_entropy", None, {}),
         ("SFT", "qwen3", "token_logprobs", None, {}),
         ("DPO", "llama", "token_logprobs", None, {}),
         ("Distillation", "qwen3", "linear_jsd", None, {}),
     ],
-    ids=["tied", "smoothing", "lora", "SFT", "DPO", "distillation"],
+    ids=["tied", "smoothing", "lora", "experts", "SFT", "DPO", "distillation"],
 )
 def test_loss_stays_fused_under_zero_3(two_ranks, tmp_path, kind, family, op, adapter, settings):
     two_ranks(on_zero_3, tmp_path, kind, family, op, adapter, settings)

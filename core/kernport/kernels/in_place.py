@@ -27,6 +27,9 @@ class _WithoutLast:
     def __init__(self, bind: Bind) -> None:
         self._bind = bind
 
+    def using(self, **changes: Any) -> Bind:
+        return _WithoutLast(self._bind.using(**changes))
+
     def allocator(self, layout: TensorInfo) -> Callable[[], torch.Tensor]:
         return self._bind.allocator(layout)
 

@@ -177,16 +177,15 @@ def persistent_ragged_k_kernel(
 
 
 def _matrices(stack: TensorInfo, rows: int, columns: int) -> Descriptor:
-    return Descriptor.over(
-        in_memory_order(stack), 1, *((columns, rows) if is_transposed(stack) else (rows, columns))
-    )
+    block = (columns, rows) if is_transposed(stack) else (rows, columns)
+    return Descriptor.over(in_memory_order(stack), 1, *block)
 
 
 def _gate_and_up(stack: TensorInfo, depth: int, columns: int) -> Descriptor:
     """One load has the same columns of both halves of a K-major weight."""
     (groups, k, n), (group_stride, _, stride) = stack.shape, stack.strides
     halves = replace(stack, shape=(groups, 2, n // 2, k), strides=(group_stride, n // 2 * stride, stride, 1))
-    return Descriptor.over(halves, 1, 2, columns, depth)
+    return Descriptor.over(halves, 1, 2, columns // 2, depth)
 
 
 class _Persistent(Grouped):
@@ -201,12 +200,15 @@ class _Persistent(Grouped):
         return old_triton() or super().cannot(launch)
 
     def configs(self, launch: Launch) -> list[Config]:
-        tile = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64}
-        return [
-            Config(
-                meta={**tile, "GROUP_M": 8, "PIECES": 2, "PROGRAMS_PER_CORE": 1}, num_warps=8, num_stages=4
-            )
-        ]
+        meta = {
+            "BLOCK_M": 128,
+            "BLOCK_N": 256,
+            "BLOCK_K": 64,
+            "GROUP_M": 8,
+            "PIECES": 2,
+            "PROGRAMS_PER_CORE": 1,
+        }
+        return [Config(meta=meta, num_warps=8, num_stages=4)]
 
     def cannot_use(self, launch: Launch, config: Config) -> str | None:
         if config.meta["BLOCK_N"] // 2 // config.meta["PIECES"] < 16:
@@ -223,26 +225,16 @@ class _Persistent(Grouped):
         described = replace(
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, block_m, block_k),
-            b=_gate_and_up(gemm.b, block_k, block_n)
-            if has_halves
-            else _matrices(gemm.b, block_k, config.meta["BLOCK_N"]),
+            b=(_gate_and_up if has_halves else _matrices)(gemm.b, block_k, config.meta["BLOCK_N"]),
             h=gemm.h and _ragged(gemm.h, block_m, strip, parts=1 + has_halves),
             y=_ragged(gemm.y, block_m, strip),
         )
-        grid = self.ragged_m_grid(launch, config, gemm)
-        return bind(
-            persistent_ragged_m_kernel,
-            grid,
-            described.tensors,
-            **arguments,
-            B_TRANSPOSED=is_transposed(gemm.b),
-        )
+        grid, arguments["B_TRANSPOSED"] = self.ragged_m_grid(launch, config, gemm), is_transposed(gemm.b)
+        return bind(persistent_ragged_m_kernel, grid, described.tensors, **arguments)
 
     def bind_ragged_k(self, launch: Launch, config: Config, bind: Bind, gemm: RaggedK) -> Runner:
-        arguments, (block_m, block_n) = (
-            self.ragged_k_arguments(launch, config, gemm),
-            self.tile(launch, config),
-        )
+        arguments = self.ragged_k_arguments(launch, config, gemm)
+        block_m, block_n = self.tile(launch, config)
         described = replace(
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, config.meta["BLOCK_K"], block_m),

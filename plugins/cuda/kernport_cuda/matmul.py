@@ -47,7 +47,7 @@ def subtiles_of(acc: tl.tensor, PIECES: tl.constexpr) -> tuple[tl.tensor, ...]:
         return (acc,)
     else:
         left, right = _halves(acc)
-        return subtiles_of(left, PIECES // 2) + subtiles_of(right, PIECES // 2)
+        return subtiles_of(left, PIECES // 2) + subtiles_of(right, PIECES // 2)  # type: ignore[no-any-return]
 
 
 @triton.jit(do_not_specialize=["n_tiles", "M", "K", "a_batch_step", "b_batch_step"])

@@ -35,10 +35,8 @@ class _Experts(Grouped):
         gemm, meta = super().footprint(launch, config), config.meta
         gathered = _GATHER_BUFFERS * meta["BLOCK_M"] * meta["BLOCK_K"] * launch.dtypes[0].itemsize
         splits = launch.scalars["INTERLEAVED"] and not launch.kernel.backward
-        intermediates = gathered + (_SPLIT_BYTES if splits else _EPILOGUE_BYTES) * launch.tile_elements(
-            config
-        )
-        further = launch.memory_model.footprint(held=0, live=0, intermediates=intermediates, loaded=0)
+        epilogue = (_SPLIT_BYTES if splits else _EPILOGUE_BYTES) * launch.tile_elements(config)
+        further = launch.memory_model.footprint(held=0, live=0, intermediates=gathered + epilogue, loaded=0)
         return replace(gemm, temporary=gemm.temporary + further.temporary)
 
 
@@ -135,8 +133,10 @@ class Backward(_Experts):
 
         return run
 
-    def _bind_wgrad(self, launch: Launch, config: Config, bind: Bind, *tensors: TensorInfo) -> Runner:
-        tokens, rows, y = tensors
+    def _bind_wgrad(
+        self, launch: Launch, config: Config, bind: Bind, tokens: TensorInfo, rows: TensorInfo, y: TensorInfo
+    ) -> Runner:
+        """The gathered operand comes first: its side of a tile is the shorter, and has fewer addresses."""
         gemm = RaggedK(a=tokens, sources=row_vector(launch), b=rows, bounds=bounds_layout(launch), y=y)
         return self.bind_ragged_k(launch, config, bind, gemm)
 

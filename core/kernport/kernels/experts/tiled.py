@@ -171,9 +171,8 @@ class Grouped(Schedule):
         model, itemsize = launch.memory_model, launch.dtypes[0].itemsize
         most = model.accumulator_elements(operands_in_registers=True) // (itemsize // 2)
         side = clamp_to_power_of_two(math.isqrt(most), 2 * launch.least_tile, _LARGEST_SIDE)
-        return [
-            self.with_tile(launch, side, side, 16 if _precision(launch) == "stepwise" else 128 // itemsize)
-        ]
+        block_k = 16 if _precision(launch) == "stepwise" else 128 // itemsize
+        return [self.with_tile(launch, side, side, block_k)]
 
     def with_tile(self, launch: Launch, block_m: int, block_n: int, block_k: int) -> Config:
         meta = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "GROUP_M": 8}
@@ -224,8 +223,8 @@ class Grouped(Schedule):
         return {
             "n_tiles": groups * math.prod(map(ceil_div, (m, n), self.tile(launch, config))),
             "M": m,
-            "Y_TRANSPOSED": is_transposed(gemm.y),
             "N": n,
+            "Y_TRANSPOSED": is_transposed(gemm.y),
             **_common_arguments(launch, gemm),
         }
 

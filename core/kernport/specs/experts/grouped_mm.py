@@ -194,6 +194,10 @@ def _gradients(
     )
 
 
+def _from_aten(*args: Any, **kwargs: Any) -> Any:
+    return grouped_mm(*args, **kwargs)
+
+
 def _example(input: Tensor, dim: int, columns: int = 0, groups: int = 8) -> tuple[Any, ...]:
     """A layer of experts, with rows that are dealt at random."""
     a = input.flatten(0, -2)
@@ -218,8 +222,7 @@ grouped_mm = define(
         kernels=kernel_family(
             _NAME, stages="forward", uses_dot=True, tiled="kernport.kernels.experts.grouped_mm:GroupedMM"
         ),
-        lowerings=[Lowering(name="_grouped_mm", call=lambda *args, **kwargs: grouped_mm(*args, **kwargs))]
-        * hasattr(torch, "_grouped_mm"),
+        lowerings=[Lowering(name="_grouped_mm", call=_from_aten)] * hasattr(torch, "_grouped_mm"),
         samples=samples.GROUPED_MM,
         error_samples=samples.GROUPED_MM_ERRORS,
         benchmarks=[Benchmark(shape=(65536, 2048), variant={"columns": 1536, "groups": 128})],

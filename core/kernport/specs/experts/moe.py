@@ -4,7 +4,7 @@ The kernels' rows are the (token, expert) pairs, stably sorted by expert. The fo
 first projection of those rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +64,7 @@ class _Groups(NamedTuple):
     counts: list[int]
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
-        return rows.split(self.counts)
+        return torch.split(rows, self.counts)
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         biases = [None] * len(self.counts) if bias is None else bias.unbind()
@@ -204,7 +204,7 @@ def _backward(dy: Tensor, *arguments: Any) -> Tensors:
             dots = dots + (widened(dy) * layer.down_bias[index.flatten()[groups.pairs]]).sum(1)
         return groups.unsorted(dots, index)
 
-    formulas = {
+    formulas: dict[str, Callable[[], Tensor]] = {
         "x": lambda: groups.unsorted(groups.linear(dh, layer.gate_up.mT), index).sum(1),
         "gate_up": lambda: groups.wgrad(dh, x),
         "down": lambda: groups.wgrad(dy, (activated * weights).to(x.dtype)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernport.records import MakeTensor
 from kernport.specs.sampling import Arguments, error, sample, shifted
 
-GPT_OSS = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
+GPT_OSS: dict[str, Any] = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
 
 
 def _ends(make: MakeTensor, *sizes: int) -> Tensor:
@@ -63,7 +63,7 @@ def layer(
     def arguments(make: MakeTensor) -> tuple[Any, ...]:
         def weight(rows: int, columns: int, scale: float) -> Tensor:
             values = make(experts, columns, rows).mT if transposed else make(experts, rows, columns)
-            return values * (scale / columns**0.5)
+            return values.mul(scale / columns**0.5)
 
         pairs = torch.arange(tokens * top_k, device=make().device).view(tokens, top_k)
         named = (
