@@ -177,7 +177,7 @@ def _liger(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
         "geglu": liger.liger_geglu,
         "rope": liger.liger_rope,
     }
-    if op == "moe_experts":
+    if op == "moe_experts" and args[1].is_contiguous():  # it lacks gpt-oss's form
         functions[op] = liger_experts()
     if op == "softmax" and args[1] in (-1, args[0].dim() - 1):
         functions[op] = lambda input, dim: LigerSoftmaxFunction.apply(input)

@@ -30,14 +30,15 @@ class PatchReport:
 
     def __str__(self) -> str:
         title = f"{self.model}: {self.family} family" if self.family else self.model
-        lines = [title, *_lines("replaced", self.replaced), *_lines("left", self.left)]
+        width = max([len("norms"), *(len(entry.part) for entry in (*self.replaced, *self.left))])
+        lines = [title, *_lines("replaced", self.replaced, width), *_lines("left", self.left, width)]
         return "\n".join(lines if self.replaced else [*lines, "  nothing was replaced"])
 
 
-def _lines(outcome: str, entries: Sequence[PatchEntry]) -> list[str]:
+def _lines(outcome: str, entries: Sequence[PatchEntry], width: int) -> list[str]:
     kinds = Counter((entry.part, entry.class_name, entry.op, entry.reason) for entry in entries)
     return [
-        f"  {outcome:8} {part:5} {count:3} x {name}"
+        f"  {outcome:8} {part:{width}} {count:3} x {name}"
         + (f" -> {op}" if op else "")
         + (reason and f": {reason}")
         for (part, name, op, reason), count in kinds.items()

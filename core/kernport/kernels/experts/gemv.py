@@ -3,6 +3,7 @@
 That needs no sort, and the second launch sums over a token's experts. Both only stream the weights.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.experts.gate import GATE_SCALARS, gate_forward, gate_up_columns, split_gate
 from kernport.kernels.experts.passes import index_type
-from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.records import Bind, Config, Footprint, Grid, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
@@ -83,9 +84,9 @@ def down_gemv_kernel(
 
 
 class Gemv(Schedule):
-    """`BLOCK_N` counts a tile's rows of weights, of all its experts and of both gate and up."""
+    """`BLOCK_N` counts a tile's rows of weights: of gate and up together, or of all of a token's experts."""
 
-    config_keys = powers_of_two("BLOCK_N", "BLOCK_K")
+    config_keys = powers_of_two("BLOCK_N", "BLOCK_K", "BLOCK_K_DOWN")
 
     def cannot(self, launch: Launch) -> str | None:
         pairs, experts, top_k = (launch.sizes[name] for name in ("rows", "experts", "top_k"))
@@ -98,28 +99,31 @@ class Gemv(Schedule):
         return None
 
     def configs(self, launch: Launch) -> list[Config]:
-        return [Config(meta={"BLOCK_N": 8, "BLOCK_K": 256}, num_warps=4)]
+        block_k = min(1024, next_power_of_two(launch.sizes["hidden"]))
+        return [Config(meta={"BLOCK_N": 8, "BLOCK_K": block_k, "BLOCK_K_DOWN": 256}, num_warps=4)]
+
+    def cannot_use(self, launch: Launch, config: Config) -> str | None:
+        return "a tile needs a row each of gate and up" if config.meta["BLOCK_N"] < 2 else None
 
     def tile_axes(self, launch: Launch) -> Mapping[str, int]:
-        return {"BLOCK_K": max(launch.sizes["hidden"], launch.sizes["width"])}
+        return {"BLOCK_K": launch.sizes["hidden"], "BLOCK_K_DOWN": launch.sizes["width"]}
 
     def tile(self, launch: Launch, config: Config) -> tuple[int, ...]:
-        return max(config.meta["BLOCK_N"], next_power_of_two(launch.sizes["top_k"]), 2), config.meta[
-            "BLOCK_K"
-        ]
+        """The larger of the two launches'."""
+        meta, slots = config.meta, next_power_of_two(launch.sizes["top_k"])
+        tiles = (meta["BLOCK_N"], meta["BLOCK_K"]), (max(meta["BLOCK_N"], slots), meta["BLOCK_K_DOWN"])
+        return max(tiles, key=math.prod)
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         return Footprint(held=4 * launch.tile_elements(config), temporary=4 * launch.tile_elements(config))
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        given, sizes, (n_rows, _) = launch.tensors, launch.sizes, self.tile(launch, config)
+        given, sizes, n_rows = launch.tensors, launch.sizes, config.meta["BLOCK_N"]
         x, gate_up, down, index, y = (launch.tensor(name) for name in ("x", "gate_up", "down", "index", "y"))
-        activated, slots = (
-            TensorInfo.dense([sizes["rows"], sizes["width"]], x.dtype),
-            next_power_of_two(sizes["top_k"]),
-        )
+        activated = TensorInfo.dense([sizes["rows"], sizes["width"]], x.dtype)
+        slots = next_power_of_two(sizes["top_k"])
 
-        def common(w: TensorInfo, n: int, block_n: int, n_vectors: int) -> tuple[Any, dict[str, Any]]:
+        def common(w: TensorInfo, n: int, block_n: int, n_vectors: int) -> tuple[Grid, dict[str, Any]]:
             scalars = {"n_experts": sizes["experts"], "N": n, "K": w.shape[2], "TOP_K": sizes["top_k"]}
             scalars |= {"w_group_stride": w.strides[0], "w_row_stride": w.strides[1], "BLOCK_N": block_n}
             return (ceil_div(n, block_n), n_vectors), {**scalars, "INDEX": index_type(x, w)}
@@ -128,17 +132,10 @@ class Gemv(Schedule):
         scalars |= {name: launch.scalars[name] for name in GATE_SCALARS}
         tensors = [x, gate_up, given["gate_up_bias"], index, activated]
         project_up = bind(gate_gemv_kernel, grid, tensors, x_stride=x.strides[0], **scalars)
-        grid, scalars = common(down, sizes["hidden"], n_rows // slots, y.shape[0])
+        grid, scalars = common(down, sizes["hidden"], max(1, n_rows // slots), y.shape[0])
+        scalars |= {"SLOTS": slots, "MAX_PAIRS": _MAX_PAIRS, "BLOCK_K": config.meta["BLOCK_K_DOWN"]}
         tensors = [activated, down, given["down_bias"], index, given["weight"], y, given["valid"]]
-        project_down = bind(
-            down_gemv_kernel,
-            grid,
-            tensors,
-            n_pairs=sizes["rows"],
-            SLOTS=slots,
-            MAX_PAIRS=_MAX_PAIRS,
-            **scalars,
-        )
+        project_down = bind(down_gemv_kernel, grid, tensors, n_pairs=sizes["rows"], **scalars)
         new_activated = bind.allocator(activated)
 
         def run(
