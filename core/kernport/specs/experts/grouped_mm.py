@@ -94,9 +94,8 @@ def _group_sizes(offs: Tensor, total: int) -> list[int]:
 
 def _forward(a: Tensor, b: Tensor, offs: Tensor | None, tf32: bool) -> Tensors:
     _check(a, b, offs)
-    with torch.autocast(
-        "cpu" if a.is_meta else a.device.type, enabled=False
-    ):  # PyTorch's op ignores autocast
+    # PyTorch's op ignores autocast.
+    with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
         y = torch.bmm(a, b) if offs is None else _by_groups(a, b, _group_sizes(offs, _ragged_size(a, b)))
     return y.contiguous(), a.new_ones((), dtype=torch.int32)
 
@@ -146,11 +145,8 @@ def _describe(input: Tensor, mat2: Tensor, offs: Tensor, tf32: bool) -> Problem 
     if _ragged_size(input, mat2) >= 2**30:
         return "the kernels take a ragged dim of less than 2^30"
     batch = offs.shape[:1] if input.dim() == mat2.dim() else ()
-    a, b, y = (
-        TensorInfo.of(input),
-        TensorInfo.of(mat2),
-        TensorInfo.dense([*batch, input.shape[-2], mat2.shape[-1]], input.dtype),
-    )
+    a, b = TensorInfo.of(input), TensorInfo.of(mat2)
+    y = TensorInfo.dense([*batch, input.shape[-2], mat2.shape[-1]], input.dtype)
     copied = () if offs.is_contiguous() else ("offs",)
     ends = TensorInfo.dense(offs.shape, offs.dtype) if copied else TensorInfo.of(offs)
     if input.dim() == 3:

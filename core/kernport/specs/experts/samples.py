@@ -1,4 +1,4 @@
-"""Samples for grouped_mm and moe_experts."""
+"""Samples for grouped_mm and moe_experts, and the call that benchmarks time."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -135,3 +135,26 @@ MOE_ERRORS = [
     error("an unknown activation", layer(9, 16, 8, 3, 2, activation="relu")),
     error("a negative limit", layer(9, 16, 8, 3, 2, limit=-1.0)),
 ]
+
+
+def moe_example(
+    input: Tensor, dim: int, width: int = 0, experts: int = 8, top_k: int = 2, skewed: bool = False,
+    gpt_oss: bool = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    """With a `skewed` routing, a tenth of the experts get half of the pairs."""
+    hidden, trains = input.shape[-1], input.requires_grad
+    x, width = input.detach().flatten(0, -2).requires_grad_(trains), width or hidden // 2
+
+    def leaf(*shape: int) -> Tensor:
+        return x.new_empty(experts, *shape).normal_(std=max(hidden, 1) ** -0.5).requires_grad_(trains)
+
+    scores, n_popular = torch.rand(len(x), experts, device=x.device), max(1, experts // 10)
+    if skewed:  # half of each token's experts are drawn from the popular ones
+        popular = scores[:, :n_popular]
+        scores[:, :n_popular] = torch.where(popular.argsort(1) < top_k // 2, popular + 1, -1)
+    weight, index = scores.topk(top_k)
+    routing = index, weight.softmax(1).to(x.dtype).requires_grad_(trains)
+    if not gpt_oss:
+        return x, leaf(2 * width, hidden), leaf(hidden, width), *routing
+    options = {"gate_up_bias": leaf(2 * width), "down_bias": leaf(hidden), **GPT_OSS}
+    return x, leaf(hidden, 2 * width).mT, leaf(width, hidden).mT, *routing, options

@@ -129,9 +129,7 @@ def _why_not(module: Any, view: _ConfigView) -> str | None:
         return "its weights are quantized, or no plain parameters"
     theirs, is_replaced = view._chosen()
     if not is_replaced:
-        return (
-            f"its implementation, {module.config._experts_implementation!r}, is not transformers' plain one"
-        )
+        return f"its {module.config._experts_implementation!r} implementation is not transformers' plain one"
     variant = _gates.foresee(_gate_of(module), module)
     if not (variant and variant.run):
         return variant.verdict.reason if variant else "other code has replaced its _apply_gate"
@@ -161,9 +159,7 @@ def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, to
         raise TypeError(f"experts_implementation={_IMPLEMENTATION!r} is for kernport.patch to set")
     (theirs, is_replaced), name = module.config._chosen(), type(module).__name__
     inputs, tensors = (hidden_states, top_k_index, top_k_weights), _tensors_of(module)
-    reason = (
-        _why_not_this_call(tensors, *inputs) if is_replaced else "other code has replaced its implementation"
-    )
+    reason = _why_not_this_call(tensors, *inputs) if is_replaced else "its implementation has changed"
     if reason := as_in_forward(module, reason):
         return left_to(theirs, name, reason)(module, *inputs)
     apply_gate, probe = _gate_of(module), (module, hidden_states)
