@@ -131,13 +131,17 @@ FORMS = {
     "weight before the cast": ("olmo3", ONE_LAYER, {RMS: 5, "rope": 1, "swiglu": 1}),
     "centered, interleaved": ("cohere", ONE_LAYER, {LAYER: 2, "rotary_embedding": 1, "swiglu": 1}),
     "no weight, clockwise, capped": ("nanochat", ONE_LAYER, {RMS: 6, "rope": 1, "mlp_activation": 1}),
-    "half-width tables; auxiliary loss": ("gpt_oss", EXPERTS, {RMS: 3, "rotary_embedding": 1}),
+    "half-width tables; auxiliary loss": (
+        "gpt_oss",
+        EXPERTS,
+        {RMS: 3, "rotary_embedding": 1, "moe_experts": 1},
+    ),
     "deinterleaved": ("deepseek_v3", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
     "complex": ("deepseek_v2", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
     "offset and gated": (
         "qwen3_next",
         {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
-        {RMS: 8, "rotary_embedding": 1, "swiglu": 3},
+        {RMS: 8, "rotary_embedding": 1, "swiglu": 3, "moe_experts": 2},
     ),
     "gate before the norm": ("mamba2", ONE_LAYER, {RMS: 3, "swiglu": 1}),
     "one tensor at a time": (
