@@ -98,10 +98,10 @@ _ALL = "input", *_WEIGHTS, "expert_weight", "gate_up_bias", "down_bias"
 _SMALL = layer(9, 16, 8, 3, 2)
 
 MOE = [
-    sample("swiglu", layer(37, 72, 40, 5, 2)),
+    sample("uneven groups", layer(37, 72, 40, 5, 2)),
     sample("one expert for all, twice", layer(70, 32, 136, 3, 2, route=lambda pairs, _: pairs * 0 + 1)),
     sample("gpt-oss", layer(21, 40, 24, 4, 3, biases=True, transposed=True, gain=5.0, **GPT_OSS)),
-    sample("geglu of odd sizes", layer(11, 19, 21, 3, 1, activation="gelu_tanh"), upstream="transposed"),
+    sample("odd sizes", layer(11, 19, 21, 3, 1, activation="gelu_tanh"), upstream="transposed"),
     sample(
         "another rank's experts",
         layer(13, 24, 16, 2, 4, route=lambda pairs, experts: (pairs % 5).clamp(max=experts), biases=True),
