@@ -45,7 +45,8 @@ def _ragged(rows: TensorInfo, *block: int, parts: int = 1) -> Descriptor:
 def _load_rows(
     desc: tl.tensor, start: tl.tensor, end: tl.tensor, part: tl.tensor, col: tl.tensor
 ) -> tl.tensor:
-    tile = desc.load([_WINDOW, end, part, _WINDOW - end + start, col])
+    # A tensor comes first in the sum, or the interpreter would make it a constexpr.
+    tile = desc.load([_WINDOW, end, part, -end + _WINDOW + start, col])
     return tile.reshape(tile.shape[3], tile.shape[4])
 
 
@@ -55,7 +56,7 @@ def _store_rows(
 ) -> None:
     if desc is not None:
         block = tile.to(desc.dtype).reshape(1, 1, 1, tile.shape[0], tile.shape[1])
-        desc.store([_WINDOW, end, part, _WINDOW - end + start, col], block)
+        desc.store([_WINDOW, end, part, -end + _WINDOW + start, col], block)
 
 
 @triton.jit
