@@ -23,7 +23,7 @@ from kernport.kernels.rows import limited_grid
 from kernport.kernels.tiles import known_multiple
 from kernport.tuning import ConfigKey
 from kernport_cuda.hopper import old_triton
-from kernport_cuda.matmul import load_block, subtiles_of
+from kernport_cuda.matmul import load_block, matrix_descriptor, subtiles_of
 
 _WINDOW, _VECTOR = tl.constexpr(2**30), tl.constexpr(8)
 _OPERANDS = "a", "b", "y", "x", "dy", "gate_up", "down", "h"
@@ -177,11 +177,6 @@ def persistent_ragged_k_kernel(
                 y_desc.store([group, start_m, col], strips[piece].reshape(1, BLOCK_M, STRIP))
 
 
-def _matrices(stack: TensorInfo, rows: int, columns: int) -> Descriptor:
-    block = (columns, rows) if is_transposed(stack) else (rows, columns)
-    return Descriptor.over(in_memory_order(stack), 1, *block)
-
-
 def _gate_and_up(stack: TensorInfo, depth: int, columns: int) -> Descriptor:
     """One load has the same columns of both halves of a K-major weight."""
     (groups, k, n), (group_stride, _, stride) = stack.shape, stack.strides
@@ -226,7 +221,7 @@ class _Persistent(Grouped):
         described = replace(
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, block_m, block_k),
-            b=(_gate_and_up if has_halves else _matrices)(gemm.b, block_k, config.meta["BLOCK_N"]),
+            b=(_gate_and_up if has_halves else matrix_descriptor)(gemm.b, block_k, config.meta["BLOCK_N"]),
             h=gemm.h and _ragged(gemm.h, block_m, strip, parts=1 + has_halves),
             y=_ragged(gemm.y, block_m, strip),
         )
@@ -240,7 +235,7 @@ class _Persistent(Grouped):
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, config.meta["BLOCK_K"], block_m),
             b=_ragged(gemm.b, config.meta["BLOCK_K"], block_n),
-            y=_matrices(gemm.y, block_m, block_n // config.meta["PIECES"]),
+            y=matrix_descriptor(gemm.y, block_m, block_n // config.meta["PIECES"]),
         )
         if gemm.sources and config.num_stages:  # Triton gives half of the stages to the sources' loads
             bind = bind.using(num_stages=2 * config.num_stages - 1)

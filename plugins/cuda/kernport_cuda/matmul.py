@@ -102,7 +102,7 @@ def _view(matrices: TensorInfo) -> TensorInfo:
     return replace(view, shape=(1, *view.shape[1:]), strides=(view.strides[1], *view.strides[1:]))
 
 
-def _descriptor(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
+def matrix_descriptor(matrices: TensorInfo, rows: int, columns: int) -> Descriptor:
     block = (columns, rows) if is_transposed(matrices) else (rows, columns)
     return Descriptor.over(_view(matrices), 1, *block)
 
@@ -151,13 +151,13 @@ class Persistent(Tiled):
         (rows, columns), block_k = self.tile(launch, config), config.meta["BLOCK_K"]
         a, b, y = (launch.tensor(name) for name in "aby")
         grid, loop_args = limited_grid(launch, config, self.count_tiles(launch, config))
-        result = _descriptor(y, rows, columns // config.meta["PIECES"])
+        result = matrix_descriptor(y, rows, columns // config.meta["PIECES"])
         return bind_with_epilogue(
             launch,
             bind,
             persistent_matmul_kernel,
             grid,
-            [_descriptor(a, rows, block_k), _descriptor(b, block_k, columns), result],
+            [matrix_descriptor(a, rows, block_k), matrix_descriptor(b, block_k, columns), result],
             **self.arguments(launch, config),
             **loop_args,
             a_batch_step=int(a.strides[0] > 0),

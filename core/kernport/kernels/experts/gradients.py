@@ -39,10 +39,8 @@ def gate_backward_kernel(
     for trip in range(count_turns(n_tiles, PERSISTENT)):
         rows = pick_tile(trip, n_tiles, True, INDEX) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         pairs, is_routed = tl.load(order_ptr + rows, rows < n_rows, 0), rows < n_routed
-        weights, terms = (
-            load_wide(weight_ptr + pairs, is_routed),
-            tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32),
-        )
+        weights = load_wide(weight_ptr + pairs, is_routed)
+        terms = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
         for start in range(0, width, BLOCK_COLS):
             cols = start + tl.arange(0, BLOCK_COLS)[None, :]
             mask = is_routed & (cols < width)
@@ -66,10 +64,8 @@ def gate_backward_kernel(
                     tl.store(dh_ptr + width + h_offs, dup, mask)
         if dweight_ptr is not None:
             if bias_ptr is not None:
-                tokens, experts = (
-                    (pairs // TOP_K).to(INDEX),
-                    tl.load(index_ptr + pairs, is_routed, 0).to(INDEX),
-                )
+                tokens = (pairs // TOP_K).to(INDEX)
+                experts = tl.load(index_ptr + pairs, is_routed, 0).to(INDEX)
                 for start in range(0, hidden, BLOCK_COLS):
                     cols = start + tl.arange(0, BLOCK_COLS)[None, :]
                     mask = is_routed & (cols < hidden)
