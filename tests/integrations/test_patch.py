@@ -216,7 +216,9 @@ def test_report_reads_as_a_table():
 def test_report_lists_the_large_parts_that_no_rule_has():
     report = kernport.patch(tiny("jetmoe", kv_channels=8))
     assert report.family == "JetMoe"
-    assert ("experts", "JetMoeParallelExperts") in [(entry.part, entry.class_name) for entry in report.left]
+    assert [(entry.part, entry.class_name) for entry in report.left] == [
+        ("experts", "JetMoeParallelExperts")
+    ] * 4
     assert [entry.part for entry in kernport.patch(tiny("gpt2")).left] == ["attention"]
 
 

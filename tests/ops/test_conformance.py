@@ -45,8 +45,9 @@ def test_cuda_backend_matches_pytorch(case):
     assert outcome.status == "passed", "; ".join(outcome.problems)
     if isinstance(case.sample, kernport.Sample) and not case.sample.name.startswith("no "):
         own = outcome.kernels & {kernel.name for kernel in BEST_KERNELS if kernel.op == case.op}
-        # grouped_mm's gradients are its other forms, of which TMA can address fewer.
-        assert len(own) == 1 + has_backward_kernel(case) or (case.op, len(own)) == ("grouped_mm", 2)
+        # That sample's product suits TMA, and the gradient with a ragged N does not.
+        mixes_kernels = case.sample.name == "ragged K" and "grouped_mm_persistent" in own
+        assert len(own) == 1 + has_backward_kernel(case) + mixes_kernels
 
 
 def config_cases(targets, is_chosen=lambda kernel: True):

@@ -10,7 +10,10 @@ import kernport
 from kernport import ops
 from kernport.specs.experts.samples import GPT_OSS, layer
 from kernport.testing import compare_with_pytorch
+from kernport.testing.calls import example_call
+from kernport.testing.compilation import plan_builds
 from kernport.testing.conformance import tensor_maker
+from kernport.testing.targets import Target
 from layouts import HAS_GPU
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -49,6 +52,13 @@ def test_the_sort_spans_chunks_and_any_count_of_experts(plans, device, experts, 
     call = layer(130, 8, 8, experts, top_k, route=lambda pairs, n: (pairs % 4 * 101 + pairs % 3) % (n + 1))
     frozen = "gate_up_weight", "down_weight"
     assert compare_with_pytorch("moe_experts", call(tensor_maker(F32, device)), frozen=frozen) == []
+    assert all(plan.kernel for plan in plans)
+
+
+def test_large_outputs_are_as_accurate_as_pytorchs_in_bfloat16(plans, device):
+    """The call of training_calls.py at full scale, where its absolute tolerances are no yardstick."""
+    call = layer(6, 24, 16, 3, 2, biases=True)(tensor_maker(BF16, device))
+    assert compare_with_pytorch("moe_experts", call) == []
     assert all(plan.kernel for plan in plans)
 
 
@@ -124,6 +134,15 @@ def test_frozen_experts_cost_two_of_the_four_gemms(plans, device):
         return len(plans[-1].grids)
 
     assert launches(False) - launches(True) == 2
+
+
+def test_no_count_of_tokens_in_training_needs_another_binary():
+    spec, target = kernport.get_op("moe_experts").spec, Target(backend="cuda", simulated="h100")
+    variant = {"width": 768, "experts": 128, "top_k": 8}
+    calls = [
+        example_call(spec, kernport.Benchmark(shape=(n, 2048), variant=variant)) for n in (8192, 1, 17, 40000)
+    ]
+    assert len(plan_builds(target, calls)) == len(plan_builds(target, calls[:1])) > 0
 
 
 def _operands(form, device):
