@@ -15,7 +15,10 @@ from kernport.specs.gated.spec import geglu, swiglu
 from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy
 from kernport.specs.linear_losses.jensen_shannon import linear_jsd
 from kernport.specs.linear_losses.token_logprobs import token_logprobs
+from kernport.specs.linears.gated_mlp import gated_mlp
+from kernport.specs.linears.linears import linears
 from kernport.specs.norms.spec import add_rms_norm, layer_norm, rms_norm
+from kernport.specs.rope.normed import rms_norm_rope
 from kernport.specs.rope.rotary_embedding import rotary_embedding
 from kernport.specs.rope.spec import rope
 from kernport.specs.softmaxes.spec import log_softmax, softmax

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernport.errors import KernelError
-from kernport.records import Config, Descriptor, DeviceProfile, Grid, Launch, Runner, TensorInfo
+from kernport.records import Config, Descriptor, DeviceProfile, Grid, Launch, Runner, TensorInfo, dtype_name
 from kernport.symbolic.numbers import example, pinned
 from kernport.symbolic.trace import is_tracing
 from kernport.tuning.limits import check_config, check_grid
@@ -52,11 +52,21 @@ def describer(info: Descriptor) -> Callable[[Any], Any]:
     """From a tensor to Triton's descriptor of it. Its checks take microseconds, so they run only once."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    fields = vars(TensorDescriptor(_StandIn(info), list(info.shape), list(info.strides), list(info.block)))
+    kind, arguments = (
+        TensorDescriptor,
+        [_StandIn(info), list(info.shape), list(info.strides), list(info.block)],
+    )
+    if info.for_gluon:
+        from triton.experimental.gluon import language
+        from triton.experimental.gluon.nvidia import hopper
+
+        kind, dtype = hopper.TensorDescriptor, getattr(language, dtype_name(info.dtype))
+        arguments.append(language.NVMMASharedLayout.get_default_for(list(info.block), dtype))
+    fields = vars(kind(*arguments))
     del fields["base"]
 
     def describe(tensor: Any) -> Any:
-        descriptor = object.__new__(TensorDescriptor)
+        descriptor = object.__new__(kind)
         descriptor.__dict__.update(fields, base=tensor)
         return descriptor
 

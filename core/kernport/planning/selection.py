@@ -68,7 +68,7 @@ def select(
             if scope.autotune and not ownership.simulated:  # the interpreter's speed means nothing
                 autotuning = Autotuning(ownership, problem, device, tensors if may_time else None, preparer)
             insists = scope.strict or scope.insists
-            search = _Search(plan, problem, ownership, insists, preparer, autotuning)
+            search = _Search(plan, problem, ownership, insists, preparer, autotuning, is_run=load is None)
             try:
                 chosen = search.run()
             except (KernelError, TableError):
@@ -121,7 +121,9 @@ class _Search:
         insists: bool,
         prepare: Prepare,
         autotuning: Autotuning | None,
+        is_run: bool,
     ) -> None:
+        self._is_interpreted = is_run and ownership.simulated
         self._plan, self._problem, self._ownership = plan, problem, ownership
         self._insists, self._prepare, self._autotuning = insists, prepare, autotuning
         self._refusals: list[Refusal] = []
@@ -159,6 +161,8 @@ class _Search:
         if unknown := [name for name in extras if name not in kernel.schedule.extras]:
             launch = replace(launch, tensors={k: v for k, v in launch.tensors.items() if k not in unknown})
         lacking = next((f"it does not take {name}" for name in unknown if extras[name]), None)
+        if kernel.needs_hardware and self._is_interpreted:
+            lacking = "the simulator cannot run it"
         if reason := lacking or _unsupported_dtype(launch, self._problem) or kernel.schedule.cannot(launch):
             self._refuse(backend, launch, reason)
             return None

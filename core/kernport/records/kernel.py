@@ -49,6 +49,8 @@ class Kernel:
     """Whether it has a `tl.dot`, which has a least tile and launch options of its own."""
     needs_threads: bool = False
     """A device with a scratchpad is not offered it."""
+    needs_hardware: bool = False
+    """Triton's interpreter cannot run it, as for Gluon. A simulated device only plans and compiles it."""
 
     def __post_init__(self) -> None:
         KERNEL_NAMES.add(self.name)

@@ -69,6 +69,8 @@ class Descriptor(TensorInfo):
 
     block: tuple[int, ...]
     """The shape of one load or store."""
+    for_gluon: bool = False
+    """Whether the kernel is in Gluon. Its descriptor then has the default layout in shared memory."""
 
     @staticmethod
     def can_describe(view: TensorInfo) -> bool:

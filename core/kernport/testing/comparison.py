@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kernport.records import OpSpec, TensorInfo, as_tuple
 from kernport.records.bypass import bypassing
@@ -107,17 +107,21 @@ def _has_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(_has_gradient(tensor))
+
+
 def with_leaves(named: Mapping[str, Any], wanted: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments with these made to require a gradient; and each such tensor, those in lists too."""
     arguments, leaves = dict(named), dict[str, Any]()
     for name in wanted:
-        arguments[name] = made = tree_map(lambda x: x.detach().requires_grad_(_has_gradient(x)), named[name])
+        arguments[name] = made = tree_map_only(torch.Tensor, _as_leaf, named[name])
         items = (
             {name: made}
             if isinstance(made, torch.Tensor)
             else {f"{name}[{at}]": x for at, x in enumerate(made)}
         )
-        leaves |= {label: tensor for label, tensor in items.items() if tensor.requires_grad}
+        leaves |= {label: tensor for label, tensor in items.items() if _has_gradient(tensor)}
     return arguments, leaves
 
 

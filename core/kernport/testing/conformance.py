@@ -187,12 +187,16 @@ def unreached_kernels(outcomes: Iterable[Outcome]) -> list[str]:
         target = outcome.case.target
         ran |= {f"{target.backend}/{kernel}" for kernel in outcome.kernels}
         checked[str(target), outcome.case.op] = target
-    claimed = {name for (_, op), target in checked.items() for name in claimed_kernels(target, op)}
+    claimed = {
+        name for (_, op), target in checked.items() for name in claimed_kernels(target, op, runnable=True)
+    }
     return sorted(claimed - ran)
 
 
-def claimed_kernels(target: Target, op: str | None) -> set[str]:
-    return {f"{target.backend}/{k.name}" for _, k in target.claims() if op in (None, k.op)}
+def claimed_kernels(target: Target, op: str | None, *, runnable: bool = False) -> set[str]:
+    kernels = [kernel for _, kernel in target.claims() if op in (None, kernel.op)]
+    skips = runnable and target.simulated
+    return {f"{target.backend}/{kernel.name}" for kernel in kernels if not (skips and kernel.needs_hardware)}
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:

@@ -1,10 +1,12 @@
 """The kernels that only sm_90 gets. They are sized for its tensor cores, and most need TMA."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from kernport import kernel_family
+from kernport.launch.launcher import triton_release
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -13,10 +15,12 @@ _PERSISTENT = "kernport_cuda.matmul:Persistent"
 
 def old_triton() -> str | None:
     """Why a TMA kernel cannot run on the installed Triton, or None."""
-    import triton  # here, because listing the kernels must not import it
+    return "it needs Triton 3.6" if triton_release() < (3, 6) else None
 
-    is_old = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)
-    return "it needs Triton 3.6" if is_old else None
+
+def unknown_gluon() -> str | None:
+    """Likewise for a Gluon kernel. That language still changes from release to release."""
+    return None if (3, 6) <= triton_release() <= (3, 9) else "it needs the Gluon of Triton 3.6 to 3.9"
 
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -32,6 +36,15 @@ KERNELS = [
     *_grouped("grouped_mm", stages="forward", persistent="kernport_cuda.experts:GroupedMM"),
     *_grouped("moe_experts", stages="forward", persistent="kernport_cuda.experts:Forward"),
     *_grouped("moe_experts", stages="backward", persistent="kernport_cuda.experts:Backward"),
+    *kernel_family("linears", dtypes=_HALF_DTYPES, segmented="kernport_cuda.linears.segmented:Segmented"),
+    *(
+        replace(kernel, needs_hardware=True)
+        for kernel in kernel_family(
+            "gated_mlp",
+            dtypes=_HALF_DTYPES,
+            warp_specialized="kernport_cuda.linears.gated_mlp:WarpSpecialized",
+        )
+    ),
     *kernel_family("scaled_mm", stages="forward", dtypes=_FLOAT8, uses_dot=True, persistent=_PERSISTENT),
     *kernel_family(
         "conv2d", dtypes=_HALF_DTYPES, uses_dot=True, boxes="kernport_cuda.convolution:TmaImplicit"

@@ -1,13 +1,11 @@
 """The head's three GEMMs: forward, dgrad and wgrad. They go to the vendor's library, which is fastest."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_torch: Any = torch  # `out_dtype` is newer than the oldest PyTorch that this runs on
+from kernport.kernels.matmul.library import gemm
 
 
 def logits_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -25,13 +23,13 @@ def dgrad_gemm(out: Tensor, dlogits: Tensor, weight: Tensor, *, accumulate: bool
         a = dlogits[:, classes]
         if a.is_cpu:  # with AMX, a bf16 GEMM picks up a NaN from the padding after an odd row
             a = a.contiguous()
-        _gemm(out, a, weight[classes], accumulate or step > 0)
+        gemm(out, a, weight[classes], accumulate or step > 0)
 
 
 def wgrad_gemm(out: Tensor, dlogits: Tensor, x: Tensor, *, accumulate: bool = False) -> None:
     """The weight's gradient. As in `dgrad_gemm`, `accumulate` adds it to what `out` holds."""
     for classes in _aligned_slices(len(out)):
-        _gemm(out[classes], dlogits[:, classes].T, x, accumulate)
+        gemm(out[classes], dlogits[:, classes].T, x, accumulate)
 
 
 def class_chunk_gradients(
@@ -62,27 +60,3 @@ def _aligned_slices(n_classes: int) -> list[slice]:
     """
     aligned = n_classes // 8 * 8
     return [slice(aligned, n_classes), slice(aligned)] if 0 < aligned < n_classes else [slice(n_classes)]
-
-
-def _gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """With a float32 `out`, the result is never rounded to the operands' dtype."""
-    if out.dtype != a.dtype and _has_out_dtype(out.device, a.dtype):
-        _torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
-    elif out.is_cpu and len(out) < 4:  # on some CPUs, MKL sums so few rows with twice the error
-        out.copy_(torch.addmm(out.double(), a.double(), b.double(), beta=int(accumulate)))
-    elif accumulate:
-        out.addmm_(a.to(out.dtype), b.to(out.dtype))
-    else:
-        torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)
-
-
-@cache
-def _has_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this device has GEMMs into float32. If not, the operands are upcast, which is slower."""
-    operand = torch.zeros(16, 16, dtype=dtype, device=device)
-    out = torch.zeros(16, 16, device=device).float()
-    try:
-        _torch.addmm(out, operand, operand, out_dtype=out.dtype, out=out)
-    except (RuntimeError, TypeError):
-        return False
-    return True

@@ -22,7 +22,7 @@ _MAX_HEADS = 8
 
 
 @triton.jit
-def _offsets(
+def head_offsets(
     batch: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
     batch_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -34,7 +34,7 @@ def _offsets(
 
 
 @triton.jit
-def _load_pairs(
+def load_pairs(
     head_ptrs: tl.tensor, mask: tl.tensor, start: tl.tensor,
     HALF: tl.constexpr, BLOCK_N: tl.constexpr, LAYOUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -51,7 +51,7 @@ def _load_pairs(
 
 
 @triton.jit
-def _store_pairs(
+def store_pairs(
     head_ptrs: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, start: tl.tensor,
     HALF: tl.constexpr, BLOCK_N: tl.constexpr, LAYOUT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,12 +73,12 @@ def _rotate(
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """The pointers are to the start of each head."""
-    x1, x2 = _load_pairs(x_ptrs, mask, start, HALF, BLOCK_N, READS)
-    cos1, cos2 = _load_pairs(cos, table_mask, start, HALF, BLOCK_N, TABLES)
-    sin1, sin2 = _load_pairs(sin, table_mask, start, HALF, BLOCK_N, TABLES)
+    x1, x2 = load_pairs(x_ptrs, mask, start, HALF, BLOCK_N, READS)
+    cos1, cos2 = load_pairs(cos, table_mask, start, HALF, BLOCK_N, TABLES)
+    sin1, sin2 = load_pairs(sin, table_mask, start, HALF, BLOCK_N, TABLES)
     if TRANSPOSED:
         sin1, sin2 = -sin2, -sin1
-    _store_pairs(out_ptrs, x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, mask, start, HALF, BLOCK_N, WRITES)
+    store_pairs(out_ptrs, x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, mask, start, HALF, BLOCK_N, WRITES)
     if HEAD_DIM > 2 * HALF:  # a head's column blocks take turns at copying the part that is not rotated
         STEP: tl.constexpr = (HALF + BLOCK_N - 1) // BLOCK_N * 2 * BLOCK_N
         for turn in range((HEAD_DIM - 2 * HALF + STEP - 1) // STEP):
@@ -114,13 +114,13 @@ def rotary(
         tokens = token_tile % token_blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
         heads = head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
         table_mask = tokens < n_tokens
-        cos = cos_ptr + _offsets(batch, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR)
-        sin = sin_ptr + _offsets(batch, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR)
+        cos = cos_ptr + head_offsets(batch, 0, tokens, cos_batch_stride, 0, cos_token_stride, VECTOR)
+        sin = sin_ptr + head_offsets(batch, 0, tokens, sin_batch_stride, 0, sin_token_stride, VECTOR)
         if BROADCAST_TABLES:  # each thread loads its own entries, so none go through shared memory
             cos, sin = cos + 0 * heads, sin + 0 * heads
         if head_block < Q_BLOCKS:
-            src = _offsets(batch, heads, tokens, q_batch_stride, q_head_stride, q_token_stride, VECTOR)
-            dst = _offsets(
+            src = head_offsets(batch, heads, tokens, q_batch_stride, q_head_stride, q_token_stride, VECTOR)
+            dst = head_offsets(
                 batch, heads, tokens, q_out_batch_stride, q_out_head_stride, q_out_token_stride, VECTOR
             )
             mask = table_mask & (heads < Q_HEADS)
@@ -131,8 +131,8 @@ def rotary(
         elif K_HEADS > 0:
             # Not derived from `heads`: some compilers cannot bound an axis by a difference of tiles.
             heads = (head_block - Q_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
-            src = _offsets(batch, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
-            dst = _offsets(
+            src = head_offsets(batch, heads, tokens, k_batch_stride, k_head_stride, k_token_stride, VECTOR)
+            dst = head_offsets(
                 batch, heads, tokens, k_out_batch_stride, k_out_head_stride, k_out_token_stride, VECTOR
             )
             mask = table_mask & (heads < K_HEADS)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernport.dispatch.interception import wants_gradient
@@ -53,9 +54,35 @@ def is_token_major(x: Tensor) -> bool:
     return settled(x.dim() == 4 and not x.is_contiguous() and 0 < x.stride(1) < x.stride(2))
 
 
+def rotated_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    x1, x2 = x.chunk(2, -1)
+    return (x * cos.unsqueeze(-3) + torch.cat([-x2, x1], -1) * sin.unsqueeze(-3)).to(x.dtype)
+
+
 def with_layout(x: Tensor, by_token: bool) -> Tensor:
     # A copy, not a view of one: autograd forbids changing a custom function's views in place.
     return x.transpose(1, 2).contiguous().transpose(1, 2).clone() if by_token else x.contiguous()
+
+
+def heads_layout(x: Tensor, by_token: bool) -> TensorInfo:
+    return TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
+
+
+def strided_layouts(
+    heads: dict[str, Tensor], cos: Tensor, sin: Tensor
+) -> tuple[dict[str, TensorInfo], tuple[str, ...]]:
+    """The tables are viewed as [batch, 1 head, tokens, width]. It also names the tensors that need a copy."""
+    (batch, _, tokens, _), inputs = next(iter(heads.values())).shape, {**heads, "cos": cos, "sin": sin}
+    copied = tuple(name for name, tensor in inputs.items() if tensor.stride(-1) != 1)
+    infos = {
+        name: TensorInfo.dense(tensor.shape, tensor.dtype) if name in copied else TensorInfo.of(tensor)
+        for name, tensor in inputs.items()
+    }
+    for name in "cos", "sin":
+        *outer, token_stride, _ = infos[name].strides
+        strides = (outer[0] if outer and cos.shape[0] > 1 else 0, 0, token_stride, 1)
+        infos[name] = replace(infos[name], shape=(batch, 1, tokens, cos.shape[-1]), strides=strides)
+    return infos, copied
 
 
 def rope_problem(
@@ -63,22 +90,10 @@ def rope_problem(
     layouts: dict[str, str],
 ) -> Problem:  # fmt: skip
     batch, q_heads, tokens, _ = q.shape
-    given = {"q": q, "k": k, "cos": cos, "sin": sin}
-    inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
-    copied = tuple(name for name, tensor in inputs.items() if tensor.stride(-1) != 1)
-    infos = {
-        name: TensorInfo.dense(tensor.shape, tensor.dtype) if name in copied else TensorInfo.of(tensor)
-        for name, tensor in inputs.items()
-    }
-    for name in "cos", "sin":  # viewed as [batch, 1 head, tokens, width]
-        *outer, token_stride, _ = infos[name].strides
-        strides = (outer[0] if outer and cos.shape[0] > 1 else 0, 0, token_stride, 1)
-        infos[name] = replace(infos[name], shape=(batch, 1, tokens, cos.shape[-1]), strides=strides)
+    infos, copied = strided_layouts({"q": q} if k is None else {"q": q, "k": k}, cos, sin)
     outputs = {
-        f"{name}_out": None
-        if x is None
-        else TensorInfo.dense(x.shape, x.dtype, (0, 2, 1, 3) if by_token else (0, 1, 2, 3))
-        for name, x, by_token in (("q", q, q_by_token), ("k", k, k_by_token))
+        "q_out": heads_layout(q, q_by_token),
+        "k_out": None if k is None else heads_layout(k, k_by_token),
     }
     return Problem(
         sizes={
@@ -88,7 +103,7 @@ def rope_problem(
             "tokens": tokens,
             "half": pairs,
         },
-        tensors={name: infos.get(name) for name in given} | outputs,
+        tensors={name: infos.get(name) for name in ("q", "k", "cos", "sin")} | outputs,
         outputs=tuple(outputs.values()),
         copied=copied,
         scalars=layouts,

@@ -72,3 +72,27 @@ ROTARY_ERROR_SAMPLES = (
     error("wide tables", lambda make: _partly(make, 8, 6, per_pair=True)),
     error("unknown pairs", lambda make: _partly(make, 8, 8, pairs="thirds")),
 )
+
+
+def _normed(make: MakeTensor, size: int, *table: int) -> tuple[torch.Tensor, ...]:
+    q, _, cos, sin = _projected(make, size, *table)
+    return q, make(size), cos, sin
+
+
+NORMED_SAMPLES = (
+    sample("contiguous", lambda make: (make(2, 3, 19, 64), make(64), *_tables(make, 1, 19, 64))),
+    sample("own positions", lambda make: (*_normed(make, 32, 2), 1e-5, {"weight_offset": 1.0})),
+    sample("a frozen weight", lambda make: _normed(make, 80), frozen=("weight",), upstream="broadcast"),
+    sample("odd half", lambda make: _normed(make, 6, 1), upstream="strided"),
+    sample(
+        "float32 weight and tables",
+        lambda make: (make(1, 9, 1, 128), make(128).float(), *(x.float() for x in _tables(make, 1, 128))),
+    ),
+    sample("strided", lambda make: (make(1, 2, 16, 5).mT, make(32)[::2], *_tables(make, 5, 16))),
+    sample("no tokens", lambda make: (make(2, 3, 0, 8), make(8), *_tables(make, 2, 0, 8))),
+)
+
+NORMED_ERROR_SAMPLES = (
+    error("a weight for all heads", lambda make: (make(1, 2, 3, 8), make(16), *_tables(make, 3, 8))),
+    error("narrow tables", lambda make: (make(1, 2, 3, 8), make(8), *_tables(make, 3, 4))),
+)

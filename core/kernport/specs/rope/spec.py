@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from kernport.records import (
@@ -23,6 +22,7 @@ from kernport.specs.rope.problems import (
     check_tensors,
     example,
     rope_problem,
+    rotated_halves,
     staged,
     traffic,
     with_layout,
@@ -38,12 +38,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
     `cos` and `sin` are [batch, tokens, head size], or have a batch of 1, or none.
     """
     _check(q, k, cos, sin)
-    return _rotated(q, cos, sin), _rotated(k, cos, sin)
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x1, x2 = x.chunk(2, -1)
-    return (x * cos.unsqueeze(-3) + torch.cat([-x2, x1], -1) * sin.unsqueeze(-3)).to(x.dtype)
+    return rotated_halves(q, cos, sin), rotated_halves(k, cos, sin)
 
 
 def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Hopper's GEMMs for linears and gated_mlp."""
