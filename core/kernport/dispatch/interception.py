@@ -117,3 +117,21 @@ def is_seldom_faster(op: str, device: torch.device, token: str) -> bool:
         answer = bool(kernels) and all(kernel.seldom_faster for kernel in kernels)
         caches.keep(caches.answers, question, answer)
     return bool(answer)
+
+
+@constant_while_tracing
+def would_bypass(op: str, parts: tuple[str, ...], device: torch.device, token: str) -> bool:
+    """Whether a plugin or the scope has its own kernel for a part of a fused op, and none for that op."""
+    question = would_bypass, op, parts, device, token
+    if (answer := caches.answers.get(question)) is None:
+        scope = Scope.decode(token)
+        answer = any(_own_sources(part, device, scope) - _own_sources(op, device, scope) for part in parts)
+        caches.keep(caches.answers, question, answer)
+    return bool(answer)
+
+
+def _own_sources(op: str, device: torch.device, scope: Scope) -> set[str | None]:
+    ownership = find_server(op, device, scope)
+    kernels = ownership.kernels(op) if ownership else []
+    sources = {plugin.name for plugin, kernel in kernels if not (kernel.portable or kernel.backward)}
+    return {*sources, scope.op_backends.get(op)} - {None}

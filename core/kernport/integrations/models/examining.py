@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from kernport.integrations.models import rules, swapping
-from kernport.integrations.models.parts.attention import recognize_attention
+from kernport.integrations.models.parts.attention import recognize_rotations
 from kernport.integrations.models.parts.experts import patch_experts, restore_experts
+from kernport.integrations.models.parts.layers import Rewrite, recognize_layer, rewritten_forward
+from kernport.integrations.models.parts.lora import SWITCHED_OFF
 from kernport.integrations.models.parts.loss import is_transformers_model, loss_forward
 from kernport.integrations.models.parts.loss_probe import recognize_loss
+from kernport.integrations.models.parts.projections import recognize_lora
 from kernport.integrations.models.probing import declared_shape
 from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.variants import Verdict
 from kernport.nn.stock import NotStockError, home_of
 
-# Rules for modules whose forward cannot be traced whole. A verdict's `forward` builds a class's replacement.
-_MODULE_RULES = recognize_loss, recognize_attention
 # No name decides what is replaced. These only say which of the rest are worth a line in the report.
 _LIKELY_PARTS = {
     r"Norm(Gated|1P)?$": "norms",
@@ -39,21 +40,21 @@ _LARGE_SHARE = 0.01
 def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
     """A part that `wanted` does not name is patched."""
     for module in model.modules():
-        swapping.restore(module)
-        restore_experts(module)
+        restore(module)
+        if isinstance(module, torch.nn.Linear) and not wanted.get("lora", True):
+            vars(module)[SWITCHED_OFF] = True
     rules.refresh()
     entries, large, absorbed = [], _large_classes(model), set[torch.nn.Module]()
     for name, module in model.named_modules():
         cls = swapping.original_class(type(module))
-        verdict = Verdict(part=None) if module in absorbed else _examine(module, cls, absorbed, wanted)
-        if not verdict.part and verdict.reason and (part := _likely_part(module, large)):
-            verdict = Verdict(part=part, reason=_REASONS.get(part, verdict.reason))
-        if part := verdict.part:
-            entries.append(
-                PatchEntry(
-                    module=name, class_name=cls.__name__, part=part, op=verdict.op, reason=verdict.reason
-                )
-            )
+        verdicts = [] if module in absorbed else _examine(module, cls, absorbed, wanted)
+        if verdicts and not verdicts[0].part and (part := _likely_part(module, large)):
+            verdicts[0] = Verdict(part=part, reason=_REASONS.get(part, verdicts[0].reason))
+        entries += [
+            PatchEntry(module=name, class_name=cls.__name__, part=each.part, op=each.op, reason=each.reason)
+            for each in verdicts
+            if each.part
+        ]
     configs = (module.config for module in model.modules() if is_transformers_model(type(module)))
     return PatchReport(
         model=type(model).__name__,
@@ -63,42 +64,58 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
     )
 
 
+def restore(module: torch.nn.Module) -> None:
+    swapping.restore(module)
+    restore_experts(module)
+    vars(module).pop(SWITCHED_OFF, None)
+
+
 def fused_losses(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The modules whose forward defers their logits."""
     return [each for each in model.modules() if swapping.maker_of(each) is loss_forward]
 
 
-def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict[str, bool]) -> Verdict:
+def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict[str, bool]) -> list[Verdict]:
     """Replaces its forward if a rule allows. `absorbed` gains the children whose code that includes."""
     if isinstance(module, torch.jit.ScriptModule):
-        return Verdict(part=None, reason="it is TorchScript")
+        return [Verdict(part=None, reason="it is TorchScript")]
     if home_of(cls.forward).startswith("kernport.nn"):
-        return Verdict(part=None, reason="it uses the kernels already")
+        return [Verdict(part=None, reason="it uses the kernels already")]
     if experts := patch_experts(module, is_wanted=wanted.get("experts", True)):
-        return experts
-    inlined: list[torch.nn.Module] = []
-    verdict = (
-        None
-        if swapping.is_swapped(module)
-        else next(filter(None, (rule(module) for rule in _MODULE_RULES)), None)
-    )
+        return [experts]
+    is_new = not swapping.is_swapped(module)
+    if is_new and (verdict := recognize_loss(module) or recognize_lora(module)):
+        return _applied(module, [verdict], wanted)
+    verdict, rotations = recognize_rotations(module) if is_new else (None, ())
     if verdict is None:
         variant = rules.variants_of(cls).foresee(cls.forward, module)
         verdict = (
             variant.verdict if variant else Verdict(part=None, reason="its forward is no Python function")
         )
         if variant and verdict.forward and verdict.part:
-            verdict = replace(verdict, forward=partial(rules.traced_forward, verdict.part))
-            inlined = [*map(module.get_submodule, variant.inlined)]
-    if verdict.part and not wanted.get(verdict.part, True):
-        return Verdict(part=verdict.part, reason="switched off")
-    if verdict.forward:
-        try:
-            swapping.swap(module, verdict.forward)
-        except NotStockError as error:
-            return Verdict(part=verdict.part, reason=str(error))
-        absorbed.update(inlined)
-    return verdict
+            (verdict,) = _applied(
+                module, [replace(verdict, forward=partial(rules.traced_forward, verdict.part))], wanted
+            )
+            absorbed.update(map(module.get_submodule, variant.inlined) if verdict.op else ())
+            return [verdict]
+    if rotations := rotations if wanted.get("rope", True) else ():
+        verdict = replace(verdict, forward=partial(rewritten_forward, Rewrite(rotations)))
+    layer = recognize_layer(module, rotations, wanted) if is_new else None
+    return _applied(module, [verdict, layer] if layer else [verdict], wanted)
+
+
+def _applied(module: Any, verdicts: list[Verdict], wanted: dict[str, bool]) -> list[Verdict]:
+    """The last one's forward does what those before it would."""
+    verdicts = [
+        each if wanted.get(each.part or "", True) else Verdict(part=each.part, reason="switched off")
+        for each in verdicts
+    ]
+    try:
+        if forwards := [each.forward for each in verdicts if each.forward]:
+            swapping.swap(module, forwards[-1])
+    except NotStockError as error:
+        return [Verdict(part=each.part, reason=str(error)) if each.op else each for each in verdicts]
+    return verdicts
 
 
 def _likely_part(module: torch.nn.Module, large: set[type]) -> str | None:

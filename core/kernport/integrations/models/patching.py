@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from kernport.integrations.models import swapping
-from kernport.integrations.models.examining import patch_parts
-from kernport.integrations.models.parts.experts import restore_experts
+from kernport.integrations.models.examining import patch_parts, restore
 from kernport.integrations.models.parts.reading import forget_reading
 from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.trainers import attaching, trl
@@ -22,6 +20,8 @@ def patch(
     rope: bool = True,
     loss: bool = True,
     experts: bool = True,
+    lora: bool = True,
+    layers: bool = True,
 ) -> PatchReport:
     """Make this one model use the kernels, in place. Its parameters and state dict stay as they are.
 
@@ -31,7 +31,15 @@ def patch(
     Given a trainer of transformers or TRL, it patches the policy, the reference and the teacher, and the
     trainer's own head. Code that reads the logits then gets them.
     """
-    wanted = {"norms": norms, "mlp": mlp, "rope": rope, "loss": loss, "experts": experts}
+    wanted = {
+        "norms": norms,
+        "mlp": mlp,
+        "rope": rope,
+        "loss": loss,
+        "experts": experts,
+        "lora": lora,
+        "layers": layers,
+    }
     if attaching.is_trainer(model):
         report = _patch_trainer(model, wanted)
         trl.precompute_again(model, repr(wanted))
@@ -70,8 +78,7 @@ def unpatch(model: Any) -> None:
 
 def _unpatch_model(model: torch.nn.Module) -> None:
     for module in model.modules():
-        swapping.restore(module)
-        restore_experts(module)
+        restore(module)
         forget_reading(module)
 
 

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kernport.backends.discovery import working_plugins
 from kernport.integrations.models.parts.added import apply_rule
 from kernport.integrations.models.parts.mlp import recognize_mlp
 from kernport.integrations.models.parts.norms import recognize_norm
 from kernport.integrations.models.parts.rotations import recognize_rotation
-from kernport.integrations.models.swapping import Forward
-from kernport.integrations.models.variants import TraceRule, Variants
+from kernport.integrations.models.swapping import Forward, may_be_skipped, ours
+from kernport.integrations.models.variants import RMSNorm, TraceRule, Variants, Verdict
 from kernport.records import PatchRule
 
 _added: list[PatchRule] = []
@@ -54,4 +57,20 @@ def traced_forward(part: str, cls: Any) -> Forward:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return variants.choose(args[0], part, name, cls.forward, cls.forward, args, kwargs)(*args, **kwargs)
 
+    def verdict_for(module: Any, x: Tensor) -> Verdict | None:
+        variant = variants.find(cls.forward, (module, x), {})
+        return variant.verdict if variant and variant.verdict.part == part else None
+
+    forward.verdict_for = verdict_for  # type: ignore[attr-defined]
     return forward
+
+
+def verdict_of(module: Any, x: Tensor) -> Verdict | None:
+    """What `module(x)` would run, if that is a replacement with nothing around it."""
+    find = getattr(ours(module), "verdict_for", None) if isinstance(module, torch.nn.Module) else None
+    return find(module, x) if find and may_be_skipped(module) else None
+
+
+def rms_norm_of(module: Any, x: Tensor) -> RMSNorm | None:
+    verdict = verdict_of(module, x)
+    return verdict.rms_norm(module, x) if verdict and verdict.rms_norm else None

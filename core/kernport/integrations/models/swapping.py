@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from kernport.dispatch.interception import constant_while_tracing
 from kernport.integrations.models import hub
 from kernport.nn.inspection import ZERO_3_HOOKS, has_only_hooks_of, hook_tables
 from kernport.nn.stock import NotStockError
@@ -30,7 +31,7 @@ class _Displaced(NamedTuple):
 
 
 _ORIGINAL, _OURS, _REPOSITORY = "_kernport_original", "_kernport_forward", "_kernel_repo"
-_MAKER = "_kernport_maker"
+_MAKER, _REPLACEMENT = "_kernport_maker", "_kernport_replacement"
 _classes: dict[tuple[Any, ...], type] = {}
 _displaced: WeakKeyDictionary[torch.nn.Module, _Displaced] = WeakKeyDictionary()
 
@@ -42,6 +43,18 @@ def is_swapped(module: torch.nn.Module) -> bool:
 def maker_of(module: torch.nn.Module) -> Any:
     """The function that built its replacement forward, or None."""
     return getattr(type(module), _MAKER, None)
+
+
+def ours(module: torch.nn.Module) -> Any:
+    """Its replacement forward, unless other code has replaced that in turn. Or None."""
+    cls: Any = type(module)
+    return cls._kernport_replacement if is_swapped(module) and not _is_replaced(cls) else None
+
+
+def theirs(module: torch.nn.Module) -> Any:
+    """Its class's forward, but for our replacement."""
+    cls: Any = type(module)
+    return cls._kernport_original.forward if ours(module) else cls.forward
 
 
 def inner_forward_name(module: torch.nn.Module) -> str:
@@ -108,11 +121,20 @@ def original_class(cls: type) -> type:
     if not hasattr(cls, _ORIGINAL):
         return cls
     members = {name: value for name, value in vars(cls).items() if name not in ("__dict__", "__weakref__")}
+    if _is_inherited(members.get("forward"), getattr(cls, _OURS)):
+        del members["forward"]
     return type(cls.__name__, tuple(map(original_class, cls.__bases__)), members)
 
 
 def _is_replaced(swapped: Any) -> bool:
-    return swapped.forward is not getattr(swapped, _OURS)
+    forward, own = swapped.forward, getattr(swapped, _OURS)
+    return forward is not own and not _is_inherited(forward, own)
+
+
+@constant_while_tracing
+def _is_inherited(forward: Any, own: Any) -> bool:
+    """For checkpointing, transformers wraps the forward in each subclass of a layer: ours, and FSDP's."""
+    return getattr(forward, "__wrapped__", None) is own and getattr(forward, "__code__", None) is own.__code__
 
 
 def _method_at(module: torch.nn.Module, name: str) -> Any:
@@ -147,7 +169,7 @@ def _swapped_class(original: Any, make_forward: MakeForward) -> type:
             (original,),
             {
                 _ORIGINAL: original,
-                _OURS: forward,
+                _REPLACEMENT: staticmethod(forward),
                 _MAKER: staticmethod(make_forward.func),
                 "forward": forward,
                 "__module__": original.__module__,
@@ -157,6 +179,7 @@ def _swapped_class(original: Any, make_forward: MakeForward) -> type:
                 **hub.opt_out(original),
             },
         )
+        setattr(_classes[key], _OURS, _classes[key].forward)  # type: ignore[attr-defined]
     return _classes[key]
 
 

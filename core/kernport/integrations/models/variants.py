@@ -8,9 +8,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
@@ -33,11 +34,29 @@ class Trace:
     graph: Graph
     module: Any
     """None for a plain function."""
+    self_name: str
     guards: Guards
     sources: Mapping[str, str]
     """The name in a guard of each parameter that the graph reads."""
     obstacles: Mapping[str, str] = field(default_factory=dict)
     """Why a child that might be an activation is only called."""
+
+
+class RMSNorm(NamedTuple):
+    """One call of a norm, as `rms_norm`'s arguments."""
+
+    weight: str | None
+    """Its parameter's name."""
+    eps: float
+    offset: float
+    dtype: torch.dtype
+
+
+class Readers(NamedTuple):
+    """The linear layers that alone read a forward's input."""
+
+    keyword: str
+    children: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +68,12 @@ class Verdict:
     forward: Callable[..., Any] | None = None
     """For a trace, a function of the module and the graph's inputs."""
     reason: str = ""
+    # For the fusions across modules:
+    rms_norm: Callable[[Any, Tensor], RMSNorm | None] | None = None
+    """From a norm and its input."""
+    tables: Callable[..., tuple[Tensor, ...]] | None = None
+    """As `forward`, for a rotation in `rope`'s form, but it only gives that op's `cos` and `sin`."""
+    readers: Readers | None = None
 
 
 TraceRule = Callable[[Trace], Verdict | None]
@@ -61,6 +86,8 @@ class Variant:
     verdict: Verdict
     run: Callable[..., Any] | None = None
     """It takes the function's arguments, as `holds` does."""
+    tables: Callable[..., Any] | None = None
+    """The verdict's, likewise."""
     inlined: Sequence[str] = ()
 
 
@@ -74,12 +101,12 @@ class Variants:
         self, caller: Any, part: str, name: str, theirs: Any, function: Any, args: Any, kwargs: Any
     ) -> Any:
         """What to call in place of `theirs`, whose code is `function`."""
-        variant = as_in_forward(caller, self._find(function, args, kwargs))
+        variant = as_in_forward(caller, self.find(function, args, kwargs))
         if variant is not None and variant.run is not None and variant.verdict.part == part:
             return variant.run
         return left_to(theirs, name, (variant and variant.verdict.reason) or "other code has changed it")
 
-    def _find(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
+    def find(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
         for variant in self.known:
             if variant.function is function and variant.holds(*args, **kwargs):
                 return variant
@@ -111,7 +138,7 @@ class Variants:
     def _examine(
         self, function: FunctionType, arguments: inspect.BoundArguments, rules: Sequence[TraceRule]
     ) -> Variant:
-        guards, run = Guards(), None
+        guards, run, tables = Guards(), None, None
         sandbox = Sandbox(guards)
         self_name, module = next(iter(arguments.arguments.items())) if self._is_method else ("None", None)
         try:
@@ -122,16 +149,21 @@ class Variants:
             trace = Trace(
                 graph=graph,
                 module=module,
+                self_name=self_name,
                 guards=guards,
                 sources=sandbox.sources(),
                 obstacles=sandbox.obstacles,
             )
             verdict = _best(rules, trace)
         if verdict.forward:
-            inputs = [self_name, *(str(node.target) for node in inputs_of(graph))]
-            run = guards.with_signature(function, f"{guards.constant(verdict.forward)}({', '.join(inputs)})")
+            inputs = ", ".join([self_name, *(str(node.target) for node in inputs_of(graph))])
+            run, tables = (
+                each and guards.with_signature(function, f"{guards.constant(each)}({inputs})")
+                for each in (verdict.forward, verdict.tables)
+            )
+        holds, inlined = guards.check(function), sandbox.inlined
         return Variant(
-            function=function, holds=guards.check(function), verdict=verdict, run=run, inlined=sandbox.inlined
+            function=function, holds=holds, verdict=verdict, run=run, tables=tables, inlined=inlined
         )
 
 

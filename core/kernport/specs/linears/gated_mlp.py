@@ -6,6 +6,7 @@ The forward saves `gate` and `up`. The backward recomputes the down projection's
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernport.dispatch.interception import wants_gradient
@@ -106,7 +107,10 @@ def _forward(x: Tensor, *arguments: Any) -> Tensors:
 def _backward(dy: Tensor, x: Tensor, *arguments: Any) -> Tensors:
     activation, scale, (needs_input, *needs) = arguments[-3:]
     (gate_up, down), (*needs_gate_up, needs_down) = _checked(x, arguments, scale), layers_in(needs)
-    gate, up = map(widened, gate_up.results(x))  # anew, for a second derivative
+    kept = arguments[len(NAMES) : len(NAMES) + 2]
+    if torch.is_grad_enabled() or kept[0] is None:  # anew, for a second derivative
+        kept = tuple(gate_up.results(x))
+    gate, up = (widened(each).view(*x.shape[:-1], each.shape[-1]) for each in kept)
     (share, slope), dactivated = share_and_slope(gate, activation), widened(down.input_gradient([dy]))
     upstream = [(dactivated * each).to(x.dtype) for each in (up * (share + gate * slope), gate * share)]
     return all_gradients(

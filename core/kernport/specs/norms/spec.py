@@ -111,13 +111,14 @@ def _add_rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` of `input + residual` over the weight's dims, or the last one; and that sum."""
     check_floating("add_rms_norm", input=input, residual=residual)
     check_same_shape("add_rms_norm", input=input, residual=residual)
     added = input + residual
     shape = input.shape[-1:] if weight is None else weight.shape
-    return _rms_norm(added, shape, weight, eps, weight_offset=weight_offset), added
+    return _rms_norm(added, shape, weight, eps, weight_offset=weight_offset, dtype=dtype), added
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
@@ -185,11 +186,14 @@ def _add_rms_norm_arguments(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Staged:
     if not is_floating(input, residual):
         return NOT_FLOATING
     shape = weight.shape if isinstance(weight, Tensor) else input.shape[-1:]
-    return _rms_norm_arguments(input, shape, weight, eps, weight_offset=weight_offset, residual=residual)
+    return _rms_norm_arguments(
+        input, shape, weight, eps, weight_offset=weight_offset, dtype=dtype, residual=residual
+    )
 
 
 def _from_aten(names: Sequence[str], *args: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kernport.integrations.models.swapping import theirs
 from kernport.nn.stock import home_of
 
 _LORA = "peft.tuners.lora.layer", "Linear"
@@ -13,7 +14,7 @@ _SAVED = "peft.utils.other", "ModulesToSaveWrapper"
 def _is(head: Any, kind: tuple[str, str]) -> bool:
     """FSDP derives a class of its own."""
     home, name = kind
-    return home_of(type(head).forward) == home and type(head).__name__.removeprefix("FSDP") == name
+    return home_of(theirs(head)) == home and type(head).__name__.removeprefix("FSDP") == name
 
 
 def linear_layers(head: Any) -> list[Any] | None:

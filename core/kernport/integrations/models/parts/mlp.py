@@ -1,4 +1,4 @@
-"""An MLP's activation and gate. All else stays, so projections, hooks and adapters run as usual."""
+"""An MLP's activation and gate, and its projections where those are plain or have LoRA adapters."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,10 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, Node
 
 from kernport.integrations.models.calls import LAUNCH_BOUND, is_launch_bound, is_row_major, left_to
+from kernport.integrations.models.parts.projections import is_projection, projected, shared, through_mlp
 from kernport.integrations.models.probing import Draws, agree
 from kernport.integrations.models.tracing import graphs
 from kernport.integrations.models.tracing.graphs import between, name_of
-from kernport.integrations.models.variants import Trace, Verdict
+from kernport.integrations.models.variants import Readers, Trace, Verdict
 from kernport.nn.gated import OPS, project_activated, project_gated
 from kernport.ops import mlp_activation
 from kernport.specs.common import is_floating
@@ -36,7 +37,10 @@ def recognize_mlp(trace: Trace) -> Verdict | None:
         if not node._erased and (op := _fuse_gate(graph, node) or _fuse_activation(graph, node)):
             ops.append(op)
     if ops:
-        return Verdict(part="mlp", op=ops[0], forward=graphs.compiled(graph))
+        projections = _projections(graph, trace)
+        readers = _readers(graph, projections)
+        op = "gated_mlp" if _fuse_projections(graph, projections) else ops[0]
+        return Verdict(part="mlp", op=op, forward=graphs.compiled(graph), readers=readers)
     for path, reason in trace.obstacles.items():
         return Verdict(part=None, reason=f"its {path} cannot be fused: {reason}")
     names = {name_of(node) for node in graphs.calls_in(graph.nodes)} - graphs.METADATA - graphs.CASTS
@@ -121,6 +125,61 @@ def _replace(graph: Graph, nodes: Sequence[Node], function: Callable[..., Any], 
         nodes[-1].replace_all_uses_with(graph.call_function(function, (*args, down)))
     for node in reversed(nodes):
         graph.erase_node(node)
+
+
+def _projections(graph: Graph, trace: Trace) -> list[Node]:
+    found = []
+    for node in graph.nodes:
+        if node.op == "call_module" and len(node.args) == 1 and not node.kwargs:
+            answer = is_projection(trace.module._modules.get(node.target))
+            child = f"{trace.self_name}._modules.get({node.target!r})"
+            trace.guards.require(f"{trace.guards.constant(is_projection)}({child}) is {answer}")
+            found += [node] * answer
+    return found
+
+
+def _readers(graph: Graph, projections: Sequence[Node]) -> Readers | None:
+    inputs = graphs.inputs_of(graph)
+    if len(inputs) != 1 or not {*inputs[0].users} <= {*projections}:
+        return None
+    return Readers(str(inputs[0].target), tuple(str(user.target) for user in inputs[0].users))
+
+
+def _fuse_projections(graph: Graph, projections: Sequence[Node]) -> bool:
+    """Whether one of them joins its gate."""
+    joins = False
+    for node in [node for node in graph.nodes if node.target is _gated and node.args[-1] is not None]:
+        gate, up, activation, down = node.args
+        first, second = sorted(both := (gate, up))
+        is_next = graphs.calls_in(each for each in graph.nodes if first < each < node) == [second]
+        if (
+            is_next
+            and all(each in projections and len(each.users) == 1 for each in both)
+            and gate.args == up.args
+        ):
+            with graph.inserting_before(node):
+                layers = [graph.get_attr(each.target) for each in both]
+            node.target, node.args, joins = _mlp, (*gate.args, *layers, down, activation, gate is first), True
+            for each in both:
+                graph.erase_node(each)
+    for node in [node for node in projections if not node._erased]:
+        with graph.inserting_before(node):
+            node.op, node.target, node.args = (
+                "call_function",
+                projected,
+                (graph.get_attr(node.target), *node.args),
+            )
+    return joins
+
+
+def _mlp(x: Any, gate: Any, up: Any, down: Any, activation: str, is_gate_first: bool) -> Any:
+    if (y := through_mlp(x, gate, up, down, activation)) is not None:
+        return y
+    layers = (gate, up) if is_gate_first else (up, gate)
+    first, second = shared(x, *layers) or [layer(x) for layer in layers]
+    return (
+        _gated(first, second, activation, down) if is_gate_first else _gated(second, first, activation, down)
+    )
 
 
 def _gated(gate: Tensor, up: Tensor, activation: str, down: Any) -> Any:

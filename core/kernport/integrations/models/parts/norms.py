@@ -19,7 +19,7 @@ from kernport.integrations.models.calls import LAUNCH_BOUND, is_launch_bound, is
 from kernport.integrations.models.probing import Draws, agree, declared_shape, stand_in
 from kernport.integrations.models.tracing import graphs
 from kernport.integrations.models.tracing.graphs import compiled, name_of
-from kernport.integrations.models.variants import Trace, Verdict
+from kernport.integrations.models.variants import RMSNorm, Trace, Verdict
 from kernport.ops import layer_norm, rms_norm, swiglu
 from kernport.records import FLOAT_DTYPES
 from kernport.specs.common import is_autocast
@@ -91,12 +91,11 @@ def _whole_form(trace: Trace) -> Verdict | None:
                 ranks = [
                     len(shape) + 1 for shape in _LEADING_SHAPES if probes[0].confirms(theirs, form, shape)
                 ]
-                forward = _replacement(
+                return _replacement(
                     form, theirs, type(module).__name__, ranks if len(ranks) < len(_LEADING_SHAPES) else None,
                     widths[0] if len(widths) == 1 else None, probes[0].dtypes(theirs),
                     probes[0].dtypes(compiled(_autocast(graph))), probes[0].keeps_layout(theirs),
                 )  # fmt: skip
-                return Verdict(part="norms", op="layer_norm" if form.centers else "rms_norm", forward=forward)
     return None
 
 
@@ -188,29 +187,49 @@ def _widened(value: Any) -> Any:
 def _replacement(
     form: _Form, theirs: Callable[..., Any], name: str, ranks: Sequence[int] | None, width: int | None,
     dtypes: Dtypes, under_autocast: Dtypes, keeps_layout: bool,
-) -> Callable[..., Any]:  # fmt: skip
-    def forward(module: Any, x: Tensor, *gate: Tensor) -> Any:
-        (weight, bias), shape = _parameters(form, module), x.shape
+) -> Verdict:  # fmt: skip
+    def result_dtype(weight: Any, x: Tensor) -> torch.dtype | None:
         key = x.dtype, (x if weight is None else weight).dtype
         dtype = dtypes.get(key)
-        if dtype is None or (under_autocast.get(key) != dtype and is_autocast(x)):
-            return left_to(theirs, name, "no kernel has its dtypes")(module, x, *gate)
+        return None if under_autocast.get(key) != dtype and is_autocast(x) else dtype
+
+    def has_shapes(weight: Any, bias: Any, x: Tensor) -> bool:
+        shape = x.shape
         fits = (
             len(shape) > 0
             and (ranks is None or len(shape) in ranks)
             and (width is None or shape[-1] == width)
         )
         for each in weight, bias:
-            fits = fits and (each is None or (each.shape == (shape[-1],) and each.dtype == key[1]))
+            fits = fits and (each is None or each.shape == (shape[-1],))
+        return fits and (bias is None or bias.dtype == (x if weight is None else weight).dtype)
+
+    def forward(module: Any, x: Tensor, *gate: Tensor) -> Any:
+        weight, bias = _parameters(form, module)
+        if (dtype := result_dtype(weight, x)) is None:
+            return left_to(theirs, name, "no kernel has its dtypes")(module, x, *gate)
+        fits = has_shapes(weight, bias, x)
         for each in gate:
-            fits = fits and each.shape == shape and each.dtype == key[0] and is_row_major(each)
+            fits = fits and each.shape == x.shape and each.dtype == x.dtype and is_row_major(each)
         if fits and (not keeps_layout or is_row_major(x)):
             return _normalize(form, weight, bias, dtype, x, *gate)
-        if fits and not gate and is_token_major(x) and is_row_major(x.transpose(1, 2)):
+        if fits and not gate and _is_by_token(x):
             return _normalize(form, weight, bias, dtype, x.transpose(1, 2)).transpose(1, 2)
         return left_to(theirs, name, "no kernel has its shapes or its layout")(module, x, *gate)
 
-    return forward
+    def as_rms_norm(module: Any, x: Tensor) -> RMSNorm | None:
+        weight, _ = _parameters(form, module)
+        dtype, has_layout = result_dtype(weight, x), is_row_major(x) or (keeps_layout and _is_by_token(x))
+        fits = has_layout and has_shapes(weight, None, x)
+        return RMSNorm(form.weight, form.eps, form.offset, dtype) if dtype and fits else None
+
+    if form.centers:
+        return Verdict(part="norms", op="layer_norm", forward=forward)
+    return Verdict(part="norms", op="rms_norm", forward=forward, rms_norm=None if form.gate else as_rms_norm)
+
+
+def _is_by_token(x: Tensor) -> bool:
+    return is_token_major(x) and is_row_major(x.transpose(1, 2))
 
 
 def _with_our_calls(graph: Graph) -> Verdict:

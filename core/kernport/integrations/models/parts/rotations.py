@@ -54,10 +54,17 @@ def recognize_rotation(trace: Trace) -> Verdict | None:
     theirs = partial(graphs.extracted([*inputs, *tables], tuple(results)), None)
     if (form := _find_form(theirs, len(inputs), len(tables))) is None:
         return Verdict(part=None, reason="no kernel has its rotation")
-    forward = _replacement(form, graph, inputs, tables, theirs)
-    return Verdict(
-        part="rope", op="rope" if is_plain(form, len(inputs)) else "rotary_embedding", forward=forward
-    )
+    # Most code gives its tables a dim for the heads, which the kernels would only have to drop again.
+    skips = all(name_of(table) == "unsqueeze" and table.args[1:] == (1,) for table in tables)
+    given = tuple(each.args[0] if skips else each for each in tables)
+    prepare = graphs.extracted(graphs.inputs_of(graph), (*inputs, *given))
+    forward = _replacement(form, prepare, len(inputs), skips, isinstance(result, tuple), theirs)
+    if not is_plain(form, len(inputs)):
+        return Verdict(part="rope", op="rotary_embedding", forward=forward)
+    is_rope = skips and inputs == graphs.inputs_of(graph)[:2] and not (form.clockwise or form.sin_first)
+    is_rope = is_rope and not {*inputs} & {*between((), given)}  # the tables' dtype may be q's
+    for_rope = graphs.extracted(graphs.inputs_of(graph), given) if is_rope else None
+    return Verdict(part="rope", op="rope", forward=forward, tables=for_rope)
 
 
 def _values_behind(node: Node) -> set[Node]:
@@ -137,15 +144,13 @@ def _find_form(theirs: Callable[..., Any], n_inputs: int, n_tables: int) -> Form
 
 
 def _replacement(
-    form: Form, graph: Graph, inputs: Sequence[Node], tables: Sequence[Node], theirs: Callable[..., Any]
+    form: Form,
+    prepare: Callable[..., Any],
+    count: int,
+    skips: bool,
+    is_tuple: bool,
+    theirs: Callable[..., Any],
 ) -> Callable[..., Any]:
-    # Most code gives its tables a dim for the heads, which the kernels would only have to drop again.
-    skips = all(name_of(table) == "unsqueeze" and table.args[1:] == (1,) for table in tables)
-    prepare = graphs.extracted(
-        graphs.inputs_of(graph), (*inputs, *(each.args[0] if skips else each for each in tables))
-    )
-    count, is_tuple = len(inputs), isinstance(graphs.result_of(graph), tuple)
-
     def forward(module: Any, *arguments: Tensor) -> Any:
         tensors = prepare(module, *arguments)
         inputs, tables = tensors[:count], tensors[count:]
