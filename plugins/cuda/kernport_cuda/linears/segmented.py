@@ -14,10 +14,11 @@ import triton.language as tl
 
 from kernport import Bind, Config, Descriptor, Launch, TensorInfo, ceil_div
 from kernport.kernels.blocks import load_wide
-from kernport.kernels.linears.gemms import Gemms, Product, Sum, chained_sum
+from kernport.kernels.linears.gemms import Gemms, LowRank, Product, Sum, chained_sum
 from kernport.kernels.linears.linears import Linears
 from kernport.kernels.matmul.tiled import swizzle_tile
 from kernport_cuda.hopper import old_triton
+from kernport_cuda.linears.low_rank import MAX_RANK, bind_low_rank
 from kernport_cuda.matmul import subtiles_of
 
 BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M = map(tl.constexpr, (128, 256, 64, 8))
@@ -88,6 +89,11 @@ class HopperGemms(Gemms):
         ours = sum(ceil_div(depth, BLOCK_K.value) for depth in depths) * BLOCK_K.value * 1.02 / busy
         return segmented if ours < sum(depths) + _CHAIN_COST * (len(products) - 1) else chained_sum
 
+    def low_rank(self, dy: TensorInfo, lora_b: TensorInfo, rows: TensorInfo, dlora_b: TensorInfo) -> LowRank:
+        if rows.shape[1] <= MAX_RANK and suit_tma(dy, lora_b, rows):
+            return bind_low_rank(self, dy, lora_b, rows, dlora_b)
+        return super().low_rank(dy, lora_b, rows, dlora_b)
+
     def _segmented(self, y: TensorInfo, bias: TensorInfo | None, products: Sequence[Product]) -> Sum:
         block_m, block_n, block_k = BLOCK_M.value, BLOCK_N.value, BLOCK_K.value
         is_transposed, absent = (
@@ -123,7 +129,7 @@ class HopperGemms(Gemms):
 
 class Segmented(Linears):
     def cannot(self, launch: Launch) -> str | None:
-        return old_triton()
+        return old_triton() if suit_tma(launch.tensor("weight0")) else "TMA needs aligned rows"
 
     def gemms(self, launch: Launch, config: Config, bind: Bind) -> Gemms:
         return HopperGemms(launch, bind)

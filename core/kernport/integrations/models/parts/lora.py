@@ -81,7 +81,7 @@ def adapters_of(modules: Sequence[Any], x: Tensor | None = None) -> Adapters:
     names = [active_adapters(module) for module in modules]
     scales = [module.scaling[name] for module, own in zip(modules, names, strict=True) for name in own]
     is_common = all(scale == scales[0] for scale in scales)
-    lora_a, lora_b = list[Any](), list[Any]()
+    lora_a, lora_b = [], []
     for module, own in zip(modules, names, strict=True):
         firsts = [module.lora_A[name].weight for name in own] if x is None else _rows(module, own, x)
         seconds = [module.lora_B[name].weight for name in own]
