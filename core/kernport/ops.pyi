@@ -38,6 +38,8 @@ from kernport.specs.indexing.shuffle import randperm as randperm
 from kernport.specs.linear_losses.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from kernport.specs.linear_losses.jensen_shannon import linear_jsd as linear_jsd
 from kernport.specs.linear_losses.token_logprobs import token_logprobs as token_logprobs
+from kernport.specs.linears.gated_mlp import gated_mlp as gated_mlp
+from kernport.specs.linears.linears import linears as linears
 from kernport.specs.matmul.matrices import addmm as addmm
 from kernport.specs.matmul.matrices import bmm as bmm
 from kernport.specs.matmul.matrices import mm as mm
@@ -168,6 +170,7 @@ from kernport.specs.reductions.sums import mean as mean
 from kernport.specs.reductions.sums import moe_sum as moe_sum
 from kernport.specs.reductions.sums import prod as prod
 from kernport.specs.reductions.sums import sum as sum
+from kernport.specs.rope.normed import rms_norm_rope as rms_norm_rope
 from kernport.specs.rope.rotary_embedding import rotary_embedding as rotary_embedding
 from kernport.specs.rope.spec import rope as rope
 from kernport.specs.scans.spec import cumprod as cumprod
@@ -244,6 +247,7 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "gated_mlp",
     "gather",
     "ge",
     "geglu",
@@ -276,6 +280,7 @@ __all__ = [
     "lerp",
     "linear_cross_entropy",
     "linear_jsd",
+    "linears",
     "log",
     "log10",
     "log1p",
@@ -314,6 +319,7 @@ __all__ = [
     "relu",
     "remainder",
     "rms_norm",
+    "rms_norm_rope",
     "rope",
     "rotary_embedding",
     "round",

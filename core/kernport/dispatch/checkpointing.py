@@ -5,6 +5,7 @@ of its variants.
 """
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,17 +27,34 @@ _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lam
 class _Thread(threading.local):
     choose: _Choose | None = None
     """Within a non-reentrant checkpoint: records a choice, or replays one."""
+    frame: Callable[[], Any] = staticmethod(lambda: None)
+    """A weak reference to that checkpoint's state."""
 
 
 _thread = _Thread()
 
 
-def as_in_forward(module: torch.nn.Module, choice: T) -> T:
+def as_in_forward(module: object, choice: T) -> T:
     """A module's choice between paths that save different tensors. A recomputation gets the forward's."""
     if is_dynamo_compiling() or _thread.choose is None or not torch.is_grad_enabled():
         return choice
     made: T = _thread.choose(id(module), choice)
     return made
+
+
+def knowing_if_discarded(module: torch.nn.Module, call: Callable[[bool], T]) -> T:
+    """Tells `call` whether its result will be dropped: a recomputation stops at the last saved tensor.
+
+    PyTorch's ops save before they compute, and so skip that last product by themselves. A fused op saves
+    after.
+    """
+    if is_dynamo_compiling() or (frame := _thread.frame()) is None or not torch.is_grad_enabled():
+        return call(False)
+    if saved_after := as_in_forward(module, list[int]()):
+        return call(frame.early_stop and saved_after == [len(frame.weak_holders)])
+    result = call(False)
+    saved_after.append(len(frame.weak_holders))
+    return result
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -52,12 +70,12 @@ def may_run_again() -> bool:
 
 
 @contextmanager
-def _choosing(choose: _Choose) -> Iterator[None]:
-    outer, _thread.choose = _thread.choose, choose
+def _choosing(choose: _Choose, frame: Callable[[], Any]) -> Iterator[None]:
+    outer, _thread.choose, _thread.frame = (_thread.choose, _thread.frame), choose, frame
     try:
         yield
     finally:
-        _thread.choose = outer
+        _thread.choose, _thread.frame = outer
 
 
 def _in_this_scope(function: Callable[..., T]) -> Callable[..., T]:
@@ -75,6 +93,7 @@ def _in_this_scope(function: Callable[..., T]) -> Callable[..., T]:
 class _CheckpointHook(checkpoint._checkpoint_hook):
     def __init__(self, frame: Any) -> None:
         super().__init__(frame)
+        held = weakref.ref(frame)  # which holds `replay`
         recompute, choices = _in_this_scope(frame.recompute_fn), defaultdict[int, list[Any]](list)
 
         def record(module: int, choice: Any) -> Any:
@@ -83,10 +102,12 @@ class _CheckpointHook(checkpoint._checkpoint_hook):
 
         def replay(*args: Any) -> None:
             left = {module: iter(made) for module, made in choices.items()}
-            with _choosing(lambda module, choice: next(left[module], choice) if module in left else choice):
+            with _choosing(
+                lambda module, choice: next(left[module], choice) if module in left else choice, held
+            ):
                 recompute(*args)
 
-        frame.recompute_fn, self._recording = replay, _choosing(record)
+        frame.recompute_fn, self._recording = replay, _choosing(record, held)
 
     def __enter__(self) -> None:
         super().__enter__()

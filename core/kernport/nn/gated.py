@@ -4,20 +4,22 @@ That projection would save its input for the backward, a third of a gated MLP's 
 activation's backward, which reads `gate` and `up` anyway, recomputes that input.
 """
 
-from typing import Any, cast
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernport.backends.scope import current_token
-from kernport.dispatch.checkpointing import as_in_forward
+from kernport.dispatch.checkpointing import as_in_forward, knowing_if_discarded
 from kernport.dispatch.interception import is_eager
 from kernport.errors import unknown_name
+from kernport.kernels.linears.gemms import wgrad
 from kernport.nn.inspection import is_plain_linear
 from kernport.ops import geglu, mlp_activation, swiglu
 from kernport.records import Options, Tensors
 from kernport.specs.catalog import built_in
-from kernport.specs.common import as_matrix
+from kernport.specs.common import as_matrix, is_autocast
 from kernport.specs.precision import lowered
 
 OPS = {"silu": "swiglu", "gelu_tanh": "geglu", "gelu": "geglu"}
@@ -67,12 +69,20 @@ def _through(down: Any, op: str, options: Options, *inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled() and as_in_forward(
         down, is_eager(inputs) and is_plain_linear(down) and down.weight.requires_grad
     ):
-        weight, bias = lowered(down.weight, down.bias)
-        if inputs[0].dtype == inputs[-1].dtype == weight.dtype:
-            rows: Tensor = _project(op, options, weight, bias, *inputs)
+        dtype = (
+            torch.get_autocast_dtype(down.weight.device.type)
+            if is_autocast(down.weight)
+            else down.weight.dtype
+        )
+        if inputs[0].dtype == inputs[-1].dtype == dtype:
+            rows: Tensor = knowing_if_discarded(
+                down,
+                lambda is_discarded: _project(op, options, is_discarded, down.weight, down.bias, *inputs),
+            )
             # A view made inside the function could not be changed in place.
-            return rows.view(*inputs[0].shape[:-1], len(weight))
-    return cast(Tensor, down(_activated(op, options, inputs)))
+            return rows.view(*inputs[0].shape[:-1], len(down.weight))
+    y: Tensor = down(_activated(op, options, inputs))
+    return y
 
 
 def _activated(op: str, options: Options, inputs: Tensors) -> Tensor:
@@ -85,35 +95,32 @@ def _activated(op: str, options: Options, inputs: Tensors) -> Tensor:
 class _ActivatedProjection(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, op: str, options: Options, weight: Tensor, bias: Tensor | None, *inputs: Tensor
-    ) -> Tensor:
-        activated = _activated(op, options, inputs)
-        ctx.save_for_backward(weight, *inputs)
-        ctx.operator, ctx.options, ctx.shape, ctx.token = (
-            built_in[op],
-            options,
-            activated.shape,
-            current_token(),
-        )
-        return torch.nn.functional.linear(as_matrix(activated), weight, bias)
+        ctx: Any, op: str, options: Options, is_discarded: bool, weight: Tensor, bias: Tensor | None,
+        *inputs: Tensor,
+    ) -> Any:  # fmt: skip
+        (cast, bias), ctx.token = lowered(weight, bias), current_token()
+        ctx.save_for_backward(weight, cast, *inputs)
+        ctx.operator, ctx.options, ctx.shape = built_in[op], options, (*inputs[0].shape[:-1], weight.shape[1])
+        if is_discarded:
+            return cast.new_empty(math.prod(ctx.shape[:-1]), len(weight))
+        return torch.nn.functional.linear(as_matrix(_activated(op, options, inputs)), cast, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *inputs = ctx.saved_tensors
-        _, _, _, needs_dbias, *needs = ctx.needs_input_grad
+        weight, cast, *inputs = ctx.saved_tensors
+        needs_dbias, *needs = ctx.needs_input_grad[4:]
+        cast = weight.to(cast.dtype) if torch.is_grad_enabled() else cast  # anew, for a second derivative
         *gradients, activated = ctx.operator.run_stage(
             ctx.operator.spec.backward,
             ctx.token,
-            ((upstream @ weight).to(weight.dtype).view(ctx.shape), *inputs),
+            ((upstream @ cast).to(cast.dtype).view(ctx.shape), *inputs),
             (*ctx.options, *(needs if len(inputs) > 1 else ()), True),
         )
-        return (
-            None,
-            None,
-            upstream.T @ as_matrix(activated),
-            upstream.sum(0) if needs_dbias else None,
-            *gradients,
-        )
+        if weight.dtype == cast.dtype or torch.is_grad_enabled():
+            dweight = upstream.T @ as_matrix(activated)
+        else:  # with no cast pass
+            wgrad(dweight := weight.new_empty(weight.shape), upstream, as_matrix(activated))
+        return None, None, None, dweight, upstream.sum(0) if needs_dbias else None, *gradients
 
 
 _project: Any = _ActivatedProjection.apply

@@ -134,7 +134,8 @@ def _is_replaced(swapped: Any) -> bool:
 @constant_while_tracing
 def _is_inherited(forward: Any, own: Any) -> bool:
     """For checkpointing, transformers wraps the forward in each subclass of a layer: ours, and FSDP's."""
-    return getattr(forward, "__wrapped__", None) is own and getattr(forward, "__code__", None) is own.__code__
+    code = own.__code__
+    return getattr(forward, "__wrapped__", None) is own and getattr(forward, "__code__", None) is code
 
 
 def _method_at(module: torch.nn.Module, name: str) -> Any:

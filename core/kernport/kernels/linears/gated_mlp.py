@@ -1,6 +1,7 @@
 """gated_mlp. A vendor may put the gate into its GEMMs' epilogues; here it is one pass in each direction."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,11 +33,13 @@ class Fused(Schedule):
     def gemms(self, launch: Launch, config: Config, bind: Bind) -> Gemms:
         return Gemms(launch, bind)
 
-    def bind_gate(self, gemms: Gemms, config: Config, gate_up: Projections) -> GateForward:
-        raise NotImplementedError
+    @abstractmethod
+    def bind_gate(self, gemms: Gemms, config: Config, gate_up: Projections) -> GateForward: ...
 
-    def bind_gate_backward(self, gemms: Gemms, config: Config, products: Sequence[Product]) -> GateBackward:
-        raise NotImplementedError
+    @abstractmethod
+    def bind_gate_backward(
+        self, gemms: Gemms, config: Config, products: Sequence[Product]
+    ) -> GateBackward: ...
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         gemms = self.gemms(launch, config, bind)
@@ -46,12 +49,15 @@ class Fused(Schedule):
         )
 
     def _forward(self, gemms: Gemms, config: Config, gate_up: Projections, down: Projections) -> Any:
-        gate = self.bind_gate(gemms, config, gate_up)
+        gate, skips_down = self.bind_gate(gemms, config, gate_up), gemms.launch.scalars["skips_down"]
         project = down.bind_forward(gemms.launch.tensor("activated"), [gemms.launch.tensor("y")])
 
         def run(tensors: Tensors) -> None:
             gate(tensors)
-            project(tensors, tensors["activated"], tensors["y"])
+            if skips_down:
+                down.start_forward(tensors, tensors["activated"])
+            else:
+                project(tensors, tensors["activated"], tensors["y"])
 
         return run
 
@@ -65,10 +71,13 @@ class Fused(Schedule):
         )
         dgrad, allocate = dx and gate_up.bind_dgrad(dx, [wide] * 2), gemms.bind.allocator(wide)
 
-        def through_down(tensors: Tensors) -> list[Tensor]:
-            dy, upstream, activated = (
+        finish_down, finish_gate_up = down.bind_finish_backward(), gate_up.bind_finish_backward()
+
+        def through_down(tensors: Tensors) -> tuple[Tensor, Tensor]:
+            dy, dgate, dup, activated = (
                 tensors["dy"],
-                [allocate(), allocate()],
+                allocate(),
+                allocate(),
                 allocate() if recomputes else None,
             )
             operands, drows = start_down(tensors, dy)
@@ -76,18 +85,19 @@ class Fused(Schedule):
                 down.dgrad_products(operands, [dy], drows),
                 tensors["gate"],
                 tensors["up"],
-                *upstream,
+                dgate,
+                dup,
                 activated,
             )
-            down.finish_backward(tensors, activated, drows, dy)
-            return upstream
+            finish_down(tensors, activated, drows, dy)
+            return dgate, dup
 
         def run(tensors: Tensors) -> None:
             upstream = through_down(tensors)
             operands, drows = start_gate_up(tensors, *upstream)
             if dgrad:
                 dgrad(tensors["dx"], None, gate_up.dgrad_products(operands, upstream, drows))
-            gate_up.finish_backward(tensors, tensors["x"], drows, *upstream)
+            finish_gate_up(tensors, tensors["x"], drows, *upstream)
 
         return run
 

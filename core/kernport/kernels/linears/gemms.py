@@ -46,7 +46,7 @@ def chained_sum(y: Tensor, bias: Tensor | None, products: Sequence[Product]) -> 
     if bias is None:
         gemm(y, *first)
     else:
-        torch.addmm(bias, *first, out=y)
+        torch.addmm(bias.to(y.dtype), *first, out=y)
     for product in others:
         gemm(y, *product, accumulate=True)
 

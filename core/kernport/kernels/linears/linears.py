@@ -44,13 +44,13 @@ class Linears(Schedule):
             forward = group.bind_forward(launch.tensor("x"), layouts)
             return by_name(launch, lambda tensors: forward(tensors, tensors["x"], *map(tensors.get, names)))
         start, dx = group.bind_start_backward(layouts), launch.tensors["dx"]
-        dgrad = dx and group.bind_dgrad(dx, layouts)
+        dgrad, finish = dx and group.bind_dgrad(dx, layouts), group.bind_finish_backward()
 
         def backward(tensors: Tensors) -> None:
             upstream = [tensors[name] for name in names]
             operands, drows = start(tensors, *upstream)
             if dgrad:
                 dgrad(tensors["dx"], None, group.dgrad_products(operands, upstream, drows))
-            group.finish_backward(tensors, tensors["x"], drows, *upstream)
+            finish(tensors, tensors["x"], drows, *upstream)
 
         return by_name(launch, backward)

@@ -3,18 +3,22 @@
 Their adapters' A matrices are stacked, so the input is read once for all of them in each direction. The
 result is `rows`, of which each adapter has some columns. Its product with B is one more term of the layer's
 sum, as `drows @ A` is one more term of the input's gradient.
+
+A method that says so takes tensors or their layouts, so that a runner gets what was bound.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kernport.kernels.linears.copies import bind_copies
 from kernport.kernels.linears.gemms import Gemms, Product, Sum, wgrad
 from kernport.kernels.matmul.library import gemm
 from kernport.records import TensorInfo
+from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.specs.linears.layers import Layer
 
 Tensors = dict[str, Any]
@@ -22,7 +26,7 @@ Tensors = dict[str, Any]
 
 
 class Operands(NamedTuple):
-    """The layers' tensors in the input's dtype, or the layouts of those."""
+    """The layers' matrices in the input's dtype."""
 
     layers: list[Layer]
     stacked_a: Any
@@ -31,151 +35,150 @@ class Operands(NamedTuple):
 
 class Projections:
     def __init__(self, gemms: Gemms, positions: Sequence[int], rows: str = "rows") -> None:
-        self._gemms, self._positions, self._rows = gemms, positions, rows
         launch = gemms.launch
+        self._gemms, self._positions, self._rows = gemms, positions, rows
         self._dtype, self._scale = launch.dtypes[0], launch.scalars["scale"]
-        self._has_rows = launch.scalars["has_rows"]
-        self._columns: list[slice | None] = []
+        self._ranks: list[slice | None] = []
         rank, layers = 0, self._layers(launch.tensors)
         for layer in layers:
-            self._columns.append(layer.lora_b and slice(rank, rank := rank + layer.lora_b.shape[1]))
-        stacked = TensorInfo.dense([rank, layers[0].weight.shape[1]], self._dtype)
-        self.layouts = Operands(
-            [Layer(*map(self._lowered, layer)) for layer in layers],
-            stacked if rank and not self._has_rows else None,
-            launch.tensors[rows],
-        )
+            self._ranks.append(layer.lora_b and slice(rank, rank := rank + layer.lora_b.shape[1]))
+        is_stacked = rank and not launch.scalars["has_rows"]
+        self._stacked_shape = (rank, layers[0].weight.shape[1]) if is_stacked else None
+        self.layouts, copies = self._operands(launch.tensors, TensorInfo.dense)
+        self._copy = bind_copies(launch, gemms.bind, copies)
 
     def _layers(self, tensors: Any, prefix: str = "") -> list[Layer]:
         return [Layer(*[tensors[f"{prefix}{name}{at}"] for name in Layer._fields]) for at in self._positions]
 
-    def _lowered(self, info: TensorInfo | None) -> TensorInfo | None:
-        return info if not info or info.dtype == self._dtype else TensorInfo.dense(info.shape, self._dtype)
+    def _operands(self, tensors: Any, empty: Callable[..., Any]) -> tuple[Operands, list[tuple[Any, Any]]]:
+        """For tensors or layouts. Also the copies that fill them."""
+        stacked, layers, copies = self._stacked_shape and empty(self._stacked_shape, self._dtype), [], []
+        for at, ranks, layer in zip(self._positions, self._ranks, self._layers(tensors), strict=True):
+            if (cast := tensors[f"cast{at}"]) is not None:
+                layer = layer._replace(weight=cast)
+            if ranks and stacked is not None:
+                copies.append((layer.lora_a, _sliced(stacked, 0, ranks)))
+            if ranks and layer.lora_b.dtype != self._dtype:
+                copies.append((layer.lora_b, empty(layer.lora_b.shape, self._dtype)))
+                layer = layer._replace(lora_b=copies[-1][1])
+            layers.append(layer)
+        return Operands(layers, stacked, tensors[self._rows]), copies
 
-    def operands(self, tensors: Tensors) -> Operands:
-        """One launch stacks and casts all the small ones."""
-        layers, sources, targets = self._layers(tensors), list[Tensor](), list[Tensor]()
-        layout, rows = self.layouts.stacked_a, tensors[self._rows]
-        stacked = layout and rows.new_empty(layout.shape)
-
-        def lowered(tensor: Tensor | None) -> Tensor | None:
-            if tensor is None or tensor.dtype == self._dtype:
-                return tensor
-            sources.append(tensor)
-            targets.append(torch.empty_like(tensor, dtype=self._dtype))
-            return targets[-1]
-
-        for index, (weight, bias, lora_a, lora_b) in enumerate(layers):
-            cast = tensors[f"cast{self._positions[index]}"]
-            layers[index] = Layer(weight if cast is None else cast, lowered(bias), lora_a, lowered(lora_b))
-            if layout and lora_a is not None:
-                sources.append(lora_a)
-                targets.append(stacked[self._columns[index]])
-        if sources:
-            torch._foreach_copy_(targets, sources)
-        return Operands(layers, stacked, rows)
+    def _lowered(self, tensors: Tensors, like: Tensor) -> Operands:
+        operands, copies = self._operands(tensors, lambda shape, dtype: like.new_empty(shape))
+        self._copy(*[tensor for pair in copies for tensor in pair])
+        return operands
 
     def start_forward(self, tensors: Tensors, x: Tensor) -> Operands:
         """Fills the `cast` weights and `rows`."""
         for at in self._positions:
             if (cast := tensors[f"cast{at}"]) is not None:
                 cast.copy_(tensors[f"weight{at}"])
-        layers, stacked, rows = operands = self.operands(tensors)
+        layers, stacked, rows = operands = self._lowered(tensors, x)
         if stacked is not None:
             torch.addmm(rows, x, stacked.T, beta=0, alpha=self._scale, out=rows)
         elif rows is not None:
-            for layer, columns in zip(layers, self._columns, strict=True):
-                if columns:
-                    torch.mul(layer.lora_a, self._scale, out=rows[:, columns])
+            for layer, ranks in zip(layers, self._ranks, strict=True):
+                if ranks:
+                    torch.mul(layer.lora_a, self._scale, out=rows[:, ranks])
         return operands
 
-    def adapter_rows(self, rows: Any, index: int) -> Any:
-        """That layer's columns of `rows` or of their gradient, as a tensor or a layout. Or None."""
-        if (columns := self._columns[index]) is None:
-            return None
-        if isinstance(rows, Tensor):
-            return rows[:, columns]
-        aligned = rows.aligned and columns.start * self._dtype.itemsize % 16 == 0
-        return replace(rows, shape=(rows.shape[0], columns.stop - columns.start), aligned=aligned)
+    def _forward_products(self, operands: Operands, x: Any, index: int) -> list[Product]:
+        """For tensors or layouts."""
+        (weight, _, _, lora_b), ranks = operands.layers[index], self._ranks[index]
+        low_rank = [Product(_sliced(operands.rows, 1, ranks), _transposed(lora_b))] if ranks else []
+        return [*low_rank, Product(x, _transposed(weight))]
 
-    def forward_products(self, operands: Operands, x: Any, index: int) -> list[Product]:
-        weight, _, _, lora_b = operands.layers[index]
-        rows = self.adapter_rows(operands.rows, index)
-        return [
-            *([] if rows is None else [Product(rows, _transposed(lora_b))]),
-            Product(x, _transposed(weight)),
-        ]
-
-    def bind_forward(self, x: TensorInfo, results: Sequence[TensorInfo]) -> Any:
+    def bind_forward(self, x: TensorInfo, results: Sequence[TensorInfo]) -> Callable[..., None]:
+        """The runner takes the stage's tensors, the input and the results."""
         sums = [
-            self._gemms.sum(y, self.layouts.layers[index].bias, self.forward_products(self.layouts, x, index))
-            for index, y in enumerate(results)
+            self._gemms.sum(y, layer.bias, self._forward_products(self.layouts, x, index))
+            for index, (y, layer) in enumerate(zip(results, self.layouts.layers, strict=True))
         ]
 
         def run(tensors: Tensors, x: Tensor, *results: Tensor) -> None:
             operands = self.start_forward(tensors, x)
             for index, y in enumerate(results):
-                sums[index](y, operands.layers[index].bias, self.forward_products(operands, x, index))
+                sums[index](y, operands.layers[index].bias, self._forward_products(operands, x, index))
 
         return run
 
     def dgrad_products(self, operands: Operands, upstream: Sequence[Any], drows: Any) -> list[Product]:
+        """For tensors or layouts."""
         low_rank = [] if operands.stacked_a is None else [Product(drows, operands.stacked_a)]
-        return low_rank + [
-            Product(dy, layer.weight) for dy, layer in zip(upstream, operands.layers, strict=True)
-        ]
+        pairs = zip(upstream, operands.layers, strict=True)
+        return low_rank + [Product(dy, layer.weight) for dy, layer in pairs]
 
     def bind_dgrad(self, dx: TensorInfo, upstream: Sequence[TensorInfo]) -> Sum:
-        return self._gemms.sum(dx, None, self.dgrad_products(self.layouts, upstream, self.layouts.rows))
+        return self._gemms.sum(dx, None, self.dgrad_products(self.layouts, upstream, self._drows_layout()))
 
-    def bind_start_backward(self, upstream: Sequence[TensorInfo]) -> Any:
-        """It fills the gradients of the B matrices, and gives the operands and the gradient of `rows`."""
-        layouts, gradients = self.layouts, self._layers(self._gemms.launch.tensors, "d")
-        allocate = layouts.rows and self._gemms.bind.allocator(layouts.rows)
+    def _drows_layout(self) -> Any:
+        return self.layouts.rows and replace(self.layouts.rows, aligned=True)
+
+    def bind_start_backward(self, upstream: Sequence[TensorInfo]) -> Callable[..., tuple[Operands, Any]]:
+        """The runner fills the B matrices' gradients. It gives the operands and the gradient of `rows`."""
+        (layers, _, rows), gradients = self.layouts, self._layers(self._gemms.launch.tensors, "d")
+        allocate = rows and self._gemms.bind.allocator(self._drows_layout())
         steps = [
-            gradient.lora_b
-            and self._gemms.low_rank(
-                dy, layer.lora_b, self.adapter_rows(layouts.rows, index), gradient.lora_b
-            )
-            for index, (dy, layer, gradient) in enumerate(
-                zip(upstream, layouts.layers, gradients, strict=True)
-            )
+            ranks
+            and wanted.lora_b
+            and self._gemms.low_rank(dy, layer.lora_b, _sliced(rows, 1, ranks), wanted.lora_b)
+            for dy, layer, ranks, wanted in zip(upstream, layers, self._ranks, gradients, strict=True)
         ]
 
-        def run(tensors: Tensors, *upstream: Tensor) -> tuple[Operands, Tensor | None]:
-            operands = self.operands(tensors)
+        def run(tensors: Tensors, *upstream: Tensor) -> tuple[Operands, Any]:
+            layers, _, rows = operands = self._lowered(tensors, upstream[0])
             if not allocate:
                 return operands, None
             drows, gradients = allocate(), self._layers(tensors, "d")
-            for index, (dy, step) in enumerate(zip(upstream, steps, strict=True)):
-                lora_b, own = operands.layers[index].lora_b, self.adapter_rows(drows, index)
+            for dy, layer, ranks, step, wanted in zip(
+                upstream, layers, self._ranks, steps, gradients, strict=True
+            ):
                 if step:
-                    step(dy, lora_b, self.adapter_rows(operands.rows, index), own, gradients[index].lora_b)
-                elif own is not None:
-                    gemm(own, dy, lora_b)
+                    step(dy, layer.lora_b, rows[:, ranks], drows[:, ranks], wanted.lora_b)
+                elif ranks:
+                    gemm(drows[:, ranks], dy, layer.lora_b)
             return operands, drows if self._scale == 1 else drows.mul_(self._scale)
 
         return run
 
-    def finish_backward(self, tensors: Tensors, x: Tensor, drows: Any, *upstream: Tensor) -> None:
-        """The gradients of the weights, the biases and the A matrices."""
-        adapters = []
-        for dy, gradients, columns in zip(upstream, self._layers(tensors, "d"), self._columns, strict=True):
-            if gradients.weight is not None:
-                wgrad(gradients.weight, dy, x)
-            if gradients.bias is not None:
-                gradients.bias.copy_(dy.sum(0, dtype=torch.float32))
-            if gradients.lora_a is not None:
-                adapters.append((gradients.lora_a, columns))
-        if not adapters:
-            return
-        if self._has_rows:
-            sources = [drows[:, columns] for _, columns in adapters]
-        else:
-            wgrad(stacked := x.new_empty(self.layouts.stacked_a.shape, dtype=torch.float32), drows, x)
-            sources = [stacked[columns] for _, columns in adapters]
-        torch._foreach_copy_([gradient for gradient, _ in adapters], sources)
+    def _unstacking(self, tensors: Any, stacked: Any) -> list[tuple[Any, Any]]:
+        """For tensors or layouts: the copies from the stacked gradient to those of the A matrices."""
+        pairs = zip(self._layers(tensors, "d"), self._ranks, strict=True)
+        return [
+            (_sliced(stacked, 0, ranks), da) for (_, _, da, _), ranks in pairs if ranks and da is not None
+        ]
+
+    def bind_finish_backward(self) -> Callable[..., None]:
+        """The runner fills the gradients of the weights, the biases and the A matrices."""
+        launch, bind = self._gemms.launch, self._gemms.bind
+        layout = self._stacked_shape and TensorInfo.dense(self._stacked_shape, torch.float32)
+        copies = self._unstacking(launch.tensors, layout) if layout else []
+        allocate, unstack = layout and bind.allocator(layout), bind_copies(launch, bind, copies)
+
+        def run(tensors: Tensors, x: Tensor, drows: Any, *upstream: Tensor) -> None:
+            for dy, wanted, ranks in zip(upstream, self._layers(tensors, "d"), self._ranks, strict=True):
+                if wanted.weight is not None:
+                    wgrad(wanted.weight, dy, x)
+                if wanted.bias is not None:
+                    wanted.bias.copy_(dy.sum(0, dtype=torch.float32))
+                if wanted.lora_a is not None and not layout:
+                    wanted.lora_a.copy_(drows[:, ranks])
+            if allocate and copies:
+                wgrad(stacked := allocate(), drows, x)
+                unstack(*[tensor for pair in self._unstacking(tensors, stacked) for tensor in pair])
+
+        return run
 
 
 def _transposed(matrix: Any) -> Any:
     return matrix.T if isinstance(matrix, Tensor) else matrix.transposed
+
+
+def _sliced(matrix: Any, dim: int, part: slice) -> Any:
+    length = part.stop - part.start
+    if isinstance(matrix, Tensor):
+        return matrix.narrow(dim, part.start, length)
+    is_aligned = part.start * matrix.strides[dim] * matrix.dtype.itemsize % ALIGNMENT_BYTES == 0
+    shape = (length, matrix.shape[1]) if dim == 0 else (matrix.shape[0], length)
+    return replace(matrix, shape=shape, aligned=matrix.aligned and is_aligned)

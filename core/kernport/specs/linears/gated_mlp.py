@@ -1,6 +1,7 @@
 """gated_mlp: its three layers are the gate, up and down projections.
 
-The forward saves `gate` and `up`. The backward recomputes the down projection's input from those.
+The forward saves `gate` and `up`. The backward recomputes the down projection's input from those. With
+`skips_down` the forward only fills what it saves, for a checkpoint's recomputation that ends with it.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernport.backends.scope import current_token
 from kernport.dispatch.interception import wants_gradient
 from kernport.errors import unknown_name
 from kernport.records import (
@@ -22,7 +24,7 @@ from kernport.records import (
     Tensors,
     kernel_family,
 )
-from kernport.specs.catalog import define
+from kernport.specs.catalog import built_in, define
 from kernport.specs.common import NOTHING_KEPT, as_constant, as_matrix, widened
 from kernport.specs.gated.activations import ACTIVATIONS, share_and_slope
 from kernport.specs.linears import samples
@@ -60,7 +62,7 @@ def _gated_mlp(
 
     The three layers' biases and LoRA adapters are as in `linears`.
     """
-    (x, *tensors), (_, scale, _) = _arguments(
+    (x, *tensors), (_, scale, *_) = _arguments(
         input, gate_weight, up_weight, down_weight, activation,
         biases=biases, lora_a=lora_a, lora_b=lora_b, lora_scale=lora_scale,
     )  # fmt: skip
@@ -76,7 +78,8 @@ def _arguments(
     if activation not in GATES:
         raise unknown_name("activation", activation, GATES)
     tensors = staged(_NAME, input, (gate_weight, up_weight, down_weight), biases, lora_a, lora_b)
-    return tensors, (activation, float(as_constant("lora_scale", lora_scale)), wants_gradient(*tensors))
+    scale = float(as_constant("lora_scale", lora_scale))
+    return tensors, (activation, scale, wants_gradient(*tensors), False)
 
 
 def _checked(x: Tensor, tensors: Sequence[Any], scale: float) -> tuple[Projections, Projections]:
@@ -90,7 +93,7 @@ def _checked(x: Tensor, tensors: Sequence[Any], scale: float) -> tuple[Projectio
 
 
 def _forward(x: Tensor, *arguments: Any) -> Tensors:
-    activation, scale, keeps = arguments[-3:]
+    activation, scale, keeps, _skips_down = arguments[-4:]
     gate_up, down = _checked(x, arguments, scale)
     gate, up = gate_up.results(x)
     activated = ACTIVATIONS[activation](gate) * up
@@ -121,7 +124,7 @@ def _backward(dy: Tensor, x: Tensor, *arguments: Any) -> Tensors:
 
 
 def _describe(x: Tensor, *arguments: Any) -> Problem:
-    activation, scale, keeps = arguments[-3:]
+    activation, scale, keeps, skips_down = arguments[-4:]
     gate_up, down = (group.layers for group in _checked(x, arguments, scale))
     features, width = down[0].weight.shape
     wide = matrix(x.shape, width, x.dtype)
@@ -134,7 +137,9 @@ def _describe(x: Tensor, *arguments: Any) -> Problem:
         **cast_layouts(x, layers_in(arguments)),
     }
     inputs = {"x": x, **dict(zip(NAMES, arguments, strict=False))}
-    return problem_of(inputs, outputs, ACTIVATION=activation, scale=scale, has_rows=False)
+    return problem_of(
+        inputs, outputs, ACTIVATION=activation, scale=scale, has_rows=False, skips_down=skips_down
+    )
 
 
 def _describe_backward(*arguments: Any) -> Problem | str:
@@ -149,8 +154,14 @@ def _describe_backward(*arguments: Any) -> Problem | str:
 def _save(
     tensors: Tensors, options: Options, outputs: Tensors, needs: Sequence[bool]
 ) -> tuple[Tensors, Options]:
-    (_y, _activated, *kept), (activation, scale, _keeps) = outputs, options
+    (_y, _activated, *kept), (activation, scale, *_) = outputs, options
     return (*tensors, *kept), (activation, scale, wanted(tensors, needs))
+
+
+def saving_only(*arguments: Any, **keywords: Any) -> Any:
+    """As the op, but the result has no values."""
+    tensors, options = _arguments(*arguments, **keywords)
+    return built_in[_NAME].call_staged(current_token(), tensors, (*options[:-1], True))
 
 
 gated_mlp = define(
@@ -159,8 +170,8 @@ gated_mlp = define(
         reference=_gated_mlp,
         arguments=_arguments,
         forward=Stage(
-            schema=f"(Tensor input, {LAYERS_SCHEMA}, str activation, float scale, bool keeps) "
-            f"-> {results_schema(2, 4 + MAX_LAYERS)}",
+            schema=f"(Tensor input, {LAYERS_SCHEMA}, str activation, float scale, bool keeps, "
+            f"bool skips_down) -> {results_schema(2, 4 + MAX_LAYERS)}",
             reference=_forward,
             describe=_describe,
         ),

@@ -55,6 +55,7 @@ def staged(
             raise ValueError(
                 f"{op} expects {name} to have a tensor or None for each of {len(weights)} layers"
             )
+        tensor: Any
         for at, tensor in enumerate(given or ()):
             if tensor is None and field:
                 continue

@@ -1,5 +1,6 @@
 """Samples for linears and gated_mlp, and the calls that benchmarks time."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ Shapes = Sequence[tuple[int, int]]
 
 
 def _scaled(make: MakeTensor, rows: int, columns: int) -> Tensor:
-    return make(rows, columns) / (2 * max(1, columns) ** 0.5)
+    return make(rows, columns) / (2 * math.sqrt(max(1, columns)))
 
 
 def _adapters(make: Callable[[int, int], Tensor], shapes: Shapes, ranks: Sequence[int]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,16 +119,19 @@ def _problem(
     )
 
 
-def _describe(x: Tensor, *others: Any) -> Problem:
-    *arguments, by_token = others
-    _check(x, *arguments[:3])
-    return _problem({"x": x}, *arguments, {"y": heads_layout(x, by_token)})
+def _describe(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float, offset: float, by_token: bool
+) -> Problem:
+    _check(x, weight, cos, sin)
+    return _problem({"x": x}, weight, cos, sin, eps, offset, {"y": heads_layout(x, by_token)})
 
 
-def _describe_backward(upstream: Tensor, x: Tensor, weight: Tensor, *others: Any) -> Problem:
-    *arguments, by_token, needs_weight = others
+def _describe_backward(
+    upstream: Tensor, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float, offset: float,
+    by_token: bool, needs_weight: bool,
+) -> Problem:  # fmt: skip
     outputs = {"dx": heads_layout(x, by_token), "dweight": dense_like(weight, needs_weight)}
-    return _problem({"dy": upstream, "x": x}, weight, *arguments, outputs)
+    return _problem({"dy": upstream, "x": x}, weight, cos, sin, eps, offset, outputs)
 
 
 def _save(

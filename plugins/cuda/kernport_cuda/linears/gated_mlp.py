@@ -87,7 +87,7 @@ def _operands(products: Sequence[Product]) -> tuple[Any, ...]:
 
 
 def _tiles(matrix: TensorInfo | None, rows: int, columns: int = _BLOCK_K) -> Descriptor | None:
-    return matrix and replace(Descriptor.over(matrix, rows, columns), for_gluon=True)
+    return replace(Descriptor.over(matrix, rows, columns), for_gluon=True) if matrix else None
 
 
 def _bind(

@@ -29,6 +29,8 @@ def recognize_layer(module: Any, rotations: tuple[str, ...], wanted: Mapping[str
     function = inspect.unwrap(type(module).forward)
     if not (module._modules and isinstance(function, FunctionType)):
         return None
+    if hasattr(module, "kernel_layer_name") and not rotations:  # a hub kernel for all of it would gain more
+        return None
     children = {name: child for name, child in module.named_children() if name in function.__code__.co_names}
     linears = tuple(name for name, child in children.items() if is_projection(child))
     norms = tuple(

@@ -164,10 +164,11 @@ def _fuse_projections(graph: Graph, projections: Sequence[Node]) -> bool:
                 graph.erase_node(each)
     for node in [node for node in projections if not node._erased]:
         with graph.inserting_before(node):
+            child = graph.get_attr(str(node.target))
             node.op, node.target, node.args = (
                 "call_function",
                 projected,
-                (graph.get_attr(node.target), *node.args),
+                (child, *node.args),
             )
     return joins
 

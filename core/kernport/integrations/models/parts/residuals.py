@@ -33,14 +33,14 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
         and found.dtype == torch.float32
         and is_autocast(x)
         and reader
-        and _only_multiplies(*reader, widest)
+        and _only_multiplies(widest, *reader)
     ):
         found = found._replace(dtype=torch.get_autocast_dtype(x.device.type))
     if (found := as_in_forward(norm, found)) is None:
         residual = x if addend is None else x + addend
         return norm(residual), residual
     name, eps, offset, dtype = found
-    weight = name and getattr(norm, name)
+    weight = getattr(norm, name) if name else None
     if addend is not None:
         return add_rms_norm(x, addend, weight, eps, weight_offset=offset, dtype=dtype)
     if not (torch.is_grad_enabled() and x.requires_grad):
@@ -48,7 +48,7 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
     return _fork(x, weight, eps, offset, dtype)  # type: ignore[no-any-return]
 
 
-def _only_multiplies(module: Any, keyword: str, x: Tensor) -> bool:
+def _only_multiplies(x: Tensor, module: Any, keyword: str) -> bool:
     """Whether it hands that argument to linear layers alone, which would cast it to autocast's dtype."""
     if not (isinstance(module, torch.nn.Module) and may_be_skipped(module)):
         return False

@@ -5,6 +5,7 @@ That function decides at each call whether to fuse them. If not, the same calls 
 
 import ast
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 from kernport.integrations.models.rewriting.syntax import (
@@ -22,27 +23,28 @@ HELPERS = "_kernport_fused"
 
 def fuse_residuals(forward: Forward, norms: Collection[str]) -> bool:
     """`[x = a + b;] residual = x; y = self.norm(x)`, where the residual is only added to something."""
-    body, count = forward.body, 0
-    for at in reversed(range(1, len(body))):
-        kept, normed = (body[at - 1 : at + 1] + [None] * 2)[:2]
-        residual, y = assigned(kept), assigned(normed)
-        if not (residual and y and residual != y and forward.child_called(normed.value, norms)):
-            continue
-        x, start, addends = name_in(kept.value), at - 1, None
-        if not (x and x == name_in(normed.value.args[0])):
-            continue
-        others = [name for name in (residual, x) if name != y]
-        if not all(_is_sum(forward.parent_of(use)) for name in others for use in uses(name, body[at + 1 :])):
-            continue
-        if start and assigned(before := body[start - 1]) == x and _is_sum(before.value):
-            start, addends = start - 1, [before.value.left, before.value.right]
+    body: list[Any] = forward.body
+    pairs = [pair for pair in pairwise(body) if _forks_at_norm(forward, *pair, norms)]
+    for kept, normed in pairs:
+        at, residual, x, y = body.index(normed), assigned(kept), kept.value.id, normed.targets[0].id
         call = parsed(
             f"{y}, {residual} = {HELPERS}.residual_norm(0, {_reader(forward, y, at + 1)}, {x})", normed
         )
-        call.value.args[0], call.value.args[2:] = normed.value.func, addends or call.value.args[2:]
+        call.value.args[0], start = normed.value.func, at - 1
+        if start and assigned(before := body[start - 1]) == x and _is_sum(before.value):
+            call.value.args[2:], start = [before.value.left, before.value.right], start - 1
         body[start : at + 1] = [call] if x == y else [call, parsed(f"{x} = {residual}", normed)]
-        count += 1
-    return count > 0
+    return bool(pairs)
+
+
+def _forks_at_norm(forward: Forward, kept: Any, normed: Any, norms: Collection[str]) -> bool:
+    residual, y = assigned(kept), assigned(normed)
+    if not (residual and y and residual != y and forward.child_called(normed.value, norms)):
+        return False
+    if not (x := name_in(kept.value)) or x != name_in(normed.value.args[0]):
+        return False
+    later = forward.body[forward.body.index(normed) + 1 :]
+    return all(_is_sum(forward.parent_of(use)) for name in {residual, x} - {y} for use in uses(name, later))
 
 
 def _is_sum(node: Any) -> bool:
@@ -52,7 +54,8 @@ def _is_sum(node: Any) -> bool:
 def _reader(forward: Forward, name: str, at: int) -> str:
     """The source of the child that alone gets this value, and of the keyword under which it does."""
     statement: Any = forward.body[at] if at < len(forward.body) else None
-    if isinstance(statement, ast.Assign) and (child := forward.child_called(call := statement.value)):
+    call: Any = statement.value if isinstance(statement, ast.Assign) else None
+    if child := forward.child_called(call):
         given = {keyword.arg: keyword.value for keyword in call.keywords} | dict(
             zip([""], call.args, strict=False)
         )
@@ -68,7 +71,7 @@ def share_inputs(forward: Forward, linears: Collection[str]) -> tuple[bool, tupl
 
     It also gives the layers that alone read the forward's input, if there are such.
     """
-    calls = [node for node in ast.walk(forward.tree) if forward.child_called(node, linears)]
+    calls: list[Any] = [node for node in ast.walk(forward.tree) if forward.child_called(node, linears)]
     group, span = _first_group(forward, calls)
     readers: tuple[str, ...] = ()
     if group:
@@ -93,7 +96,9 @@ def share_inputs(forward: Forward, linears: Collection[str]) -> tuple[bool, tupl
 def _first_group(forward: Forward, calls: list[Any]) -> tuple[list[Any], slice]:
     """Its calls in the order in which they run, and their statements."""
     body = forward.body
-    places = {call: at for at, statement in enumerate(body) for call in ast.walk(statement) if call in calls}
+    places: dict[Any, int] = {
+        call: at for at, statement in enumerate(body) for call in ast.walk(statement) if call in calls
+    }
     ordered = sorted(places, key=lambda call: (call.end_lineno, call.end_col_offset))
     for first in ordered:
         x, group = name_in(first.args[0]), list[Any]()

@@ -28,7 +28,9 @@ def _parsed(source: str) -> tuple[dict[int, ast.FunctionDef], list[CodeType]]:
     except SyntaxError:
         return {}, []
     definitions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    return {(node.decorator_list or [node])[0].lineno: node for node in definitions}, [*_nested(compiled)]
+    return {
+        min([node.lineno, *(each.lineno for each in node.decorator_list)]): node for node in definitions
+    }, [*_nested(compiled)]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
