@@ -92,18 +92,28 @@ def _liger(workload: Workload, device: str, **keywords: Any) -> Prepared:
     return _eager(workload, device, **keywords)
 
 
-@torch.compile(dynamic=False)
 def _head_and_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), targets, ignore_index=IGNORED)
+
+
+def _compile_blocks(model: Any, workload: Workload) -> None:
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.compile(dynamic=workload.varying)
+
+
+def _patched_and_compiled(workload: Workload, device: str) -> Prepared:
+    model, loss_of = _patched(workload, device)
+    _compile_blocks(model, workload)
+    return model, loss_of
 
 
 def _compiled(workload: Workload, device: str) -> Prepared:
     """By blocks. Compiled whole, a model hands its attention a mask in place of the causal flag."""
     model = workload.model(device, **{"attn_implementation": "flex_attention"} if workload.packed else {})
     causal = model.get_base_model() if workload.lora else model
-    for layer in causal.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.compile(dynamic=False)
+    _compile_blocks(model, workload)
+    head_and_loss = torch.compile(_head_and_loss, dynamic=workload.varying)
 
     def loss_of(inputs: dict[str, Tensor]) -> Tensor:
         targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
@@ -111,7 +121,7 @@ def _compiled(workload: Workload, device: str) -> Prepared:
         counted = (targets != IGNORED).nonzero().flatten() if workload.packed else slice(None)
         named = {name: tensor for name, tensor in inputs.items() if name != "labels"}
         hidden = causal.model(**named).last_hidden_state.flatten(0, 1)
-        return _head_and_loss(hidden[counted], causal.lm_head.weight, targets[counted])
+        return head_and_loss(hidden[counted], causal.lm_head.weight, targets[counted])
 
     return model, loss_of
 
@@ -123,6 +133,7 @@ PEERS: dict[str, Callable[[Workload, str], Prepared]] = {
     "liger-tuned": partial(_liger, chunk_mem_const=16),
     "compiled": _compiled,
     OURS: _patched,
+    "kernport-compiled": _patched_and_compiled,
     "enable": _enabled,
     BARE: _bare,
     "flaggems": _flag_gems,

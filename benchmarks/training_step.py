@@ -9,13 +9,16 @@ stands for a chip with no operator library, runs a kernel of the library.
 import gc
 import json
 import math
+import os
 import re
 import statistics
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Annotated, Any
 
 import torch
@@ -44,17 +47,19 @@ class Run:
     peer: str
     rounds: int
     profile: bool
+    cold: bool
 
 
-def training_step(workload: Workload, peer: str, device: str) -> Callable[..., torch.Tensor]:
-    """The function for one step, which gives the loss."""
-    (model, loss_of), inputs = PEERS[peer](workload, device), workload.inputs(device)
+def training_step(workload: Workload, peer: str, device: str, steps: int = 1) -> Callable[..., torch.Tensor]:
+    """The function for one step, which gives the loss. Lengths vary for so many `steps`."""
+    model, loss_of = PEERS[peer](workload, device)
+    batches = cycle([workload.inputs(device, step) for step in range(steps if workload.varying else 1)])
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
     def step(*, updates: bool = True) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=workload.autocast):
-            loss = loss_of(inputs)
+            loss = loss_of(next(batches))
         loss.backward()
         if updates:
             optimizer.step()
@@ -66,18 +71,23 @@ def training_step(workload: Workload, peer: str, device: str) -> Callable[..., t
 
 def measure(run: Run, turns: Turns) -> Row:
     replace(run.workload, layers=1).model("meta")  # imports its code, which needs no turn
-    if run.peer != PLAIN:
-        # Two layers compile what all do: under LoRA, the first one's input needs no gradient.
+    with tempfile.TemporaryDirectory() as caches:
+        if run.cold:
+            os.environ.update(TRITON_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches)
         with turns.together():
-            training_step(replace(run.workload, layers=min(2, run.workload.layers)), run.peer, "cuda")(
-                updates=False
-            )
-    with turns.alone():
-        return _time_steps(run)
+            first_step = None if run.peer == PLAIN else _first_step_seconds(run)
+        with turns.alone():
+            return _time_steps(run) | {"first_step_s": first_step}
+
+
+def _first_step_seconds(run: Run) -> float:
+    """Two layers compile what all do: under LoRA, the first one's input needs no gradient."""
+    step = training_step(replace(run.workload, layers=min(2, run.workload.layers)), run.peer, "cuda")
+    return seconds(lambda: step(updates=False))
 
 
 def _time_steps(run: Run) -> Row:
-    step = training_step(run.workload, run.peer, "cuda")
+    step = training_step(run.workload, run.peer, "cuda", WARM_UP_STEPS + TIMED_STEPS * (run.rounds + 1) + 1)
     first_loss, *_ = [step().item() for _ in range(WARM_UP_STEPS)]
     torch.cuda.reset_peak_memory_stats()
     rounds = [1e3 * seconds(step, TIMED_STEPS) / TIMED_STEPS for _ in range(run.rounds)]
@@ -129,7 +139,15 @@ def compared(rows: list[Row]) -> list[Row]:
 def show(rows: list[Row]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 160)
     table = Table(
-        "workload", "peer", "ms", "spread", "peak GiB", "against the fastest", "loss", "gap to eager's"
+        "workload",
+        "peer",
+        "ms",
+        "spread",
+        "peak GiB",
+        "first step",
+        "against the fastest",
+        "loss",
+        "gap to eager's",
     )
     for row in rows:
         spread, speed_up, gap = (
@@ -139,6 +157,7 @@ def show(rows: list[Row]) -> None:
         )
         table.add_row(
             row["workload"], row["peer"], f"{row['ms']:.1f}", f"{spread:.1%}", f"{row['peak_gib']:.1f}",
+            f"{first:.1f} s" if (first := row["first_step_s"]) else "",
             f"{speed_up:.2f}x" if speed_up else "", f"{row['first_loss']:.3f} to {row['loss']:.3f}",
             "" if gap is None else f"{gap:.3%}",
         )  # fmt: skip
@@ -168,6 +187,8 @@ def main(
     layers: Override = None,
     vocabulary: Override = None,
     checkpointing: bool = False,
+    varying: Annotated[bool, typer.Option(help="Give each step a new length.")] = False,
+    cold: Annotated[bool, typer.Option(help="Give each run empty compiler caches.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="How often to time four steps.")] = 3,
     jobs: Annotated[int, typer.Option(min=1, help="Runs that compile at once; each takes some 8 GiB.")] = 8,
     profile: Annotated[bool, typer.Option(help="List each kernel's share of a step.")] = False,
@@ -182,16 +203,24 @@ def main(
         raise SystemExit("this benchmark needs a GPU, and torch finds none")
     sizes = {"batch": batch, "tokens": tokens, "hidden": hidden, "layers": layers, "vocabulary": vocabulary}
     changes: dict[str, Any] = {key: size for key, size in sizes.items() if size} | {
-        "checkpointing": checkpointing
+        "checkpointing": checkpointing,
+        "varying": varying,
     }
     runs = [
-        Run(name=name, workload=replace(_KNOWN[name], **changes), peer=peer, rounds=rounds, profile=profile)
+        Run(
+            name=name,
+            workload=replace(_KNOWN[name], **changes),
+            peer=peer,
+            rounds=rounds,
+            profile=profile,
+            cold=cold,
+        )
         for name in names
         for peer in peers
     ]
     # The slow compiles go first, so that they overlap.
     started = sorted(
-        runs, key=lambda run: run.peer != "compiled" and not (run.name == "moe" and "liger" in run.peer)
+        runs, key=lambda run: "compiled" not in run.peer and not (run.name == "moe" and "liger" in run.peer)
     )
     outcomes = dict(zip(map(id, started), run_all(measure, started, jobs), strict=True))
     rows, faults = [], []

@@ -28,6 +28,8 @@ class Workload:
     """A row holds several documents, and only the end of each has labels."""
     lora: bool = False
     checkpointing: bool = False
+    varying: bool = False
+    """Each step has a length that no step before it had."""
     vision: dict[str, Any] | None = None
     """For Gemma 3's vision tower, which gets as many layers. Each row then starts with an image."""
 
@@ -57,13 +59,17 @@ class Workload:
                 model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
         return model.train()
 
-    def inputs(self, device: str) -> dict[str, torch.Tensor]:
+    def inputs(self, device: str, step: int = 0) -> dict[str, torch.Tensor]:
+        if self.varying:
+            return replace(self, varying=False, tokens=max(2, self.tokens - 1 - 3 * step)).inputs(
+                device, step
+            )
         ids = torch.randint(
-            self.vocabulary, (self.batch, self.tokens), generator=torch.Generator().manual_seed(0)
+            self.vocabulary, (self.batch, self.tokens), generator=torch.Generator().manual_seed(step)
         )
         inputs = {"input_ids": ids, "labels": ids}
         if self.packed:
-            lengths, draw = [0], random.Random(0)
+            lengths, draw = [0], random.Random(step)
             while (left := self.tokens - sum(lengths)) > 0:
                 lengths.append(min(left, draw.randint(_SHORTEST_DOCUMENT, _LONGEST_DOCUMENT)))
             is_prompt = torch.cat([torch.arange(length) < _PROMPT_SHARE * length for length in lengths])
