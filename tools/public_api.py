@@ -31,7 +31,7 @@ HEADER = """\
 # Other names under kernport.kernels may change with the minor version, and all the rest at any time.
 # `make reference` writes this file. Braces expand as in a shell: `{sum,mean}_inner` is two names.
 """
-_PACKAGES = ("kernport", "kernport.nn", "kernport.tuning", "kernport.testing")
+_PACKAGES = ("kernport", "kernport.nn", "kernport.optim", "kernport.tuning", "kernport.testing")
 _MADE_BY_THE_CORE = kernport.Bind, kernport.PortableKernel
 _DUNDERS = ("__call__", "__getitem__")
 # The core's own modules share these, so they cannot have an underscore.

@@ -1,5 +1,6 @@
 from . import nn as nn
 from . import ops as ops
+from . import optim as optim
 from . import tuning as tuning
 from .backends.runtime import Runtime as Runtime
 from .backends.scope import autotune as autotune

@@ -32,7 +32,7 @@ from kernport.dispatch.interception import (
 )
 from kernport.dispatch.schemas import TensorArguments
 from kernport.dispatch.sealing import sealed
-from kernport.dispatch.updates import Updates
+from kernport.dispatch.updates import Updates, updates_of
 from kernport.planning import plan_cache, tally
 from kernport.planning.plan import Plan
 from kernport.planning.plan_cache import Settled
@@ -59,7 +59,7 @@ class Operator(Generic[P, R]):
         stages = API_VERSION, spec.forward.schema, spec.backward and spec.backward.schema
         self._stamp = f" {zlib.crc32(repr(stages).encode()):x}"
         """Follows a traced call's scope, or torch.compile's cache would serve another release's backward."""
-        self._updates = Updates(spec) if spec.updates else None
+        self._updates = updates_of(spec)
         self._forward_op = self._register(spec.name, spec.forward, self._updates)
         self._tensor_arguments = TensorArguments(self._forward_op)
         if spec.backward:

@@ -52,3 +52,31 @@ class Updates:
             return run(*tensors)
 
         return counted
+
+
+class ListUpdates(Updates):
+    """For the lists that make up a stage's last `Tensor[]`. A tracer gets the reference, not their copies."""
+
+    def __init__(self, spec: OpSpec[..., Any]) -> None:
+        if spec.forward.traceable:
+            raise ValueError(f"{spec.name} updates lists, so its forward must not be `traceable`")
+        self.positions, self._start = (), spec.forward.schema.partition("Tensor[]")[0].count(",")
+
+    def functional_schema(self, schema: str) -> str:
+        return schema
+
+    def on_copies(self, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+        return run((*tensors[: self._start], *(tensor.clone() for tensor in tensors[self._start :])))
+
+    def counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*tensors: Any) -> Any:
+            increment_version(tensors[self._start :])
+            return run(*tensors)
+
+        return counted
+
+
+def updates_of(spec: OpSpec[..., Any]) -> Updates | None:
+    if not spec.updates:
+        return None
+    return ListUpdates(spec) if "Tensor[]" in spec.forward.schema and not spec.results else Updates(spec)

@@ -167,7 +167,8 @@ class OpSpec(Generic[P, R]):
     """The floating-point arguments for which no kernel computes a gradient."""
     updates: tuple[str, ...] = ()
     """The tensors that the forward changes in place, named as in its schema and in the reference. They get no
-    gradient, the backward does not save them, and `describe` leaves them alone. It needs `results`."""
+    gradient, the backward does not save them, and `describe` leaves them alone. It needs `results`, unless
+    these are the reference's lists that make up the schema's last `Tensor[]`."""
     keeps_versions: bool = False
     """As PyTorch's op, it does not count those changes in the tensors' version counters."""
     kernels: Sequence[Kernel] = ()

@@ -50,11 +50,11 @@ def compare_with_pytorch(
     reference, function = spec.reference, operator.function
     if spec.is_random:
         reference, function = _seeded(partial(_on_drawn_values, spec)), _seeded(function)
-    updated = {name: named[name] for name in spec.updates if named.get(name) is not None}
-    with _restoring(updated):
+    updated = [name for name in spec.updates if named.get(name) is not None]
+    with _restoring(_each_tensor(named, updated)):
         layouts = results_of(reference(**named))
     gradients = [_upstream_gradient(output, upstream) for output in layouts]
-    evaluate = partial(_evaluate, wanted=leaves, updates=list(updated))
+    evaluate = partial(_evaluate, wanted=leaves, updates=updated)
     expected = evaluate(reference, named, gradients)
     exact = expected  # in float64 or on the host, a random op would draw other values
     if not spec.is_random:
@@ -109,16 +109,19 @@ def _has_gradient(value: Any) -> bool:
 
 def with_leaves(named: Mapping[str, Any], wanted: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments with these made to require a gradient; and each such tensor, those in lists too."""
-    arguments, leaves = dict(named), dict[str, Any]()
+    arguments = dict(named)
     for name in wanted:
-        arguments[name] = made = tree_map(lambda x: x.detach().requires_grad_(_has_gradient(x)), named[name])
-        items = (
-            {name: made}
-            if isinstance(made, torch.Tensor)
-            else {f"{name}[{at}]": x for at, x in enumerate(made)}
-        )
-        leaves |= {label: tensor for label, tensor in items.items() if tensor.requires_grad}
-    return arguments, leaves
+        arguments[name] = tree_map(lambda x: x.detach().requires_grad_(_has_gradient(x)), named[name])
+    return arguments, {label: x for label, x in _each_tensor(arguments, wanted).items() if x.requires_grad}
+
+
+def _each_tensor(named: Mapping[str, Any], wanted: Sequence[str]) -> dict[str, torch.Tensor]:
+    """The tensors of these arguments, those in lists too."""
+    found = {}
+    for name in wanted:
+        is_list = not isinstance(value := named[name], torch.Tensor)
+        found |= {f"{name}[{at}]": x for at, x in enumerate(value)} if is_list else {name: value}
+    return found
 
 
 def _seeded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,7 +146,7 @@ def _evaluate(
     *, wanted: Sequence[str], updates: Sequence[str], differentiate: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:  # fmt: skip
     """The results and the gradients, and what the call did to the tensors that it `updates`."""
-    with _restoring({name: named[name] for name in updates}) as changes:
+    with _restoring(_each_tensor(named, updates)) as changes:
         results: dict[str, Any] = (differentiate or _differentiate)(function, named, wanted, upstream)
     return results | changes
 

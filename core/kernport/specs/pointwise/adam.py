@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,31 @@ from kernport.specs.common import widened
 from kernport.specs.pointwise.declaring import Operand, pointwise
 from kernport.specs.sampling import sample
 from kernport.symbolic.numbers import as_float
+
+
+class Settings(NamedTuple):
+    """Numbers or 0-d tensors. It has 1 - beta, because 1 - 0.999 would lose four digits in float32."""
+
+    lr: Any
+    rest1: Any
+    rest2: Any
+    eps: Any
+    weight_decay: Any
+
+
+def adam_formula(
+    param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, max_exp_avg_sq: Tensor | None,
+    settings: Settings, corrections: Sequence[Any], decoupled: bool = True,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The new parameter and moments, and AMSGrad's maximum, unrounded. A correction is 1 - beta^step."""
+    lr, rest1, rest2, eps, weight_decay = settings
+    new, grad = widened(param), widened(grad)
+    new, grad = (new * (1 - lr * weight_decay), grad) if decoupled else (new, grad + weight_decay * new)
+    average = widened(exp_avg).lerp(grad, rest1)
+    square = (1 - rest2) * widened(exp_avg_sq) + rest2 * grad * grad
+    largest = square if max_exp_avg_sq is None else square.maximum(max_exp_avg_sq)
+    new = new - lr / corrections[0] * average / ((largest / corrections[1]).sqrt() + eps)
+    return new, average, square, largest
 
 
 def _state(make: MakeTensor) -> tuple[Tensor, ...]:
@@ -40,7 +65,6 @@ def _fused(
     n_results=3,
     parameters=["step", "lr", "beta1", "beta2", "eps", "weight_decay"],
     choices=["decoupled", "maximize"],
-    # 1 - 0.999 would lose four digits in float32.
     extras=lambda common, *values: tuple(1 - as_float(beta) for beta in values[6:8]),
     differentiable=False,
     lowerings=[
@@ -77,10 +101,8 @@ def adam_step(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The new `param`, `exp_avg` and `exp_avg_sq` after step number `step` of AdamW, or if not `decoupled` of
     Adam. `max_exp_avg_sq` is AMSGrad's, before the step."""
-    new, grad = widened(param), widened(-grad if maximize else grad)
-    new, grad = (new * (1 - lr * weight_decay), grad) if decoupled else (new, grad + weight_decay * new)
-    average = widened(exp_avg).lerp(grad, 1 - beta1)
-    square = beta2 * widened(exp_avg_sq) + (1 - beta2) * grad * grad
-    largest = square if max_exp_avg_sq is None else square.maximum(max_exp_avg_sq)
-    new = new - lr / (1 - beta1**step) * average / ((largest / (1 - beta2**step)).sqrt() + eps)
-    return tuple(result.to(param.dtype) for result in (new, average, square))
+    settings = Settings(lr, 1 - beta1, 1 - beta2, eps, weight_decay)
+    corrections = 1 - beta1**step, 1 - beta2**step
+    state = exp_avg, exp_avg_sq, max_exp_avg_sq
+    results = adam_formula(param, -grad if maximize else grad, *state, settings, corrections, decoupled)
+    return tuple(result.to(param.dtype) for result in results[:3])

@@ -1,0 +1,1 @@
+"""Multi-tensor kernels: an optimizer's step and its gradient norm."""

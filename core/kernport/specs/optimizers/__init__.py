@@ -1,0 +1,1 @@
+"""An optimizer's step and its gradient norm, over lists of tensors."""
