@@ -1,6 +1,7 @@
 """Times a step of `kernport.optim.AdamW` beside PyTorch's, on real models' parameters. It needs a GPU."""
 
 import argparse
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -35,11 +36,13 @@ def shapes_of(name: str) -> list[torch.Size]:
     return [param.shape for label, param in model.named_parameters() if part in label]
 
 
-def contenders(shapes: list[torch.Size], dtype: torch.dtype, compiles: bool) -> dict[str, Callable[[], Any]]:
-    params = [torch.randn(shape, dtype=dtype, device="cuda", requires_grad=True) for shape in shapes]
-    for param in params:
+def give_gradients(params: list[torch.Tensor]) -> None:
+    """In a random order, so that they get other addresses."""
+    for param in random.sample(params, len(params)):
         param.grad = torch.randn_like(param)
 
+
+def contenders(params: list[torch.Tensor], compiles: bool) -> dict[str, Callable[[], Any]]:
     def scheduled(optimizer: torch.optim.Optimizer) -> Callable[[], Any]:
         def step() -> None:
             optimizer.param_groups[0]["lr"] *= 0.9999
@@ -62,8 +65,9 @@ def contenders(shapes: list[torch.Size], dtype: torch.dtype, compiles: bool) -> 
     return found
 
 
-def host_seconds(step: Callable[[], Any]) -> float:
-    """Until the call returns, with the device idle when it starts."""
+def host_seconds(step: Callable[[], Any], params: list[torch.Tensor]) -> float:
+    """Until the call returns, with new gradients, and with the device idle when it starts."""
+    give_gradients(params)
     torch.cuda.synchronize()
     start = time.perf_counter()
     step()
@@ -73,12 +77,17 @@ def host_seconds(step: Callable[[], Any]) -> float:
 def measure(job: Job, turns: Turns) -> str:
     name, dtype, shapes, compiles = job
     with turns.together():
-        steps = contenders(shapes, dtype, compiles)
+        params = [torch.randn(shape, dtype=dtype, device="cuda", requires_grad=True) for shape in shapes]
+        give_gradients(params)
+        steps = contenders(params, compiles)
         for step in steps.values():
             seconds(step, 3)
     with turns.alone():
         rounds = [[1e3 * seconds(step, STEPS) / STEPS for step in steps.values()] for _ in range(ROUNDS)]
-        hosts = [1e3 * statistics.median(host_seconds(step) for _ in range(STEPS)) for step in steps.values()]
+        hosts = [
+            1e3 * statistics.median(host_seconds(step, params) for _ in range(STEPS))
+            for step in steps.values()
+        ]
     lines = [
         f"{name}, {dtype}: {len(shapes)} tensors, {sum(map(torch.Size.numel, shapes)) / 1e6:.0f} million"
     ]

@@ -38,6 +38,7 @@ _DUNDERS = ("__call__", "__getitem__")
 _INTERNAL = {
     "kernport.Kernel.schedule",
     "kernport.OpSpec.by_name",
+    "kernport.Schedule.takes_addresses",
     *(f"kernport.Plan.{name}" for name in ("problem", "provisional", "runner", "runtime", "tuning")),
 }
 

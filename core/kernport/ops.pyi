@@ -46,6 +46,8 @@ from kernport.specs.matmul.scaled import scaled_mm as scaled_mm
 from kernport.specs.norms.spec import add_rms_norm as add_rms_norm
 from kernport.specs.norms.spec import layer_norm as layer_norm
 from kernport.specs.norms.spec import rms_norm as rms_norm
+from kernport.specs.optimizers.adamw import fused_adamw as fused_adamw
+from kernport.specs.optimizers.total_norm import total_norm as total_norm
 from kernport.specs.pointwise.activations import elu as elu
 from kernport.specs.pointwise.activations import elu_backward as elu_backward
 from kernport.specs.pointwise.activations import gelu as gelu
@@ -244,6 +246,7 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "fused_adamw",
     "gather",
     "ge",
     "geglu",
@@ -346,6 +349,7 @@ __all__ = [
     "threshold_backward",
     "token_logprobs",
     "topk",
+    "total_norm",
     "triu",
     "trunc",
     "uniform",

@@ -59,7 +59,7 @@ def test_scaled_and_clipped_steps_never_wait_for_the_device(device):
 
 
 def test_graph_replays_count_steps_and_read_a_tensor_rate(device):
-    lr = torch.tensor(0.1, device=device)
+    lr = torch.tensor([0.1], device=device)
     ours = AdamW(parameters(device), lr, eps=0.1, capturable=True, max_grad_norm=1.0)
     theirs = torch.optim.AdamW(parameters(device), 0.1, eps=0.1)
     step(ours, theirs, clip=1.0)
@@ -80,6 +80,20 @@ def test_first_step_cannot_be_captured(device):
     give_gradients(ours := AdamW(parameters(device), capturable=True), 0)
     with pytest.raises(RuntimeError, match="take a step before"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         ours.step()
+
+
+def test_gradients_at_ever_new_addresses_on_two_streams(device, monkeypatch):
+    monkeypatch.setattr("kernport.launch.tables._MOST_NUMBERS", 4096)
+    shapes, kept = [(1 + at, 9) for at in range(600)], []
+    ours = AdamW(parameters(device, shapes), **OPTIONS, eps=0.1, max_grad_norm=1.0)
+    theirs = torch.optim.AdamW(parameters(device, shapes), **OPTIONS, eps=0.1)
+    for seed, stream in enumerate([torch.cuda.Stream(), torch.cuda.current_stream()] * 3):
+        with torch.cuda.stream(stream):
+            norm = step(ours, theirs, seed=seed, clip=1.0)
+        stream.synchronize()
+        kept.append([param.grad for param in params_of(ours)])
+        assert_close(ours.grad_norm, norm)
+    assert_same(ours, theirs)
 
 
 def test_groups_may_span_devices(plans, device):

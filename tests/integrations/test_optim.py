@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def planned(monkeypatch):
     [
         {},
         {"amsgrad": True, "maximize": True, "betas": (0.0, 0.5), "eps": 0.1, "foreach": True},
-        {"lr": torch.tensor([0.05]), "betas": (torch.tensor(0.8), torch.tensor(0.9)), "foreach": False},
+        {"lr": torch.tensor(0.05), "betas": (torch.tensor(0.8), torch.tensor(0.9)), "foreach": False},
     ],
     ids=["defaults", "flags", "tensors"],
 )
@@ -86,11 +87,13 @@ def test_each_parameter_counts_its_own_steps(device):
     assert [float(state["step"]) for state in ours.state.values()] == [3, 2, 2]
 
 
-def test_more_parameters_than_a_launch_holds(plans, device):
-    ours, theirs = pair(device, [(1 + at % 11,) for at in range(67)], max_grad_norm=1.0, eps=0.1)
-    step(ours, theirs, clip=1.0)
+@pytest.mark.parametrize(("chip", "launches"), [("mi300x", [2, 2]), ("ascend910b", [6, 7])])
+def test_many_parameters_share_launches(chip, launches):
+    ours, theirs = pair("cpu", [(1 + at % 11,) for at in range(18)] + [(5000,)], max_grad_norm=1.0, eps=0.1)
+    with kernport.simulate(chip), observe() as plans:
+        step(ours, theirs, clip=1.0)
     assert_same(ours, theirs)
-    assert [len(plan.grids) for plan in plans] == [3, 4]
+    assert [len(plan.grids) for plan in plans] == launches
 
 
 def test_schedule_of_rates_and_betas_needs_no_new_plan(plans, device, planned):
@@ -140,6 +143,40 @@ def test_half_precision_rounds_once_as_pytorchs_fused_step(device, dtype):
     assert_same(ours, theirs)
 
 
+def unaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor.detach())
+
+
+def column_major(tensor):
+    return tensor.detach().t().contiguous().t()
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.clone, unaligned, column_major])
+def test_warm_step_notices_tensors_that_have_moved(plans, device, change):
+    ours, theirs = pair(device, [(4, 8)])
+    (param,) = params_of(ours)
+    for seed in range(2):
+        step(ours, theirs, seed=seed)
+    for tensor in param.grad, ours.state[param]["exp_avg"], param:
+        tensor.data = change(tensor.data)
+        ours.step(), theirs.step()
+    assert_same(ours, theirs)
+    assert kernels_run(plans) == ["fused_adamw"] * 5
+
+
+def test_warm_step_follows_the_scope_and_keeps_no_tensor_alive(plans, device):
+    ours, theirs = pair(device, [(5,)])
+    step(ours, ours, theirs, theirs, theirs)
+    with kernport.strict(False), kernport.use_backend("reference"):
+        step(ours)
+    assert_same(ours, theirs)
+    assert [bool(plan.kernel) for plan in plans] == [True, True, False]
+    (param,) = params_of(ours)
+    references = weakref.ref(param.grad), weakref.ref(ours.state[param].pop("exp_avg"))
+    ours.zero_grad()
+    assert [reference() for reference in references] == [None, None]
+
+
 def test_cpu_parameters_need_no_backend():
     ours, theirs = pair("cpu", dtype=torch.float64, max_grad_norm=1.0, amsgrad=True)
     with observe() as plans:
@@ -174,7 +211,7 @@ def test_loaded_state_takes_its_parameters_layout(plans, device):
     ours, theirs = pair(device, [(3, 7)])
     step(theirs)
     (param,) = params_of(ours)
-    param.data = params_of(theirs)[0].detach().t().contiguous().t()
+    param.data = column_major(params_of(theirs)[0])
     ours.load_state_dict(saved(theirs))
     step(ours, theirs, seed=1)
     assert_same(ours, theirs)

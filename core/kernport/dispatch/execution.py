@@ -50,13 +50,13 @@ def find_run(
     shortcut: Hashable,
     wrap: Callable[[Settled], Run] | None = None,
 ) -> Run:
-    """The function for such tensors, after `wrap`. It is left under `shortcut` too, for the next call."""
+    """The function for such tensors, after `wrap`. It is left under any `shortcut` too, for the next call."""
     key, settled = _look_up(stage, token, tensors, options)
     is_new = settled is None
     if settled is None:
         key, settled = _settle(key, partial(_planned, spec, stage, token), tensors, options)
     run = wrap(settled) if wrap else settled.run
-    if key:
+    if key and shortcut:
         add_shortcut(shortcut, tensors, run, is_new=is_new)
     return run
 
@@ -154,7 +154,9 @@ def _planned(
         run = recorded(scope, plan, run)
     elif tally.is_counting:
         run = tally.counted(plan, run)
-    return plan, Settled(run, has_kernel=plan.launch is not None)
+    launch = plan.launch
+    takes_addresses = bool(launch and not plan.simulated and launch.kernel.schedule.takes_addresses(launch))
+    return plan, Settled(run, launch is not None, takes_addresses)
 
 
 def reference_call(stage: Stage, options: Options, *tensors: Any) -> Any:

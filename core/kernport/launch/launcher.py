@@ -12,7 +12,8 @@ from kernport.backends import caches
 from kernport.backends.runtime import Runtime
 from kernport.launch.binding import Binding, describer
 from kernport.launch.codegen import listed, numbered, unrolled
-from kernport.records import Descriptor, Grid, Runner
+from kernport.launch.tables import CHUNK, Tables, table_writer
+from kernport.records import Descriptor, Grid, Runner, Table
 from kernport.symbolic.trace import is_tracing
 
 # The releases whose `CompiledKernel.run` is known to take the arguments of `Runtime.launcher`.
@@ -30,9 +31,21 @@ def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     tensors = known.stand_ins() if direct else known.arguments(_tiny_tensors(known, runtime, index))
     options = known.options if direct else runtime.options_for(known.options, known.grid, tensors)
     binary = _compiled(runtime, index, known.function, known.grid, tensors, {**known.scalars, **options})
-    if direct and binary is not None:
-        return _direct(runtime, index, binding, binary)
-    return _public(runtime, index, binding)
+    is_direct = direct and binary is not None
+    run = _direct(runtime, index, binding, binary) if is_direct else _public(runtime, index, binding)
+    has_tables = any(isinstance(info, Table) for info in binding.tensors)
+    return _tables(runtime, index).before(run, binding.tensors) if has_tables else run
+
+
+def _tables(runtime: Runtime, index: int) -> Tables:
+    question = _tables, runtime.profile.device_type, index
+    if (tables := caches.answers.get(question)) is None:
+        table = torch.empty(CHUNK, dtype=torch.int64, device=torch.device(runtime.profile.device_type, index))
+        arguments = dict.fromkeys(table_writer().arg_names, 0) | {"table_ptr": table}
+        write = load_open(runtime, index, table_writer(), arguments, {"num_warps": 1})
+        caches.keep(caches.answers, question, tables := Tables(runtime, index, write))
+    found: Tables = tables
+    return found
 
 
 def load_open(

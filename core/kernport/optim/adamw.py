@@ -2,42 +2,49 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
 from kernport.backends.device_runtime import runtime_of
+from kernport.dispatch.held import HeldCall
 from kernport.optim.batches import Batch, batches_of, gradient_norm, local, on_device
+from kernport.specs.catalog import built_in
 from kernport.specs.optimizers.adamw import N_SETTINGS, fused_adamw
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+_GET_MOMENTS, _get_step = list(map(itemgetter, _MOMENTS)), itemgetter("step")
+_BETAS = 1, 2  # their places among the settings
 # Each choice of parameters with gradients is a plan of its own. Past so many, calls go by shape.
 _MAX_CHOICES = 4
 _NOT_DIFFERENTIABLE = "kernport.optim.AdamW updates in place, so differentiable=True needs torch.optim.AdamW"
 
 
-class _Settings:
-    """A group's hyperparameters as a vector on the device. A number is written only when it has changed."""
+class _Call:
+    """One batch's call of `fused_adamw`, from step to step."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._vector = torch.empty(N_SETTINGS, dtype=dtype, device=device)
+    def __init__(self, grad: Tensor, *, remembers: bool) -> None:
+        self._remembers = remembers
+        self.run = HeldCall(built_in[fused_adamw.__name__])
+        dtype = torch.promote_types(grad.dtype, torch.float32)
+        self._vector = torch.empty(N_SETTINGS, dtype=dtype, device=grad.device)
         self._slots, self._held = self._vector.unbind(), [math.nan] * N_SETTINGS
 
-    def holding(self, group: dict[str, Any], max_norm: float | None) -> Tensor:
+    def settings(self, group: dict[str, Any], max_norm: float | None) -> Tensor:
+        """The hyperparameters, on the device. A number is written only when it has changed."""
         given = group["lr"], *group["betas"], group["eps"], group["weight_decay"], max_norm or math.inf
         for at, value in enumerate(given):
-            is_number = not isinstance(value, Tensor) or value.is_cpu
-            value = float(value) if is_number else value.reshape(())
-            value = 1 - value if at in (1, 2) else value
-            if not is_number:
-                self._slots[at].copy_(value)
-            elif value != self._held[at]:
-                self._slots[at].fill_(value)
-            self._held[at] = value if is_number else math.nan
+            if type(value) is not float and isinstance(value, Tensor) and not value.is_cpu:
+                self._slots[at].copy_((1 - value if at in _BETAS else value).reshape(()))
+                self._held[at] = math.nan
+            elif (number := 1 - float(value) if at in _BETAS else float(value)) != self._held[at]:
+                self._slots[at].fill_(number)
+                self._held[at] = number if self._remembers else math.nan
         return self._vector
 
 
@@ -66,7 +73,7 @@ class AdamW(torch.optim.AdamW):
 
     def _forget(self) -> None:
         self.grad_norm: Tensor | None = None
-        self._settings: dict[tuple[Any, ...], _Settings] = {}
+        self._calls: dict[tuple[Any, ...], _Call] = {}
         self._choices: set[int] = set()
 
     @property
@@ -116,11 +123,10 @@ class AdamW(torch.optim.AdamW):
                         saved["state"][key] = own | {"step": own["step"].cpu()}
         return saved
 
-    @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        with torch.no_grad():
+    @_disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = torch.enable_grad()(closure)() if closure else None
+        with torch.set_grad_enabled(False):
             by_shape = len(self._choices) > _MAX_CHOICES
             batches = [
                 batch
@@ -128,7 +134,7 @@ class AdamW(torch.optim.AdamW):
                 for batch in batches_of(number, group["params"], by_shape=by_shape)
             ]
             if not by_shape:
-                self._choices.add(hash(tuple([id(param) for batch in batches for param in batch.params])))
+                self._choices.add(hash(tuple(tuple(map(id, batch.params)) for batch in batches)))
             self.grad_norm = None
             if self.max_grad_norm and batches:
                 scale = getattr(self, "grad_scale", None)
@@ -138,39 +144,38 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     def _update(self, batch: Batch) -> None:
-        group, device = self.param_groups[batch.group], batch.grads[0].device
+        number, params, grads, sharding = batch
+        group, first = self.param_groups[number], grads[0]
         if group["differentiable"]:
             raise ValueError(_NOT_DIFFERENTIABLE)
+        device, amsgrad = first.device, bool(group["amsgrad"])
         runtime = runtime_of(device)
-        is_capturing = bool(runtime and runtime.is_capturing())
-        states = [self.state[param] or self._begin(param, group, is_capturing) for param in batch.params]
-        averages, squares, *largest = (
-            local(list(map(itemgetter(name), states))) for name in _MOMENTS[: 2 + bool(group["amsgrad"])]
-        )
-        dtype = torch.promote_types(batch.grads[0].dtype, torch.float32)
-        key = batch.group, device, dtype
-        # A graph must write settings of its own, and without a backend nobody can tell that one is recording.
-        if is_capturing or not runtime:
-            settings = _Settings(device, dtype)
-        elif not (settings := self._settings.get(key)):  # type: ignore[assignment]
-            settings = self._settings[key] = _Settings(device, dtype)
-        fused_adamw(
-            local(batch.params), batch.grads, averages, squares, list(map(itemgetter("step"), states)),
-            settings.holding(group, self.max_grad_norm), max_exp_avg_sqs=largest[0] if largest else None,
-            maximize=group["maximize"],
-            **{
-                name: on_device(getattr(self, name, None), device, dtype)
-                for name in ("grad_norm", "grad_scale", "found_inf")
-            },
-        )  # fmt: skip
-        if batch.sharding:  # a DTensor's counter is not its shard's
-            increment_version(batch.params)
+        is_capturing = runtime is not None and runtime.is_capturing()
+        states = list(map(self.state.__getitem__, params))
+        if not all(states):
+            states = [self.state[param] or self._begin(param, amsgrad, is_capturing) for param in params]
+        key = number, len(params), first.shape, first.dtype, device, sharding
+        calls = {} if is_capturing else self._calls  # a graph must write settings of its own
+        # Without a backend, nobody can tell whether a graph is recording.
+        call = calls.get(key) or calls.setdefault(key, _Call(first, remembers=runtime is not None))
 
-    def _begin(self, param: Tensor, group: dict[str, Any], is_capturing: bool) -> dict[str, Tensor]:
+        settings, scale = call.settings(group, self._max_grad_norm), getattr(self, "grad_scale", None)
+        scalars = self.grad_norm, scale, getattr(self, "found_inf", None)
+        averages, squares, *largest = [local(list(map(get, states))) for get in _GET_MOMENTS[: 2 + amsgrad]]
+        shards = local(params)
+        call.run(
+            (settings, *[x if x is None else on_device(x, device, settings.dtype) for x in scalars]),
+            (*shards, *grads, *averages, *squares, *map(_get_step, states), *chain(*largest)),
+            (amsgrad, bool(group["maximize"])),
+            # A DTensor's counter is not its shard's. No graph saves the state.
+            written=[*params, *(shards if sharding else ()), *(() if scale is None else grads)],
+        )
+
+    def _begin(self, param: Tensor, amsgrad: bool, is_capturing: bool) -> dict[str, Tensor]:
         if is_capturing:
             raise RuntimeError("take a step before capturing one, or every replay would zero AdamW's state")
         state: dict[str, Tensor] = self.state[param]
         step = torch.zeros((), dtype=torch.float32, device=param.device)
-        moments = {name: torch.zeros_like(param) for name in _MOMENTS[: 2 + bool(group["amsgrad"])]}
+        moments = {name: torch.zeros_like(param) for name in _MOMENTS[: 2 + amsgrad]}
         state.update(step=step, **moments)
         return state

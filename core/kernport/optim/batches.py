@@ -1,8 +1,9 @@
 """The parameters that one call of an op updates, as plain tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from kernport.specs.optimizers.total_norm import total_norm
 
 _LONGEST_RUN = 64
+_TRAITS = type, attrgetter("dtype"), attrgetter("device")
+_is_sparse = attrgetter("is_sparse")
 
 
 class Sharding(NamedTuple):
@@ -31,17 +34,22 @@ class Batch(NamedTuple):
 
 def batches_of(number: int, params: Sequence[Tensor], *, by_shape: bool) -> Iterator[Batch]:
     """For those that have a gradient."""
-    kinds = defaultdict[tuple[Any, ...], list[Tensor]](list)
-    for param in params:
-        if (grad := param.grad) is not None:
-            if grad.is_sparse:
-                raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
-            kinds[type(param), param.dtype, param.device].append(param)
-    for alike in kinds.values():
+    for alike in _by_kind([param for param in params if param.grad is not None]):
         for sharding, sharded in _by_sharding(alike).items():
             for run in _runs_of_one_shape(sharded) if by_shape else [sharded]:
                 grads = list(map(_sharded_gradient, run)) if sharding else [param.grad for param in run]
+                if any(map(_is_sparse, grads)):
+                    raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
                 yield Batch(number, run, local(grads), sharding)
+
+
+def _by_kind(params: list[Tensor]) -> Iterable[list[Tensor]]:
+    if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):  # as is usual, and found sooner
+        return [params]
+    kinds = defaultdict[tuple[Any, ...], list[Tensor]](list)
+    for param in params:
+        kinds[tuple(trait(param) for trait in _TRAITS)].append(param)
+    return kinds.values()
 
 
 def _sharded_gradient(param: Any) -> Any:

@@ -13,6 +13,8 @@ Key = tuple[Hashable, Numbers]
 class Settled(NamedTuple):
     run: Callable[..., Any]
     has_kernel: bool
+    takes_addresses: bool = False
+    """In place of the tensors of the stage's list."""
 
 
 families: dict[Hashable, Family] = caches.new_cache()

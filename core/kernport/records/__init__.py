@@ -20,7 +20,7 @@ from kernport.records.op import (
 )
 from kernport.records.patch import PatchRule
 from kernport.records.samples import Benchmark, ErrorSample, MakeTensor, Sample, Tolerance, split_keywords
-from kernport.records.tensor import Descriptor, TensorInfo, dtype_name
+from kernport.records.tensor import Descriptor, Table, TensorInfo, dtype_name
 from kernport.records.walk import Axis, Walk, axes_of, merged
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "Schedule",
     "Scratchpad",
     "Stage",
+    "Table",
     "TensorInfo",
     "Tensors",
     "Threads",

@@ -207,6 +207,10 @@ class Schedule(ABC):
         """Why this call needs another config, such as for a tile that must cover a row; or None."""
         return None
 
+    def takes_addresses(self, launch: Launch) -> bool:
+        """Whether the runner only puts the stage's `Tensor[]` in tables, and so takes addresses as well."""
+        return False
+
     @abstractmethod
     def configs(self, launch: Launch) -> Sequence[Config]:
         """The default candidates, best first."""

@@ -80,3 +80,15 @@ class Descriptor(TensorInfo):
     @classmethod
     def over(cls, view: TensorInfo, *block: int) -> Descriptor:
         return cls(shape=view.shape, strides=view.strides, dtype=view.dtype, block=block)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(TensorInfo):
+    """A vector of int64 that a runner gives as a sequence: of integers, or of tensors for their addresses."""
+
+    pointee: TensorInfo | None
+    """The dtype and the alignment that those tensors share."""
+
+    @classmethod
+    def over(cls, length: int, pointee: TensorInfo | None = None) -> Table:
+        return cls(shape=(length,), strides=(1,), dtype=torch.int64, pointee=pointee)

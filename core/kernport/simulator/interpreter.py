@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 from kernport.backends import caches
 from kernport.errors import KernelError
 from kernport.launch.binding import Binding, is_constexpr, parameters_of
-from kernport.records import Runner, TensorInfo
+from kernport.records import Runner, Table, TensorInfo
 from kernport.simulator.assembly import MODELS
 from kernport.simulator.patches import restored
 from kernport.simulator.plain_operators import use_plain_operators
@@ -49,13 +49,26 @@ def load_in_interpreter(binding: Binding) -> Runner:
         _check_as_declared(binding.tensors, tensors)
         run(*tensors)
 
-    return launch
+    def launch_with_tables(*arguments: Any) -> None:
+        """It is never replayed, because addresses are among its values."""
+        tensors, reached = list(arguments), list[torch.Tensor]()
+        for at, (info, items) in enumerate(zip(binding.tensors, arguments, strict=True)):
+            if isinstance(info, Table):
+                if info.pointee:
+                    _check_as_declared([info.pointee] * info.shape[0], items)
+                    reached += items
+                numbers = [tensor.data_ptr() for tensor in items] if info.pointee else items
+                tensors[at] = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        _check_as_declared(binding.tensors, tensors)
+        interpret(binding.function, binding.grid, (*tensors, *binding.scalars.values()), reached)
+
+    return launch_with_tables if any(isinstance(info, Table) for info in binding.tensors) else launch
 
 
-def interpret(function: Any, grid: Sequence[int], values: Sequence[Any]) -> None:
-    """`values` are for all of the function's parameters, in order."""
-    described = [getattr(value, "base", value) for value in values]
-    with _interpreting([value for value in described if isinstance(value, torch.Tensor)]):
+def interpret(function: Any, grid: Sequence[int], values: Sequence[Any], reached: Sequence[Any] = ()) -> None:
+    """`values` are for all of the function's parameters, in order. Its tables lead to those `reached`."""
+    described = [getattr(value, "base", value) for value in (*values, *reached)]
+    with _interpreting([value for value in described if isinstance(value, torch.Tensor)], bool(reached)):
         arguments = [
             value if is_constexpr(parameter) else _to_triton(value)
             for parameter, value in zip(parameters_of(function.fn), values, strict=True)
@@ -94,7 +107,7 @@ def _rewritten(function: Callable[..., Any]) -> Any:
 
 
 @contextmanager
-def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def _interpreting(tensors: Sequence[torch.Tensor], has_tables: bool = False) -> Iterator[None]:
     with caches.lock, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         # This imports more of Triton on first use, which would keep the patched language for good.
@@ -110,7 +123,7 @@ def _interpreting(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             _fix_arithmetic(builder)
             _fix_reductions()
             builder.create_inline_asm = _run_assembly
-            _guard_memory(builder, tensors)
+            _guard_memory(builder, tensors, has_tables)
             yield
 
 
@@ -237,12 +250,15 @@ def _writable(value: Any) -> Any:
     return value
 
 
-def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:
+def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor], has_tables: bool) -> None:
     """The interpreter follows raw pointers, so a missing mask would corrupt the process."""
     extents = [
         (tensor.data_ptr(), tensor.data_ptr() + TensorInfo.of(tensor).span * tensor.element_size())
         for tensor in tensors
     ]
+
+    def is_within(first: int, last: int) -> bool:
+        return any(start <= first and last < end for start, end in extents)
 
     def guard(method: str, verb: str, pointers_at: int, mask_at: int) -> None:
         original = getattr(builder, method)
@@ -250,9 +266,9 @@ def _guard_memory(builder: Any, tensors: Sequence[torch.Tensor]) -> None:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             pointers, mask = np.broadcast_arrays(args[pointers_at].data, args[mask_at].data)
             used = pointers[mask.astype(bool)]
-            if used.size:
-                first, last = int(used.min()), int(used.max())
-                if not any(start <= first and last < end for start, end in extents):
+            if used.size and not is_within(int(used.min()), int(used.max())):  # noqa: SIM102
+                # Only a table's addresses let one access span several tensors.
+                if not (has_tables and all(is_within(address, address) for address in used.tolist())):
                     raise KernelError(f"program {builder.grid_idx} {verb} outside its tensors")
             return original(*map(_writable, args), **kwargs)
 

@@ -117,7 +117,7 @@ def with_leaves(named: Mapping[str, Any], wanted: Sequence[str]) -> tuple[dict[s
 
 def _each_tensor(named: Mapping[str, Any], wanted: Sequence[str]) -> dict[str, torch.Tensor]:
     """The tensors of these arguments, those in lists too."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for name in wanted:
         is_list = not isinstance(value := named[name], torch.Tensor)
         found |= {f"{name}[{at}]": x for at, x in enumerate(value)} if is_list else {name: value}

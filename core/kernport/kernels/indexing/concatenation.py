@@ -16,7 +16,6 @@ import triton.language as tl
 
 from kernport.kernels.indexing.copies import bind_copy
 from kernport.kernels.rows import index_type, limited_grid
-from kernport.kernels.sources import jit_source, search_slots
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     WalkSchedule,
@@ -27,12 +26,14 @@ from kernport.kernels.walks import (
     tile_shape,
 )
 from kernport.launch.codegen import listed, numbered
+from kernport.launch.sources import jit_source
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
 
 # With 64-bit sizes, their arguments still fit in the 4 KiB that a launch may have.
 _MAX_PIECES = 64
+_FAN_OUT = 4
 _MAX_MERGED = 8
 _MERGED_BYTES = 128
 
@@ -91,6 +92,23 @@ def merge_piece(
     return tl.where(mask, tl.load(x_rows + cols, mask), others)
 
 
+def _search(copies: Sequence[str], slots: range) -> str:
+    """Nested range checks for the piece that holds `block`.
+
+    With `else`, LLVM would merge the branches' copies, and load every piece's arguments into registers.
+    """
+    if len(slots) == 1:
+        return copies[slots[0]]
+    step, checks = ceil_div(len(slots), _FAN_OUT), []
+    for part in (slots[at : at + step] for at in range(0, len(slots), step)):
+        end = f"first_{part.stop}" if part.stop < len(copies) else "n_blocks"
+        checks += [
+            f"if (first_{part.start} <= block) & (block < {end}):",
+            indent(_search(copies, part), "    "),
+        ]
+    return "\n".join(checks)
+
+
 @cache
 def _kernel(n_slots: int, n_axes: int, merges: bool) -> Any:
     def for_slot(slot: int) -> str:
@@ -100,9 +118,7 @@ def _kernel(n_slots: int, n_axes: int, merges: bool) -> Any:
 
     statements = [for_slot(slot) for slot in range(n_slots)]
     body = (
-        _MERGED_ROWS.format(merges="\n".join(statements))
-        if merges
-        else search_slots(statements, range(n_slots))
+        _MERGED_ROWS.format(merges="\n".join(statements)) if merges else _search(statements, range(n_slots))
     )
     fields = ["first", "start", "width", *numbered("r", n_axes)]
     numbers = [f"{field}_{slot}" for slot in range(n_slots) for field in fields]

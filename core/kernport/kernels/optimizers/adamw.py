@@ -11,16 +11,17 @@ from kernport.kernels.blocks import load_wide
 from kernport.kernels.optimizers.batches import Batched, Batches, Segment, Step, padded
 from kernport.kernels.pointwise.adam import adam_step
 from kernport.kernels.pointwise.arithmetic import maximum, minimum
-from kernport.kernels.sources import jit_source
 from kernport.kernels.walks import tail_columns, tile_columns
 from kernport.launch.codegen import listed, numbered
+from kernport.launch.sources import jit_source
 from kernport.records import Bind, Config, Footprint, Launch, Runner
 
 _OWN = "param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 # The tiles that the formula keeps alive at once, on a scratchpad.
 _INTERMEDIATES = 16
+_STEP_SLOTS = 16
 
-# All loads come before any store, so that they overlap, and so that a spare slot counts no step twice.
+# All loads come before any store, so that a spare slot counts no step twice.
 _BEGIN = """
 def begin_step(settings_ptr, norm_ptr, found_inf_ptr, clip_ptr, {pointers}):
     advance = clip_and_advance(settings_ptr, norm_ptr, found_inf_ptr, clip_ptr)
@@ -44,15 +45,38 @@ def clip_and_advance(
         return tl.where(tl.load(found_inf_ptr) == 0, 1.0, 0.0)
 
 
+@triton.jit(do_not_specialize=["count"])
+def begin_step(
+    settings_ptr: tl.tensor, norm_ptr: tl.tensor, found_inf_ptr: tl.tensor, clip_ptr: tl.tensor,
+    steps_ptr: tl.tensor, count: tl.tensor, BLOCK_STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    advance = clip_and_advance(settings_ptr, norm_ptr, found_inf_ptr, clip_ptr)
+    for start in range(0, count, BLOCK_STEPS):
+        at = start + tl.arange(0, BLOCK_STEPS)
+        pointers = tl.load(steps_ptr + at, at < count, 0).to(tl.pointer_type(tl.float32))
+        tl.store(pointers, tl.load(pointers, at < count) + advance, at < count)
+
+
 @cache
-def _begin_step(n_slots: int) -> Any:
-    """A launch of its own: within one, a program could not tell whether another had advanced the count."""
+def _begin_with_arguments() -> Any:
     source = _BEGIN.format(
-        pointers=listed(numbered("step_ptr", n_slots)),
-        loads="\n    ".join(f"step{at} = tl.load(step_ptr{at})" for at in range(n_slots)),
-        stores="\n    ".join(f"tl.store(step_ptr{at}, step{at} + advance)" for at in range(n_slots)),
+        pointers=listed(numbered("step_ptr", _STEP_SLOTS)),
+        loads="\n    ".join(f"step{at} = tl.load(step_ptr{at})" for at in range(_STEP_SLOTS)),
+        stores="\n    ".join(f"tl.store(step_ptr{at}, step{at} + advance)" for at in range(_STEP_SLOTS)),
     )
     return jit_source(source, [clip_and_advance])
+
+
+def _bind_begin(launch: Launch, batches: Batches, numbers: range) -> list[Step]:
+    """In launches of their own: within the update, a program could not tell whether a count had advanced."""
+    shared = "settings", "grad_norm", "found_inf", "clip"
+    if launch.memory_model.has_threads:
+        table = [f"step{at}" for at in numbers]
+        return [batches.bind_small(begin_step, [*shared, table], 4, count=len(table), BLOCK_STEPS=512)]
+    return [
+        batches.bind_small(_begin_with_arguments(), [*shared, *(f"step{at}" for at in slots)], 1)
+        for slots in padded(numbers, _STEP_SLOTS)
+    ]
 
 
 @triton.jit
@@ -130,7 +154,10 @@ def _on_copies(launch: Launch, bind: Bind, batches: Batches, number: int) -> Ste
 
 class AdamW(Batched):
     def default_block(self, launch: Launch) -> int:
-        return 4096 // launch.tensor("param0").dtype.itemsize
+        return 1024
+
+    def takes_addresses(self, launch: Launch) -> bool:
+        return launch.memory_model.has_threads and not launch.scalars["copies"]
 
     def footprint(self, launch: Launch, config: Config) -> Footprint:
         tile, n_tensors = 4 * config.meta["BLOCK"], 4 + ("max_exp_avg_sq0" in launch.tensors)
@@ -144,11 +171,7 @@ class AdamW(Batched):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         batches, numbers = Batches(launch, config, bind), range(launch.scalars["count"])
-        shared, copies = ["settings", "grad_norm", "found_inf", "clip"], launch.scalars["copies"]
-        steps = [
-            batches.bind(_begin_step(len(slots)), [*shared, *(f"step{at}" for at in slots)], num_warps=1)
-            for slots in padded(launch, numbers)
-        ]
+        steps, copies = _bind_begin(launch, batches, numbers), launch.scalars["copies"]
         copied = [at for at in numbers if any(f"{role}{at}" in copies for role in _OWN)]
         in_place = sorted({*numbers} - {*copied})
         steps += batches.bind_segments(_SEGMENT, in_place, MAXIMIZE=launch.scalars["MAXIMIZE"])

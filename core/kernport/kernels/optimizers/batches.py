@@ -1,7 +1,7 @@
 """Multi-tensor launches: the blocks of many flat tensors are numbered through, and share one grid.
 
-The tensors are arguments, not a table of addresses. That needs no copy to the device, so a step can be
-captured in a graph, and no cast from an integer to a pointer, which some compilers lack.
+Threads find their tensors in tables of addresses, so one launch takes any number. A scratchpad's compiler may
+have no cast from an integer to a pointer, so there a few tensors at a time are the kernel's arguments.
 """
 
 from collections import defaultdict
@@ -17,16 +17,15 @@ import triton
 import triton.language as tl
 
 from kernport.kernels.rows import limited_grid
-from kernport.kernels.sources import jit_source, search_slots
 from kernport.kernels.tiles import count_turns, pick_tile
 from kernport.kernels.walks import WalkSchedule, has_vector_loads
 from kernport.launch.codegen import listed, numbered
-from kernport.records import Bind, Config, Launch, TensorInfo
+from kernport.launch.sources import jit_source
+from kernport.records import Bind, Config, Launch, Table, TensorInfo, dtype_name
 from kernport.tuning.sizes import ceil_div
 
-# With six pointers and two sizes each, their arguments fit in the 4 KiB that a launch may have.
-_MANY_SLOTS = 64
-_FEW_SLOTS = 4
+# A scratchpad's compiler plans buffers for each.
+_SLOTS = 4
 _VECTOR = 8
 
 _SOURCE = """
@@ -58,36 +57,64 @@ class Segment(NamedTuple):
     """A shared pointer to one element for each block of the call. The function gets that of its block."""
 
 
-@cache
-def _kernel(segment: Segment, n_slots: int, inlines: bool) -> Any:
-    """Where a compiler has function calls, the slots share one copy of the segment, which compiles sooner."""
-    constants = ["BLOCK", "VECTOR", *segment.constants]
-    shared = [f"{name} + offset + block" if name == segment.per_block else name for name in segment.shared]
-    owns = [[f"{name}_{slot}" for name in segment.flat + segment.scalars] for slot in range(n_slots)]
-    calls = [
-        f"segment({listed([*shared, *own])}size_{slot}.to(INDEX), block - first_{slot}, {listed(constants)})"
-        for slot, own in enumerate(owns)
-    ]
-    numbers = ["n_blocks", "offset", *numbered("size_", n_slots), *numbered("first_", n_slots)]
+@triton.jit
+def find_slot(firsts_ptr: tl.tensor, n_slots: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """The last one that starts at or before `block`, by binary search."""
+    slot, count = n_slots * 0, n_slots
+    while count > 1:
+        half = count // 2
+        slot = tl.where(tl.load(firsts_ptr + slot + half) <= block, slot + half, slot)
+        count -= half
+    return slot
+
+
+def _jit(segment: Segment, own: Sequence[str], numbers: Sequence[str], body: str) -> Any:
+    numbers = ["n_blocks", "offset", *numbers]
+    constants = "BLOCK", "VECTOR", *segment.constants, "INDEX", "PERSISTENT"
     source = _SOURCE.format(
         name=segment.function.fn.__name__,
-        pointers=listed([*segment.shared, *(name for own in owns for name in own)]),
+        pointers=listed([*segment.shared, *own]),
         numbers=listed(numbers),
-        constants=listed(f"{name}: tl.constexpr" for name in (*constants, "INDEX", "PERSISTENT")),
+        constants=listed(f"{name}: tl.constexpr" for name in constants),
     )
-    function = segment.function if inlines else triton.jit(segment.function.fn, noinline=True)
-    source += indent(search_slots(calls, range(n_slots)), " " * 8)
-    return jit_source(source, [count_turns, pick_tile], [("segment", function)], do_not_specialize=numbers)
+    helpers = count_turns, pick_tile, find_slot, segment.function
+    return jit_source(source + indent(body, " " * 8), helpers, do_not_specialize=numbers)
 
 
-def count_slots(launch: Launch, n_tensors: int) -> int:
-    """One of two counts, so that few binaries serve all lists. A scratchpad's compiler plans each slot."""
-    return _MANY_SLOTS if n_tensors > _FEW_SLOTS and launch.memory_model.has_threads else _FEW_SLOTS
+def _call(segment: Segment, own: Sequence[str], size: str, first: str) -> str:
+    shared = [f"{name} + offset + block" if name == segment.per_block else name for name in segment.shared]
+    position = f"{size}.to(INDEX)", f"block - {first}.to(INDEX)"
+    arguments = *shared, *own, *position, "BLOCK", "VECTOR", *segment.constants
+    return f"{segment.function.fn.__name__}({listed(arguments)})\n"
 
 
-def padded(launch: Launch, numbers: Sequence[int]) -> Iterator[list[int]]:
+@cache
+def _with_tables(segment: Segment, pointees: tuple[TensorInfo | None, ...]) -> Any:
+    """`bounds` holds each slot's first block, and then each one's size."""
+
+    def pointer(name: str, info: TensorInfo) -> str:
+        cast = f"tl.load({name} + slot).to(tl.pointer_type(tl.{dtype_name(info.dtype)}))"
+        return f"tl.multiple_of({cast}, 16)" if info.aligned else cast
+
+    names = segment.flat + segment.scalars
+    own = [pointer(name, info) if info else "None" for name, info in zip(names, pointees, strict=True)]
+    call = _call(segment, own, "tl.load(bounds + n_slots + slot)", "tl.load(bounds + slot)")
+    return _jit(segment, [*names, "bounds"], ["n_slots"], f"slot = find_slot(bounds, n_slots, block)\n{call}")
+
+
+@cache
+def _with_arguments(segment: Segment) -> Any:
+    owns = [[f"{name}_{slot}" for name in segment.flat + segment.scalars] for slot in range(_SLOTS)]
+    sizes, firsts = numbered("size_", _SLOTS), numbered("first_", _SLOTS)
+    branches = [
+        f"if ({first} <= block) & (block < {end}):\n    {_call(segment, own, size, first)}"
+        for own, size, first, end in zip(owns, sizes, firsts, [*firsts[1:], "n_blocks"], strict=True)
+    ]
+    return _jit(segment, [name for own in owns for name in own], [*sizes, *firsts], "".join(branches))
+
+
+def padded(numbers: Sequence[int], n_slots: int) -> Iterator[list[int]]:
     """The numbers, in batches. The last one's spare slots repeat its last number."""
-    n_slots = count_slots(launch, len(numbers))
     for start in range(0, len(numbers), n_slots):
         yield [numbers[min(at, len(numbers) - 1)] for at in range(start, start + n_slots)]
 
@@ -101,12 +128,11 @@ class Batches:
         self.places = {name: place for place, name in enumerate(self._layouts)}
         self._offset = 0
 
-    def bind(self, function: Any, names: Sequence[str], **scalars: Any) -> Step:
-        """One program, on the named tensors."""
-        bind = self._bind
-        if self._launch.memory_model.has_threads:
-            bind = bind.using(num_warps=scalars.pop("num_warps"), num_stages=None)
-        return self._picking(bind(function, (1,), [self._layouts[x] for x in names], **scalars), names)
+    def bind_small(self, function: Any, names: Sequence[str | list[str]], warps: int, **scalars: Any) -> Step:
+        """One program. A list of names is a table."""
+        has_threads = self._launch.memory_model.has_threads
+        bind = self._bind.using(num_warps=warps, num_stages=None) if has_threads else self._bind
+        return self._picking(bind(function, (1,), list(map(self._layout, names)), **scalars), names)
 
     def bind_segments(self, segment: Segment, numbers: Sequence[int], **constants: Any) -> list[Step]:
         """For the slots with these numbers. Those that agree in dtypes and alignment share launches."""
@@ -115,37 +141,66 @@ class Batches:
             own = [info for name in segment.flat if (info := self._layouts.get(f"{name}{number}"))]
             if own[0].shape[0]:
                 kinds[all(info.aligned for info in own), tuple(info.dtype for info in own)].append(number)
+        has_threads = self._launch.memory_model.has_threads
         return [
             self._bind_batch(segment, slots, aligned, constants)
             for (aligned, _), alike in kinds.items()
-            for slots in padded(self._launch, alike)
+            for slots in ([alike] if has_threads else padded(alike, _SLOTS))
         ]
 
     def _bind_batch(
         self, segment: Segment, slots: Sequence[int], aligned: bool, constants: Mapping[str, Any]
     ) -> Step:
         launch = self._launch
-        own = [f"{name}{number}" for number in slots for name in segment.flat + segment.scalars]
         sizes = [launch.tensor(f"{segment.flat[0]}{number}").shape[0] for number in dict.fromkeys(slots)]
         sizes += [0] * (len(slots) - len(sizes))
         *firsts, n_blocks = 0, *accumulate(ceil_div(size, self._config.meta["BLOCK"]) for size in sizes)
-        layouts = [self._layouts[name] for name in segment.shared]
-        layouts += [x if aligned else x and replace(x, aligned=False) for x in map(self._layouts.get, own)]
-        grid, loop = limited_grid(launch, self._config, n_blocks)
-        run = self._bind(
-            _kernel(segment, len(slots), not launch.memory_model.has_threads), grid, layouts,
-            n_blocks=n_blocks, offset=self._offset, VECTOR=_VECTOR if has_vector_loads(launch) else 1,
-            INDEX=tl.int64 if max(n_blocks, *sizes) >= 2**30 else tl.int32,
-            **dict(zip(numbered("size_", len(slots)), sizes, strict=True)),
-            **dict(zip(numbered("first_", len(slots)), firsts, strict=True)),
-            **loop, **constants,
-        )  # fmt: skip
+        grid, arguments = limited_grid(launch, self._config, n_blocks)
+        arguments |= {
+            "n_blocks": n_blocks,
+            "offset": self._offset,
+            "VECTOR": _VECTOR if has_vector_loads(launch) else 1,
+            "INDEX": tl.int64 if any(count >= 2**30 for count in (n_blocks, *sizes)) else tl.int32,
+            **constants,
+        }
         self._offset += n_blocks
-        return self._picking(run, [*segment.shared, *own])
+        shared, roles = [self._layouts[name] for name in segment.shared], segment.flat + segment.scalars
+        if not launch.memory_model.has_threads:
+            names = [f"{role}{number}" for number in slots for role in roles]
+            arguments |= zip(
+                numbered("size_", _SLOTS) + numbered("first_", _SLOTS), sizes + firsts, strict=True
+            )
+            layouts = [*shared, *(self._layout(name, aligned) for name in names)]
+            run = self._bind(_with_arguments(segment), grid, layouts, **arguments)
+            return self._picking(run, [*segment.shared, *names])
 
-    def _picking(self, run: Callable[..., None], names: Sequence[str]) -> Step:
-        pick = itemgetter(*(self.places.get(name, self.places[""]) for name in names))
-        return lambda tensors: run(*pick(tensors))
+        lists = [[f"{role}{number}" for number in slots] for role in roles]
+        tables, bounds = [self._layout(names, aligned) for names in lists], (*firsts, *sizes)
+        function = _with_tables(segment, tuple(getattr(table, "pointee", None) for table in tables))
+        layouts = [*shared, *tables, Table.over(len(bounds))]
+        run = self._bind(function, grid, layouts, n_slots=len(slots), **arguments)
+        return self._picking(run, [*segment.shared, *lists], bounds)
+
+    def _layout(self, name: str | list[str], aligned: bool = True) -> TensorInfo | None:
+        """One binary serves any mix of unaligned tensors."""
+        info = self._layouts.get(name if isinstance(name, str) else name[0])
+        info = info and replace(info, aligned=aligned and info.aligned)
+        if isinstance(name, str) or not info:
+            return info
+        return Table.over(len(name), replace(TensorInfo.dense((), info.dtype), aligned=info.aligned))
+
+    def _picking(self, run: Callable[..., None], names: Sequence[str | list[str]], *constants: Any) -> Step:
+        getters = [self._getter(name) for name in names]
+        return lambda tensors: run(*[get(tensors) for get in getters], *constants)
+
+    def _getter(self, name: str | list[str]) -> Callable[[Sequence[Any]], Any]:
+        if isinstance(name, str) or name[0] not in self.places:
+            return itemgetter(self.places.get(name if isinstance(name, str) else "", self.places[""]))
+        places = [self.places[each] for each in name]
+        is_run = places[-1] - places[0] + 1 == len(
+            places
+        )  # as one place is, of which a getter makes no tuple
+        return itemgetter(slice(places[0], places[-1] + 1)) if is_run else itemgetter(*places)
 
 
 class Batched(WalkSchedule):

@@ -59,7 +59,7 @@ class TotalNorm(Batched):
         partials = TensorInfo.dense([max(n_partials, 1)], torch.float32)
         batches, allocate = Batches(launch, config, bind, partials=partials), bind.allocator(partials)
         steps = batches.bind_segments(_SEGMENT, numbers)
-        steps.append(batches.bind(finish_norm, ["partials", "norm"], n_partials=n_partials, num_warps=8))
+        steps.append(batches.bind_small(finish_norm, ["partials", "norm"], 8, n_partials=n_partials))
 
         def run(*tensors: Any) -> None:
             tensors = (*tensors, None, allocate())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernport.kernels import tiles, walks
-from kernport.kernels.sources import jit_source
+from kernport.launch.sources import jit_source
 from kernport.records import dtype_name
 from kernport.records.pointwise import Operand, Signature
 

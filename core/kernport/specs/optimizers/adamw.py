@@ -117,12 +117,12 @@ def _describe(settings: Tensor, *arguments: Any) -> Problem | str:
     lists = _split(tensors[3:], amsgrad)
     infos = {"settings": small("fused_adamw", "settings", settings, N_SETTINGS)}
     infos |= {name: small("fused_adamw", name, x) for name, x in zip(_SCALARS, tensors, strict=False)}
-    accumulators, copies = {*infos, "clip"}, {}
+    accumulators, copies = {*infos, "clip"}, dict[str, TensorInfo]()
     for at, each in enumerate(zip(*lists, strict=True)):
         _check(named := dict(zip(_ROLES, each, strict=False)))
         copies |= {f"{role}{at}": layout for role, layout in _copies(named).items()}
-    for role, each in zip(_ROLES, lists, strict=False):
-        for at, tensor in enumerate(each):
+    for role, listed in zip(_ROLES, lists, strict=False):
+        for at, tensor in enumerate(listed):
             name = f"{role}{at}"
             if role == "step":
                 infos[name] = small("fused_adamw", "a step", tensor)
