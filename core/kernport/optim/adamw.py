@@ -1,9 +1,9 @@
 """`torch.optim.AdamW` on the multi-tensor kernels, with clipping in the update's own pass."""
 
-import math
+from collections import defaultdict
 from collections.abc import Callable
-from itertools import chain
-from operator import itemgetter
+from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -11,41 +11,13 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
-from kernport.backends.device_runtime import runtime_of
-from kernport.dispatch.held import HeldCall
-from kernport.optim.batches import Batch, batches_of, gradient_norm, local, on_device
-from kernport.specs.catalog import built_in
-from kernport.specs.optimizers.adamw import N_SETTINGS, fused_adamw
+from kernport.optim.batches import Batch, batches_of, gradient_norm
+from kernport.optim.update import MOMENTS, Scaling, Update
 
-_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-_GET_MOMENTS, _get_step = list(map(itemgetter, _MOMENTS)), itemgetter("step")
-_BETAS = 1, 2  # their places among the settings
-# Each choice of parameters with gradients is a plan of its own. Past so many, calls go by shape.
+_get_grad = attrgetter("grad")
+# Each choice of a group's parameters with gradients is a plan of its own. Past so many, calls go by shape.
 _MAX_CHOICES = 4
 _NOT_DIFFERENTIABLE = "kernport.optim.AdamW updates in place, so differentiable=True needs torch.optim.AdamW"
-
-
-class _Call:
-    """One batch's call of `fused_adamw`, from step to step."""
-
-    def __init__(self, grad: Tensor, *, remembers: bool) -> None:
-        self._remembers = remembers
-        self.run = HeldCall(built_in[fused_adamw.__name__])
-        dtype = torch.promote_types(grad.dtype, torch.float32)
-        self._vector = torch.empty(N_SETTINGS, dtype=dtype, device=grad.device)
-        self._slots, self._held = self._vector.unbind(), [math.nan] * N_SETTINGS
-
-    def settings(self, group: dict[str, Any], max_norm: float | None) -> Tensor:
-        """The hyperparameters, on the device. A number is written only when it has changed."""
-        given = group["lr"], *group["betas"], group["eps"], group["weight_decay"], max_norm or math.inf
-        for at, value in enumerate(given):
-            if type(value) is not float and isinstance(value, Tensor) and not value.is_cpu:
-                self._slots[at].copy_((1 - value if at in _BETAS else value).reshape(()))
-                self._held[at] = math.nan
-            elif (number := 1 - float(value) if at in _BETAS else float(value)) != self._held[at]:
-                self._slots[at].fill_(number)
-                self._held[at] = number if self._remembers else math.nan
-        return self._vector
 
 
 class AdamW(torch.optim.AdamW):
@@ -73,8 +45,9 @@ class AdamW(torch.optim.AdamW):
 
     def _forget(self) -> None:
         self.grad_norm: Tensor | None = None
-        self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._choices: set[int] = set()
+        self._updates: dict[tuple[Any, ...], Update] = {}
+        self._whole_groups: dict[int, Update] = {}
+        self._choices = defaultdict[int, set[int]](set)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -108,7 +81,7 @@ class AdamW(torch.optim.AdamW):
         for param in (param for group in self.param_groups for param in group["params"]):
             if own := self.state.get(param):
                 own["step"] = own["step"].to(param.device, torch.float32, copy=True)
-                for name in own.keys() & _MOMENTS:
+                for name in own.keys() & MOMENTS:
                     moment = own[name]
                     if moment.shape == param.shape and moment.stride() != param.stride():
                         own[name] = torch.empty_like(param.detach(), dtype=moment.dtype).copy_(moment)
@@ -126,56 +99,59 @@ class AdamW(torch.optim.AdamW):
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self.grad_norm, max_norm, batches = None, self._max_grad_norm, list[Batch]()
         with torch.set_grad_enabled(False):
-            by_shape = len(self._choices) > _MAX_CHOICES
-            batches = [
-                batch
-                for number, group in enumerate(self.param_groups)
-                for batch in batches_of(number, group["params"], by_shape=by_shape)
-            ]
-            if not by_shape:
-                self._choices.add(hash(tuple(tuple(map(id, batch.params)) for batch in batches)))
-            self.grad_norm = None
-            if self.max_grad_norm and batches:
-                scale = getattr(self, "grad_scale", None)
-                self.grad_norm = gradient_norm(batches, scale, merges=not by_shape)
+            for number, group in enumerate(self.param_groups):
+                if group["differentiable"]:
+                    raise ValueError(_NOT_DIFFERENTIABLE)
+                if max_norm or not self._repeat(number, Scaling(None, None, scale, found_inf)):
+                    batches += self._batches(number)
+            if max_norm and batches:
+                self.grad_norm = gradient_norm(batches, scale)
             for batch in batches:
-                self._update(batch)
+                self._update(batch, Scaling(max_norm, self.grad_norm, scale, found_inf))
         return loss
 
-    def _update(self, batch: Batch) -> None:
-        number, params, grads, sharding = batch
-        group, first = self.param_groups[number], grads[0]
-        if group["differentiable"]:
-            raise ValueError(_NOT_DIFFERENTIABLE)
-        device, amsgrad = first.device, bool(group["amsgrad"])
-        runtime = runtime_of(device)
-        is_capturing = runtime is not None and runtime.is_capturing()
+    def _repeat(self, number: int, scaling: Scaling) -> bool:
+        """Steps a group that is still one batch. Sorting it anew would add a quarter to the host's time."""
+        if (update := self._whole_groups.get(number)) is None or update.is_capturing():
+            return False
+        group = self.param_groups[number]
+        params, grads = group["params"], list(map(_get_grad, group["params"]))
+        if NoneType in map(type, grads):
+            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+            grads = list(map(_get_grad, params))
+        states = list(map(self.state.__getitem__, params))
+        return all(states) and update.repeat(group, params, grads, states, scaling)
+
+    def _batches(self, number: int) -> list[Batch]:
+        params = [param for param in self.param_groups[number]["params"] if param.grad is not None]
+        self._whole_groups.pop(number, None)
+        if len(choices := self._choices[number]) <= _MAX_CHOICES:
+            choices.add(hash(tuple(map(id, params))))
+        return batches_of(number, params, by_shape=len(choices) > _MAX_CHOICES)
+
+    def _update(self, batch: Batch, scaling: Scaling) -> None:
+        group, params, first = self.param_groups[batch.group], batch.params, batch.grads[0]
+        key = batch.group, len(params), first.shape, first.dtype, first.device, batch.sharding
+        update = self._updates.get(key) or self._updates.setdefault(key, Update(first))
+        if is_capturing := update.is_capturing():  # a graph must write settings of its own
+            update = Update(first)
+        elif batch.is_whole:
+            self._whole_groups[batch.group] = update
         states = list(map(self.state.__getitem__, params))
         if not all(states):
-            states = [self.state[param] or self._begin(param, amsgrad, is_capturing) for param in params]
-        key = number, len(params), first.shape, first.dtype, device, sharding
-        calls = {} if is_capturing else self._calls  # a graph must write settings of its own
-        # Without a backend, nobody can tell whether a graph is recording.
-        call = calls.get(key) or calls.setdefault(key, _Call(first, remembers=runtime is not None))
-
-        settings, scale = call.settings(group, self._max_grad_norm), getattr(self, "grad_scale", None)
-        scalars = self.grad_norm, scale, getattr(self, "found_inf", None)
-        averages, squares, *largest = [local(list(map(get, states))) for get in _GET_MOMENTS[: 2 + amsgrad]]
-        shards = local(params)
-        call.run(
-            (settings, *[x if x is None else on_device(x, device, settings.dtype) for x in scalars]),
-            (*shards, *grads, *averages, *squares, *map(_get_step, states), *chain(*largest)),
-            (amsgrad, bool(group["maximize"])),
-            # A DTensor's counter is not its shard's. No graph saves the state.
-            written=[*params, *(shards if sharding else ()), *(() if scale is None else grads)],
-        )
+            states = [
+                self.state[param] or self._begin(param, group["amsgrad"], is_capturing) for param in params
+            ]
+        update(group, params, batch.grads, states, scaling)
 
     def _begin(self, param: Tensor, amsgrad: bool, is_capturing: bool) -> dict[str, Tensor]:
         if is_capturing:
             raise RuntimeError("take a step before capturing one, or every replay would zero AdamW's state")
         state: dict[str, Tensor] = self.state[param]
         step = torch.zeros((), dtype=torch.float32, device=param.device)
-        moments = {name: torch.zeros_like(param) for name in _MOMENTS[: 2 + amsgrad]}
+        moments = {name: torch.zeros_like(param) for name in MOMENTS[: 3 if amsgrad else 2]}
         state.update(step=step, **moments)
         return state

@@ -13,7 +13,6 @@ from kernport.specs.optimizers.total_norm import total_norm
 
 _LONGEST_RUN = 64
 _TRAITS = type, attrgetter("dtype"), attrgetter("device")
-_is_sparse = attrgetter("is_sparse")
 
 
 class Sharding(NamedTuple):
@@ -30,17 +29,27 @@ class Batch(NamedTuple):
     grads: list[Tensor]
     """This rank's shards, as real numbers."""
     sharding: Sharding | None
+    by_shape: bool
+    is_whole: bool
+    """Whether it is its group's only one, and of plain real tensors."""
 
 
-def batches_of(number: int, params: Sequence[Tensor], *, by_shape: bool) -> Iterator[Batch]:
-    """For those that have a gradient."""
-    for alike in _by_kind([param for param in params if param.grad is not None]):
-        for sharding, sharded in _by_sharding(alike).items():
-            for run in _runs_of_one_shape(sharded) if by_shape else [sharded]:
-                grads = list(map(_sharded_gradient, run)) if sharding else [param.grad for param in run]
-                if any(map(_is_sparse, grads)):
-                    raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
-                yield Batch(number, run, local(grads), sharding)
+def batches_of(number: int, params: list[Tensor], *, by_shape: bool) -> list[Batch]:
+    """Each of the parameters has a gradient."""
+    runs = [
+        (run, sharding)
+        for alike in _by_kind(params)
+        for sharding, sharded in _by_sharding(alike).items()
+        for run in (_runs_of_one_shape(sharded) if by_shape else [sharded])
+    ]
+    batches = []
+    for run, sharding in runs:
+        grads = list(map(_sharded_gradient if sharding else attrgetter("grad"), run))
+        if any(map(attrgetter("is_sparse"), grads)):
+            raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
+        shards = local(grads)
+        batches.append(Batch(number, run, shards, sharding, by_shape, len(runs) == 1 and shards is grads))
+    return batches
 
 
 def _by_kind(params: list[Tensor]) -> Iterable[list[Tensor]]:
@@ -92,16 +101,16 @@ def on_device(scalar: Tensor | None, device: torch.device, dtype: torch.dtype) -
     return None if scalar is None else scalar.to(device, dtype, non_blocking=device.type != "cpu")
 
 
-def gradient_norm(batches: Sequence[Batch], scale: Tensor | None, *, merges: bool) -> Tensor:
+def gradient_norm(batches: Sequence[Batch], scale: Tensor | None) -> Tensor:
     """Of all ranks' gradients, over `scale`. A replicated element counts once."""
     lists = defaultdict[tuple[Any, ...], list[Tensor]](list)
-    for at, (_, params, grads, sharding) in enumerate(batches):
+    for at, (_, params, grads, sharding, by_shape, _) in enumerate(batches):
         if getattr(params[0], "_fsdp_flattened", False):
             raise RuntimeError(
                 "max_grad_norm cannot see the other ranks' gradients under FullyShardedDataParallel; "
                 "use fully_shard, or the model's own clip_grad_norm_"
             )
-        lists[sharding, grads[0].device, grads[0].dtype, type(grads[0]), merges or (at,)] += grads
+        lists[sharding, grads[0].device, grads[0].dtype, type(grads[0]), at if by_shape else None] += grads
     norms = defaultdict[Sharding | None, list[Tensor]](list)
     for (sharding, device, *_), grads in lists.items():
         norms[sharding].append(total_norm(grads, on_device(scale, device, torch.float32)))
