@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -279,7 +280,8 @@ def test_backward_through_a_stepped_parameter_raises(device):
 
 def test_step_inside_a_compiled_function_runs_the_kernel_and_under_a_mode_the_reference(plans, device):
     ours, theirs = pair(device, [(5,)])
-    torch.compile(step, backend="eager")(ours)
+    give_gradients(ours, 0)
+    torch.compile(lambda: ours.step(), backend="eager")()
     with FlopCounterMode(display=False), kernport.strict(False):
         step(ours)
     step(theirs, theirs)
@@ -302,6 +304,13 @@ def test_step_inside_a_compiled_function_runs_the_kernel_and_under_a_mode_the_re
 def test_bad_arguments_are_refused_with_their_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make(torch.ones(2, requires_grad=True))
+
+
+def test_clipping_refuses_the_first_fsdps_shards_whose_norm_would_be_local():
+    ours, _ = pair("cpu", max_grad_norm=1.0)
+    _set_fsdp_flattened(params_of(ours)[0])
+    with pytest.raises(RuntimeError, match="other ranks' gradients"):
+        step(ours)
 
 
 def test_sparse_gradient_and_state_of_another_shape_change_nothing(device):

@@ -221,7 +221,8 @@ class Operator(Generic[P, R]):
 
     def _traced(self, stage: Stage, token: str, tensors: Tensors, options: Options) -> Any:
         """Everything but an eager call on plain tensors."""
-        if reason := needs_reference(tensors) or (None if stage.traceable else _UNTRACEABLE):
+        untraceable = "it is traced, and updates lists" if self.spec.updates else _UNTRACEABLE
+        if reason := needs_reference(tensors) or (None if stage.traceable else untraceable):
             outputs = stage.reference(*tensors, *options)  # bad arguments raise PyTorch's error first
             _decline(self.spec.name, stage is not self.spec.forward, token, reason)
             return outputs

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kernport.dispatch.interception import wants_gradient
 from kernport.records import Benchmark, OpSpec, Problem, Stage, kernel_family
 from kernport.specs.catalog import define
 from kernport.specs.common import widened
@@ -26,7 +27,11 @@ def _total_norm(tensors: Sequence[Tensor], scale: Tensor | None = None) -> Tenso
 
 
 def _arguments(tensors: Sequence[Tensor], scale: Tensor | None = None) -> Staged:
-    return ((tensors[0], scale, *tensors[1:]), ()) if are_lists(tensors) and tensors else IRREGULAR
+    if not (are_lists(tensors) and tensors):
+        return IRREGULAR
+    if wants_gradient(*tensors):  # it has none, as PyTorch's
+        tensors = [tensor.detach() for tensor in tensors]
+    return (tensors[0], scale, *tensors[1:]), ()
 
 
 def _describe(first: Tensor, scale: Tensor | None, *others: Tensor) -> Problem | str:
