@@ -16,6 +16,7 @@ from kernport.testing import observe
 NOT_INTERCEPTED = {
     *("adaptive_avg_pool2d", "add", "avg_pool2d", "cat", "cumprod", "cumsum", "embedding", "flip"),
     *("grouped_mm", "histc", "max_pool2d", "moe_sum", "pad", "scatter_add", "sort", "topk", "where"),
+    "total_norm",
 }
 
 

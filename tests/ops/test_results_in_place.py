@@ -133,7 +133,8 @@ def test_results_of_the_reference(op, scope, tracer):
 @pytest.mark.slow
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_results_of_the_kernels(op, tracer):
-    is_traceable = tracer == "eager" or op.name not in ("index", "index_put", "masked_select", "nonzero")
+    untraceable = "fused_adamw", "index", "index_put", "masked_select", "nonzero"
+    is_traceable = tracer == "eager" or op.name not in untraceable
     with kernport.simulate(None if HAS_GPU else "h100"), kernport.strict(is_traceable), observe() as plans:
         check(op, [smallest(op)], TRACERS[tracer], DEVICE)
     assert any(plan.kernel for plan in plans) or not is_traceable

@@ -13,7 +13,7 @@ TORCH = SimpleNamespace(
     | {"moe_sum": lambda x: x.sum(1), "weight_norm": torch._weight_norm}
     | {name: getattr(F, name) for name in ("batch_norm", "instance_norm", "scaled_dot_product_attention")}
     | {"grouped_mm": lambda a, b, offs: torch.cat([a[:2] @ b[0], a[2:] @ b[1]])}
-    | {"embedding": F.embedding}
+    | {"embedding": F.embedding, "total_norm": torch.nn.utils.get_total_norm}
     | {name: getattr(F, name) for name in ("adaptive_avg_pool2d", "avg_pool2d", "max_pool2d", "pad")}
     | {"upsample_nearest2d": torch._C._nn.upsample_nearest2d}
     | {"upsample_bicubic2d_aa": torch._C._nn._upsample_bicubic2d_aa}
@@ -76,6 +76,7 @@ CALLS = {
     "sort": lambda ops, x, index: ops.sort(x, 0, True).values,
     "sum": lambda ops, x, index: ops.sum(x, 1),
     "topk": lambda ops, x, index: ops.topk(x, 3).values,
+    "total_norm": lambda ops, x, index: ops.total_norm([x, x[:, :3]]),
     "triu": lambda ops, x, index: ops.triu(x, 1),
     "upsample_bicubic2d_aa": lambda ops, x, index: ops.upsample_bicubic2d_aa(images(x), (3, 7), False),
     "upsample_nearest2d": lambda ops, x, index: ops.upsample_nearest2d(images(x), (7, 9)),
@@ -86,7 +87,7 @@ CALLS = {
     "weight_norm": lambda ops, x, index: ops.weight_norm(x, x[:, :1].cos()),
 }
 RANDOM_OPS = [op.name for op in kernport.list_ops() if op.spec.is_random]
-GENERAL_OPS = sorted([*CALLS, *RANDOM_OPS, "scaled_mm"])
+GENERAL_OPS = sorted([*CALLS, *RANDOM_OPS, "fused_adamw", "scaled_mm"])
 SIZED_BY_VALUES = "masked_select", "nonzero"
 # Tests concatenate their results, and `view_as_real` takes no gradient at an odd offset. So it is first.
 TRACEABLE = sorted(CALLS.keys() - set(SIZED_BY_VALUES), key=lambda op: (op != "conj_physical", op))

@@ -39,6 +39,16 @@ def _jsd(input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1).mean().to(input.dtype) / 2
 
 
+def _fused_adamw(params: Any, grads: Any, averages: Any, squares: Any, steps: Any, settings: Any) -> Any:
+    """The calls of `torch.optim.AdamW(fused=True)`."""
+    torch._foreach_add_(steps, 1)
+    torch._fused_adamw_(
+        params, grads, averages, squares, [], steps, lr=settings[0], beta1=0.9, beta2=0.999, eps=1e-8,
+        weight_decay=0.2, amsgrad=False, maximize=False,
+    )  # fmt: skip
+    return settings
+
+
 def _token_logprobs(
     input: torch.Tensor,
     weight: torch.Tensor,
@@ -104,7 +114,12 @@ def _plain(op: str) -> Function:
         return transformers_experts("grouped_mm")
     if op == "grouped_mm":
         return lambda *args: torch._grouped_mm(*args)
-    plainer: dict[str, Function] = {"jsd": _jsd, "token_logprobs": _token_logprobs}
+    plainer: dict[str, Function] = {
+        "fused_adamw": _fused_adamw,
+        "jsd": _jsd,
+        "token_logprobs": _token_logprobs,
+        "total_norm": torch.nn.utils.get_total_norm,
+    }
     return plainer.get(op) or find_operator(op).spec.reference
 
 
