@@ -117,7 +117,7 @@ def _describe(settings: Tensor, *arguments: Any) -> Problem | str:
     lists = _split(tensors[3:], amsgrad)
     infos = {"settings": small("fused_adamw", "settings", settings, N_SETTINGS)}
     infos |= {name: small("fused_adamw", name, x) for name, x in zip(_SCALARS, tensors, strict=False)}
-    accumulators, copies = {*infos, "clip"}, dict[str, TensorInfo]()
+    accumulators, copies = dict.fromkeys([*infos, "clip"]), dict[str, TensorInfo]()
     for at, each in enumerate(zip(*lists, strict=True)):
         _check(named := dict(zip(_ROLES, each, strict=False)))
         copies |= {f"{role}{at}": layout for role, layout in _copies(named).items()}
@@ -126,7 +126,7 @@ def _describe(settings: Tensor, *arguments: Any) -> Problem | str:
             name = f"{role}{at}"
             if role == "step":
                 infos[name] = small("fused_adamw", "a step", tensor)
-                accumulators.add(name)
+                accumulators[name] = None
             else:
                 infos[name] = flat(tensor, is_copied=name in copies)
     if not lists[0]:
