@@ -2,14 +2,16 @@
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
 
 import kernport
 from general_calls import GENERAL_OPS
 from kernport.kernels.linear_losses import schedules
 from kernport.records.op import results_of
 from kernport.specs.experts.samples import layer
+from kernport.specs.linears.samples import mlp, projections
 from kernport.specs.sampling import labels
-from kernport.testing.comparison import find_leaves
+from kernport.testing.comparison import find_leaves, with_leaves
 from kernport.testing.conformance import tensor_maker
 from pointwise_ops import POINTWISE_OPS
 
@@ -29,6 +31,7 @@ CALLS = {
         make(24).abs(),
         {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01},
     ),
+    "gated_mlp": lambda make, n: mlp(make, make(n, 24), 16, ranks=(8, 8, 8), biases=True),
     "geglu": lambda make, n: (make(n, 24), make(n, 24)),
     "jsd": lambda make, n: (_logs(make, n), _logs(make, n), 0.3, labels(make, 24, n)),
     "kl_div": lambda make, n: (
@@ -44,8 +47,10 @@ CALLS = {
         {"linear_bias": make(21), **_ALL_KEPT},
     ),
     "linear_jsd": lambda make, n: (make(n, 136) / 2, make(21, 136) / 24, make(n, 8), make(21, 8) / 8),
+    "linears": lambda make, n: projections(make, make(n, 24), 16, 8, ranks=(8, 8), biases=True),
     "moe_experts": lambda make, n: layer(n, 24, 16, 3, 2, biases=True)(lambda *shape: make(*shape) / 2),
     "rms_norm": lambda make, n: (make(n, 24), (24,), make(24), {"weight_offset": 1.0}),
+    "rms_norm_rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(8), make(n, 8), make(n, 8)),
     "rope": lambda make, n: (make(2, n, 4, 8).transpose(1, 2), make(2, 2, n, 8), make(n, 8), make(n, 8)),
     "rotary_embedding": lambda make, n: (
         make(2, n, 4, 8).transpose(1, 2),
@@ -74,11 +79,11 @@ def example(op, device, rows=6, dtype=torch.float32, frozen=()):
     """The arguments by name. Those that can have a gradient require one."""
     spec = kernport.get_op(op).spec
     named = spec.by_name(CALLS[op](tensor_maker(dtype, device), rows))
-    return named | {name: named[name].detach().requires_grad_() for name in find_leaves(spec, named, frozen)}
+    return with_leaves(named, find_leaves(spec, named, frozen))[0]
 
 
 def leaves_of(named):
-    return [arg for arg in named.values() if getattr(arg, "requires_grad", False)]
+    return [arg for arg in tree_leaves(named) if getattr(arg, "requires_grad", False)]
 
 
 def objective(outputs):

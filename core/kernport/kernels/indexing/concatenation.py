@@ -16,7 +16,6 @@ import triton.language as tl
 
 from kernport.kernels.indexing.copies import bind_copy
 from kernport.kernels.rows import index_type, limited_grid
-from kernport.kernels.sources import jit_source
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     WalkSchedule,
@@ -27,6 +26,7 @@ from kernport.kernels.walks import (
     tile_shape,
 )
 from kernport.launch.codegen import listed, numbered
+from kernport.launch.sources import jit_source
 from kernport.records import Axis, Bind, Config, Launch, Runner, TensorInfo, Walk
 from kernport.records.tensor import ALIGNMENT_BYTES
 from kernport.tuning.sizes import ceil_div, gcd, next_power_of_two
