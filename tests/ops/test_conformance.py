@@ -65,7 +65,7 @@ SIMULATED = sorted(find_targets(hardware=False), key=lambda target: target.backe
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", config_cases(SIMULATED))
+@pytest.mark.parametrize("case", config_cases(SIMULATED, lambda kernel: not kernel.needs_hardware))
 def test_no_config_key_changes_a_result(case):
     outcome = run_case(case)
     assert (outcome.status, outcome.kernels) == ("passed", {case.sample.kernel}), "; ".join(outcome.problems)
@@ -146,7 +146,7 @@ def test_samples_reach_and_pass_every_other_kernel_of_an_absent_vendor(backend, 
     outcomes = list(map(run_case, chosen))
     assert outcomes
     assert [(str(o.case), o.problems) for o in outcomes if o.status != "passed"] == []
-    never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear"))
+    never_early = [f"{backend}/{op}_backward_scaled"] * (dtype == torch.float16 and op.startswith("linear_"))
     assert unreached_kernels(outcomes) == never_early
 
 

@@ -25,6 +25,7 @@ from training_calls import (
 )
 
 LINEAR_OPS = ["linear_cross_entropy", "linear_jsd"]
+ROTATIONS = ["rope", "rotary_embedding", "rms_norm_rope"]
 every_op = pytest.mark.parametrize("op", TRAINING_OPS)
 every_route = pytest.mark.parametrize(
     ("op", "rows", "frozen"),
@@ -247,9 +248,10 @@ def test_rows_beyond_32_bit_offsets_are_right(device, op):
     [("mi300x", 16, 2**22), ("mlu590", 4, 65535), ("ascend910b", 1, 48)],
 )
 def test_launches_keep_to_the_threads_and_the_grid(op, shape, chip, most_warps, most_programs):
-    explanation = planned_example(
-        chip, op, (1, shape[0], 1, shape[1]) if op in ("rope", "rotary_embedding", "rms_norm_rope") else shape
-    )
+    rows, width = shape
+    # A norm's head must fit on chip, so the wide call has many heads.
+    heads = max(1, width // 256) if op == "rms_norm_rope" else 1
+    explanation = planned_example(chip, op, (1, rows, heads, width // heads) if op in ROTATIONS else shape)
     for plan in explanation.forward, explanation.backward:
         assert plan.config.num_warps <= most_warps
         assert max(map(max, plan.grids), default=0) <= most_programs

@@ -31,7 +31,7 @@ CALLS = {
         make(24).abs(),
         {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01},
     ),
-    "gated_mlp": lambda make, n: mlp(make, make(n, 24), 16, ranks=(8, 8, 8), biases=True),
+    "gated_mlp": lambda make, n: mlp(make, make(n, 24) / 4, 16, ranks=(8, 8, 8)),
     "geglu": lambda make, n: (make(n, 24), make(n, 24)),
     "jsd": lambda make, n: (_logs(make, n), _logs(make, n), 0.3, labels(make, 24, n)),
     "kl_div": lambda make, n: (

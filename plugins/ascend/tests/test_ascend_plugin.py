@@ -96,7 +96,8 @@ def test_products_get_one_program_a_cube_core_and_sum_within_l0c(op):
         assert 4 * plan.launch.tile_elements(plan.config) <= 128 * 1024
 
 
-@pytest.mark.parametrize("op", sorted(set(kernport.ops.__all__) - ON_CUBE_CORES))
+# linears is the library's GEMMs, and at most a cast of its adapters.
+@pytest.mark.parametrize("op", sorted(set(kernport.ops.__all__) - ON_CUBE_CORES - {"linears"}))
 def test_benchmark_shapes_get_one_program_a_vector_core_and_double_buffering(op):
     for benchmark in kernport.get_op(op).spec.benchmarks:
         with kernport.strict():

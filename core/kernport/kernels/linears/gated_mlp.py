@@ -43,14 +43,14 @@ class Fused(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         gemms = self.gemms(launch, config, bind)
-        groups = Projections(gemms, (0, 1)), Projections(gemms, (2,), "down_rows")
+        groups = Projections.of(gemms, (0, 1)), Projections.of(gemms, (2,), "down_rows")
         return by_name(
             launch, (self._backward if launch.kernel.backward else self._forward)(gemms, config, *groups)
         )
 
     def _forward(self, gemms: Gemms, config: Config, gate_up: Projections, down: Projections) -> Any:
         gate, skips_down = self.bind_gate(gemms, config, gate_up), gemms.launch.scalars["skips_down"]
-        project = down.bind_forward(gemms.launch.tensor("activated"), [gemms.launch.tensor("y")])
+        project = down.bind_forward(gemms, gemms.launch.tensor("activated"), [gemms.launch.tensor("y")])
 
         def run(tensors: Tensors) -> None:
             gate(tensors)
@@ -65,13 +65,16 @@ class Fused(Schedule):
         launch = gemms.launch
         dy, dx, recomputes = launch.tensor("dy"), launch.tensors["dx"], needs_activated(launch)
         wide = replace(launch.tensor("gate"), aligned=True)
-        start_down, start_gate_up = down.bind_start_backward([dy]), gate_up.bind_start_backward([wide] * 2)
+        start_down, start_gate_up = (
+            down.bind_start_backward(gemms, [dy]),
+            gate_up.bind_start_backward(gemms, [wide] * 2),
+        )
         gate = self.bind_gate_backward(
             gemms, config, down.dgrad_products(down.layouts, [dy], down.layouts.rows)
         )
-        dgrad, allocate = dx and gate_up.bind_dgrad(dx, [wide] * 2), gemms.bind.allocator(wide)
+        dgrad, allocate = dx and gate_up.bind_dgrad(gemms, dx, [wide] * 2), gemms.bind.allocator(wide)
 
-        finish_down, finish_gate_up = down.bind_finish_backward(), gate_up.bind_finish_backward()
+        finish_down, finish_gate_up = down.bind_finish_backward(gemms), gate_up.bind_finish_backward(gemms)
 
         def through_down(tensors: Tensors) -> tuple[Tensor, Tensor]:
             dy, dgate, dup, activated = (
@@ -138,7 +141,7 @@ class GatedMLP(Fused):
     def bind_gate(self, gemms: Gemms, config: Config, gate_up: Projections) -> GateForward:
         wide, keeps = gemms.launch.tensor("activated"), gemms.launch.tensors["gate"] is not None
         project, allocate = (
-            gate_up.bind_forward(gemms.launch.tensor("x"), [wide] * 2),
+            gate_up.bind_forward(gemms, gemms.launch.tensor("x"), [wide] * 2),
             gemms.bind.allocator(wide),
         )
         activate = _PASS.prepare(_pass_of(gemms.launch), config, gemms.bind)

@@ -37,14 +37,14 @@ class Linears(Schedule):
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
         positions = [at for at in range(MAX_LAYERS) if launch.tensors[f"weight{at}"]]
-        group = Projections(self.gemms(launch, config, bind), positions)
+        group = Projections.of(gemms := self.gemms(launch, config, bind), positions)
         names = [f"{'d' * launch.kernel.backward}y{at}" for at in positions]
         layouts = [launch.tensor(name) for name in names]
         if not launch.kernel.backward:
-            forward = group.bind_forward(launch.tensor("x"), layouts)
+            forward = group.bind_forward(gemms, launch.tensor("x"), layouts)
             return by_name(launch, lambda tensors: forward(tensors, tensors["x"], *map(tensors.get, names)))
-        start, dx = group.bind_start_backward(layouts), launch.tensors["dx"]
-        dgrad, finish = dx and group.bind_dgrad(dx, layouts), group.bind_finish_backward()
+        start, dx = group.bind_start_backward(gemms, layouts), launch.tensors["dx"]
+        dgrad, finish = dx and group.bind_dgrad(gemms, dx, layouts), group.bind_finish_backward(gemms)
 
         def backward(tensors: Tensors) -> None:
             upstream = [tensors[name] for name in names]

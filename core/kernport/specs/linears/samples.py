@@ -119,7 +119,7 @@ def _layers(x: Tensor, shapes: Shapes, rank: int) -> tuple[list[Tensor], dict[st
     """Under LoRA the weights are frozen."""
 
     def make(rows: int, columns: int) -> Tensor:
-        return another_like(x, rows, columns, scale=columns**-0.5)
+        return another_like(x, rows, columns, scale=max(1, columns) ** -0.5)
 
     weights = [make(*shape).requires_grad_(x.requires_grad and not rank) for shape in shapes]
     return weights, _adapters(make, shapes, [rank] * len(shapes))

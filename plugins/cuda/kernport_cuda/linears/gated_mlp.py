@@ -55,7 +55,7 @@ class WarpSpecialized(Fused):
         infos = [
             _tiles(x, _BLOCK_M), *(_tiles(layer.weight, _BLOCK_N // 2) for layer in (gate, up)),
             _tiles(rows, _BLOCK_M), *(_tiles(layer.lora_b, _BLOCK_N // 2) for layer in (gate, up)),
-            *map(launch.tensors.get, outputs),
+            *(launch.tensors[name] for name in outputs),
         ]  # fmt: skip
         gate_rank = gate.lora_b.shape[1] if rows else 0
         gemm = _bind(gemms, gate_up_kernel, infos, x, rows, _BLOCK_N // 2, gate_rank=gate_rank)
