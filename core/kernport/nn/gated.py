@@ -1,10 +1,11 @@
-"""The gated MLP, and an activation together with the down projection.
+"""The gated MLP, whole or as an activation together with the down projection.
 
 That projection would save its input for the backward, a third of a gated MLP's saved activations. Here the
 activation's backward, which reads `gate` and `up` anyway, recomputes that input.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from kernport.dispatch.checkpointing import as_in_forward, knowing_if_discarded
 from kernport.dispatch.interception import is_eager
 from kernport.errors import unknown_name
 from kernport.kernels.linears.gemms import wgrad
-from kernport.nn.inspection import is_plain_linear
-from kernport.ops import geglu, mlp_activation, swiglu
+from kernport.nn.inspection import can_fuse, is_plain_linear
+from kernport.ops import gated_mlp, geglu, mlp_activation, swiglu
 from kernport.records import Options, Tensors
 from kernport.specs.catalog import built_in
 from kernport.specs.common import as_matrix, is_autocast
+from kernport.specs.linears.gated_mlp import saving_only
 from kernport.specs.precision import lowered
 
 OPS = {"silu": "swiglu", "gelu_tanh": "geglu", "gelu": "geglu"}
@@ -47,10 +49,25 @@ class GatedMLP(torch.nn.Module):
         self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        fuses = can_fuse(x, "gated_mlp", (OPS[self.activation],)) and all(map(is_plain_linear, layers))
+        if as_in_forward(self, fuses):
+            return fused_mlp(x, layers, self.activation)
         return project_gated(self.gate_proj(x), self.up_proj(x), self.activation, self.down_proj)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
+
+
+def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str, **adapters: Any) -> Tensor:
+    """`gated_mlp`, for three plain linear layers."""
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+
+    def call(is_discarded: bool) -> Tensor:
+        op: Callable[..., Tensor] = saving_only if is_discarded else gated_mlp
+        return op(x, *weights, activation, biases=biases, **adapters)
+
+    return knowing_if_discarded(layers[-1], call)
 
 
 def project_gated(gate: Tensor, up: Tensor, activation: str, down: Any = None) -> Tensor:

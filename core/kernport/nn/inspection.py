@@ -5,8 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 
+from kernport.backends.scope import current_token
+from kernport.dispatch.interception import is_intercepted, would_bypass
 from kernport.nn.stock import NotStockError, Stock, stock_forward
 
 ZERO_3_HOOKS = "deepspeed.runtime.zero", "deepspeed.utils.nvtx"
@@ -44,6 +48,19 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
         and linear_is_stock()
         and not any(hook_tables(module))
         and has_plain_weight(module)
+    )
+
+
+def can_fuse(x: Any, op: str = "", parts: tuple[str, ...] = ()) -> bool:
+    """Whether an op may take the place of several modules' calls on `x`, which would run these `parts`.
+
+    A dispatch mode, such as a FLOP counter or a checkpoint's policy, must still see each product.
+    """
+    is_plain = type(x) is Tensor and x.is_floating_point() and x.dim() > 0 and not x.is_nested
+    return (
+        is_plain
+        and (is_dynamo_compiling() or not is_intercepted())
+        and not (op and would_bypass(op, parts, x.device, current_token()))
     )
 
 

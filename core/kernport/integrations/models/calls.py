@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernport.backends.scope import Scope, current_token
-from kernport.dispatch.interception import is_intercepted, would_bypass
 from kernport.planning import tally
 
 _LAUNCH_BOUND_ELEMENTS = 2**18
@@ -42,19 +41,6 @@ def rounding_as_in_training() -> Iterator[None]:
 def _asks_for_kernels(token: str) -> bool:
     scope = Scope.decode(token)
     return bool(scope.strict or scope.simulate or scope.backend or scope.op_backends)
-
-
-def can_fuse(x: Any, op: str = "", parts: tuple[str, ...] = ()) -> bool:
-    """Whether an op may take the place of several modules' calls on `x`, which would run these `parts`.
-
-    A dispatch mode, such as a FLOP counter or a checkpoint's policy, must still see each product.
-    """
-    is_plain = type(x) is Tensor and x.is_floating_point() and x.dim() > 0 and not x.is_nested
-    return (
-        is_plain
-        and (is_dynamo_compiling() or not is_intercepted())
-        and not (op and would_bypass(op, parts, x.device, current_token()))
-    )
 
 
 def is_row_major(x: Tensor) -> bool:

@@ -100,8 +100,8 @@ def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict
             return [verdict]
     if rotations := rotations if wanted.get("rope", True) else ():
         verdict = replace(verdict, forward=partial(rewritten_forward, Rewrite(rotations)))
-    layer = recognize_layer(module, rotations, wanted) if is_new else None
-    return _applied(module, [verdict, layer] if layer else [verdict], wanted)
+    fusions = recognize_layer(module, rotations, wanted) if is_new else []
+    return _applied(module, [verdict, *fusions], wanted)
 
 
 def _applied(module: Any, verdicts: list[Verdict], wanted: dict[str, bool]) -> list[Verdict]:

@@ -6,6 +6,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
+
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
 from kernport.integrations.models.calls import left_to
@@ -25,26 +27,30 @@ class Rewrite(NamedTuple):
     norms: tuple[str, ...] = ()
 
 
-def recognize_layer(module: Any, rotations: tuple[str, ...], wanted: Mapping[str, bool]) -> Verdict | None:
+def recognize_layer(module: Any, rotations: tuple[str, ...], wanted: Mapping[str, bool]) -> list[Verdict]:
+    """One for each op that it gains."""
     function = inspect.unwrap(type(module).forward)
     if not (module._modules and isinstance(function, FunctionType)):
-        return None
+        return []
     if hasattr(module, "kernel_layer_name") and not rotations:  # a hub kernel for all of it would gain more
-        return None
+        return []
     children = {name: child for name, child in module.named_children() if name in function.__code__.co_names}
     linears = tuple(name for name, child in children.items() if is_projection(child))
     norms = tuple(
         name for name, child in children.items() if wanted.get("norms", True) and _is_rms_norm(child)
     )
+    if not (rotations or norms or len(linears) > 1):
+        return []
     rewrite = Rewrite(rotations, linears, norms)
-    if not (rotations or norms or len(linears) > 1) or not (ops := _rewritten(function, rewrite).ops):
-        return None
-    return Verdict(part="layers", op=" and ".join(ops), forward=partial(rewritten_forward, rewrite))
+    forward = partial(rewritten_forward, rewrite)
+    return [Verdict(part="layers", op=op, forward=forward) for op in _rewritten(function, rewrite).ops]
 
 
 def _is_rms_norm(module: Any) -> bool:
+    if module._modules or isinstance(module, torch.jit.ScriptModule | torch.nn.Linear):
+        return False
     cls: Any = original_class(type(module))
-    variant = None if module._modules else rules.variants_of(cls).foresee(cls.forward, module)
+    variant = rules.variants_of(cls).foresee(cls.forward, module)
     return bool(variant and variant.verdict.rms_norm)
 
 

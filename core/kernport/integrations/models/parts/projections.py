@@ -3,7 +3,7 @@
 A layer with hooks, with a forward of its own or of any other kind is called as usual.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kernport.dispatch.checkpointing import as_in_forward, knowing_if_discarded
-from kernport.integrations.models.calls import can_fuse, is_launch_bound, left_to
+from kernport.dispatch.checkpointing import as_in_forward
+from kernport.integrations.models.calls import is_launch_bound, left_to
 from kernport.integrations.models.parts import lora
 from kernport.integrations.models.swapping import Forward, may_be_skipped
 from kernport.integrations.models.variants import Verdict
-from kernport.nn.gated import OPS
-from kernport.nn.inspection import is_plain_linear
-from kernport.ops import gated_mlp, linears
+from kernport.nn.gated import OPS, fused_mlp
+from kernport.nn.inspection import can_fuse, is_plain_linear
+from kernport.ops import linears
 from kernport.specs.common import is_autocast
-from kernport.specs.linears.gated_mlp import saving_only
 
 
 def is_projection(module: Any) -> bool:
@@ -91,14 +90,8 @@ def through_mlp(x: Any, gate: Any, up: Any, down: Any, activation: str) -> Tenso
     )
     if not as_in_forward(down, fuses):
         return None
-    weights, biases = [base.weight for base in _bases(layers)], [base.bias for base in _bases(layers)]
     adapters = lora.adapters_of(layers)._asdict() if _has_adapters(layers) else {}
-
-    def call(is_discarded: bool) -> Tensor:
-        op: Callable[..., Tensor] = saving_only if is_discarded else gated_mlp
-        return op(x, *weights, activation, biases=biases, **adapters)
-
-    return knowing_if_discarded(down, call)
+    return fused_mlp(x, _bases(layers), activation, **adapters)
 
 
 def recognize_lora(module: Any) -> Verdict | None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
-from kernport.integrations.models.calls import can_fuse
 from kernport.integrations.models.variants import RMSNorm
+from kernport.nn.inspection import can_fuse
 from kernport.ops import rms_norm, rms_norm_rope
 from kernport.specs.common import is_autocast, is_floating
 

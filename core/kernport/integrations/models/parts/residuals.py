@@ -8,9 +8,9 @@ from torch import Tensor
 from kernport.backends.scope import current_token
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
-from kernport.integrations.models.calls import can_fuse
 from kernport.integrations.models.parts.projections import may_fuse
 from kernport.integrations.models.swapping import may_be_skipped, ours
+from kernport.nn.inspection import can_fuse
 from kernport.ops import add_rms_norm, rms_norm
 from kernport.specs.catalog import built_in
 from kernport.specs.common import is_autocast
