@@ -14,7 +14,9 @@ from fakes import run_python
 from kernport.testing import observe
 from tiny_models import (
     FAMILIES,
+    LLAMA_OPS,
     assert_alike,
+    assert_ran,
     batch,
     gradients,
     loss_and_gradients,
@@ -24,12 +26,18 @@ from tiny_models import (
     with_patched_copy,
 )
 
-LLAMA_OPS = {"rms_norm": 3, "rope": 1, "swiglu": 1, "linear_cross_entropy": 1}
+_QK_NORMS = {op: n for op, n in LLAMA_OPS.items() if op != "rope"} | {"rms_norm_rope": 2}
 OPS = dict.fromkeys(FAMILIES, LLAMA_OPS) | {
-    "qwen3": LLAMA_OPS | {"rms_norm": 5},
-    "gemma2": {"rms_norm": 5, "rope": 1, "geglu": 1, "linear_cross_entropy": 1},
-    "gemma3_text": {"rms_norm": 7, "rope": 1, "geglu": 1, "linear_cross_entropy": 1},
-    "phi3": {"rms_norm": 3, "rotary_embedding": 1, "mlp_activation": 1, "linear_cross_entropy": 1},
+    "qwen3": _QK_NORMS,
+    "gemma2": LLAMA_OPS | {"rms_norm": 4},
+    "gemma3_text": _QK_NORMS | {"rms_norm": 4},
+    "phi3": {
+        "rms_norm": 2,
+        "add_rms_norm": 1,
+        "rotary_embedding": 1,
+        "mlp_activation": 1,
+        "linear_cross_entropy": 1,
+    },
     "gpt2": {"layer_norm": 3, "mlp_activation": 1, "linear_cross_entropy": 1},
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -45,7 +53,7 @@ def test_loss_and_all_gradients_match_and_the_kernels_run(plans, device, family)
     expected = loss_and_gradients(original, batch(device))
     assert plans == []
     assert_alike(loss_and_gradients(patched, batch(device)), expected)
-    assert ops_run(plans) == ops_run(plans, backward=True) == OPS[family]
+    assert_ran(plans, OPS[family], forks=int(family != "gpt2"))
 
 
 @every_family
@@ -66,7 +74,7 @@ def test_generate_gives_the_same_tokens(plans, device, family):
         for model in with_patched_copy(family, device)
     )
     assert patched.tolist() == original.tolist()
-    assert ops_run(plans) == {op: 3 * n for op, n in OPS[family].items() if op != "linear_cross_entropy"}
+    assert ops_run(plans) == {op: 3 * n for op, n in OPS[family].items() if not op.startswith("linear")}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
@@ -183,7 +191,10 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
     before, classes = facts(), list(map(type, model.modules()))
     report = kernport.patch(model)
     assert facts() == before
-    assert {entry.op for entry in report.replaced} == {*OPS[family]}
+    assert {entry.op for entry in report.replaced} - {"rope", "linears"} == {*OPS[family]} - {
+        "rope",
+        "linears",
+    }
     assert kernport.patch(model) == report
     kernport.unpatch(model)
     assert (facts(), list(map(type, model.modules()))) == (before, classes)
@@ -192,24 +203,33 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
 
 
 @pytest.mark.parametrize(
-    ("part", "op"),
-    [("norms", "rms_norm"), ("mlp", "swiglu"), ("rope", "rope"), ("loss", "linear_cross_entropy")],
+    ("part", "ops"),
+    [
+        ("norms", {"rms_norm", "add_rms_norm"}),
+        ("mlp", {"gated_mlp"}),
+        ("rope", {"rope"}),
+        ("loss", {"linear_cross_entropy"}),
+        ("layers", {"add_rms_norm", "linears"}),
+    ],
 )
-def test_each_part_can_be_switched_off_also_later(plans, device, part, op):
+def test_each_part_can_be_switched_off_also_later(plans, device, part, ops):
     patched, original = with_patched_copy("llama", device)
     report = kernport.patch(patched, **{part: False})
     assert {(entry.part, entry.reason) for entry in report.left} == {(part, "switched off")}
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert set(ops_run(plans)) == set(LLAMA_OPS) - {op}
+    assert set(ops_run(plans)) == set(LLAMA_OPS) - ops
 
 
 def test_report_reads_as_a_table():
     assert str(kernport.patch(tiny("llama", hidden_act="relu", num_hidden_layers=2))).splitlines() == [
         "LlamaForCausalLM: Llama family",
-        "  replaced loss    1 x LlamaForCausalLM -> linear_cross_entropy",
-        "  replaced rope    2 x LlamaAttention -> rope",
-        "  replaced norms   5 x LlamaRMSNorm -> rms_norm",
-        "  left     mlp     2 x LlamaMLP: no kernel has an activation with relu",
+        "  replaced loss     1 x LlamaForCausalLM -> linear_cross_entropy",
+        "  replaced layers   2 x LlamaDecoderLayer -> add_rms_norm",
+        "  replaced rope     2 x LlamaAttention -> rope",
+        "  replaced layers   2 x LlamaAttention -> linears",
+        "  replaced layers   2 x LlamaMLP -> linears",
+        "  replaced norms    5 x LlamaRMSNorm -> rms_norm",
+        "  left     mlp      2 x LlamaMLP: no kernel has an activation with relu",
     ]
 
 
@@ -264,7 +284,7 @@ def test_other_heads_get_the_layers_and_keep_their_loss(plans, device):
     kind = transformers.AutoModelForSequenceClassification
     inputs = batch(device) | {"labels": torch.tensor([0, 1], device=device)}
     assert_alike(*(loss_and_gradients(model, inputs) for model in with_patched_copy("llama", device, kind)))
-    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu"}
+    assert set(ops_run(plans)) == set(LLAMA_OPS) - {"linear_cross_entropy"}
 
 
 def test_what_other_code_has_replaced_is_left_to_it(device, monkeypatch):

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kernport
 from tiny_models import (
+    LLAMA_OPS,
     assert_alike,
     batch,
     gradients,
@@ -31,7 +32,7 @@ llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 gemma = pytest.importorskip("transformers.models.gemma2.modeling_gemma2")
 cohere = pytest.importorskip("transformers.models.cohere.modeling_cohere")
 losses = pytest.importorskip("transformers.loss.loss_utils")
-EVERY_OP = {"rms_norm", "rope", "swiglu", "linear_cross_entropy"}
+EVERY_OP = set(LLAMA_OPS)
 
 
 def halved(function):
@@ -50,6 +51,14 @@ def halve(owner, name):
 def without_its_name(cls):
     forward = halved(cls.forward)
     return lambda model: mock.patch.object(cls, "forward", lambda *args, **named: forward(*args, **named))
+
+
+def squashed(cls):
+    """The final norm would undo a halving."""
+    forward = cls.forward
+    return lambda model: mock.patch.object(
+        cls, "forward", lambda *args, **named: forward(*args, **named).tanh()
+    )
 
 
 def halve_own(path, name):
@@ -104,19 +113,20 @@ def accelerates_hook(model):
 
 
 ACTIVATION = "model.layers.0.mlp.act_fn"
-LOSS, ROPE, MLP = {"linear_cross_entropy"}, {"rope"}, {"swiglu"}
+LOSS, ROPE, MLP = {"linear_cross_entropy"}, {"rope"}, {"gated_mlp"}
+NORMS, PRODUCTS = {"rms_norm", "add_rms_norm"}, {"linears", "gated_mlp"}
 HOOKED_ROPE = ROPE if isinstance(llama.apply_rotary_pos_emb, torch.nn.Module) else set()
 # Each has a family, a change, and the ops that must give way to it.
 CHANGES = {
-    "norm's class": ("llama", halve(llama.LlamaRMSNorm, "forward"), {"rms_norm"}),
+    "norm's class": ("llama", halve(llama.LlamaRMSNorm, "forward"), NORMS),
     "another family's rotation": (
         "llama",
         lambda model: mock.patch.object(llama, "rotate_half", cohere.rotate_half),
         ROPE,
     ),
-    "norm's formula": ("gemma2", halve(gemma.Gemma2RMSNorm, "_norm"), {"rms_norm"}),
+    "norm's formula": ("gemma2", halve(gemma.Gemma2RMSNorm, "_norm"), NORMS),
     "one norm's formula": ("gemma2", halve_own("model.norm", "_norm"), set()),
-    "rsqrt": ("llama", halve(torch, "rsqrt"), {"rms_norm"}),
+    "rsqrt": ("llama", halve(torch, "rsqrt"), NORMS),
     "torch's norm": ("gpt2", halve(torch.nn.LayerNorm, "forward"), {"layer_norm"}),
     "functional norm": ("gpt2", halve(F, "layer_norm"), {"layer_norm"}),
     "MLP's class": ("llama", halve(llama.LlamaMLP, "forward"), MLP),
@@ -132,7 +142,7 @@ CHANGES = {
     "activation's function": (
         "gemma2",
         lambda model: mock.patch.object(model.get_submodule(ACTIVATION), "act", F.relu),
-        {"geglu"},
+        MLP,
     ),
     "another GELU": (
         "gemma2",
@@ -150,16 +160,17 @@ CHANGES = {
         hook(ACTIVATION, "full_backward_pre_hook", lambda module, grads: (2 * grads[0],)),
         MLP,
     ),
-    "global hook": ("llama", global_hook("SiLUActivation"), MLP | LOSS | HOOKED_ROPE),
+    "global hook": ("llama", global_hook("SiLUActivation"), PRODUCTS | LOSS | HOOKED_ROPE | {"add_rms_norm"}),
     "GPT-2's activation": ("gpt2", halve_own("transformer.h.0.mlp.act", "forward"), {"mlp_activation"}),
-    "Linear's class": ("llama", halve(torch.nn.Linear, "forward"), LOSS),
-    "functional linear": ("llama", halve(F, "linear"), LOSS),
+    "Linear's class": ("llama", halve(torch.nn.Linear, "forward"), PRODUCTS | LOSS),
+    "functional linear": ("llama", halve(F, "linear"), PRODUCTS | LOSS),
     "rotation": ("llama", halve(llama, "apply_rotary_pos_emb"), ROPE),
     "half rotation": ("llama", halve(llama, "rotate_half"), ROPE),
     "half rotation's code": ("llama", other_code, ROPE),
     "attention's function": ("llama", halve(llama, "eager_attention_forward"), set()),
     "attention's helper": ("llama", halve(llama, "repeat_kv"), set()),
-    "attention's class": ("llama", without_its_name(llama.LlamaAttention), ROPE),
+    "attention's class": ("llama", without_its_name(llama.LlamaAttention), ROPE | {"linears"}),
+    "layer's class": ("llama", squashed(llama.LlamaDecoderLayer), {"add_rms_norm"}),
     "model's class": ("llama", halve(llama.LlamaForCausalLM, "forward"), LOSS),
     "model's loss": (
         "llama",
@@ -174,6 +185,7 @@ CHANGES = {
 }  # fmt: skip
 # Where the changed code is a form that another op has.
 INSTEAD = {"another family's rotation": {"rotary_embedding"}}
+INSTEAD |= dict.fromkeys(("Linear's class", "functional linear"), frozenset({"swiglu"}))
 
 
 @pytest.mark.parametrize("patch_first", [True, False], ids=["after", "before"])
@@ -205,7 +217,7 @@ def test_kernels_come_back_when_a_later_change_is_undone(plans, device):
         for name in "norm's class", "MLP's class", "rotation", "mapped loss":
             changes.enter_context(CHANGES[name][1](patched))
         patched(**batch(device))
-    assert plans == []
+    assert set(ops_run(plans)) == {"linears"}
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
     assert set(ops_run(plans)) == EVERY_OP
 

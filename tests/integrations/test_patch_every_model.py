@@ -81,13 +81,17 @@ def test_model_gives_the_unpatched_loss_and_gradients(name, with_images):
 def parts_that_ran(name, with_images):
     """A batch of text does not reach the vision tower, so its MLP does not count."""
     report, ran = swept(name, with_images)
+    ran = ran | ({"rope"} if "rms_norm_rope" in ran else set())
     return {entry.part for entry in report.replaced if ran & {*entry.op.split(" or ")}}
 
 
 @sweep
 @pytest.mark.slow
 def test_most_types_get_their_parts():
-    assert sum(len(parts_that_ran(name, False)) == 4 for name in CAUSAL) >= 70
+    assert (
+        sum(parts_that_ran(name, False) >= {"norms", "mlp", "rope", "loss", "layers"} for name in CAUSAL)
+        >= 70
+    )
     liger = [(name, False) for name in LIGER_CAUSAL.split()]
     liger += [(names.split("+")[0], True) for names in LIGER_WRAPPERS.split() for _ in names.split("+")]
     assert len(liger + LIGER_OTHERS) == 53
@@ -117,37 +121,37 @@ def test_table_of_models_is_current():
     assert written == model_table.page(causal, wrappers), "run `make reference`"
 
 
-RMS, LAYER, LOSS = "rms_norm", "layer_norm", "linear_cross_entropy"
+RMS, LAYER, MLP, LOSS = "rms_norm", "layer_norm", "gated_mlp", "linear_cross_entropy"
 ONE_LAYER = {"num_hidden_layers": 1}
 EXPERTS = {**ONE_LAYER, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 # For each form: a model that has it, its settings, and the ops that must run as kernels.
 FORMS = {
-    "scaled logits": ("granite", {**ONE_LAYER, "logits_scaling": 3.0}, {RMS: 3, "rope": 1, "swiglu": 1}),
+    "scaled logits": ("granite", {**ONE_LAYER, "logits_scaling": 3.0}, {RMS: 3, "rope": 1, MLP: 1}),
     "interleaved, partial; fused gate and up": (
         "glm4",
         ONE_LAYER,
         {RMS: 5, "rotary_embedding": 1, "mlp_activation": 1},
     ),
-    "weight before the cast": ("olmo3", ONE_LAYER, {RMS: 5, "rope": 1, "swiglu": 1}),
-    "centered, interleaved": ("cohere", ONE_LAYER, {LAYER: 2, "rotary_embedding": 1, "swiglu": 1}),
+    "weight before the cast": ("olmo3", ONE_LAYER, {RMS: 5, "rope": 1, MLP: 1}),
+    "centered, interleaved": ("cohere", ONE_LAYER, {LAYER: 2, "rotary_embedding": 1, MLP: 1}),
     "no weight, clockwise, capped": ("nanochat", ONE_LAYER, {RMS: 6, "rope": 1, "mlp_activation": 1}),
     "half-width tables; auxiliary loss": (
         "gpt_oss",
         EXPERTS,
         {RMS: 3, "rotary_embedding": 1, "moe_experts": 1},
     ),
-    "deinterleaved": ("deepseek_v3", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
-    "complex": ("deepseek_v2", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
+    "deinterleaved": ("deepseek_v3", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, MLP: 1}),
+    "complex": ("deepseek_v2", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, MLP: 1}),
     "offset and gated": (
         "qwen3_next",
         {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
-        {RMS: 8, "rotary_embedding": 1, "swiglu": 3, "moe_experts": 2},
+        {RMS: 8, "rotary_embedding": 1, "swiglu": 1, MLP: 2, "moe_experts": 2},
     ),
     "gate before the norm": ("mamba2", ONE_LAYER, {RMS: 3, "swiglu": 1}),
     "one tensor at a time": (
         "gemma4_text",
         {**ONE_LAYER, "hidden_size_per_layer_input": 0},
-        {RMS: 8, "rotary_embedding": 2, "geglu": 1},
+        {RMS: 8, "rotary_embedding": 2, MLP: 1},
     ),
     "squared ReLU": ("arcee", ONE_LAYER, {RMS: 3, "rope": 1, "mlp_activation": 1}),
     "scaled gate": (
@@ -170,7 +174,7 @@ def test_kernels_run_for_one_model_of_each_form(plans, device, form):
     name, settings, ops = FORMS[form]
     model = build(name, **settings).to(device)
     expected = step(model, text_batch(device))
-    kernport.patch(model)
+    kernport.patch(model, layers=False)
     assert_same_step(step(model, text_batch(device)), expected)
     assert ops_run(plans) == ops_run(plans, backward=True) == ops | {LOSS: 1}
 
@@ -213,7 +217,10 @@ def test_multimodal_wrapper_trains_on_images_with_every_replaced_op(plans, devic
     report = kernport.patch(patched := copy.deepcopy(original))
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert_same_step(step(patched, inputs), step(original, inputs))
-        assert set(ops_run(plans, backward=True)) == {entry.op for entry in report.replaced}
-        assert {entry.part for entry in report.replaced} == {"norms", "mlp", "rope", "loss"}
+        # Gemma 3's rotation is in its QK norms' pass.
+        assert set(ops_run(plans, backward=True)) | {"rope"} == {entry.op for entry in report.replaced} | {
+            "rope"
+        }
+        assert {entry.part for entry in report.replaced} == {"norms", "mlp", "rope", "loss", "layers"}
         assert patched(**inputs).logits is None
         assert_alike(*({"logits": model.eval()(**inputs).logits} for model in (patched, original)))

@@ -18,7 +18,7 @@ import kernport
 from fakes import run_python
 from kernport.integrations.models import backward, rules
 from own_modules import WIDTH, module_of, patched_copy, results
-from tiny_models import assert_alike, batch, loss_and_gradients, ops_run, tiny, transformers
+from tiny_models import LLAMA_OPS, assert_alike, batch, loss_and_gradients, ops_run, tiny, transformers
 
 SEEN = []
 
@@ -230,7 +230,7 @@ MLPS = {
         lambda self, x: self.drop(self.out(self.drop(F.silu(self.a(self.drop(x))) * self.b(self.drop(x))))),
         "swiglu",
     ),
-    "spelled out": (spelled_out, "swiglu"),
+    "spelled out": (spelled_out, "gated_mlp"),
     "clamped": (
         lambda self, x: self.out(self.act(self.a(x).clamp(max=0.5)) * self.b(x).clamp(-1, 1)),
         "geglu",
@@ -239,11 +239,11 @@ MLPS = {
     "gate second": (gate_second, "swiglu"),
     "squared ReLU": (lambda self, x: self.out(F.relu(self.a(x)) ** 2), "mlp_activation"),
     "gated squared ReLU": (lambda self, x: self.out(self.a(x).relu().square() * self.b(x)), "mlp_activation"),
-    "broadcast": (lambda self, x: self.out(F.silu(self.one(x)) * self.b(x)), None),
+    "broadcast": (lambda self, x: self.out(F.silu(self.one(x)) * self.b(x)), "linears"),
     "another activation": (lambda self, x: self.out(self.mish(self.a(x)) * self.b(x)), None),
     "in place": (lambda self, x: self.out(self.in_place(self.a(x)) * self.b(x)), None),
-    "nearly SiLU": (nearly_silu, None),
-    "read twice": (reads_its_activation_twice, None),
+    "nearly SiLU": (nearly_silu, "linears"),
+    "read twice": (reads_its_activation_twice, "linears"),
 }
 
 
@@ -266,7 +266,7 @@ def test_child_that_is_removed_or_added_later_takes_effect(plans, device):
     for child in None, last:
         original.last = patched.last = child
         assert_close(patched(x), original(x))
-    assert ops_run(plans) == {"swiglu": 2}
+    assert ops_run(plans) == {"gated_mlp": 2}
 
 
 def test_norm_without_weights_inside_an_mlp_keeps_a_kernel_of_its_own(plans, device):
@@ -431,7 +431,7 @@ def test_remote_code_with_new_names_gets_all_four_parts(plans, device, tmp_path,
     assert type(model).__module__.startswith("transformers_modules")
     assert kernport.patch(model).left == ()
     assert_alike(*(loss_and_gradients(each, batch(device)) for each in (model, original)))
-    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu", "linear_cross_entropy"}
+    assert set(ops_run(plans)) == set(LLAMA_OPS)
 
 
 def test_parameter_with_a_builtins_name_and_a_lazy_layer_are_no_obstacle(plans, device):
@@ -461,7 +461,7 @@ def test_8b_model_on_the_meta_device_is_patched_in_under_two_seconds():
         start = time.process_time()
         report = kernport.patch(model)
     assert time.process_time() - start < 2
-    assert (model.num_parameters() > 8e9, len(report.replaced), report.left) == (True, 130, ())
+    assert (model.num_parameters() > 8e9, len(report.replaced), report.left) == (True, 194, ())
 
 
 @pytest.mark.parametrize(
@@ -502,7 +502,7 @@ def test_quantized_and_partitioned_weights_are_never_read_by_patch(plans, device
     for weight, data in zip(model.parameters(), whole, strict=True):
         weight.data = data
     assert_alike(loss_and_gradients(model, batch(device)), expected)
-    assert ops_run(plans) == {"rms_norm": 3, "rope": 1, "swiglu": 1, "cross_entropy": 1}
+    assert ops_run(plans) == {"rms_norm": 2, "add_rms_norm": 1, "rope": 1, "swiglu": 1, "cross_entropy": 1}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import kernport
 from kernport.testing import observe
 from tiny_models import (
+    LLAMA_OPS,
     assert_alike,
     batch,
     loss_and_gradients,
@@ -92,7 +93,7 @@ def test_lora_adapters_get_their_gradients(plans, device, patch_first, targets):
     if not patch_first:
         kernport.patch(patched)
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert set(ops_run(plans, backward=True)) == {"rms_norm", "rope", "swiglu", "linear_cross_entropy"}
+    assert set(ops_run(plans, backward=True)) == set(LLAMA_OPS)
     ours, theirs = (model.merge_and_unload().eval()(**batch(device)).logits for model in (patched, original))
     assert_alike({"logits": ours}, {"logits": theirs})
 
@@ -134,7 +135,8 @@ def test_smollm2_gives_the_same_greedy_tokens_in_simulation():
         assert answer().tolist() == expected.tolist()
     assert "Paris" in tokenizer.decode(expected)
     assert ops_run(plans) == {
-        op: n * len(expected) for op, n in {"rms_norm": 61, "rope": 30, "swiglu": 30}.items()
+        op: n * len(expected)
+        for op, n in {"rms_norm": 31, "add_rms_norm": 30, "rope": 30, "gated_mlp": 30}.items()
     }
 
 

@@ -85,6 +85,25 @@ def assert_alike(ours, theirs, tolerance=2e-5):
         )
 
 
+LLAMA_OPS = {
+    "rms_norm": 2,
+    "add_rms_norm": 1,
+    "linears": 1,
+    "rope": 1,
+    "gated_mlp": 1,
+    "linear_cross_entropy": 1,
+}
+"""Of one layer's model in training."""
+
+
+def assert_ran(plans, expected, forks=1):
+    """So many norms share their input with the residual stream. Their backward is `add_rms_norm`'s."""
+    assert ops_run(plans) == expected
+    assert ops_run(plans, backward=True) == Counter(expected) + Counter(add_rms_norm=forks) - Counter(
+        rms_norm=forks
+    )
+
+
 def ops_run(plans, backward=False):
     assert all(plan.kernel for plan in plans)
     return Counter(plan.op for plan in plans if plan.backward == backward)

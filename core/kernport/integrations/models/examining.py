@@ -16,7 +16,7 @@ from kernport.integrations.models.parts.layers import Rewrite, recognize_layer, 
 from kernport.integrations.models.parts.lora import SWITCHED_OFF
 from kernport.integrations.models.parts.loss import is_transformers_model, loss_forward
 from kernport.integrations.models.parts.loss_probe import recognize_loss
-from kernport.integrations.models.parts.projections import recognize_lora
+from kernport.integrations.models.parts.projections import fits_gated_mlp, recognize_lora
 from kernport.integrations.models.probing import declared_shape
 from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.variants import Verdict
@@ -92,6 +92,8 @@ def _examine(module: Any, cls: Any, absorbed: set[torch.nn.Module], wanted: dict
         verdict = (
             variant.verdict if variant else Verdict(part=None, reason="its forward is no Python function")
         )
+        if verdict.mlp and fits_gated_mlp([*map(module.get_submodule, verdict.mlp)]):
+            verdict = replace(verdict, op="gated_mlp")
         if variant and verdict.forward and verdict.part:
             (verdict,) = _applied(
                 module, [replace(verdict, forward=partial(rules.traced_forward, verdict.part))], wanted
@@ -114,7 +116,7 @@ def _applied(module: Any, verdicts: list[Verdict], wanted: dict[str, bool]) -> l
         if forwards := [each.forward for each in verdicts if each.forward]:
             swapping.swap(module, forwards[-1])
     except NotStockError as error:
-        return [Verdict(part=each.part, reason=str(error)) if each.op else each for each in verdicts]
+        return [Verdict(part=each.part, reason=str(error)) if each.forward else each for each in verdicts]
     return verdicts
 
 

@@ -74,6 +74,8 @@ class Verdict:
     tables: Callable[..., tuple[Tensor, ...]] | None = None
     """As `forward`, for a rotation in `rope`'s form, but it only gives that op's `cos` and `sin`."""
     readers: Readers | None = None
+    mlp: tuple[str, ...] = ()
+    """The gate, up and down projections. While they are plain, the op is `gated_mlp`."""
 
 
 TraceRule = Callable[[Trace], Verdict | None]

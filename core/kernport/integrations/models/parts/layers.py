@@ -12,9 +12,9 @@ from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
 from kernport.integrations.models.calls import left_to
 from kernport.integrations.models.parts import attention, fused
-from kernport.integrations.models.parts.projections import is_projection
+from kernport.integrations.models.parts.projections import is_projection, may_fuse
 from kernport.integrations.models.rewriting import peepholes, source, syntax
-from kernport.integrations.models.swapping import Forward, original_class
+from kernport.integrations.models.swapping import Forward, may_be_skipped, original_class
 from kernport.integrations.models.variants import Readers, Verdict
 from kernport.nn.stock import NotStockError
 
@@ -41,9 +41,17 @@ def recognize_layer(module: Any, rotations: tuple[str, ...], wanted: Mapping[str
     )
     if not (rotations or norms or len(linears) > 1):
         return []
-    rewrite = Rewrite(rotations, linears, norms)
-    forward = partial(rewritten_forward, rewrite)
-    return [Verdict(part="layers", op=op, forward=forward) for op in _rewritten(function, rewrite).ops]
+    # Without the names that it does not use, a class's instances get one subclass, by which FSDP finds them.
+    ops = _rewritten(function, Rewrite(rotations, linears, norms)).ops
+    norms = (*ops.get("add_rms_norm", ()), *ops.get("rms_norm_rope", ()))
+    forward = partial(rewritten_forward, Rewrite(rotations, linears if "linears" in ops else (), norms))
+    verdicts = []
+    for op, names in ops.items():
+        taken = [children[name] for name in names]
+        fuses = may_fuse(taken) if op == "linears" else all(map(may_be_skipped, taken))
+        reason = "" if fuses else f"{', '.join(names)}: one has hooks, or is not plain"
+        verdicts.append(Verdict(part="layers", op=op if fuses else None, forward=forward, reason=reason))
+    return verdicts
 
 
 def _is_rms_norm(module: Any) -> bool:
@@ -56,7 +64,8 @@ def _is_rms_norm(module: Any) -> bool:
 
 class _Rewritten(NamedTuple):
     function: FunctionType
-    ops: tuple[str, ...] = ()
+    ops: Mapping[str, tuple[str, ...]] = {}
+    """Each with the children that it stands for."""
     readers: Readers | None = None
 
 
@@ -73,15 +82,15 @@ def _rewrite(function: FunctionType, rewrite: Rewrite) -> _Rewritten:
     if not (rewrite.linears or rewrite.norms) or (tree := source.tree_of(function)) is None:
         return _Rewritten(function)
     forward = syntax.Forward(tree)
-    has_residuals = peepholes.fuse_residuals(forward, rewrite.norms)
-    has_qk_norms = peepholes.defer_norms(forward, rewrite.norms, rewrite.rotations)
-    shares, children = peepholes.share_inputs(forward, rewrite.linears)
-    projects = shares or (rewrite.linears and rewrite.rotations)
-    found = {"add_rms_norm": has_residuals, "linears": projects, "rms_norm_rope": has_qk_norms}
+    residuals = peepholes.fuse_residuals(forward, rewrite.norms)
+    qk_norms = peepholes.defer_norms(forward, rewrite.norms, rewrite.rotations)
+    group, reads_input = peepholes.share_inputs(forward, rewrite.linears)
+    projections = group or (rewrite.linears if rewrite.rotations else ())
+    ops = {"add_rms_norm": residuals, "linears": projections, "rms_norm_rope": qk_norms}
     return _Rewritten(
         source.function_from(tree, function, {peepholes.HELPERS: fused}),
-        tuple(op for op, is_used in found.items() if is_used),
-        Readers(forward.input, children) if children else None,
+        {op: names for op, names in ops.items() if names},
+        Readers(forward.input, group) if reads_input else None,
     )
 
 

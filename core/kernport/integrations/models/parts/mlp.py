@@ -39,8 +39,8 @@ def recognize_mlp(trace: Trace) -> Verdict | None:
     if ops:
         projections = _projections(graph, trace)
         readers = _readers(graph, projections)
-        op = "gated_mlp" if _fuse_projections(graph, projections) else ops[0]
-        return Verdict(part="mlp", op=op, forward=graphs.compiled(graph), readers=readers)
+        layers = _fuse_projections(graph, projections)
+        return Verdict(part="mlp", op=ops[0], forward=graphs.compiled(graph), readers=readers, mlp=layers)
     for path, reason in trace.obstacles.items():
         return Verdict(part=None, reason=f"its {path} cannot be fused: {reason}")
     names = {name_of(node) for node in graphs.calls_in(graph.nodes)} - graphs.METADATA - graphs.CASTS
@@ -145,9 +145,9 @@ def _readers(graph: Graph, projections: Sequence[Node]) -> Readers | None:
     return Readers(str(inputs[0].target), tuple(str(user.target) for user in inputs[0].users))
 
 
-def _fuse_projections(graph: Graph, projections: Sequence[Node]) -> bool:
-    """Whether one of them joins its gate."""
-    joins = False
+def _fuse_projections(graph: Graph, projections: Sequence[Node]) -> tuple[str, ...]:
+    """It names the three that join their gate, if any do."""
+    joins: tuple[str, ...] = ()
     for node in [node for node in graph.nodes if node.target is _gated and node.args[-1] is not None]:
         gate, up, activation, down = node.args
         first, second = sorted(both := (gate, up))
@@ -159,7 +159,8 @@ def _fuse_projections(graph: Graph, projections: Sequence[Node]) -> bool:
         ):
             with graph.inserting_before(node):
                 layers = [graph.get_attr(each.target) for each in both]
-            node.target, node.args, joins = _mlp, (*gate.args, *layers, down, activation, gate is first), True
+            node.target, node.args = _mlp, (*gate.args, *layers, down, activation, gate is first)
+            joins = tuple(str(each.target) for each in (gate, up, down))
             for each in both:
                 graph.erase_node(each)
     for node in [node for node in projections if not node._erased]:

@@ -74,14 +74,19 @@ def projected(layer: Any, x: Any) -> Any:
     return results[0] if results else layer(x)
 
 
+def fits_gated_mlp(layers: Sequence[Any]) -> bool:
+    if not may_fuse(layers) or any(lora.has_dropout(layer) for layer in layers):
+        return False
+    gate, up, _ = _bases(layers)
+    return bool(gate.weight.shape == up.weight.shape)
+
+
 def through_mlp(x: Any, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     """As `shared`."""
     layers = gate, up, down
     fuses = (
         can_fuse(x, "gated_mlp", (OPS[activation],))
-        and may_fuse(layers)
-        and _bases(layers)[0].weight.shape == _bases(layers)[1].weight.shape
-        and not any(lora.has_dropout(layer) for layer in layers)
+        and fits_gated_mlp(layers)
         and (
             torch.is_grad_enabled()
             or _has_adapters(layers)

@@ -1,6 +1,7 @@
 """Each rewrite hands some neighbouring calls of a module's children to a function of `HELPERS`.
 
-That function decides at each call whether to fuse them. If not, the same calls run in the same order.
+That function decides at each call whether to fuse them. If not, the same calls run in the same order. A
+rewrite gives the names of the children that it took.
 """
 
 import ast
@@ -21,7 +22,7 @@ from kernport.specs.linears.layers import MAX_LAYERS
 HELPERS = "_kernport_fused"
 
 
-def fuse_residuals(forward: Forward, norms: Collection[str]) -> bool:
+def fuse_residuals(forward: Forward, norms: Collection[str]) -> tuple[str, ...]:
     """`[x = a + b;] residual = x; y = self.norm(x)`, where the residual is only added to something."""
     body: list[Any] = forward.body
     pairs = [pair for pair in pairwise(body) if _forks_at_norm(forward, *pair, norms)]
@@ -34,7 +35,7 @@ def fuse_residuals(forward: Forward, norms: Collection[str]) -> bool:
         if start and assigned(before := body[start - 1]) == x and _is_sum(before.value):
             call.value.args[2:], start = [before.value.left, before.value.right], start - 1
         body[start : at + 1] = [call] if x == y else [call, parsed(f"{x} = {residual}", normed)]
-    return bool(pairs)
+    return tuple(normed.value.func.attr for _, normed in pairs)
 
 
 def _forks_at_norm(forward: Forward, kept: Any, normed: Any, norms: Collection[str]) -> bool:
@@ -66,18 +67,17 @@ def _reader(forward: Forward, name: str, at: int) -> str:
     return "None"
 
 
-def share_inputs(forward: Forward, linears: Collection[str]) -> tuple[bool, tuple[str, ...]]:
+def share_inputs(forward: Forward, linears: Collection[str]) -> tuple[tuple[str, ...], bool]:
     """Linear layers that read one value are computed together, and the others alone.
 
-    It also gives the layers that alone read the forward's input, if there are such.
+    It gives the former, and whether they alone read the forward's input.
     """
     calls: list[Any] = [node for node in ast.walk(forward.tree) if forward.child_called(node, linears)]
     group, span = _first_group(forward, calls)
-    readers: tuple[str, ...] = ()
+    reads_input = False
     if group:
         x, layers = group[0].args[0].id, [ast.unparse(call.func) for call in group]
-        if x == forward.input and _is_only_read_by(forward, x, group, forward.body):
-            readers = tuple(call.func.attr for call in group)
+        reads_input = x == forward.input and _is_only_read_by(forward, x, group, forward.body)
         for index, call in enumerate(group):
             choice = parsed(f"_kernport_shared[{index}] if _kernport_shared else 0", call).value
             forward.replace(call, choice)
@@ -90,7 +90,7 @@ def share_inputs(forward: Forward, linears: Collection[str]) -> tuple[bool, tupl
     for call in calls:
         if call not in group:
             call.func, call.args = parsed(f"{HELPERS}.projected", call).value, [call.func, *call.args]
-    return bool(group), readers
+    return tuple(call.func.attr for call in group), reads_input
 
 
 def _first_group(forward: Forward, calls: list[Any]) -> tuple[list[Any], slice]:
@@ -108,7 +108,7 @@ def _first_group(forward: Forward, calls: list[Any]) -> tuple[list[Any], slice]:
                 if all(map(is_straight, statements)) and not uses(x, statements[:-1], ast.Store):
                     group.append(call)
         span = slice(places[first], places[group[-1]] + 1 if group else 0)
-        if x and len(group) > 1 and _is_only_read_by(forward, x, group, body[span]):
+        if x and len(group) > 1 and _is_only_read_by(forward, x, calls, body[span]):
             return group, span
     return [], slice(0)
 
@@ -119,7 +119,7 @@ def _is_only_read_by(forward: Forward, name: str, calls: list[Any], statements: 
     return all(each in calls or getattr(each, "attr", "") in ("shape", "size") for each in parents)
 
 
-def defer_norms(forward: Forward, norms: Collection[str], rotations: Collection[str]) -> bool:
+def defer_norms(forward: Forward, norms: Collection[str], rotations: Collection[str]) -> tuple[str, ...]:
     """`q = self.norm(...)[.transpose(1, 2)]`, likewise k, and then `q, k = rotation(q, k, ...)`."""
     for at, statement in enumerate(forward.body):
         call: Any = getattr(statement, "value", None)
@@ -138,8 +138,8 @@ def defer_norms(forward: Forward, norms: Collection[str], rotations: Collection[
         if len(found) == 2 and all(found):
             for norm in found:
                 norm.func, norm.args = parsed(f"{HELPERS}.deferred", norm).value, [norm.func, *norm.args]
-            return True
-    return False
+            return tuple(norm.args[0].attr for norm in found)
+    return ()
 
 
 def _norm_behind(forward: Forward, name: str, at: int, norms: Collection[str]) -> Any:
