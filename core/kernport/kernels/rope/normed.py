@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kernport.kernels.blocks import load_wide
 from kernport.kernels.norms.formulas import compute_rstd
 from kernport.kernels.partial_sums import bind_reduce_columns
 from kernport.kernels.rope.blocks import head_offsets, load_pairs, store_pairs
@@ -54,7 +55,11 @@ def _load_table(
 def _load_scale(
     weight_ptr: tl.tensor, offset: tl.tensor, HALF: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    first, second = load_pairs(weight_ptr, True, 0, HALF, BLOCK_N, "halves")
+    cols = tl.arange(0, BLOCK_N)[None, None, :]
+    first, second = (
+        load_wide(weight_ptr + cols, cols < HALF),
+        load_wide(weight_ptr + cols + HALF, cols < HALF),
+    )
     return first + offset, second + offset
 
 
@@ -134,11 +139,9 @@ def normed_rotary_backward(
         )  # fmt: skip
         dy1, dy2 = dy1 * cos1 + dy2 * sin2, dy2 * cos2 - dy1 * sin1
         x1, x2, rstd = _standardize(x1, x2, eps, HALF)
-        # With an eps of 0, a lane past the end is NaN.
-        dweight1, dweight2 = (
-            dweight1 + tl.where(mask, dy1 * x1, 0.0),
-            dweight2 + tl.where(mask, dy2 * x2, 0.0),
-        )
+        if partials_ptr is not None:  # with an eps of 0, a lane past the end is NaN
+            dweight1 += tl.where(mask, dy1 * x1, 0.0)
+            dweight2 += tl.where(mask, dy2 * x2, 0.0)
         dy1, dy2 = dy1 * scale1, dy2 * scale2
         mean = tl.sum(dy1 * x1 + dy2 * x2, 2, keep_dims=True) / (2 * HALF)
         dst = head_offsets(batch, heads, tokens, dx_batch_stride, dx_head_stride, dx_token_stride, VECTOR)
