@@ -137,14 +137,18 @@ def bind_summed_loss(
 
 
 def bind_reduce_columns(
-    launch: Launch, config: Config, bind: Bind, partials: TensorInfo, sums: Sequence[TensorInfo]
-) -> Runner:
-    """For partials of [programs, 1 or 2, width]. The runner takes them, a sum, and a second sum or None."""
+    launch: Launch, config: Config, bind: Bind, partials: TensorInfo, sums: Sequence[TensorInfo],
+    columns: int | None = None,
+) -> Runner:  # fmt: skip
+    """For partials of [programs, 1 or 2, width]. The runner takes them, a sum, and a second sum or None.
+
+    With a block of given `columns`, one binary serves every width.
+    """
     n_partials, n_sums, width = partials.shape
     profile = launch.profile
     elements = clamp_to_power_of_two(launch.tile_elements(config), 1, 8192)
     # Narrow blocks, so that there are enough programs, and each has all its loads in flight at once.
-    columns = min(elements, clamp_to_power_of_two(width * n_sums // profile.cores, 16, 1024))
+    columns = min(elements, columns or clamp_to_power_of_two(width * n_sums // profile.cores, 16, 1024))
     programs = launch.memory_model.programs(profile.cores, 8)
     return bind(
         reduce_columns,

@@ -8,9 +8,11 @@ from dataclasses import replace
 import torch
 
 from kernport import Descriptor, Launch, TensorInfo
+from kernport.kernels.attention import varlen
 from kernport.kernels.attention.launches import mask_fills_tile, max_head_dim
 from kernport.kernels.attention.schedules import Attention, Split, Tile, Tiled, TiledBackward
 from kernport_cuda.hopper import old_triton
+from kernport_cuda.ragged import ragged_descriptor
 
 
 def _view(info: TensorInfo) -> TensorInfo:
@@ -63,3 +65,19 @@ class TmaTiledBackward(_Tma, TiledBackward):
             return Tile(64, 64, 4, 3)
         # The accumulators leave no registers for a larger mask tile.
         return Tile(64, 32 if mask_fills_tile(launch) else 64, 4, 2)
+
+
+class _RaggedTma(_Tma):
+    def source_layout(self, info: TensorInfo, rows: int, width: int) -> TensorInfo:
+        if rows == 1:  # `row_stats`
+            return super().source_layout(info, rows, width)
+        return ragged_descriptor(replace(info, shape=info.shape[1:], strides=info.strides[1:]), rows, width)
+
+
+class TmaVarlen(_RaggedTma, varlen.VarlenTiled):
+    def preferred_tile(self, launch: Launch) -> Tile:
+        return Tile(128, 64, 8, 2) if max_head_dim(launch) > 128 else Tile(64, 64, 4, 3)
+
+
+class TmaVarlenBackward(_RaggedTma, varlen.VarlenBackward):
+    preferred_tile = TmaTiledBackward.preferred_tile

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kernport import Bind, Config, Descriptor, Launch, Runner, TensorInfo
+from kernport.kernels.attention.addressing import RAGGED_ROWS
 from kernport.kernels.blocks import load_wide
 from kernport.kernels.experts import grouped_mm, moe
 from kernport.kernels.experts.gate import gate_forward, gate_up_columns, split_gate
@@ -24,21 +25,17 @@ from kernport.kernels.tiles import known_multiple
 from kernport.tuning import ConfigKey
 from kernport_cuda.hopper import old_triton
 from kernport_cuda.matmul import load_block, matrix_descriptor, subtiles_of
+from kernport_cuda.ragged import ragged_descriptor
 
-_WINDOW, _VECTOR = tl.constexpr(2**30), tl.constexpr(8)
+_VECTOR = tl.constexpr(8)
 _OPERANDS = "a", "b", "y", "x", "dy", "gate_up", "down", "h"
 
 
 def _ragged(rows: TensorInfo, *block: int, parts: int = 1) -> Descriptor:
-    """[rows, parts * columns] as a window of 2^30 rows that slides, and ends where a group does.
-
-    The dims are a constant, the group's end, the part, the row in the window and the column. The first one's
-    coordinate of 2^30 wraps the address around, to 2^30 rows before that end.
-    """
-    stride, columns = rows.strides[0], rows.shape[1] // parts
-    shape = _WINDOW.value + 1, _WINDOW.value + 1, parts, _WINDOW.value, columns
-    strides = 2**34 - stride, stride, columns if parts > 1 else stride, stride, 1
-    return Descriptor.over(replace(rows, shape=shape, strides=strides), 1, 1, 1, *block)
+    """Of [rows, parts * columns]."""
+    (n_rows, width), (stride, _) = rows.shape, rows.strides
+    view = replace(rows, shape=(parts, n_rows, width // parts), strides=(width // parts, stride, 1))
+    return ragged_descriptor(view, *block)
 
 
 @triton.jit
@@ -46,7 +43,7 @@ def _load_rows(
     desc: tl.tensor, start: tl.tensor, end: tl.tensor, part: tl.tensor, col: tl.tensor
 ) -> tl.tensor:
     # A tensor comes first in the sum, or the interpreter would make it a constexpr.
-    tile = desc.load([_WINDOW, end, part, -end + _WINDOW + start, col])
+    tile = desc.load([RAGGED_ROWS, end, part, -end + RAGGED_ROWS + start, col])
     return tile.reshape(tile.shape[3], tile.shape[4])
 
 
@@ -56,7 +53,7 @@ def _store_rows(
 ) -> None:
     if desc is not None:
         block = tile.to(desc.dtype).reshape(1, 1, 1, tile.shape[0], tile.shape[1])
-        desc.store([_WINDOW, end, part, -end + _WINDOW + start, col], block)
+        desc.store([RAGGED_ROWS, end, part, -end + RAGGED_ROWS + start, col], block)
 
 
 @triton.jit

@@ -68,4 +68,6 @@ KERNELS = [
         uses_dot=True,
         described="kernport_cuda.attention:TmaTiledBackward",
     ),
+    *_grouped("varlen_attention", stages="forward", described="kernport_cuda.attention:TmaVarlen"),
+    *_grouped("varlen_attention", stages="backward", described="kernport_cuda.attention:TmaVarlenBackward"),
 ]

@@ -42,7 +42,7 @@ def kernport_kernels(profile: DeviceProfile) -> Sequence[Kernel]:
 
 def _for_radeon(kernel: Kernel) -> Kernel:
     """Replaces attention with the WMMA variant, which declines most head dims in training."""
-    if kernel.op != "scaled_dot_product_attention":
+    if kernel.op not in ("scaled_dot_product_attention", "varlen_attention"):
         return kernel
     code = f"kernport_rocm.attention:{kernel.code.partition(':')[2]}"
     return replace(kernel, name=f"{kernel.name}_wmma", code=code, portable=False)

@@ -1,6 +1,7 @@
 """Attention on Radeons. WMMA duplicates each operand in both halves of a wave, which doubles its VGPRs."""
 
 from kernport import Launch
+from kernport.kernels.attention import varlen
 from kernport.kernels.attention.launches import max_head_dim
 from kernport.kernels.attention.schedules import Attention, Tile
 from kernport.kernels.attention.schedules import Split as PortableSplit
@@ -29,4 +30,12 @@ class Tiled(_Wmma, PortableTiled):
 
 
 class TiledBackward(_Wmma, PortableBackward):
+    pass
+
+
+class VarlenTiled(_Wmma, varlen.VarlenTiled):
+    pass
+
+
+class VarlenBackward(_Wmma, varlen.VarlenBackward):
     pass

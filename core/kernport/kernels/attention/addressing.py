@@ -5,6 +5,9 @@ import triton.language as tl
 
 from kernport.kernels.tiles import known_multiple
 
+RAGGED_ROWS = tl.constexpr(2**30)
+"""The rows of a ragged TMA descriptor. They slide to end where a sequence does, so TMA pads it with zeros."""
+
 
 @triton.jit
 def locate_tile(
@@ -61,6 +64,9 @@ def read_rows(
         source += row_starts(batch, head, start_row, batch_stride, head_stride, row_stride, VECTOR)
         starts = source + rows.to(batch.dtype) * known_multiple(row_stride, VECTOR)
         return load_rows(starts, rows < n_rows - start_row, WIDTH, BLOCK)
+    elif len(source.block_shape) == 5:  # ragged, so `batch` is a sequence's first row
+        end, row = tl.cast(batch + n_rows, tl.int32), tl.cast(start_row - n_rows, tl.int32) + RAGGED_ROWS
+        return source.load([RAGGED_ROWS, end, tl.cast(head, tl.int32), row, 0]).reshape(ROWS, BLOCK)
     else:
         offsets = [tl.cast(batch, tl.int32), tl.cast(head, tl.int32), tl.cast(start_row, tl.int32), 0]
         return source.load(offsets).reshape(ROWS, BLOCK)

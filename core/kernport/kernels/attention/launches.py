@@ -21,6 +21,7 @@ _MIN_BOUNDS_LENGTH = 256
 _BOUNDS_TILE = 16, 256
 _L2_FRACTION = 1 / 3
 _SWIZZLE_BYTES = 128
+_VARLEN_ONLY = dict.fromkeys(("tiles_ptr", "sinks_ptr", "dsinks_ptr", "softcap", "left", "right"))
 
 
 def padded_head_dims(launch: Launch) -> tuple[int, int]:
@@ -39,6 +40,8 @@ def max_head_dim(launch: Launch) -> int:
 
 def packed_heads(launch: Launch) -> int:
     """How many heads of a GQA group share a tile in the forward."""
+    if "sequences" in launch.sizes:
+        return 1
     packs = launch.sizes["queries"] <= _MAX_PACKED_QUERIES and launch.profile.any_masks
     return launch.sizes["group"] if packs and not launch.kernel.backward else 1
 
@@ -73,9 +76,11 @@ def attention_arguments(launch: Launch) -> dict[str, Any]:
         for name in _BY_ROWS
         for position, axis in enumerate(("batch", "head", "row"))
     }
+    is_packed = "sequences" in sizes
     *across, along = mask_strides = _mask_strides(launch)
-    mask_vector = gcd(16, sizes["keys"], *across) if along == 1 else 1
+    mask_vector = gcd(16, sizes["keys"], *across) if along == 1 and not is_packed else 1
     return {
+        **_VARLEN_ONLY,
         **strides,
         **{f"mask_{axis}_stride": stride for axis, stride in zip(_MASK_AXES, mask_strides, strict=True)},
         **{f"n_{name}": sizes[name] for name in ("heads", "queries", "keys")},
@@ -100,6 +105,12 @@ def count_tiles(launch: Launch, config: Config, heads_per_tile: int, held_rows: 
     return n_batch_heads * ceil_div(held_rows, config.meta["BLOCK_M"])
 
 
+def rows_in_l2(launch: Launch) -> int:
+    """How many streamed rows, each of a key and a value, a section of `locate_tile` may have."""
+    row_bytes = (launch.sizes["k_width"] + launch.sizes["v_width"]) * launch.tensor("q").dtype.itemsize
+    return as_int(_L2_FRACTION * launch.profile.cache_bytes / row_bytes)
+
+
 def attention_grid(
     launch: Launch,
     config: Config,
@@ -112,8 +123,7 @@ def attention_grid(
     sizes, section = launch.sizes, 1
     n_batch_heads = sizes["batch"] * sizes["heads"] // heads_per_tile
     if launch.scalars["CAUSAL"]:
-        head_bytes = streamed_rows * (sizes["k_width"] + sizes["v_width"]) * launch.tensor("q").dtype.itemsize
-        section = max(1, min(n_batch_heads, as_int(_L2_FRACTION * launch.profile.cache_bytes / head_bytes)))
+        section = max(1, min(n_batch_heads, as_int(rows_in_l2(launch) / streamed_rows)))
     grid, loop_args = limited_grid(
         launch, config, count_tiles(launch, config, heads_per_tile, held_rows) * n_splits
     )

@@ -1,8 +1,11 @@
 """The bounds of a tile's inner loop: `start <= full_start <= full_stop <= stop`.
 
 Everything outside `start` and `stop` is masked out, and nothing between `full_start` and `full_stop` is. So
-only the `MASKED` steps at the two edges pay for masking. Causal bounds are computed, and a mask's come from
-`find_mask_bounds`.
+only the `MASKED` steps at the two edges pay for masking. Causal and windowed bounds are computed, and a
+mask's come from `find_mask_bounds`.
+
+A packed sequence has few steps, so a second loop would spend much of its time on filling the pipeline. There,
+all the steps go in the first loop, and those outside the *inner* bounds branch to their masking.
 """
 
 import triton

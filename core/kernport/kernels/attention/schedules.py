@@ -20,7 +20,7 @@ from kernport.kernels.attention.launches import (
 )
 from kernport.kernels.partial_sums import bind_reduce_columns
 from kernport.kernels.rows import limited_grid
-from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule, TensorInfo
+from kernport.records import Bind, Config, Footprint, Grid, Launch, Runner, Schedule, TensorInfo
 from kernport.tuning import ConfigKey, powers_of_two
 from kernport.tuning.sizes import ceil_div, next_power_of_two
 
@@ -223,7 +223,45 @@ class Split(Tiled):
         return run
 
 
-class TiledBackward(Attention):
+class AttentionBackward(Attention):
+    def _bind_dkdv_passes(
+        self, launch: Launch, config: Config, bind: Bind, grid: Grid, scratch: list[Any],
+        scalars: Mapping[str, Any], summed_columns: int | None = None,
+    ) -> Runner:  # fmt: skip
+        """With the sums of any splits. `scratch` has the layouts of the bounds, `row_stats` and the tiles."""
+        (block_m, block_n), (bounds, row_stats, tiles) = self.tile(launch, config), scratch
+        mask, dk, dv = (launch.tensors[name] for name in ("mask", "dk", "dv"))
+        written, allocators, reducers, n_q_splits = [dk, dv], {}, {}, scalars["n_q_splits"]
+        for index, gradient in enumerate([dk, dv]):
+            if gradient and n_q_splits > 1:
+                written[index] = partials = TensorInfo.dense([n_q_splits, 1, gradient.span], torch.float32)
+                allocators[index] = bind.allocator(partials)
+                reducers[index] = bind_reduce_columns(
+                    launch, config, bind, partials, [gradient], summed_columns
+                )
+        q, dy = self._sources(launch, block_n, "q", "dy")
+        k, v = self._sources(launch, block_m, "k", "v")
+        read = [dy, q, k, v, mask, bounds, self.source_layout(row_stats, 1, block_n)]
+        scalars = {**scalars, "GROUP": launch.sizes["group"]}
+        passes = [(True, False), (False, True)] if dk and dv and _separate_dk_dv(launch) else [(True, True)]
+        runners = [
+            (bind(attention_backward_dkdv, grid, [*read, *_picked(written, wants), tiles], **scalars), wants)
+            for wants in passes
+        ]
+
+        def run(
+            inputs: list[Any], mask: Any, bounds: Any, row_stats: Any, tiles: Any, gradients: Any
+        ) -> None:
+            targets = [allocators[index]() if index in reducers else gradients[index] for index in range(2)]
+            for runner, wants in runners:
+                runner(*inputs, mask, bounds, row_stats, *_picked(targets, wants), tiles)
+            for index, reduce in reducers.items():
+                reduce(targets[index], gradients[index], None)
+
+        return run
+
+
+class TiledBackward(AttentionBackward):
     """The backward: the dQ launch, and then the dK/dV launch. It takes any call."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
@@ -264,43 +302,24 @@ class TiledBackward(Attention):
     def _bind_dkdv(
         self, launch: Launch, config: Config, bind: Bind, row_stats: TensorInfo, scalars: Mapping[str, Any]
     ) -> Runner:
-        sizes, group, (block_m, block_n) = launch.sizes, launch.sizes["group"], self.tile(launch, config)
-        mask, dk, dv = (launch.tensors[name] for name in ("mask", "dk", "dv"))
+        sizes, group, (_, block_n) = launch.sizes, launch.sizes["group"], self.tile(launch, config)
         # Few keys for many queries, as in cross-attention or MQA, would leave cores idle.
         wanted = _PROGRAMS_PER_CORE * launch.cores // count_tiles(launch, config, group, sizes["keys"])
         n_q_splits = max(1, min(wanted, group * sizes["queries"] // _MIN_ROWS_PER_SPLIT))
         grid, tiles = attention_grid(
             launch, config, group, sizes["keys"], group * sizes["queries"], n_q_splits
         )
-        scalars = {**scalars, **tiles, "n_q_splits": n_q_splits, "GROUP": group}
-        written, allocators, reducers = [dk, dv], {}, {}
-        for index, (name, gradient) in enumerate([("dk", dk), ("dv", dv)]):
-            if gradient and n_q_splits > 1:
-                written[index] = partials = TensorInfo.dense([n_q_splits, 1, gradient.span], torch.float32)
-                allocators[index] = bind.allocator(partials)
-                reducers[index] = bind_reduce_columns(launch, config, bind, partials, [gradient])
+        scalars = {**scalars, **tiles, "n_q_splits": n_q_splits}
+        for name in "dk", "dv":
+            if (gradient := launch.tensors[name]) and n_q_splits > 1:
                 scalars[f"{name}_batch_stride"] = gradient.span // sizes["batch"]
         bounds, find_bounds = bind_mask_bounds(launch, config, bind, holds_keys=True)
         has_masked_loop = bool(launch.scalars["CAUSAL"] or bounds)
         scalars["MASK_TAIL"] = not has_masked_loop and (scalars["REFINES"] or sizes["queries"] % block_n > 0)
-        q, dy = self._sources(launch, block_n, "q", "dy")
-        k, v = self._sources(launch, block_m, "k", "v")
-        read = [dy, q, k, v, mask, bounds, self.source_layout(row_stats, 1, block_n)]
-        passes = [(True, False), (False, True)] if dk and dv and _separate_dk_dv(launch) else [(True, True)]
-        runners = [
-            (bind(attention_backward_dkdv, grid, [*read, *_picked(written, wants)], **scalars), wants)
-            for wants in passes
-        ]
-
-        def run(inputs: list[Any], mask: Any, row_stats: Any, gradients: tuple[Any, Any]) -> None:
-            bounds = find_bounds(mask)
-            targets = [allocators[index]() if index in reducers else gradients[index] for index in range(2)]
-            for runner, wants in runners:
-                runner(*inputs, mask, bounds, row_stats, *_picked(targets, wants))
-            for index, reduce in reducers.items():
-                reduce(targets[index], gradients[index], None)
-
-        return run
+        run = self._bind_dkdv_passes(launch, config, bind, grid, [bounds, row_stats, None], scalars)
+        return lambda inputs, mask, row_stats, gradients: run(
+            inputs, mask, find_bounds(mask), row_stats, None, gradients
+        )
 
 
 def _picked(pair: list[Any], wants: tuple[bool, bool]) -> list[Any]:

@@ -6,6 +6,7 @@ Where the softmax scale is `FOLDED` into `exp2_scale`, a score is the unscaled d
 import triton
 import triton.language as tl
 
+from kernport.kernels.elementary import tanh
 from kernport.kernels.tiles import known_multiple
 
 # The initial row max. Unlike -inf, it keeps a row that is fully masked so far from computing inf - inf.
@@ -41,6 +42,13 @@ def load_mask(
 
 
 @triton.jit
+def cap(qk: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The capped dot products, and the cap's slope at each. `softcap` is unscaled, as they are."""
+    ratio = tanh(qk * (1.0 / softcap))
+    return softcap * ratio, 1.0 - ratio * ratio
+
+
+@triton.jit
 def to_scores(qk: tl.tensor, mask: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
     if mask is None:
         # Without the + 0.0, scaling could fuse with subtracting the max, and round unlike the max did.
@@ -58,6 +66,34 @@ def mask_edge(
     """Masks out the keys past the end, and those above the causal diagonal."""
     last = tl.minimum(queries, n_keys - 1) if CAUSAL else n_keys - 1
     return tl.where(keys <= last, scores, -float("inf"))
+
+
+@triton.jit
+def mask_band(
+    scores: tl.tensor, first: tl.tensor, inner_start: tl.tensor, inner_stop: tl.tensor,
+    diagonals: tl.tensor, n_rows: tl.tensor, before: tl.tensor, after: tl.tensor, mask_ptr: tl.tensor,
+    BRANCHES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Masks out the streamed rows that are past the end, further from a held row's diagonal, or hidden.
+
+    The step starts at row `first`. If it lies within the inner bounds, there are none.
+    """
+    if (first < inner_start) | (first + scores.shape[1] > inner_stop) if BRANCHES else True:
+        rows = first + tl.arange(0, scores.shape[1])[None, :]
+        is_seen = rows <= (n_rows - 1 if after is None else tl.minimum(diagonals + after, n_rows - 1))
+        if before is not None:
+            is_seen = is_seen & (rows >= diagonals - before)
+        if mask_ptr is not None:
+            is_seen = is_seen & (tl.load(mask_ptr + rows, rows < n_rows, 0) != 0)
+        scores = tl.where(is_seen, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def load_sink(sinks_ptr: tl.tensor, head: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
+    """As the score of one more key, whose value is zero."""
+    sink = tl.load(sinks_ptr + head).to(tl.float32)
+    return sink / scale if FOLDED else sink
 
 
 @triton.jit
@@ -95,6 +131,7 @@ def load_lse(
     batch_head: tl.tensor,
     queries: tl.tensor,
     n_queries: tl.tensor,
+    stride: tl.tensor,
     FOLDED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The LSE in two terms: the row max, and the log of the row sum. With `FOLDED`, both are the whole LSE.
@@ -102,14 +139,14 @@ def load_lse(
     It is infinite for queries past the end, so their probabilities are 0.
     """
     pointers, in_bounds = (
-        stats_ptr + (1 if FOLDED else 2) * batch_head * n_queries + queries,
+        stats_ptr + (1 if FOLDED else 2) * batch_head * stride + queries,
         queries < n_queries,
     )
     lse_hi = tl.load(pointers, in_bounds, float("inf"))
     if FOLDED:
         return lse_hi, lse_hi
     else:
-        return lse_hi, tl.load(pointers + n_queries, in_bounds, 0.0)
+        return lse_hi, tl.load(pointers + stride, in_bounds, 0.0)
 
 
 @triton.jit

@@ -59,14 +59,14 @@ def _is_gqa(query: Tensor, key: Tensor) -> bool:
     return settled(query.dim() > 2 and query.shape[-3] != key.shape[-3])
 
 
-def _repeat_kv(query: Tensor, kv: Tensor) -> Tensor:
+def repeat_kv(query: Tensor, kv: Tensor) -> Tensor:
     if not _is_gqa(query, kv):
         return widened(kv)
     return widened(kv).repeat_interleave(query.shape[-3] // kv.shape[-3], -3)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
-    scores = widened(query) @ _repeat_kv(query, key).mT * scale_of(query, scale)
+    scores = widened(query) @ repeat_kv(query, key).mT * scale_of(query, scale)
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if mask is None:
@@ -74,13 +74,23 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale
     return scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
-def _exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """exp(scores - row max), the row max and the row sum. A fully masked row has a sum of 1."""
     padded = F.pad(scores.detach(), (0, 1), value=_LOWEST)
     row_max = padded.amax(-1, keepdim=True)
-    exponentials = (scores - row_max).exp()
-    row_sum = exponentials.sum(-1, keepdim=True)
-    return exponentials, row_max, row_sum.where(row_sum != 0, 1)
+    weights = (scores - row_max).exp()
+    row_sum = weights.sum(-1, keepdim=True)
+    return weights, row_max, row_sum.where(row_sum != 0, 1)
+
+
+def saved_lse(
+    query: Tensor, mask: Tensor | None, scale: float | None, row_max: Tensor, row_sum: Tensor
+) -> Tensor:
+    terms = [row_max, row_sum.log()]
+    if folds_scale(query, mask, scale):
+        terms = [((row_max + terms[1]) / scale_of(query, scale)).clamp(min=_LOWEST)]
+    stats = torch.cat([term.mT for term in terms], -2)
+    return stats.float().unsqueeze(0).flatten(0, -3)
 
 
 def forward(
@@ -93,12 +103,8 @@ def forward(
     output = _in_layout_of(query, output, output_interleaves(query, key))
     if not keeps or output.requires_grad:  # then PyTorch's own backward follows
         return output, None
-    _, row_max, row_sum = _exponentials(_scores(query.detach(), key.detach(), mask, causal, scale).detach())
-    terms = [row_max, row_sum.log()]
-    if folds_scale(query, mask, scale):
-        terms = [((row_max + terms[1]) / scale_of(query, scale)).clamp(min=_LOWEST)]
-    stats = torch.cat([term.mT for term in terms], -2)
-    return output, stats.float().unsqueeze(0).flatten(0, -3)
+    _, row_max, row_sum = exponentials(_scores(query.detach(), key.detach(), mask, causal, scale).detach())
+    return output, saved_lse(query, mask, scale, row_max, row_sum)
 
 
 def backward(
@@ -107,9 +113,9 @@ def backward(
     needs: Sequence[bool],
 ) -> Tensors:  # fmt: skip
     needs_query, needs_key, needs_value, needs_mask = needs
-    exponentials, _, row_sum = _exponentials(_scores(query, key, mask, causal, scale))
-    p, dy = exponentials / row_sum, widened(upstream)
-    dp = dy @ _repeat_kv(query, value).mT
+    weights, _, row_sum = exponentials(_scores(query, key, mask, causal, scale))
+    p, dy = weights / row_sum, widened(upstream)
+    dp = dy @ repeat_kv(query, value).mT
     ds = p * (dp - (p * dp).sum(-1, keepdim=True))
     dqk = ds * scale_of(query, scale)
 
@@ -119,7 +125,7 @@ def backward(
         return _in_layout_of(kv, gradient)
 
     return (
-        _in_layout_of(query, dqk @ _repeat_kv(query, key)) if needs_query else None,
+        _in_layout_of(query, dqk @ repeat_kv(query, key)) if needs_query else None,
         sum_over_group(key, dqk.mT @ widened(query)) if needs_key else None,
         sum_over_group(value, p.mT @ dy) if needs_value else None,
         ds.to(mask_gradient_dtype(mask, ds.shape)).contiguous() if needs_mask and mask is not None else None,

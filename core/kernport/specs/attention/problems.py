@@ -20,6 +20,8 @@ from kernport.specs.attention.formulas import (
 )
 from kernport.specs.common import NOTHING_KEPT
 
+MAX_HEAD_DIM = 256
+
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None,

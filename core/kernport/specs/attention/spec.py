@@ -32,7 +32,6 @@ from kernport.specs.walks import IRREGULAR, Staged
 _NAME = "scaled_dot_product_attention"
 # Tensor cores do about this many multiply-adds while memory delivers one element.
 _MACS_PER_ELEMENT = 128
-_MAX_HEAD_DIM = 256
 
 
 def _scaled_dot_product_attention(
@@ -98,8 +97,8 @@ def _arguments(
     # Refused this early so that a traced call, too, keeps PyTorch's backward and its linear memory.
     if query.dtype not in FLOAT_DTYPES:
         return f"no kernel takes {dtype_name(query.dtype)}"
-    if k[-1] > _MAX_HEAD_DIM or v[-1] > _MAX_HEAD_DIM:
-        return f"a head is wider than {_MAX_HEAD_DIM}"
+    if k[-1] > problems.MAX_HEAD_DIM or v[-1] > problems.MAX_HEAD_DIM:
+        return f"a head is wider than {problems.MAX_HEAD_DIM}"
     is_grouped = enable_gqa and len(q) == len(k) and q[:-3] == k[:-3] and k[-3] > 0 and q[-3] % k[-3] == 0
     dtype = query.dtype
     if k[:-2] != v[:-2] or not (is_grouped or q[:-2] == k[:-2]):
