@@ -6,6 +6,7 @@ rest of `import kernport`.
 
 from kernport.errors import UnknownNameError as _UnknownNameError
 from kernport.specs import catalog as _catalog
+from kernport.specs.attention.varlen import varlen_attention
 from kernport.specs.cross_entropy.spec import cross_entropy
 from kernport.specs.divergences.jensen_shannon import jsd
 from kernport.specs.divergences.kullback_leibler import kl_div

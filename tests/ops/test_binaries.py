@@ -28,7 +28,7 @@ GPUS = {
     if info.name in ("cuda", "rocm")
 }
 WIDE_STORE = r"st\.global\.(v4\.b32|v2\.b64)"
-WIDE_LOAD = r"ld\.global\S*\.v4\.b32|cp\.async\.cg|_load_dwordx4|_load_b128"
+WIDE_LOAD = r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)|_load_dwordx4|_load_b128"
 
 # AMD's compiler and report, with no pruner to keep a config within the limits.
 CARELESS = """

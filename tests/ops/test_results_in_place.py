@@ -31,7 +31,7 @@ FURTHER_SAMPLES = {
     ]
 }
 # PyTorch's fused kernels save these results too. Only its composite forms happen not to.
-SAVED = {("scaled_dot_product_attention", 0), ("add_rms_norm", 1)}
+SAVED = {("scaled_dot_product_attention", 0), ("varlen_attention", 0), ("add_rms_norm", 1)}
 SAVED |= {("sort", 1), ("topk", 1)}  # PyTorch saves the indices; the references return copies of them
 
 

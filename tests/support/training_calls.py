@@ -8,6 +8,7 @@ import kernport
 from general_calls import GENERAL_OPS
 from kernport.kernels.linear_losses import schedules
 from kernport.records.op import results_of
+from kernport.specs.attention.varlen_samples import packed
 from kernport.specs.experts.samples import layer
 from kernport.specs.linears.samples import mlp, projections
 from kernport.specs.sampling import labels
@@ -67,6 +68,10 @@ CALLS = {
         {"linear_bias": make(70), "entropy": True, "temperature": 0.8, **_ALL_KEPT},
     ),
     "swiglu": lambda make, n: (make(n, 24), make(n, 24)),
+    "varlen_attention": lambda make, n: (
+        *packed(make, n // 3, 0, n - n // 3),
+        {"is_causal": True, "window": 3, "softcap": 2.0, "sinks": make(1)},
+    ),
 }
 # An op that no list names is tested on its spec's example.
 for _op in sorted({*kernport.ops.__all__} - {*CALLS, *GENERAL_OPS, *POINTWISE_OPS, "log_softmax", "softmax"}):

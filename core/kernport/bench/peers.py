@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -109,6 +110,40 @@ class _Experts:
         return self._gate.apply(gate_up)
 
 
+def _documents(cu_seqlens: torch.Tensor, n_tokens: int) -> torch.Tensor:
+    return torch.bucketize(torch.arange(n_tokens, device=cu_seqlens.device), cu_seqlens, right=True)
+
+
+def _on_tokens(attend: Function) -> Function:
+    """From a function of [1, heads, tokens, head dim] to one with the arguments of `varlen_attention`."""
+    return lambda *args, is_causal: attend(*(x.transpose(0, 1)[None] for x in args[:3]))[0].transpose(0, 1)
+
+
+def masked_sdpa(query: torch.Tensor, cu_seqlens: torch.Tensor) -> Function:
+    """Causal in each document. Here and in `flex`, the mask is built once, as for all of a model's layers."""
+    documents = _documents(cu_seqlens, len(query))
+    mask = (documents[:, None] == documents).tril()
+
+    def attend(q: Any, k: Any, v: Any) -> Any:  # with a mask, no fused kernel takes grouped heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    return _on_tokens(attend)
+
+
+def flex(query: torch.Tensor, cu_seqlens: torch.Tensor, block: int = 128, **kernel_options: Any) -> Function:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    documents, n_tokens = _documents(cu_seqlens, len(query)), len(query)
+    mask = create_block_mask(
+        lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]),
+        1, 1, n_tokens, n_tokens, query.device, BLOCK_SIZE=block,
+    )  # fmt: skip
+    mode = None if block == 128 else "max-autotune-no-cudagraphs"  # its default backward needs blocks of 128
+    compiled: Function = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
+    return _on_tokens(partial(compiled, block_mask=mask, enable_gqa=True, kernel_options=kernel_options))
+
+
 def _plain(op: str) -> Function:
     if op == "moe_experts":
         return transformers_experts("grouped_mm")
@@ -131,12 +166,18 @@ def _kernport(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
 
 @contextmanager
 def _eager(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
+    if op == "varlen_attention":
+        yield masked_sdpa(args[0], args[3])
+        return
     yield getattr(torch, op) if op in _BUILT_IN else inspect.unwrap(_plain(op))
 
 
 @contextmanager
 def _compile(op: str, args: tuple[Any, ...]) -> Iterator[Function | None]:
     torch.compiler.reset()  # or the later shapes would hit the recompile limit and run eagerly
+    if op == "varlen_attention":
+        yield flex(args[0], args[3])
+        return
     yield torch.compile(_plain(op), dynamic=False, fullgraph=True)
 
 

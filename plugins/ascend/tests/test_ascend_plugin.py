@@ -27,6 +27,7 @@ ON_CUBE_CORES = {
     "mm",
     "moe_experts",
     "scaled_dot_product_attention",
+    "varlen_attention",
     "scaled_mm",
 }
 OF_ANY_MATRIX = sorted(
