@@ -9,7 +9,7 @@ import transformers
 import kernport
 from every_model import CAUSAL_TYPES, UNBUILT, WRAPPERS, tiny_model
 
-PARTS = "norms", "mlp", "rope", "loss", "experts", "layers"
+PARTS = "norms", "mlp", "rope", "loss", "experts", "attention", "layers"
 VERSION = f"transformers {transformers.__version__}"
 
 

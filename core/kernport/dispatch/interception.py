@@ -16,6 +16,7 @@ from kernport.backends import caches
 from kernport.backends.ownership import find_server
 from kernport.backends.scope import Scope
 from kernport.records import Tensors
+from kernport.records.untimed import Untimed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,6 +105,18 @@ def is_strict(token: str) -> bool:
 def has_only_reference(op: str, device: torch.device, token: str) -> bool:
     scope = Scope.decode(token)
     return not scope.strict and find_server(op, device, scope) is None
+
+
+def is_untimed(op: str, device: torch.device, token: str) -> bool:
+    """Whether the vendor's library keeps this op only because nobody has timed the kernels there."""
+    question = is_untimed, op, device, token
+    if (answer := caches.answers.get(question)) is None:
+        scope = Scope.decode(token)
+        ownership = None if scope.strict else find_server(op, device, scope)
+        kernels = ownership.forward_kernels(op) if ownership else []
+        answer = any(isinstance(kernel.library_is_faster, Untimed) for kernel in kernels)
+        caches.keep(caches.answers, question, answer)
+    return bool(answer)
 
 
 @constant_while_tracing

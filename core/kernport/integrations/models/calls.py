@@ -23,7 +23,7 @@ def is_launch_bound(x: Tensor) -> bool:
     return (
         not (is_dynamo_compiling() or torch.is_grad_enabled())
         and x.numel() < _LAUNCH_BOUND_ELEMENTS
-        and not (_rounds_as_in_training.get() or _asks_for_kernels(current_token()))
+        and not (_rounds_as_in_training.get() or asks_for_kernels(current_token()))
     )
 
 
@@ -38,7 +38,7 @@ def rounding_as_in_training() -> Iterator[None]:
 
 
 @lru_cache
-def _asks_for_kernels(token: str) -> bool:
+def asks_for_kernels(token: str) -> bool:
     scope = Scope.decode(token)
     return bool(scope.strict or scope.simulate or scope.backend or scope.op_backends)
 

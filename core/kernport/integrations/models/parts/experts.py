@@ -17,6 +17,7 @@ from kernport.backends.scope import current_token
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.dispatch.interception import has_only_reference, has_subclass
 from kernport.integrations.models.calls import left_to
+from kernport.integrations.models.parts.config_views import ConfigView, remove_view
 from kernport.integrations.models.parts.expert_gates import recognize_gate
 from kernport.integrations.models.probing import Draws, agree, declared_shape, isolated, stand_in
 from kernport.integrations.models.variants import Variants, Verdict
@@ -33,30 +34,20 @@ _PROBED_HIDDEN, _PROBED_WIDTH = 16, 8
 _gates = Variants(lambda: [recognize_gate], is_method=True)
 
 
-class _ConfigView:
+class _ConfigView(ConfigView):
     _experts_implementation = _IMPLEMENTATION
 
     def __init__(self, config: Any, owner: type, replaces_eager: bool) -> None:
+        super().__init__(config, owner, replaces_eager)
         moe: Any = import_module(_INTERFACE)
         moe.ALL_EXPERTS_FUNCTIONS[_IMPLEMENTATION] = _experts_forward
         eager = inspect.unwrap(vars(owner)["forward"])
         replaced = _stock_implementations(moe) | ({eager: Stock(())} if replaces_eager else {})
         vars(self).update(
-            _arguments=(config, owner, replaces_eager),
-            _config=config,
             _interface=moe.ALL_EXPERTS_FUNCTIONS,
             _eager=eager,
             _replaced=tuple(replaced.items()),
         )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)
-
-    def __reduce__(self) -> Any:
-        return _ConfigView, self._arguments
 
     def _chosen(self) -> tuple[Any, bool]:
         """The function that stock would call, and whether the op computes the same."""
@@ -115,8 +106,7 @@ def patch_experts(module: Any, *, is_wanted: bool) -> Verdict | None:
 
 
 def restore_experts(module: Any) -> None:
-    if isinstance(view := vars(module).get("config"), _ConfigView):
-        module.config = view._config
+    remove_view(module, _ConfigView)
 
 
 def _why_not(module: Any, view: _ConfigView) -> str | None:

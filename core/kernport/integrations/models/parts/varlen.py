@@ -1,0 +1,222 @@
+"""Packed, padded and windowed attention, through transformers' attention and mask interfaces.
+
+Both take the implementation's name from a config. An attention module gets a view of its config that names
+ours. A module that builds masks has one only during its call, because users read that module's config. The
+sides need not agree: a lazy mask is stock's to any other code, and any other mask goes to stock's function.
+"""
+
+import inspect
+import sys
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.compiler import is_compiling
+
+from kernport.backends.scope import current_token
+from kernport.dispatch.checkpointing import as_in_forward
+from kernport.dispatch.interception import has_only_reference, has_subclass, is_untimed, needs_reference
+from kernport.integrations.models.calls import asks_for_kernels, left_to
+from kernport.integrations.models.parts.attention_functions import form_of
+from kernport.integrations.models.parts.config_views import ConfigView, remove_view
+from kernport.integrations.models.parts.lazy_masks import MASKING, LazyMask, Pattern, is_square, read_pattern
+from kernport.nn.inspection import ZERO_3_HOOKS
+from kernport.nn.stock import NotStockError, Stock, global_paths, home_of, stock_function
+from kernport.ops import varlen_attention
+from kernport.records import FLOAT_DTYPES
+from kernport.specs.attention.problems import MAX_HEAD_DIM
+from kernport.specs.common import is_autocast
+
+_OURS, SDPA, EAGER = "kernport", "sdpa", "eager"
+MODELING, INTERFACE = "transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"
+_SDPA_BACKENDS: Any = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
+"""`sdpa_kernel` sets these on every kind of device."""
+_LAUNCH_BOUND_SCORES = 2**22
+_IGNORE_WEIGHTS = "transformers.utils.output_capturing", "torch.distributed.fsdp", *ZERO_3_HOOKS
+"""The homes of the forward hooks that do not read an attention's weights unasked."""
+_MAY_SEE_NOTHING = "in eager attention without sinks, a padded query that sees no key attends to all"
+_NOT_FOR_USERS = f"attn_implementation={_OURS!r} is for kernport.patch to set"
+
+
+class AttentionView(ConfigView):
+    """It names ours while the config has the implementation that was probed, and that code is unchanged."""
+
+    def __init__(self, config: Any, name: str, owner: Any) -> None:
+        super().__init__(config, name, owner)
+        interface, masking = getattr(import_module(MODELING), INTERFACE), import_module(MASKING)
+        interface[_OURS] = _attention_forward
+        masking.AttentionMaskInterface.register(_OURS, _mask)
+        vars(self).update(_name=name, _interface=interface, _refusal="")
+        try:
+            function, stock = _stock_attention(interface, name, owner)
+            if not (form := form_of(function, torch.bool if name == SDPA else torch.float32)):
+                raise NotStockError(f"varlen_attention gives other values than its {function.__name__}")
+            stock_mask = stock_function(masking, f"{name}_mask")
+            vars(self).update(_function=function, _stock=stock, _stock_mask=stock_mask, _form=form)
+        except NotStockError as error:
+            vars(self)["_refusal"] = str(error)
+
+    @property
+    def _attn_implementation(self) -> Any:
+        name = self._config._attn_implementation
+        if name != self._name or self._refusal or not self._stock.holds():
+            return name
+        is_stock = name not in self._interface if name == EAGER else self._interface[name] is self._function
+        return _OURS if is_stock else name
+
+
+class MaskView(ConfigView):
+    def __init__(self, config: Any, attention: AttentionView) -> None:
+        super().__init__(config, attention)
+        vars(self)["_attention"] = attention
+
+    @property
+    def _attn_implementation(self) -> Any:
+        name = self._config._attn_implementation
+        return _OURS if name == self._attention._name else name
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        return MaskView(self._config.get_text_config(*args, **kwargs), self._attention)
+
+
+def _stock_attention(interface: Any, name: str, owner: Any) -> tuple[Any, Stock]:
+    """The function that a module of this class would call."""
+    forward = inspect.unwrap(owner.forward)
+    home, names = sys.modules.get(home_of(forward)), [path[0] for path in global_paths(forward.__code__)]
+    defaults = [each for each in names if EAGER in each]
+    if name == SDPA:
+        home, defaults = import_module("transformers.integrations.sdpa_attention"), ["sdpa_attention_forward"]
+    function = getattr(home, defaults[0], None) if len(defaults) == 1 else None
+    if home is None or function is None or interface.get(name, function) is not function:
+        raise NotStockError(f"its {name!r} implementation is not transformers' plain one")
+    return function, Stock((*stock_function(home, defaults[0]).lookups, (owner, "forward", owner.forward)))
+
+
+def enter_mask_view(attention: AttentionView, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A model that is compiled whole keeps stock's masks, and so does generation, which passes a cache."""
+    if is_compiling():
+        return
+    remove_view(module, MaskView)  # an interrupt runs no hook
+    wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
+    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+    if attention._attn_implementation == _OURS and not (wants_weights or has_cache):
+        vars(module)["config"] = MaskView(module.config, attention)
+
+
+def leave_mask_view(module: Any, args: Any, output: Any) -> None:
+    remove_view(module, MaskView)
+
+
+def _mask(*, config: Any, **arguments: Any) -> Any:
+    if not isinstance(config, MaskView):
+        raise TypeError(_NOT_FOR_USERS)
+    masking, view = sys.modules[MASKING], config._attention
+    theirs, arguments["config"] = masking.ALL_MASK_ATTENTION_FUNCTIONS[view._name], config._config
+    if is_compiling() or not is_square(arguments):
+        return theirs(**arguments)
+    if theirs is not getattr(masking, f"{view._name}_mask") or not view._stock_mask.holds():
+        return _stock_mask(theirs, arguments, "other code has replaced its function")
+    if (pattern := read_pattern(arguments)) is None:
+        return _stock_mask(theirs, arguments, "it has an overlay")
+    if reason := _why_not_this_mask(view, pattern, arguments):
+        return _stock_mask(theirs, arguments, reason)
+    if view._name == EAGER:
+        return LazyMask(pattern, arguments["dtype"], theirs, arguments)
+    # Stock decides whether SDPA needs a mask at all. With this function, it builds none that is large.
+    needs_mask = theirs(**arguments | {"mask_function": lambda *indices: indices[0] >= 0}) is not None
+    return LazyMask(pattern, torch.bool, theirs, arguments) if needs_mask else None
+
+
+def _stock_mask(theirs: Any, arguments: dict[str, Any], reason: str) -> Any:
+    if (mask := theirs(**arguments)) is not None:
+        left_to(theirs, "attention mask", reason)
+    return mask
+
+
+def _why_not_this_mask(view: AttentionView, pattern: Pattern, arguments: dict[str, Any]) -> str:
+    device, token = torch.device(arguments["device"]), current_token()
+    padding = arguments.get("attention_mask")
+    if reason := needs_reference((torch.empty(0), padding, pattern.documents)):
+        return reason
+    if has_only_reference("varlen_attention", device, token):
+        return "no backend serves its device"
+    if is_untimed("scaled_dot_product_attention", device, token):
+        return "nobody has timed attention on such hardware"
+    if view._name == EAGER:
+        return "" if padding is None or view._form.has_sinks else _MAY_SEE_NOTHING
+    if not all(is_enabled() for is_enabled in _SDPA_BACKENDS):
+        return "a backend of SDPA was chosen"
+    if pattern.documents is not None or asks_for_kernels(token):
+        return ""
+    if arguments["dtype"].itemsize > 2 and not torch.is_autocast_enabled(device.type):
+        return "PyTorch's float32 attention is faster, unless most of the scores are masked"
+    is_small = arguments["batch_size"] * arguments["q_length"] ** 2 < _LAUNCH_BOUND_SCORES
+    return "PyTorch's launches are quicker for so small a mask" if is_small else ""
+
+
+def _attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *others: Any,
+    **keywords: Any,
+) -> Any:
+    view, mask = module.config, attention_mask
+    if not isinstance(view, AttentionView):
+        raise TypeError(_NOT_FOR_USERS)
+    if type(mask) is not LazyMask:
+        return view._function(module, query, key, value, mask, *others, **keywords)
+    reason = (
+        "it has further arguments"
+        if others
+        else _why_not_this_call(module, query, key, value, mask, keywords)
+    )
+    if reason := as_in_forward(view, reason):
+        theirs = left_to(view._function, type(module).__name__, reason)
+        return theirs(module, query, key, value, mask.plain(), *others, **keywords)
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    output = varlen_attention(
+        query, key, value, mask.cu_seqlens,
+        is_causal=mask.is_causal, scale=keywords.get("scaling"), window=mask.window,
+        softcap=keywords.get("softcap") if view._form.applies_softcap else None,
+        sinks=module.sinks if view._form.has_sinks else None, key_mask=mask.key_mask,
+    )  # fmt: skip
+    return output.unflatten(0, (mask.rows, mask.length)), None
+
+
+def _why_not_this_call(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, keywords: dict[str, Any]
+) -> str:
+    view, tensors = module.config, (query, key, value)
+    if mask.dense is not None:
+        return "its mask was built for other code"
+    if keywords.get("dropout"):
+        return "it has dropout"
+    for name in (*view._form.other_keywords, *["softcap"] * (view._form.applies_softcap is None)):
+        if (given := keywords.get(name)) is not None and given is not False:
+            return f"it has {name}"
+    if view._name == EAGER:
+        hooks = *module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()
+        is_hooked = not all(getattr(hook, "__module__", "").startswith(_IGNORE_WEIGHTS) for hook in hooks)
+        if is_hooked or keywords.get("output_attentions"):
+            return "other code may read its attention weights"
+        if keywords.get("scaling") is None:
+            return "it has no scaling"
+        if mask.key_mask is not None and not (view._form.has_sinks and module.sinks is not None):
+            return _MAY_SEE_NOTHING
+    if has_subclass((*tensors, module.sinks if view._form.has_sinks else None)):
+        return "a tensor is sharded"
+    for each in tensors:
+        if each.dim() != 4 or (each.shape[0], each.shape[2]) != (mask.rows, mask.length):
+            return "its tokens are not the mask's"
+        if each.shape[3] > MAX_HEAD_DIM or each.device != mask.cu_seqlens.device:
+            return "no kernel has its head size, or it is on another device than the mask"
+        if each.dtype not in FLOAT_DTYPES or not (each.dtype == query.dtype or is_autocast(each)):
+            return "no kernel has its dtypes"
+    if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
+        return "its heads form no groups"
+    return ""
