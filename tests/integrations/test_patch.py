@@ -32,6 +32,8 @@ OPS = dict.fromkeys(FAMILIES, LLAMA_OPS) | {
     "phi3": {"rms_norm": 3, "rotary_embedding": 1, "mlp_activation": 1, "linear_cross_entropy": 1},
     "gpt2": {"layer_norm": 3, "mlp_activation": 1, "linear_cross_entropy": 1},
 }
+# With a window or a softcap. Plain causal attention stays with SDPA.
+OPS |= {family: OPS[family] | {"varlen_attention": 1} for family in ("mistral", "gemma2")}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -66,7 +68,9 @@ def test_generate_gives_the_same_tokens(plans, device, family):
         for model in with_patched_copy(family, device)
     )
     assert patched.tolist() == original.tolist()
-    assert ops_run(plans) == {op: 3 * n for op, n in OPS[family].items() if op != "linear_cross_entropy"}
+    assert ops_run(plans) == {
+        op: 3 * n for op, n in OPS[family].items() if op not in ("linear_cross_entropy", "varlen_attention")
+    }
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
@@ -183,7 +187,7 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
     before, classes = facts(), list(map(type, model.modules()))
     report = kernport.patch(model)
     assert facts() == before
-    assert {entry.op for entry in report.replaced} == {*OPS[family]}
+    assert {entry.op for entry in report.replaced} == {*OPS[family], "varlen_attention"}
     assert kernport.patch(model) == report
     kernport.unpatch(model)
     assert (facts(), list(map(type, model.modules()))) == (before, classes)
@@ -206,10 +210,11 @@ def test_each_part_can_be_switched_off_also_later(plans, device, part, op):
 def test_report_reads_as_a_table():
     assert str(kernport.patch(tiny("llama", hidden_act="relu", num_hidden_layers=2))).splitlines() == [
         "LlamaForCausalLM: Llama family",
-        "  replaced loss    1 x LlamaForCausalLM -> linear_cross_entropy",
-        "  replaced rope    2 x LlamaAttention -> rope",
-        "  replaced norms   5 x LlamaRMSNorm -> rms_norm",
-        "  left     mlp     2 x LlamaMLP: no kernel has an activation with relu",
+        "  replaced loss        1 x LlamaForCausalLM -> linear_cross_entropy",
+        "  replaced rope        2 x LlamaAttention -> rope",
+        "  replaced attention   2 x LlamaAttention -> varlen_attention",
+        "  replaced norms       5 x LlamaRMSNorm -> rms_norm",
+        "  left     mlp         2 x LlamaMLP: no kernel has an activation with relu",
     ]
 
 
@@ -219,7 +224,7 @@ def test_report_lists_the_large_parts_that_no_rule_has():
     assert [(entry.part, entry.class_name) for entry in report.left] == [
         ("experts", "JetMoeParallelExperts")
     ] * 4
-    assert [entry.part for entry in kernport.patch(tiny("gpt2")).left] == ["attention"]
+    assert "attention" in [entry.part for entry in kernport.patch(tiny("mpt", d_model=32)).left]
 
 
 def test_patch_that_replaces_nothing_says_so():

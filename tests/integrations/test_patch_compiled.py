@@ -28,6 +28,8 @@ def test_model_compiles_as_one_graph_that_runs_the_kernels(plans, device, family
     patched, original = with_patched_copy(family, device, use_cache=False)
     loss_and_gradients(patched, batch(device))
     eager = ops_run(plans), ops_run(plans, backward=True)
+    for counts in eager:  # a model that is compiled whole keeps transformers' masks
+        del counts["varlen_attention"]
     plans.clear()
     compiled = torch.compile(patched, fullgraph=True, backend=backend)
     assert_alike(

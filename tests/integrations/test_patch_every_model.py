@@ -134,7 +134,7 @@ FORMS = {
     "half-width tables; auxiliary loss": (
         "gpt_oss",
         EXPERTS,
-        {RMS: 3, "rotary_embedding": 1, "moe_experts": 1},
+        {RMS: 3, "rotary_embedding": 1, "moe_experts": 1, "varlen_attention": 1},
     ),
     "deinterleaved": ("deepseek_v3", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
     "complex": ("deepseek_v2", ONE_LAYER, {RMS: 5, "rotary_embedding": 1, "swiglu": 1}),
@@ -210,7 +210,7 @@ def test_multimodal_wrapper_trains_on_images_with_every_replaced_op(plans, devic
         "vision_config": {"depth" if "qwen" in wrapper.__name__ else "num_hidden_layers": 1},
     }
     original = build(wrapper.__name__, with_images=wrapper is not gemma3, **settings, **shallow).to(device)
-    report = kernport.patch(patched := copy.deepcopy(original))
+    report = kernport.patch(patched := copy.deepcopy(original), attention=False)  # these have no padding
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert_same_step(step(patched, inputs), step(original, inputs))
         assert set(ops_run(plans, backward=True)) == {entry.op for entry in report.replaced}

@@ -44,7 +44,7 @@ MODELS = {
     "glm4_moe": _SHARED | _GROUPS,
     "gpt_oss": {"num_local_experts": 4, "layer_types": ["full_attention"], **_AUXILIARY},
 }
-only_experts = partial(kernport.patch, norms=False, mlp=False, rope=False, loss=False)
+only_experts = partial(kernport.patch, norms=False, mlp=False, rope=False, loss=False, attention=False)
 
 
 def pair(family="qwen3_moe", device="cpu", patch=only_experts, **changes):

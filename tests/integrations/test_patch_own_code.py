@@ -461,7 +461,7 @@ def test_8b_model_on_the_meta_device_is_patched_in_under_two_seconds():
         start = time.process_time()
         report = kernport.patch(model)
     assert time.process_time() - start < 2
-    assert (model.num_parameters() > 8e9, len(report.replaced), report.left) == (True, 130, ())
+    assert (model.num_parameters() > 8e9, len(report.replaced), report.left) == (True, 162, ())
 
 
 @pytest.mark.parametrize(
@@ -476,7 +476,10 @@ def test_probes_see_none_of_the_callers_modes_and_draw_none_of_its_numbers(mode)
     before = states()
     with mode():
         report = kernport.patch(model)
-    assert ({entry.part for entry in report.replaced}, states()) == ({"norms", "mlp", "loss"}, before)
+    assert ({entry.part for entry in report.replaced}, states()) == (
+        {"norms", "mlp", "loss", "attention"},
+        before,
+    )
 
 
 class Int8Linear(nn.Module):

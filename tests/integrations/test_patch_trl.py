@@ -110,7 +110,7 @@ def test_what_is_not_recognised_keeps_trls_head_and_says_so(
     monkeypatch.setattr(trainers.trl, "__version__", release or trainers.trl.__version__)
     assert set(losses(kernport.patch(trainer)).values()) == {f"TRL's own code runs, because {reason}"}
     trainer.train()
-    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu"}
+    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu", "varlen_attention"}
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Distillation"])
@@ -120,7 +120,7 @@ def test_unpatch_and_the_loss_switch_give_the_head_back(plans, make, kind):
     kernport.patch(trainer)
     kernport.patch(trainer, loss=False)
     trainer.evaluate()
-    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu"}
+    assert set(ops_run(plans)) == {"rms_norm", "rope", "swiglu", "varlen_attention"}
     kernport.patch(trainer)
     kernport.unpatch(trainer)
     plans.clear()

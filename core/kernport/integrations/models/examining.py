@@ -17,6 +17,7 @@ from kernport.integrations.models.parts.lora import SWITCHED_OFF
 from kernport.integrations.models.parts.loss import is_transformers_model, loss_forward
 from kernport.integrations.models.parts.loss_probe import recognize_loss
 from kernport.integrations.models.parts.projections import recognize_lora
+from kernport.integrations.models.parts.varlen_patching import patch_attention, restore_attention
 from kernport.integrations.models.probing import declared_shape
 from kernport.integrations.models.report import PatchEntry, PatchReport
 from kernport.integrations.models.variants import Verdict
@@ -31,7 +32,8 @@ _LIKELY_PARTS = {
 _REASONS = {
     "loss": "its forward has no cross entropy of a vocabulary's logits",
     "experts": "it does not use transformers' experts interface",
-    **dict.fromkeys(("attention", "other"), "no rule has this part"),
+    "attention": "it does not use transformers' attention interface",
+    "other": "no rule has this part",
 }
 _LARGE_SHARE = 0.01
 """Of the model's parameters, in all the modules of a class."""
@@ -44,11 +46,14 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
         if isinstance(module, torch.nn.Linear) and not wanted.get("lora", True):
             vars(module)[SWITCHED_OFF] = True
     rules.refresh()
+    routes = patch_attention(model, is_wanted=wanted.get("attention", True))
     entries, large, absorbed = [], _large_classes(model), set[torch.nn.Module]()
     for name, module in model.named_modules():
         cls = swapping.original_class(type(module))
         verdicts = [] if module in absorbed else _examine(module, cls, absorbed, wanted)
-        if verdicts and not verdicts[0].part and (part := _likely_part(module, large)):
+        if module in routes:
+            verdicts.append(routes[module])
+        elif verdicts and not verdicts[0].part and (part := _likely_part(module, large)):
             verdicts[0] = Verdict(part=part, reason=_REASONS.get(part, verdicts[0].reason))
         entries += [
             PatchEntry(module=name, class_name=cls.__name__, part=each.part, op=each.op, reason=each.reason)
@@ -67,6 +72,7 @@ def patch_parts(model: torch.nn.Module, wanted: dict[str, bool]) -> PatchReport:
 def restore(module: torch.nn.Module) -> None:
     swapping.restore(module)
     restore_experts(module)
+    restore_attention(module)
     vars(module).pop(SWITCHED_OFF, None)
 
 

@@ -20,6 +20,7 @@ def patch(
     rope: bool = True,
     loss: bool = True,
     experts: bool = True,
+    attention: bool = True,
     lora: bool = True,
     layers: bool = True,
 ) -> PatchReport:
@@ -37,6 +38,7 @@ def patch(
         "rope": rope,
         "loss": loss,
         "experts": experts,
+        "attention": attention,
         "lora": lora,
         "layers": layers,
     }
