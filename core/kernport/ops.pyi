@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernport.specs.attention.spec import scaled_dot_product_attention as scaled_dot_product_attention
+from kernport.specs.attention.varlen import varlen_attention as varlen_attention
 from kernport.specs.batch_norm.activations import batch_norm as batch_norm
 from kernport.specs.batch_norm.activations import instance_norm as instance_norm
 from kernport.specs.batch_norm.weights import weight_norm as weight_norm
@@ -362,6 +363,7 @@ __all__ = [
     "upsample_bicubic2d_aa",
     "upsample_nearest2d",
     "var_mean",
+    "varlen_attention",
     "vector_norm",
     "vstack",
     "weight_norm",
