@@ -69,7 +69,7 @@ def loss_at(model: Any, workload: Workload, device: str, step: int) -> Tensor:
     is_exact = next(model.parameters()).dtype == torch.float64
     with torch.autocast(device, torch.bfloat16, enabled=workload.autocast and not is_exact):
         loss: Tensor = model(**batch_at(workload, device, step)).loss
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     return loss.detach()
 
 

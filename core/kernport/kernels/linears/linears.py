@@ -6,7 +6,7 @@ from typing import Any
 from kernport.kernels.linears.gemms import Gemms
 from kernport.kernels.linears.projections import Projections, Tensors
 from kernport.records import Bind, Config, Footprint, Launch, Runner, Schedule
-from kernport.specs.linears.layers import MAX_LAYERS
+from kernport.records.layer import MAX_LAYERS
 
 
 def by_name(launch: Launch, run: Callable[[Tensors], None]) -> Runner:

@@ -18,8 +18,8 @@ from kernport.kernels.linears.copies import bind_copies
 from kernport.kernels.linears.gemms import Gemms, Product, Sum, wgrad
 from kernport.kernels.matmul.library import gemm
 from kernport.records import TensorInfo
+from kernport.records.layer import Layer
 from kernport.records.tensor import ALIGNMENT_BYTES
-from kernport.specs.linears.layers import Layer
 
 Tensors = dict[str, Any]
 """A stage's, by name."""

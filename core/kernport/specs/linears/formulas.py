@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernport.records import Tensors
+from kernport.records.layer import Layer
 from kernport.specs.common import as_gradient_of, as_matrix, widened
-from kernport.specs.linears.layers import NAMES, Layer, padded
+from kernport.specs.linears.layers import NAMES, padded
 
 
 class Projections(NamedTuple):

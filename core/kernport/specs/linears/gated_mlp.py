@@ -24,6 +24,7 @@ from kernport.records import (
     Tensors,
     kernel_family,
 )
+from kernport.records.layer import MAX_LAYERS
 from kernport.specs.catalog import built_in, define
 from kernport.specs.common import NOTHING_KEPT, as_constant, as_matrix, widened
 from kernport.specs.gated.activations import ACTIVATIONS, share_and_slope
@@ -33,7 +34,6 @@ from kernport.specs.linears.layers import (
     CASTS,
     CASTS_SCHEMA,
     LAYERS_SCHEMA,
-    MAX_LAYERS,
     NAMES,
     Optionals,
     cast_layouts,

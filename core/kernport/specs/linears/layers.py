@@ -7,26 +7,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernport.records import Problem, TensorInfo, Tensors
+from kernport.records.layer import MAX_LAYERS, Layer
 from kernport.specs.common import check_floating, dense_like, is_autocast
 from kernport.specs.precision import lowered
 
-MAX_LAYERS = 3
 Optionals = Sequence[Tensor | None] | None
-
-
-class Layer(NamedTuple):
-    """Tensors, their gradients, or the layouts of either. A LoRA adapter has both its matrices."""
-
-    weight: Any
-    bias: Any
-    lora_a: Any
-    lora_b: Any
 
 
 NAMES = [f"{field}{at}" for at in range(MAX_LAYERS) for field in Layer._fields]

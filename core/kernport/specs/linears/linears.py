@@ -20,6 +20,7 @@ from kernport.records import (
     Tensors,
     kernel_family,
 )
+from kernport.records.layer import MAX_LAYERS
 from kernport.specs.catalog import define
 from kernport.specs.common import as_constant
 from kernport.specs.linears import samples
@@ -28,7 +29,6 @@ from kernport.specs.linears.layers import (
     CASTS,
     CASTS_SCHEMA,
     LAYERS_SCHEMA,
-    MAX_LAYERS,
     NAMES,
     Optionals,
     cast_layouts,

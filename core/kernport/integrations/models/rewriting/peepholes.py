@@ -17,7 +17,7 @@ from kernport.integrations.models.rewriting.syntax import (
     parsed,
     uses,
 )
-from kernport.specs.linears.layers import MAX_LAYERS
+from kernport.records.layer import MAX_LAYERS
 
 HELPERS = "_kernport_fused"
 
