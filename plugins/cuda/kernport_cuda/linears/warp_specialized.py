@@ -2,7 +2,7 @@
 
 - One warp issues the TMA loads, through a ring of `STAGES` buffers.
 - Eight run the tensor cores. They hand a finished tile over in shared memory, and start the next.
-- Two take that tile through the gate, to and from global memory.
+- Three take that tile through the gate, to and from global memory, each 8 rows at a time.
 
 So the tensor cores never wait for the epilogue's loads and stores, which take a third as long as the GEMM.
 Twelve warps are the most with enough registers for a 64 x 256 `wgmma`.
@@ -24,11 +24,12 @@ _view = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_m
 
 STAGES = gl.constexpr(3)
 HALF_N = gl.constexpr(BLOCK_N.value // 2)
-_ROWS = gl.constexpr(16)
-"""Of a tile, in one turn of the epilogue's loop."""
-_UNIT_ROWS = gl.constexpr(8)
-_UNIT = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [2, 1], [1, 0]))
-"""For [8, `HALF_N`]: two 16-byte vectors a thread."""
+_STRIP_ROWS = gl.constexpr(8)
+_STRIPS = gl.constexpr(BLOCK_M.value // _STRIP_ROWS.value)
+_SPLIT = gl.constexpr(11)
+"""A partition's warps are a power of two, so two take this many strips of a tile, and one the others."""
+_WARP_COLUMNS = gl.constexpr(64)
+"""Of a unit, the part of a strip that is in registers at once: two 16-byte vectors a thread."""
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, BLOCK_N.value, 16]))
 _HANDOVER = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
@@ -89,98 +90,120 @@ def _mma_warps(
         phase ^= 1
 
 
+@gluon.constexpr_function
+def _unit_layout(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8], [4 // warps, 8 * warps], [warps, 1], [1, 0])
+
+
 @gluon.jit
-def _unit(
-    start_m: tl.tensor, start_n: tl.tensor, row: tl.tensor, M: tl.tensor, N: tl.tensor, INDEX: gl.constexpr
+def _read_unit(strips: tl.tensor, strip: tl.tensor, UNIT: gl.constexpr) -> tl.tensor:
+    COLUMNS: gl.constexpr = _WARP_COLUMNS * gl.num_warps()
+    return strips.index(strip).slice(UNIT * COLUMNS, COLUMNS, 1).load(_unit_layout(gl.num_warps()))
+
+
+@gluon.jit
+def _locate_unit(
+    tile: tl.tuple, strip: tl.tensor, UNIT: gl.constexpr, INDEX: gl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets and the mask of 8 rows of the tile, from `row` on."""
-    rows = start_m + row + gl.arange(0, _UNIT_ROWS, gl.SliceLayout(1, _UNIT))[:, None]
-    cols = start_n + gl.arange(0, HALF_N, gl.SliceLayout(0, _UNIT))[None, :]
+    """Its offsets and its mask. `tile` is the first row and column, and the end of each."""
+    start_m, start_n, end_m, N = tile
+    COLUMNS: gl.constexpr = _WARP_COLUMNS * gl.num_warps()
+    LAYOUT: gl.constexpr = _unit_layout(gl.num_warps())
+    rows = start_m + strip * _STRIP_ROWS + gl.arange(0, _STRIP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    cols = start_n + UNIT * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
     width = N // 8 * 8  # it is, and so the compiler knows
-    return rows.to(INDEX) * width + cols, (rows < M) & (cols < width) & (row < BLOCK_M)
+    return rows.to(INDEX) * width + cols, (rows < end_m) & (cols < width)
+
+
+@gluon.jit
+def _activate(x: tl.tensor, ACTIVATION: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """It and its derivative. So few warps are short of issue slots, and half precision needs no more."""
+    if ACTIVATION == "silu":
+        denominator = 1 + gl.exp2(x * -1.4426950408889634)
+        share = gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], gl.float32, True, 1
+        )
+        return x * share, share + x * share * (1 - share)
+    else:
+        share, slope = share_and_slope(x, ACTIVATION)
+        return x * share, share + x * slope
 
 
 @gluon.jit
 def _gate(
-    pointers: tl.tuple, strips: tl.tensor, start_m: tl.tensor, start_n: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
+    pointers: tl.tuple, strips: tl.tensor, is_full: tl.tensor, phase: tl.tensor, tile: tl.tuple,
+    FIRST: gl.constexpr, END: gl.constexpr, ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
 ) -> None:  # fmt: skip
-    for strip in range(BLOCK_M // _ROWS):
-        for part in gl.static_range(_ROWS // _UNIT_ROWS):
-            offsets, mask = _unit(start_m, start_n, strip * _ROWS + part * _UNIT_ROWS, M, N, INDEX)
-            both = strips.index(strip).slice(part * _UNIT_ROWS, _UNIT_ROWS)
-            gate, up = both.slice(0, HALF_N, 1).load(_UNIT), both.slice(HALF_N, HALF_N, 1).load(_UNIT)
+    UNITS: gl.constexpr = HALF_N // (_WARP_COLUMNS * gl.num_warps())
+    mbarrier.wait(is_full, phase)
+    for strip in range(FIRST, END):
+        for unit in gl.static_range(UNITS):
+            offsets, mask = _locate_unit(tile, strip, unit, INDEX)
+            gate, up = _read_unit(strips, strip, unit), _read_unit(strips, strip, UNITS + unit)
             if len(pointers) > 1:
                 gl.store(pointers[1] + offsets, gate, mask)
                 gl.store(pointers[2] + offsets, up, mask)
-            share, _ = share_and_slope(gate.to(gl.float32), ACTIVATION)
-            gl.store(pointers[0] + offsets, gate.to(gl.float32) * share * up.to(gl.float32), mask)
+            activation, _ = _activate(gate.to(gl.float32), ACTIVATION)
+            gl.store(pointers[0] + offsets, activation * up.to(gl.float32), mask)
 
 
 @gluon.jit
 def _load_unit(
-    pointers: tl.tuple, start_m: tl.tensor, start_n: tl.tensor, row: tl.tensor, UNIT: gl.constexpr,
-    M: tl.tensor, N: tl.tensor, INDEX: gl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    offsets, mask = _unit(start_m, start_n + UNIT % 2 * HALF_N, row + UNIT // 2 * _UNIT_ROWS, M, N, INDEX)
+    pointers: tl.tuple, tile: tl.tuple, strip: tl.tensor, UNIT: gl.constexpr, INDEX: gl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets, mask = _locate_unit(tile, strip, UNIT, INDEX)
     return gl.load(pointers[0] + offsets, mask), gl.load(pointers[1] + offsets, mask)
 
 
 @gluon.jit
 def _gate_backward(
-    pointers: tl.tuple, strips: tl.tensor, start_m: tl.tensor, start_n: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
+    pointers: tl.tuple, strips: tl.tensor, is_full: tl.tensor, phase: tl.tensor, tile: tl.tuple,
+    FIRST: gl.constexpr, END: gl.constexpr, ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Two warps cannot hide the latency of `gate` and `up`, so each unit is loaded a strip ahead."""
-    UNITS: gl.constexpr = 2 * _ROWS // _UNIT_ROWS
+    """No other warp hides the latency of `gate` and `up`, so each unit is loaded a strip ahead."""
+    UNITS: gl.constexpr = BLOCK_N // (_WARP_COLUMNS * gl.num_warps())
     loaded = ()  # type: tl.tuple
     for unit in gl.static_range(UNITS):
-        loaded = loaded + _load_unit(pointers, start_m, start_n, 0, unit, M, N, INDEX)
-    for strip in range(BLOCK_M // _ROWS):
+        loaded = loaded + _load_unit(pointers, tile, FIRST, unit, INDEX)
+    mbarrier.wait(is_full, phase)
+    for strip in range(FIRST, END):
         ahead = ()  # type: tl.tuple
         for unit in gl.static_range(UNITS):
-            gate, up = loaded[2 * unit].to(gl.float32), loaded[2 * unit + 1].to(gl.float32)
-            dy = (
-                strips.index(strip)
-                .slice(unit // 2 * _UNIT_ROWS, _UNIT_ROWS)
-                .slice(unit % 2 * HALF_N, HALF_N, 1)
-            )
-            dy = dy.load(_UNIT).to(gl.float32)
-            row = strip * _ROWS + unit // 2 * _UNIT_ROWS
-            offsets, mask = _unit(start_m, start_n + unit % 2 * HALF_N, row, M, N, INDEX)
-            share, slope = share_and_slope(gate, ACTIVATION)
-            activation, derivative = gate * share, share + gate * slope
+            dy, up = _read_unit(strips, strip, unit).to(gl.float32), loaded[2 * unit + 1].to(gl.float32)
+            offsets, mask = _locate_unit(tile, strip, unit, INDEX)
+            activation, derivative = _activate(loaded[2 * unit].to(gl.float32), ACTIVATION)
             if len(pointers) > 4:
                 gl.store(pointers[4] + offsets, activation * up, mask)
             gl.store(pointers[2] + offsets, dy * (up * derivative), mask)
             gl.store(pointers[3] + offsets, dy * activation, mask)
-            ahead = ahead + _load_unit(pointers, start_m, start_n, (strip + 1) * _ROWS, unit, M, N, INDEX)
+            ahead = ahead + _load_unit(pointers, tile, strip + 1, unit, INDEX)
         loaded = ahead
 
 
 @gluon.jit
 def _epilogue_warps(
-    pointers: tl.tuple, M: tl.tensor, N: tl.tensor, handover: tl.tuple,
-    TILE_N: gl.constexpr, ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
+    pointers: tl.tuple, M: tl.tensor, N: tl.tensor, handover: tl.tuple, FIRST: gl.constexpr,
+    END: gl.constexpr, TILE_N: gl.constexpr, ACTIVATION: gl.constexpr, INDEX: gl.constexpr,
 ) -> None:  # fmt: skip
+    """For those strips of each tile."""
     strips, is_full, is_free = handover
     phase = 0
-    for tile in range(gl.program_id(0), _count_tiles(M, N, TILE_N), gl.num_programs(0)):
-        _, start_m, start_n = swizzle_tile(tile, M, N, BLOCK_M, TILE_N, GROUP_M)
-        mbarrier.wait(is_full, phase)
+    for number in range(gl.program_id(0), _count_tiles(M, N, TILE_N), gl.num_programs(0)):
+        _, start_m, start_n = swizzle_tile(number, M, N, BLOCK_M, TILE_N, GROUP_M)
+        tile = start_m, start_n, gl.minimum(start_m + END * _STRIP_ROWS, M), N
         if TILE_N == BLOCK_N:
-            _gate_backward(pointers, strips, start_m, start_n, M, N, ACTIVATION, INDEX)
+            _gate_backward(pointers, strips, is_full, phase, tile, FIRST, END, ACTIVATION, INDEX)
         else:
-            _gate(pointers, strips, start_m, start_n, M, N, ACTIVATION, INDEX)
+            _gate(pointers, strips, is_full, phase, tile, FIRST, END, ACTIVATION, INDEX)
         mbarrier.arrive(is_free)
         phase ^= 1
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr) -> tl.tensor:
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> tl.tensor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for at in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(at), 1)
+        mbarrier.init(barriers.index(at), ARRIVALS)
     return barriers
 
 
@@ -195,17 +218,19 @@ def _gemm(
         b_ring = gl.allocate_shared_memory(a.dtype, [STAGES, BLOCK_K, BLOCK_N], b.layout)
     else:
         b_ring = gl.allocate_shared_memory(a.dtype, [STAGES, BLOCK_N, BLOCK_K], b.layout)
-    strips = gl.allocate_shared_memory(a.dtype, [BLOCK_M // _ROWS, _ROWS, BLOCK_N], _HANDOVER)
-    ring, flags = (a_ring, b_ring, _barriers(STAGES), _barriers(STAGES)), _barriers(2)
-    handover = strips, flags.index(0), flags.index(1)
+    strips = gl.allocate_shared_memory(a.dtype, [_STRIPS, _STRIP_ROWS, BLOCK_N], _HANDOVER)
+    ring = a_ring, b_ring, _barriers(STAGES, 1), _barriers(STAGES, 1)
+    flags = _barriers(1, 1), _barriers(1, 2)
+    handover = strips, flags[0].index(0), flags[1].index(0)
     gl.warp_specialize(
         [
             (_mma_warps, (steps, M, N, ring, handover, TILE_N)),
-            (_epilogue_warps, (pointers, M, N, handover, TILE_N, ACTIVATION, INDEX)),
+            (_epilogue_warps, (pointers, M, N, handover, 0, _SPLIT, TILE_N, ACTIVATION, INDEX)),
+            (_epilogue_warps, (pointers, M, N, handover, _SPLIT, _STRIPS, TILE_N, ACTIVATION, INDEX)),
             (_load_warp, (products, depths, M, N, ring, TILE_N)),
         ],
-        [2, 1],
-        [168, 40],
+        [2, 1, 1],
+        [168, 168, 40],
     )
 
 
