@@ -116,14 +116,16 @@ def compare(job: Job, turns: Turns | None = None) -> Row:
         exact, *found = (gradient(model, workload, job.device) for model in (wide, stock, patched(stock)))
         errors = [((each - exact).norm() / exact.norm()).item() for each in found]
         rows.append([theirs[0].item(), theirs[-1].item(), *gaps, *errors])
-    return Row(*map(statistics.mean, zip(*rows, strict=True)))
+    return Row(*map(statistics.median, zip(*rows, strict=True)))
 
 
 def main(
     workload: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.")] = None,
     device: str = "cuda",
     steps: Annotated[int, typer.Option(min=1)] = 50,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs on other data, whose figures are averaged.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, help="Runs on other data, of whose figures it shows the median.")
+    ] = 7,
 ) -> None:
     if unknown := set(workload or ()) - set(WORKLOADS):
         raise typer.BadParameter(f"no workload is named {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")

@@ -53,6 +53,8 @@ class Run:
 def training_step(workload: Workload, peer: str, device: str, steps: int = 1) -> Callable[..., torch.Tensor]:
     """The function for one step, which gives the loss. Lengths vary for so many `steps`."""
     model, loss_of = PEERS[peer](workload, device)
+    if workload.varying and peer in RIVALS:  # cuDNN plans each length anew, which doubles a step
+        torch.backends.cuda.enable_cudnn_sdp(False)
     batches = cycle([workload.inputs(device, step) for step in range(steps if workload.varying else 1)])
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)

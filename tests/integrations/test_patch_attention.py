@@ -115,6 +115,22 @@ def test_plain_causal_attention_stays_with_sdpa(device):
         assert_runs(0, patched, original, inputs)
 
 
+def of_changing_lengths(device, **changes):
+    """SDPA has had its shapes. It keeps float32, so the model is in float16."""
+    patched, original = (model.half() for model in pair(device=device, **changes))
+    for tokens in 3, 4:
+        assert_runs(0, patched, original, batch(device, tokens=tokens))
+    return patched, original
+
+
+def test_a_third_length_goes_to_the_kernels_and_the_first_two_stay(device):
+    patched, original = of_changing_lengths(device)
+    assert_runs(1, patched, original, plain(device), tolerance=4e-3)
+    assert_runs(0, patched, original, batch(device, tokens=3))
+    attention_of(patched).is_causal = attention_of(original).is_causal = False
+    assert_runs(0, patched, original, plain(device))
+
+
 class Squares(TorchDispatchMode):
     """Counts the results that hold tokens by tokens in memory."""
 

@@ -92,13 +92,20 @@ class LazyMask(Tensor):
     key_mask: Tensor | None
     rows: int
     length: int
+    is_needed: bool
+    """Otherwise stock has no mask, and tells SDPA to be causal."""
     build: Callable[[], Tensor]
     dense: Tensor | None
     """Once it is built, other code may have changed it, so the pattern no longer holds."""
 
     @staticmethod
     def __new__(
-        cls, pattern: Pattern, dtype: torch.dtype, stock: Any, arguments: dict[str, Any]
+        cls,
+        pattern: Pattern,
+        dtype: torch.dtype,
+        stock: Any,
+        arguments: dict[str, Any],
+        is_needed: bool = True,
     ) -> "LazyMask":
         rows, length, device = arguments["batch_size"], arguments["q_length"], arguments["device"]
         shape, padding = (rows, 1, length, length), arguments.get("attention_mask")
@@ -107,7 +114,8 @@ class LazyMask(Tensor):
             padding = padding.clone(memory_format=torch.contiguous_format)
         mask.is_causal, mask.window, mask.rows, mask.length = pattern.is_causal, pattern.window, rows, length
         mask.cu_seqlens = cumulative_lengths(pattern, rows, length, device)
-        mask.key_mask = None if padding is None else padding.view(-1)
+        mask.is_needed = is_needed
+        mask.key_mask = padding.view(-1) if is_needed and padding is not None else None
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         mask.build, mask.dense = partial(stock, **arguments | no_skips | {"attention_mask": padding}), None
         return mask
@@ -116,6 +124,9 @@ class LazyMask(Tensor):
         if self.dense is None:
             self.dense = self.build()
         return self.dense
+
+    def for_attention(self) -> Tensor | None:
+        return self.plain() if self.is_needed or self.dense is not None else None
 
     # These bypass the dispatcher.
     data_ptr, numpy, tolist = map(_of_plain, ("data_ptr", "numpy", "tolist"))

@@ -34,6 +34,8 @@ MODELING, INTERFACE = "transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"
 _SDPA_BACKENDS: Any = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
 """`sdpa_kernel` sets these on every kind of device."""
 _LAUNCH_BOUND_SCORES = 2**22
+_PLANNED_SHAPES = 2
+"""A batch's, and that of an epoch's last. cuDNN takes some 100 ms to plan each, and our kernels take any."""
 _IGNORE_WEIGHTS = "transformers.utils.output_capturing", "torch.distributed.fsdp", *ZERO_3_HOOKS
 """The homes of the forward hooks that do not read an attention's weights unasked."""
 _MAY_SEE_NOTHING = "in eager attention without sinks, a padded query that sees no key attends to all"
@@ -48,7 +50,7 @@ class AttentionView(ConfigView):
         interface, masking = getattr(import_module(MODELING), INTERFACE), import_module(MASKING)
         interface[_OURS] = _attention_forward
         masking.AttentionMaskInterface.register(_OURS, _mask)
-        vars(self).update(_name=name, _interface=interface, _refusal="")
+        vars(self).update(_name=name, _interface=interface, _refusal="", _shapes=(set(), set()))
         try:
             function, stock = _stock_attention(interface, name, owner)
             if not (form := form_of(function, torch.bool if name == SDPA else torch.float32)):
@@ -65,6 +67,13 @@ class AttentionView(ConfigView):
             return name
         is_stock = name not in self._interface if name == EAGER else self._interface[name] is self._function
         return _OURS if is_stock else name
+
+    def _leaves_to_sdpa(self, rows: int, length: int) -> bool:
+        """A shape always gets one answer, so a repeated call rounds alike. Evaluation has its own count."""
+        shapes = self._shapes[torch.is_grad_enabled()]
+        if len(shapes) < _PLANNED_SHAPES:
+            shapes.add((rows, length))
+        return (rows, length) in shapes
 
 
 class MaskView(ConfigView):
@@ -126,7 +135,9 @@ def _mask(*, config: Any, **arguments: Any) -> Any:
         return LazyMask(pattern, arguments["dtype"], theirs, arguments)
     # Stock decides whether SDPA needs a mask at all. With this function, it builds none that is large.
     needs_mask = theirs(**arguments | {"mask_function": lambda *indices: indices[0] >= 0}) is not None
-    return LazyMask(pattern, torch.bool, theirs, arguments) if needs_mask else None
+    if not needs_mask and (not pattern.is_causal or _why_sdpa_is_faster(view, arguments, is_masked=False)):
+        return None
+    return LazyMask(pattern, torch.bool, theirs, arguments, is_needed=needs_mask)
 
 
 def _stock_mask(theirs: Any, arguments: dict[str, Any], reason: str) -> Any:
@@ -150,10 +161,16 @@ def _why_not_this_mask(view: AttentionView, pattern: Pattern, arguments: dict[st
         return "a backend of SDPA was chosen"
     if pattern.documents is not None or asks_for_kernels(token):
         return ""
+    return _why_sdpa_is_faster(view, arguments, is_masked=True)
+
+
+def _why_sdpa_is_faster(view: AttentionView, arguments: dict[str, Any], *, is_masked: bool) -> str:
+    rows, length, device = arguments["batch_size"], arguments["q_length"], torch.device(arguments["device"])
     if arguments["dtype"].itemsize > 2 and not torch.is_autocast_enabled(device.type):
         return "PyTorch's float32 attention is faster, unless most of the scores are masked"
-    is_small = arguments["batch_size"] * arguments["q_length"] ** 2 < _LAUNCH_BOUND_SCORES
-    return "PyTorch's launches are quicker for so small a mask" if is_small else ""
+    if (is_masked and rows * length**2 >= _LAUNCH_BOUND_SCORES) or not view._leaves_to_sdpa(rows, length):
+        return ""
+    return "PyTorch's launches are quicker for so small a mask, at a shape that it has planned"
 
 
 def _attention_forward(
@@ -177,7 +194,7 @@ def _attention_forward(
     )
     if reason := as_in_forward(view, reason):
         theirs = left_to(view._function, type(module).__name__, reason)
-        return theirs(module, query, key, value, mask.plain(), *others, **keywords)
+        return theirs(module, query, key, value, mask.for_attention(), *others, **keywords)
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     output = varlen_attention(
         query, key, value, mask.cu_seqlens,
@@ -194,6 +211,9 @@ def _why_not_this_call(
     view, tensors = module.config, (query, key, value)
     if mask.dense is not None:
         return "its mask was built for other code"
+    is_causal = getattr(module, "is_causal", True) if (given := keywords.get("is_causal")) is None else given
+    if not (mask.is_needed or is_causal):
+        return "without a mask it is not causal"
     if keywords.get("dropout"):
         return "it has dropout"
     for name in (*view._form.other_keywords, *["softcap"] * (view._form.applies_softcap is None)):
