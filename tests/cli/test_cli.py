@@ -184,6 +184,7 @@ def test_shape_for_all_ops_goes_to_those_that_can_take_it():
         "conv2d",
         "instance_norm",
         "moe_sum",
+        "rms_norm_rope",
         "rope",
         "rotary_embedding",
     }

@@ -40,7 +40,7 @@ OPS = dict.fromkeys(FAMILIES, LLAMA_OPS) | {
     },
     "gpt2": {"layer_norm": 3, "mlp_activation": 1, "linear_cross_entropy": 1},
 }
-# With a window or a softcap. Plain causal attention stays with SDPA.
+# With a window. Plain causal attention stays with SDPA.
 OPS |= {family: OPS[family] | {"varlen_attention": 1} for family in ("mistral", "gemma2")}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

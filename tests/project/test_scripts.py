@@ -76,6 +76,11 @@ def test_benchmark_gives_each_peers_speed_memory_and_loss():
     assert ours["speed_up"] == pytest.approx(eager["ms"] / ours["ms"])
 
 
+@pytest.mark.gpu
+def test_every_workloads_loss_curve_follows_stocks():
+    assert len(re.findall(r"\d to \d", output_of("benchmarks/loss_curves.py"))) == 6
+
+
 @pytest.mark.parametrize("name", ["dense-1b", "mixed", "packed", "lora", "moe"])
 def test_benchmarks_peers_compute_one_loss(name):
     pytest.importorskip("peft")

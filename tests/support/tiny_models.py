@@ -26,7 +26,7 @@ CONFIGS = {
     "mistral": {**_SIZES, "sliding_window": 4},
     "qwen2": _SIZES,
     "qwen3": _SIZES,
-    "gemma2": {**_SIZES, "final_logit_softcapping": 2.0},
+    "gemma2": {**_SIZES, "final_logit_softcapping": 2.0, "sliding_window": 4},
     "gemma3_text": {**_SIZES, "final_logit_softcapping": 2.0},
     "phi3": {**_SIZES, "partial_rotary_factor": 0.5},
     "gpt2": {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 1, "n_head": 4}
