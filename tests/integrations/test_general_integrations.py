@@ -67,6 +67,7 @@ def test_enable_weighs_a_selection_by_its_result():
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_one_compiled_graph_holds_every_op_and_its_gradient(device):
     def everything(ops, x, index):
         return torch.cat([CALLS[op](ops, x, index).flatten().float() for op in TRACEABLE])

@@ -238,12 +238,12 @@ def test_patched_model_trains_on_changing_lengths_without_selection(device, sele
         with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
             return tiny_models.loss_and_gradients(model, tiny_models.batch(device, tokens=tokens))
 
-    for tokens in 17, 18, 19:
+    for tokens in range(17, 22 if mixed else 20):  # in bfloat16, our attention starts at the third length
         step(tokens)
-    before, instantiated = len(selections), step(20)
+    before, instantiated = len(selections), step(22)
     assert len(selections) == before > 0
     caches.clear()
-    assert_close(instantiated, step(20), rtol=0, atol=0)
+    assert_close(instantiated, step(22), rtol=0, atol=0)
 
 
 def test_size_that_triton_specializes_otherwise_gets_no_earlier_binary():
