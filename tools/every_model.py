@@ -55,6 +55,7 @@ def _sections(*sections: int, **others: float) -> dict[str, Any]:
 
 
 CHANGES: dict[str, dict[str, Any]] = {
+    "big_bird": {"attention_type": "original_full"},  # to which a short call would switch it
     "dots1": {"n_shared_experts": 1},
     "glm4v": _sections(2, 3, 3),
     "glm4v_moe": _sections(2, 1, 1, partial_rotary_factor=0.5),

@@ -71,8 +71,9 @@ def test_script_gets_its_own_loss_and_a_summary_of_what_really_ran(start, tmp_pa
     ours, theirs = (float(re.sub(deepspeeds_line, "", each.stdout)) for each in (result, plain))
     assert ours == pytest.approx(theirs, rel=1e-6)
     report = json.loads((tmp_path / "ran.json").read_text())
-    forward = {"rms_norm": 15, "rope": 3, "linear_cross_entropy": 3}
-    assert counts(report["calls"], "op") == forward | {f"{op} (backward)": n for op, n in forward.items()}
+    forward = {"rms_norm": 6, "add_rms_norm": 3, "linears": 3, "rms_norm_rope": 6, "linear_cross_entropy": 3}
+    backward = forward | {"rms_norm": 3, "add_rms_norm": 6}  # a layer's first norm adds the stream's gradient
+    assert counts(report["calls"], "op") == forward | {f"{op} (backward)": n for op, n in backward.items()}
     reason = "its act_fn cannot be fused: it has hooks, or a forward of its own"
     assert report["fallbacks"] == [{"what": "Qwen3MLP", "reason": reason, "count": 3}]
     assert [model["model"] for model in report["models"]] == ["Qwen3ForCausalLM"]
@@ -138,7 +139,7 @@ def test_launcher_gets_one_summary(start, tmp_path, command, processes):
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "ran.json").read_text())
     assert (result.stderr.count("kernport run:"), report["processes"]) == (1, processes)
-    assert counts(report["fallbacks"], "what")["swiglu"] == 3 * processes
+    assert counts(report["fallbacks"], "what")["gated_mlp"] == 3 * processes
     assert "no working backend matches the device cpu" in result.stderr
 
 

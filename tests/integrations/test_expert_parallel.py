@@ -16,7 +16,7 @@ def on_expert_parallel(plans, folder, options):
         config = distributed.DistributedConfig(ep_size=2, **options)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
         if is_patched:
-            kernport.patch(model, norms=False, mlp=False, rope=False, loss=False)
+            kernport.patch(model, norms=False, mlp=False, rope=False, loss=False, layers=False)
         results = loss_and_gradients(model, batch(seed=dist.get_rank() * ("fsdp_size" in options)))
         return {name: getattr(each, "to_local", each.detach)() for name, each in results.items()}
 

@@ -7,9 +7,11 @@ import torch
 
 import kernport
 from kernport.integrations.models.calls import is_launch_bound
-from tiny_models import LLAMA_OPS, assert_alike, ops_run, tiny
+from tiny_models import assert_alike, ops_run, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trainers")]  # one process imports TRL
+OTHER_OPS = {"rms_norm", "add_rms_norm", "linears", "rms_norm_rope", "varlen_attention", "gated_mlp"}
+"""All but the head's."""
 
 
 @pytest.fixture
@@ -110,7 +112,7 @@ def test_what_is_not_recognised_keeps_trls_head_and_says_so(
     monkeypatch.setattr(trainers.trl, "__version__", release or trainers.trl.__version__)
     assert set(losses(kernport.patch(trainer)).values()) == {f"TRL's own code runs, because {reason}"}
     trainer.train()
-    assert set(ops_run(plans)) == {*LLAMA_OPS, "varlen_attention"} - {"linear_cross_entropy"}
+    assert set(ops_run(plans)) == OTHER_OPS
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Distillation"])
@@ -120,7 +122,7 @@ def test_unpatch_and_the_loss_switch_give_the_head_back(plans, make, kind):
     kernport.patch(trainer)
     kernport.patch(trainer, loss=False)
     trainer.evaluate()
-    assert set(ops_run(plans)) == {*LLAMA_OPS, "varlen_attention"} - {"linear_cross_entropy", "linears"}
+    assert set(ops_run(plans)) == OTHER_OPS - {"linears"}
     kernport.patch(trainer)
     kernport.unpatch(trainer)
     plans.clear()

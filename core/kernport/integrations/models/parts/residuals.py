@@ -45,7 +45,8 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
         return add_rms_norm(x, addend, weight, eps, weight_offset=offset, dtype=dtype)
     if not (torch.is_grad_enabled() and x.requires_grad):
         return rms_norm(x, x.shape[-1:], weight, eps, weight_offset=offset, dtype=dtype), x
-    return _fork(x, weight, eps, offset, dtype)  # type: ignore[no-any-return]
+    # Under `dynamic=True`, Dynamo cannot reuse a float that it first read inside an autograd function.
+    return _fork(x, weight, float(eps), float(offset), dtype)  # type: ignore[no-any-return]
 
 
 def _only_multiplies(x: Tensor, module: Any, keyword: str) -> bool:
