@@ -31,7 +31,7 @@ def small(op: str, name: str, tensor: Tensor | None, length: int = 1) -> TensorI
 
 
 def are_lists(*values: Any) -> bool:
-    return all(isinstance(value, list | tuple) for value in values)
+    return all(isinstance(value, (list, tuple)) for value in values)
 
 
 def layer_like(tensor: Tensor) -> list[Tensor]:
