@@ -77,7 +77,7 @@ def test_script_gets_its_own_loss_and_a_summary_of_what_really_ran(start, tmp_pa
     reason = "its act_fn cannot be fused: it has hooks, or a forward of its own"
     assert report["fallbacks"] == [{"what": "Qwen3MLP", "reason": reason, "count": 3}]
     assert [model["model"] for model in report["models"]] == ["Qwen3ForCausalLM"]
-    assert "15 x rms_norm: cuda/rms_norm_tiled (simulated)\n" in result.stderr
+    assert "6 x rms_norm: cuda/rms_norm_tiled (simulated)\n" in result.stderr
     assert f"3 x Qwen3MLP: {reason}" in result.stderr
 
 
