@@ -16,13 +16,14 @@ def on_expert_parallel(plans, folder, options):
         config = distributed.DistributedConfig(ep_size=2, **options)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
         if is_patched:
-            kernport.patch(model, norms=False, mlp=False, rope=False, loss=False, layers=False)
+            kernport.patch(model, norms=False, mlp=False, rope=False, loss=False)
         results = loss_and_gradients(model, batch(seed=dist.get_rank() * ("fsdp_size" in options)))
         return {name: getattr(each, "to_local", each.detach)() for name, each in results.items()}
 
     assert_alike(step(True), step(False))
-    assert ops_run(plans, backward=True) == {"moe_experts": 1}
-    assert plans[0].launch.sizes["experts"] == 2
+    fused = {} if "tp_size" in options else {"linears": 1}  # tensor-parallel projections are called as usual
+    assert ops_run(plans, backward=True) == {"moe_experts": 1, **fused}
+    assert {plan.launch.sizes["experts"] for plan in plans if plan.op == "moe_experts"} == {2}
 
 
 @pytest.mark.skipif(not hasattr(distributed.DistributedConfig, "ep_implementation"), reason="it is too old")
