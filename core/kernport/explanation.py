@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +11,12 @@ from kernport.backends.scope import current_scope
 from kernport.dispatch.execution import plan_for
 from kernport.dispatch.interception import needs_reference
 from kernport.launch.binding import Load
+from kernport.planning.foresight import Layout, plan_backward
 from kernport.planning.plan import Plan
 from kernport.planning.selection import select
-from kernport.records import Config, OpSpec, Options, Tensors
+from kernport.records import Config
 from kernport.specs.catalog import find_operator
 from kernport.specs.precision import meta_standing_for
-
-_Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +50,9 @@ def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
     tensors, options = staged
     if reason := needs_reference(tensors):
         return _declined(op, reason)
-    forward = plan_for(spec, spec.forward, current_scope(), tensors, options)
-    return _with_backward(spec, forward, tensors[0].device, tensors, options)
+    forward = plan_for(spec, spec.forward, scope := current_scope(), tensors, options)
+    backward = plan_backward(spec, forward, scope, tensors[0].device, tensors, options)
+    return Explanation(forward=forward, backward=backward)
 
 
 def explain_on(
@@ -61,7 +60,7 @@ def explain_on(
     op: str,
     *args: Any,
     load: Load | None = None,
-    upstream: _Layout = torch.Tensor.contiguous,
+    upstream: Layout = torch.Tensor.contiguous,
 ) -> Explanation:
     """The same for meta tensors that stand for ones on `device`, so that nothing is allocated.
 
@@ -73,35 +72,13 @@ def explain_on(
     if isinstance(staged, str):
         return _declined(op, staged)
     tensors, options = staged
-    forward = select(spec, spec.forward, current_scope(), device, tensors, options, load)
-    return _with_backward(spec, forward, device, tensors, options, load, upstream)
+    forward = select(spec, spec.forward, scope := current_scope(), device, tensors, options, load)
+    backward = plan_backward(spec, forward, scope, device, tensors, options, load, upstream)
+    return Explanation(forward=forward, backward=backward)
 
 
 def _declined(op: str, reason: str) -> Explanation:
     return Explanation(forward=Plan(op=op, backward=False, reason=reason), backward=None)
-
-
-def _with_backward(
-    spec: OpSpec[..., Any],
-    forward: Plan,
-    device: torch.device,
-    tensors: Tensors,
-    options: Options,
-    load: Load | None = None,
-    upstream: _Layout = torch.Tensor.contiguous,
-) -> Explanation:
-    needs = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
-    # A forward with further outputs fills them only for a gradient that is wanted.
-    if not (spec.backward and forward.problem) or (spec.results and not any(needs)):
-        return Explanation(forward=forward, backward=None)
-    if spec.falls_back_whole and not forward.launch:
-        return Explanation(forward=forward, backward=None)
-    outputs: Tensors = tuple(output and output.empty("meta") for output in forward.problem.outputs)
-    needs = needs if any(needs) else [tensor is not None for tensor in tensors]
-    saved, options = spec.backward.save(tensors, options, outputs, needs)
-    gradients = tuple(None if output is None else upstream(output) for output in outputs[: spec.results])
-    backward = select(spec, spec.backward, current_scope(), device, (*gradients, *saved), options, load)
-    return Explanation(forward=forward, backward=backward)
 
 
 def _lines(plan: Plan) -> list[str]:

@@ -39,6 +39,12 @@ class Runtime:
     That halves the host cost of a call. Otherwise launches go through `kernel[grid](...)`.
     """
 
+    compiles_in_threads = False
+    """Whether several threads may be in its Triton's compiler at once. It needs `direct_launch`.
+
+    A first call then compiles all of its kernels together, and its backward's in the background.
+    """
+
     has_operator_library = True
     """Whether the vendor's torch computes ATen's ops. If it only allocates and copies, `enable()` does."""
 

@@ -15,11 +15,11 @@ from kernport.dispatch.warm_path import kernel_call
 from kernport.errors import NoKernelError
 from kernport.launch.allocation import poisoning_allocator
 from kernport.planning import plan_cache, tally
+from kernport.planning.foresight import foresee
 from kernport.planning.observation import observation_of, recorded
 from kernport.planning.plan import Plan
 from kernport.planning.plan_cache import Key, Settled
 from kernport.planning.selection import select
-from kernport.planning.templates import Settle
 from kernport.records import Needless, OpSpec, Options, Stage, Tensors
 from kernport.symbolic.trace import is_tracing
 
@@ -54,7 +54,7 @@ def find_run(
     key, settled = _look_up(stage, token, tensors, options)
     is_new = settled is None
     if settled is None:
-        key, settled = _settle(key, partial(_planned, spec, stage, token), tensors, options)
+        key, settled = _settle(spec, stage, token, key, tensors, options)
     run = wrap(settled) if wrap else settled.run
     if key and shortcut:
         add_shortcut(shortcut, tensors, run, is_new=is_new)
@@ -65,7 +65,7 @@ def has_kernel(spec: OpSpec[..., Any], token: str, tensors: Tensors, options: Op
     """Whether a kernel would run this forward, in a scope that is not strict."""
     key, settled = _look_up(spec.forward, token, tensors, options)
     if key and settled is None:
-        _, settled = _settle(key, partial(_planned, spec, spec.forward, token), tensors, options)
+        _, settled = _settle(spec, spec.forward, token, key, tensors, options)
     return settled is not None and settled.has_kernel
 
 
@@ -94,9 +94,12 @@ def _look_up(
 
 
 def _settle(
-    key: Key | None, settle: Settle, tensors: Tensors, options: Options
+    spec: OpSpec[..., Any], stage: Stage, token: str, key: Key | None, tensors: Tensors, options: Options
 ) -> tuple[Key | None, Settled]:
     """Runs selection. It gives the key back if the result was kept."""
+    if key and key[0] not in plan_cache.families:  # its later calls mostly share these binaries
+        foresee(spec, stage, Scope.decode(token), tensors, options)
+    settle = partial(_planned, spec, stage, token)
     plan, settled = settle(tensors, options)
     if not key or plan.provisional:
         return None, settled

@@ -17,7 +17,7 @@ import torch
 from torch._C._autograd import _get_current_graph_task_keep_graph as _graph_is_kept
 from torch.compiler import is_dynamo_compiling
 
-from kernport.backends.scope import Scope, current_token
+from kernport.backends.scope import Scope, current_scope, current_token
 from kernport.dispatch.execution import Run, execute, find_run, no_kernel_error, reference_call
 from kernport.dispatch.interception import (
     has_only_reference,
@@ -34,6 +34,7 @@ from kernport.dispatch.schemas import TensorArguments
 from kernport.dispatch.sealing import sealed
 from kernport.dispatch.updates import Updates, updates_of
 from kernport.planning import plan_cache, tally
+from kernport.planning.foresight import foresee
 from kernport.planning.plan import Plan
 from kernport.planning.plan_cache import Settled
 from kernport.records import API_VERSION, Needless, OpSpec, Options, Stage, Tensors, as_tuple
@@ -267,6 +268,13 @@ def call_in_scope(token: str, function: Callable[..., Any], /, *args: Any, **kwa
         _decline(operator.spec.name, False, token, staged)
         return operator.spec.reference(*args, **kwargs)
     return operator.call_staged(token, *staged)
+
+
+def foresee_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Starts to compile what such a call of an op will need."""
+    spec = _operators[function].spec
+    if not isinstance(staged := spec.arguments(*args, **kwargs), str):
+        foresee(spec, spec.forward, current_scope(), *staged)
 
 
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:

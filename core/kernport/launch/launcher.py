@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 
 from kernport.backends import caches
 from kernport.backends.runtime import Runtime
-from kernport.launch.binding import Binding, describer
+from kernport.launch import ahead
+from kernport.launch.binding import Binding, describer, load_nothing
 from kernport.launch.codegen import listed, numbered, unrolled
 from kernport.launch.tables import CHUNK, Tables, table_writer
 from kernport.records import Descriptor, Grid, Runner, Table
@@ -30,11 +31,35 @@ def load_on_device(runtime: Runtime, index: int, binding: Binding) -> Runner:
     # A vendor's JIT may ask more of a tensor than a stand-in knows, such as its device.
     tensors = known.stand_ins() if direct else known.arguments(_tiny_tensors(known, runtime, index))
     options = known.options if direct else runtime.options_for(known.options, known.grid, tensors)
-    binary = _compiled(runtime, index, known.function, known.grid, tensors, {**known.scalars, **options})
+    keywords = {**known.scalars, **options}
+    binary = _compiled(runtime, index, known.function, known.grid, tensors, keywords, _key(index, known))
     is_direct = direct and binary is not None
     run = _direct(runtime, index, binding, binary) if is_direct else _public(runtime, index, binding)
     has_tables = any(isinstance(info, Table) for info in binding.tensors)
     return _tables(runtime, index).before(run, binding.tensors) if has_tables else run
+
+
+def compile_ahead(runtime: Runtime, index: int, binding: Binding) -> Runner:
+    """Starts what `load_on_device` would wait for."""
+    from triton.runtime import driver
+
+    binding = replace(binding, options=runtime.launch_options(binding.options))
+    active = driver.active  # its first use builds it, which only one thread should
+
+    def job() -> None:
+        with runtime.device_guard(index):
+            keywords = {**binding.scalars, **binding.options}
+            binary = binding.function.warmup(*binding.stand_ins(), grid=binding.grid, **keywords)
+            active.launcher_cls(binary.src, binary.metadata)  # up to Triton 3.6, a run of the C compiler
+
+    if _is_direct(runtime):
+        ahead.start(_key(index, binding), job)
+    return load_nothing(binding)
+
+
+def _key(index: int, binding: Binding) -> Hashable:
+    """Triton's own hash of a function would parse it."""
+    return index, id(binding.function), repr((binding.tensors, binding.scalars, binding.options))
 
 
 def _tables(runtime: Runtime, index: int) -> Tables:
@@ -83,9 +108,11 @@ def _compiled(
     grid: Grid,
     tensors: Sequence[Any],
     keywords: Mapping[str, Any],
+    key: Hashable = None,
 ) -> Any:
     """Compile and load now, so that a config which does not fit is known before anything runs."""
     with caches.lock, runtime.device_guard(index):
+        ahead.wait_for(key)
         binary = function.warmup(*tensors, grid=grid, **keywords)
         if binary is not None:  # None under TRITON_INTERPRET
             binary[grid]  # loads it

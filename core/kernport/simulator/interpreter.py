@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from kernport.backends import caches
 from kernport.errors import KernelError
+from kernport.launch import ahead
 from kernport.launch.binding import Binding, is_constexpr, parameters_of
 from kernport.records import Runner, Table, TensorInfo
 from kernport.simulator.assembly import MODELS
@@ -109,6 +110,7 @@ def _rewritten(function: Callable[..., Any]) -> Any:
 @contextmanager
 def _interpreting(tensors: Sequence[torch.Tensor], has_tables: bool = False) -> Iterator[None]:
     with caches.lock, np.errstate(all="ignore"), warnings.catch_warnings():
+        ahead.finish()
         warnings.filterwarnings("ignore", "All-NaN")
         # This imports more of Triton on first use, which would keep the patched language for good.
         interpreter._implicit_cvt(2)

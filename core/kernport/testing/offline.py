@@ -12,6 +12,7 @@ from unittest.mock import Mock
 from kernport.backends import caches
 from kernport.backends.runtime import Runtime
 from kernport.errors import KernelError
+from kernport.launch import ahead
 from kernport.launch.binding import Binding
 from kernport.simulator.patches import restored
 
@@ -34,6 +35,7 @@ class OfflineSource:
         )
         options = runtime.launch_options(binding.options)
         with caches.lock, restored(driver, triton.compiler):
+            ahead.finish()
             driver.set_active(absent)
             triton.compiler.compile = self._put_off
             function[binding.grid](*binding.stand_ins(), **binding.scalars, **options)

@@ -32,7 +32,7 @@ def _with_context(run: Callable[..., None]) -> Callable[..., None]:
 
 
 class CudaRuntime(Runtime):
-    direct_launch = True
+    direct_launch = compiles_in_threads = True
 
     def __init__(self, profile: DeviceProfile) -> None:
         super().__init__(profile)

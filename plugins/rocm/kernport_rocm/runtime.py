@@ -14,7 +14,7 @@ _TF32_IS_OPT_IN = torch.__version__ < "2.10"  # torch's version compares by its 
 
 
 class RocmRuntime(Runtime):
-    direct_launch = True
+    direct_launch = compiles_in_threads = True
 
     def allows_tf32(self, kind: str) -> bool:
         """MIOpen ignores cuDNN's flag, and hipBLASLt needs a variable as well before torch 2.10."""

@@ -7,6 +7,8 @@ sides need not agree: a lazy mask is stock's to any other code, and any other ma
 
 import inspect
 import sys
+from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -17,7 +19,14 @@ from torch.compiler import is_compiling
 
 from kernport.backends.scope import current_token
 from kernport.dispatch.checkpointing import as_in_forward
-from kernport.dispatch.interception import has_only_reference, has_subclass, is_untimed, needs_reference
+from kernport.dispatch.interception import (
+    has_only_reference,
+    has_subclass,
+    is_eager,
+    is_untimed,
+    needs_reference,
+)
+from kernport.dispatch.operator import foresee_call
 from kernport.integrations.models.calls import asks_for_kernels, left_to
 from kernport.integrations.models.parts.attention_functions import form_of
 from kernport.integrations.models.parts.config_views import ConfigView, remove_view
@@ -39,6 +48,7 @@ _PLANNED_SHAPES = 2
 _IGNORE_WEIGHTS = "transformers.utils.output_capturing", "torch.distributed.fsdp", *ZERO_3_HOOKS
 """The homes of the forward hooks that do not read an attention's weights unasked."""
 _MAY_SEE_NOTHING = "in eager attention without sinks, a padded query that sees no key attends to all"
+_PLANNED = "PyTorch's launches are quicker for so small a mask, at a shape that it has planned"
 _NOT_FOR_USERS = f"attn_implementation={_OURS!r} is for kernport.patch to set"
 
 
@@ -51,6 +61,8 @@ class AttentionView(ConfigView):
         interface[_OURS] = _attention_forward
         masking.AttentionMaskInterface.register(_OURS, _mask)
         vars(self).update(_name=name, _interface=interface, _refusal="", _shapes=(set(), set()))
+        # Masks of the kinds that a third shape will bring, so that their kernels compile before it.
+        vars(self).update(_foreseen=set(), _upcoming=[])
         try:
             function, stock = _stock_attention(interface, name, owner)
             if not (form := form_of(function, torch.bool if name == SDPA else torch.float32)):
@@ -135,9 +147,17 @@ def _mask(*, config: Any, **arguments: Any) -> Any:
         return LazyMask(pattern, arguments["dtype"], theirs, arguments)
     # Stock decides whether SDPA needs a mask at all. With this function, it builds none that is large.
     needs_mask = theirs(**arguments | {"mask_function": lambda *indices: indices[0] >= 0}) is not None
-    if not needs_mask and (not pattern.is_causal or _why_sdpa_is_faster(view, arguments, is_masked=False)):
+    if not (needs_mask or pattern.is_causal):
         return None
-    return LazyMask(pattern, torch.bool, theirs, arguments, is_needed=needs_mask)
+    ours = partial(LazyMask, pattern, torch.bool, theirs, arguments, is_needed=needs_mask)
+    insists = needs_mask and (pattern.documents is not None or asks_for_kernels(current_token()))
+    if insists or not (reason := _why_sdpa_is_faster(view, arguments, is_masked=needs_mask)):
+        return ours()
+    kind = torch.is_grad_enabled(), pattern.is_causal, pattern.window, needs_mask
+    if reason == _PLANNED and kind not in view._foreseen:
+        view._foreseen.add(kind)
+        view._upcoming.append(ours())
+    return _stock_mask(theirs, arguments, reason) if needs_mask else None
 
 
 def _stock_mask(theirs: Any, arguments: dict[str, Any], reason: str) -> Any:
@@ -157,11 +177,7 @@ def _why_not_this_mask(view: AttentionView, pattern: Pattern, arguments: dict[st
         return "nobody has timed attention on such hardware"
     if view._name == EAGER:
         return "" if padding is None or view._form.has_sinks else _MAY_SEE_NOTHING
-    if not all(is_enabled() for is_enabled in _SDPA_BACKENDS):
-        return "a backend of SDPA was chosen"
-    if pattern.documents is not None or asks_for_kernels(token):
-        return ""
-    return _why_sdpa_is_faster(view, arguments, is_masked=True)
+    return "" if all(is_enabled() for is_enabled in _SDPA_BACKENDS) else "a backend of SDPA was chosen"
 
 
 def _why_sdpa_is_faster(view: AttentionView, arguments: dict[str, Any], *, is_masked: bool) -> str:
@@ -170,7 +186,7 @@ def _why_sdpa_is_faster(view: AttentionView, arguments: dict[str, Any], *, is_ma
         return "PyTorch's float32 attention is faster, unless most of the scores are masked"
     if (is_masked and rows * length**2 >= _LAUNCH_BOUND_SCORES) or not view._leaves_to_sdpa(rows, length):
         return ""
-    return "PyTorch's launches are quicker for so small a mask, at a shape that it has planned"
+    return _PLANNED
 
 
 def _attention_forward(
@@ -185,6 +201,10 @@ def _attention_forward(
     view, mask = module.config, attention_mask
     if not isinstance(view, AttentionView):
         raise TypeError(_NOT_FOR_USERS)
+    while not is_compiling() and view._upcoming and is_eager((query, key, value)):
+        upcoming = view._upcoming.pop()
+        if not _why_not_this_call(module, query, key, value, upcoming, keywords):
+            _call(partial(foresee_call, varlen_attention), module, (query, key, value), upcoming, keywords)
     if type(mask) is not LazyMask:
         return view._function(module, query, key, value, mask, *others, **keywords)
     reason = (
@@ -195,14 +215,18 @@ def _attention_forward(
     if reason := as_in_forward(view, reason):
         theirs = left_to(view._function, type(module).__name__, reason)
         return theirs(module, query, key, value, mask.for_attention(), *others, **keywords)
-    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    output = varlen_attention(
-        query, key, value, mask.cu_seqlens,
-        is_causal=mask.is_causal, scale=keywords.get("scaling"), window=mask.window,
-        softcap=keywords.get("softcap") if view._form.applies_softcap else None,
-        sinks=module.sinks if view._form.has_sinks else None, key_mask=mask.key_mask,
-    )  # fmt: skip
+    output = _call(varlen_attention, module, (query, key, value), mask, keywords)
     return output.unflatten(0, (mask.rows, mask.length)), None
+
+
+def _call(op: Any, module: Any, heads: Sequence[Tensor], mask: LazyMask, keywords: dict[str, Any]) -> Any:
+    form = module.config._form
+    return op(
+        *(each.transpose(1, 2).flatten(0, 1) for each in heads), mask.cu_seqlens,
+        is_causal=mask.is_causal, scale=keywords.get("scaling"), window=mask.window,
+        softcap=keywords.get("softcap") if form.applies_softcap else None,
+        sinks=module.sinks if form.has_sinks else None, key_mask=mask.key_mask,
+    )  # fmt: skip
 
 
 def _why_not_this_call(
