@@ -183,3 +183,36 @@ def test_without_a_backend_it_still_compiles_whole():
     compiled = torch.compile(ops.moe_experts, backend="aot_eager", fullgraph=True)
     ours, theirs = compiled(*tensors), ops.moe_experts(*tensors)
     assert_close((ours, *gradients(ours, tensors)), (theirs, *gradients(theirs, tensors)))
+
+
+@pytest.mark.parametrize(("device_name", "transposed"), [("h100", False), ("h100", True), ("mi300x", False)])
+def test_float32_weights_under_autocast_get_their_gradients_unrounded(plans, device, device_name, transposed):
+    tensors, _ = called(device, F32, 40, 32, 16, 3, 2, transposed=transposed)
+    lowered = [each.detach().to(BF16).requires_grad_() for each in tensors[:3]] + tensors[3:]
+    with kernport.simulate(device_name):
+        with torch.autocast(device.type, BF16):
+            y = ops.moe_experts(*tensors)
+        ours, rounded = gradients(y, tensors), gradients(ops.moe_experts(*lowered), lowered)
+    for wide, narrow, weight in zip(ours[1:3], rounded[1:3], tensors[1:3], strict=True):
+        assert wide.stride() == weight.stride()
+        assert not torch.equal(wide, narrow.float())
+        assert_close(wide.to(BF16), narrow, rtol=2**-7, atol=0)
+    assert [bool(plan.kernel) for plan in plans] == [True] * 4
+
+
+@pytest.mark.parametrize("how", ["twice", "compiled"])
+def test_float32_weights_under_autocast_differentiate_twice_and_compile(device, how):
+    def results(function):
+        tensors, _ = called(device, F32, 10, 16, 8, 3, 2)
+        with torch.autocast(device.type, BF16):
+            y = function(*tensors)
+        if how == "twice":
+            (y,) = torch.autograd.grad(y.float().square().sum(), tensors[0], create_graph=True)
+        return gradients(y, tensors)
+
+    compiled = torch.compile(ops.moe_experts, backend="aot_eager", fullgraph=True)
+    ours, theirs = (
+        results(compiled if how == "compiled" else ops.moe_experts),
+        results(ops.moe_experts.__wrapped__),
+    )
+    assert max((a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)) < 0.03

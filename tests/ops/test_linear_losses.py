@@ -15,6 +15,7 @@ from kernport.kernels.linear_losses import gemms as gemm_module
 from kernport.kernels.linear_losses import scaled, schedules
 from kernport.launch.binding import load_nothing
 from kernport.ops import jsd, linear_cross_entropy, linear_jsd
+from kernport.testing import observe
 from kernport.testing.dry_run import meta
 from training_calls import TEACHER, both, example, leaves_of, with_logits_rounded_otherwise
 
@@ -339,3 +340,25 @@ def test_linear_jsd_is_jsd_of_the_tempered_log_probabilities(device):
     labels = torch.tensor([0, 7, 1, 7, 2, 3], device=device)
     ours = linear_jsd(x, weight, teacher_x, teacher_weight, 0.2, labels, 7, temperature=2.0)
     assert_close(ours, jsd(student, teacher, 0.2, labels, 7))
+
+
+@pytest.mark.parametrize("hidden", [136, 16], ids=["a tail", "many tokens"])
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_float32_weight_under_autocast_gets_its_gradient_unrounded(request, hidden, has_kernel):
+    device = request.getfixturevalue("device") if has_kernel else torch.device("cpu")
+    x = torch.randn(520, hidden, device=device, requires_grad=True)
+    weight = (torch.randn(40, hidden, device=device) / hidden**0.5).requires_grad_()
+    target = torch.randint(40, (520,), device=device)
+    with observe() as plans, torch.autocast(device.type, BF16):
+        losses = linear_cross_entropy(x, weight, target), F.cross_entropy(F.linear(x, weight), target)
+    exact = F.cross_entropy(F.linear(x.double(), weight.double()), target)
+    ours, stock, exact = (torch.autograd.grad(loss, weight)[0] for loss in (*losses, exact))
+    assert (ours - exact).norm() < (stock - exact).norm()
+    assert not torch.equal(ours, ours.to(BF16).float())
+    assert bool(plans[0].kernel) == has_kernel
+
+
+def test_float32_weight_without_autocast_is_refused(device):
+    x, weight = torch.ones(520, 16, dtype=BF16, device=device), torch.ones(8, 16, device=device)
+    with pytest.raises(RuntimeError, match="one dtype"):
+        linear_cross_entropy(x, weight.requires_grad_(), torch.zeros(520, device=device).long())

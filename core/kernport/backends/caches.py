@@ -5,8 +5,10 @@ Reading needs no lock; planning, compiling and every change take `lock`.
 
 import os
 import threading
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MAX_ENTRIES = 4096
 
@@ -33,6 +35,14 @@ def keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
         while len(cache) >= MAX_ENTRIES:
             del cache[next(iter(cache))]
         cache[key] = value
+
+
+def answer(find: Callable[..., T], *arguments: Hashable) -> T:
+    """`find(*arguments)`, which is not None, from `answers`."""
+    found: T | None = answers.get(question := (find, *arguments))
+    if found is None:
+        keep(answers, question, found := find(*arguments))
+    return found
 
 
 def clear() -> None:

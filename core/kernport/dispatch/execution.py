@@ -98,7 +98,8 @@ def _settle(
 ) -> tuple[Key | None, Settled]:
     """Runs selection. It gives the key back if the result was kept."""
     if key and key[0] not in plan_cache.families:  # its later calls mostly share these binaries
-        foresee(spec, stage, Scope.decode(token), tensors, options)
+        device = next(tensor.device for tensor in tensors if tensor is not None)
+        foresee(spec, stage, Scope.decode(token), device, tensors, options)
     settle = partial(_planned, spec, stage, token)
     plan, settled = settle(tensors, options)
     if not key or plan.provisional:

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from kernport.backends import caches
 from kernport.backends.ownership import find_server
 from kernport.backends.scope import Scope
-from kernport.records import Tensors
+from kernport.records import Kernel, Tensors
 from kernport.records.untimed import Untimed
 
 P = ParamSpec("P")
@@ -103,44 +103,43 @@ def is_strict(token: str) -> bool:
 
 @constant_while_tracing
 def has_only_reference(op: str, device: torch.device, token: str) -> bool:
-    scope = Scope.decode(token)
-    return not scope.strict and find_server(op, device, scope) is None
+    return caches.answer(_has_only_reference, op, device, token)
 
 
 def is_untimed(op: str, device: torch.device, token: str) -> bool:
     """Whether the vendor's library keeps this op only because nobody has timed the kernels there."""
-    question = is_untimed, op, device, token
-    if (answer := caches.answers.get(question)) is None:
-        scope = Scope.decode(token)
-        ownership = None if scope.strict else find_server(op, device, scope)
-        kernels = ownership.forward_kernels(op) if ownership else []
-        answer = any(isinstance(kernel.library_is_faster, Untimed) for kernel in kernels)
-        caches.keep(caches.answers, question, answer)
-    return bool(answer)
+    kernels = caches.answer(_yielding_kernels, op, device, token)
+    return any(isinstance(kernel.library_is_faster, Untimed) for kernel in kernels)
 
 
 @constant_while_tracing
 def is_seldom_faster(op: str, device: torch.device, token: str) -> bool:
     """A registered op would hide from a compiler a call that mostly ends in the vendor's library anyway."""
-    question = is_seldom_faster, op, device, token
-    if (answer := caches.answers.get(question)) is None:
-        scope = Scope.decode(token)
-        ownership = None if scope.strict else find_server(op, device, scope)
-        kernels = ownership.forward_kernels(op) if ownership else []
-        answer = bool(kernels) and all(kernel.seldom_faster for kernel in kernels)
-        caches.keep(caches.answers, question, answer)
-    return bool(answer)
+    kernels = caches.answer(_yielding_kernels, op, device, token)
+    return bool(kernels) and all(kernel.seldom_faster for kernel in kernels)
 
 
 @constant_while_tracing
 def would_bypass(op: str, parts: tuple[str, ...], device: torch.device, token: str) -> bool:
     """Whether a plugin or the scope has its own kernel for a part of a fused op, and none for that op."""
-    question = would_bypass, op, parts, device, token
-    if (answer := caches.answers.get(question)) is None:
-        scope = Scope.decode(token)
-        answer = any(_own_sources(part, device, scope) - _own_sources(op, device, scope) for part in parts)
-        caches.keep(caches.answers, question, answer)
-    return bool(answer)
+    return caches.answer(_would_bypass, op, parts, device, token)
+
+
+def _has_only_reference(op: str, device: torch.device, token: str) -> bool:
+    scope = Scope.decode(token)
+    return not scope.strict and find_server(op, device, scope) is None
+
+
+def _yielding_kernels(op: str, device: torch.device, token: str) -> list[Kernel]:
+    """The forward's, unless the scope leaves nothing to the vendor's library."""
+    scope = Scope.decode(token)
+    ownership = None if scope.strict else find_server(op, device, scope)
+    return ownership.forward_kernels(op) if ownership else []
+
+
+def _would_bypass(op: str, parts: tuple[str, ...], device: torch.device, token: str) -> bool:
+    scope = Scope.decode(token)
+    return any(_own_sources(part, device, scope) - _own_sources(op, device, scope) for part in parts)
 
 
 def _own_sources(op: str, device: torch.device, scope: Scope) -> set[str | None]:

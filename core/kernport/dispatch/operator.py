@@ -274,7 +274,7 @@ def foresee_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """Starts to compile what such a call of an op will need."""
     spec = _operators[function].spec
     if not isinstance(staged := spec.arguments(*args, **kwargs), str):
-        foresee(spec, spec.forward, current_scope(), *staged)
+        foresee(spec, spec.forward, current_scope(), staged[0][0].device, *staged)
 
 
 def _decline(op: str, backward: bool, token: str, reason: str) -> None:

@@ -19,9 +19,15 @@ from kernport.records import OpSpec, Options, Stage, Tensors
 Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
-def foresee(spec: OpSpec[..., Any], stage: Stage, scope: Scope, tensors: Tensors, options: Options) -> None:
+def foresee(
+    spec: OpSpec[..., Any],
+    stage: Stage,
+    scope: Scope,
+    device: torch.device,
+    tensors: Tensors,
+    options: Options,
+) -> None:
     """Starts the compiles of this stage, and of a forward's backward. It waits for none."""
-    device = next(tensor.device for tensor in tensors if tensor is not None)
     # A stage that cannot be planned says so in its turn, if that comes.
     with caches.lock, suppress(Exception):
         ownership = find_server(spec.name, device, scope)

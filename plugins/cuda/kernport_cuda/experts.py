@@ -228,11 +228,13 @@ class _Persistent(Grouped):
     def bind_ragged_k(self, launch: Launch, config: Config, bind: Bind, gemm: RaggedK) -> Runner:
         arguments = self.ragged_k_arguments(launch, config, gemm)
         block_m, block_n = self.tile(launch, config)
+        # A strip of float32 must fit the same shared memory.
+        arguments["PIECES"] = pieces = config.meta["PIECES"] * gemm.y.dtype.itemsize // 2
         described = replace(
             gemm,
             a=gemm.a if gemm.sources else _ragged(gemm.a, config.meta["BLOCK_K"], block_m),
             b=_ragged(gemm.b, config.meta["BLOCK_K"], block_n),
-            y=matrix_descriptor(gemm.y, block_m, block_n // config.meta["PIECES"]),
+            y=matrix_descriptor(gemm.y, block_m, block_n // pieces),
         )
         if gemm.sources and config.num_stages:  # Triton gives half of the stages to the sources' loads
             bind = bind.using(num_stages=2 * config.num_stages - 1)

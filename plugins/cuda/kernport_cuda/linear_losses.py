@@ -16,6 +16,7 @@ from kernport.kernels.linear_losses.schedules import ChunkRunner, NamedTensors, 
 from kernport.kernels.rows import index_type, limited_grid
 from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.tuning import powers_of_two
+from kernport_cuda.matmul import subtiles_of
 
 _VECTOR = 8
 
@@ -30,6 +31,8 @@ def tail_wgrad(
     VECTOR: tl.constexpr, INDEX: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     scale, hidden = gradient_scale(upstream_ptr, totals_ptr, MEAN, WEIGHTED), known_multiple(hidden, VECTOR)
+    PIECES: tl.constexpr = dw_ptr.dtype.element_ty.primitive_bitwidth // 16  # all of float32 would spill
+    STRIP: tl.constexpr = BLOCK_HIDDEN // PIECES
     # Neighbouring programs share their classes, so the tail is read from DRAM only once.
     hidden_tiles = tl.cdiv(hidden, BLOCK_HIDDEN)
     for trip in range(count_turns(n_tiles, PERSISTENT)):
@@ -49,8 +52,11 @@ def tail_wgrad(
             )
             tail_ptrs += BLOCK_TOKENS * tl.cast(tail_stride, INDEX)
             x_ptrs += BLOCK_TOKENS * tl.cast(hidden, INDEX)
-        offsets, mask = classes * hidden + cols, (classes < n_classes) & (cols < hidden)
-        tl.store(dw_ptr + offsets, scale * (acc + load_wide(early_ptr + offsets, mask)), mask)
+        strips = subtiles_of(acc, PIECES)
+        for piece in tl.static_range(PIECES):
+            part = tile % hidden_tiles * BLOCK_HIDDEN + piece * STRIP + tl.arange(0, STRIP)[None, :]
+            offsets, mask = classes * hidden + part, (classes < n_classes) & (part < hidden)
+            tl.store(dw_ptr + offsets, scale * (strips[piece] + load_wide(early_ptr + offsets, mask)), mask)
 
 
 class FusedTail(Scaled):

@@ -86,7 +86,9 @@ class Backward(_Experts):
     """It sorts again, which takes microseconds, and leaves `h` as all that the forward saves."""
 
     def prepare(self, launch: Launch, config: Config, bind: Bind) -> Runner:
-        given, tiles = launch.tensors, tiles_layout(launch, config.meta["BLOCK_M"])
+        tiles = tiles_layout(launch, config.meta["BLOCK_M"])
+        launch = _with_wide_gradients(launch)
+        given = launch.tensors
         x, dy, h = (launch.tensor(name) for name in ("x", "dy", "h"))
         da, dx_rows = _rows_of(launch, "width"), _rows_of(launch, "hidden")
         needs_dh = any(given[name] for name in ("dx", "dgate_up", "dgate_up_bias"))
@@ -111,7 +113,10 @@ class Backward(_Experts):
             dy: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weight: Tensor,
             gate_up_bias: Any, down_bias: Any, h: Tensor,
             dx: Any, dgate_up: Any, ddown: Any, dweight: Any, dgate_up_bias: Any, ddown_bias: Any,
+            dwide_gate_up: Any, dwide_down: Any,
         ) -> None:  # fmt: skip
+            dgate_up = dwide_gate_up if dgate_up is None else dgate_up
+            ddown = dwide_down if ddown is None else ddown
             order, sources, positions, bounds, tiles = route(index, None)
             da, dh = new_da(dgate_up), (new_dh() if new_dh else h) if needs_dh else None
             down_dgrad(dy, sources, tiles, down, None, None, da)
@@ -141,10 +146,17 @@ class Backward(_Experts):
         return self.bind_ragged_k(launch, config, bind, gemm)
 
 
+def _with_wide_gradients(launch: Launch) -> Launch:
+    """A weight's gradient has one name, whatever its dtype."""
+    given = launch.tensors
+    weights = {f"d{name}": given[f"d{name}"] or given[f"dwide_{name}"] for name in ("gate_up", "down")}
+    return replace(launch, tensors={**given, **weights})
+
+
 def _scratch(launch: Launch, bind: Bind, layout: TensorInfo) -> Callable[[Any], Any]:
     """A function of the gradient of `gate_up`. That is written last, so until then it serves as scratch."""
     gradient = launch.tensors["dgate_up"]
-    if gradient and gradient.span >= layout.span:
+    if gradient and gradient.dtype == layout.dtype and gradient.span >= layout.span:
         return lambda gradient: gradient
     allocate = bind.allocator(layout)
     return lambda _: allocate()

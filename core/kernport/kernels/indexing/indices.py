@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernport.kernels.tiles import count_turns, pick_tile
+from kernport.kernels.tiles import count_turns, known_multiple, pick_tile
 from kernport.kernels.walks import (
     VARY_WITH_SIZE,
     bind_walk,
@@ -22,6 +22,9 @@ from kernport.kernels.walks import (
     walk_arguments,
 )
 from kernport.records import Bind, Config, Launch, Runner, TensorInfo
+
+_VECTORIZED_KEYS = 2**20
+"""Fewer take a launch's time anyway, and so share one binary."""
 
 
 @triton.jit
@@ -39,7 +42,7 @@ def check_bounds(
     return index.to(INDEX)
 
 
-@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "bound"])
+@triton.jit(do_not_specialize=[*VARY_WITH_SIZE, "width", "bound"])
 def linearize_index(
     index_ptr: tl.tensor, key_ptr: tl.tensor, valid_ptr: tl.tensor,
     n_tiles: tl.tensor, n_blocks: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
@@ -61,7 +64,7 @@ def linearize_index(
             index_r0, index_r1, index_r2, index_c0, index_c1, index_c2, VECTOR,
         )  # fmt: skip
         index = load_operand(index_ptr + offsets, row_mask, col_mask, index_r0, index_c0, "")
-        keys = key_ptr + rows * width + cols
+        keys = key_ptr + rows * known_multiple(width, VECTOR) + cols
         if FIRST:
             key = strided_offsets(
                 rows, cols, rows0, rows1, cols0, cols1,
@@ -92,6 +95,8 @@ def bind_keys(launch: Launch, config: Config, bind: Bind) -> Runner:
         arguments |= {"bound": scalars["bounds"][number], "step": scalars["steps"][number]}
         arguments |= {"FIRST": number == 0, "WRAPS": scalars["wraps"]}
         arguments["INDEX"] = tl.int64 if layout.dtype == torch.int64 else tl.int32
+        if layout.span < _VECTORIZED_KEYS:
+            arguments["VECTOR"] = 1
         layouts = [index, layout, launch.tensors["valid"]]
         adders.append(bind_walk(launch, config, bind, linearize_index, walk, layouts, arguments))
 

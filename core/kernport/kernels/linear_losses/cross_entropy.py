@@ -22,7 +22,7 @@ _GRADIENT_INPUTS = ("upstream", "x", "target", "weight", "stats", "totals")
 
 
 class _CrossEntropy(LinearLoss):
-    extras = ("logits",)
+    extras = "logits", "CASTS_WEIGHT"
     n_sums = N_SUMS
 
     def live_tiles(self, launch: Launch) -> int:

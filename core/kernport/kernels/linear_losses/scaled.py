@@ -60,7 +60,7 @@ class Scaled(Schedule):
     """A backend with its own GEMM for the tail overrides `bind_tail`."""
 
     config_keys = powers_of_two("BLOCK_N") | {"SLAB_ELEMENTS": ConfigKey()}
-    extras = ("bias", "teacher_bias", "dbias", *TRANSFORMS)
+    extras = ("bias", "teacher_bias", "dbias", "CASTS_WEIGHT", *TRANSFORMS)
 
     def cannot(self, launch: Launch) -> str | None:
         return None if _early_gradients(launch) else "the forward computed no gradient"

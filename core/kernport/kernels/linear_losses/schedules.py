@@ -325,7 +325,9 @@ def _slice_tokens(
 
 
 def _heads(named: NamedTensors, models: tuple[str, ...], n_tokens: int) -> list[_Head]:
-    return [_Head(named[f"{m}x"].view(n_tokens, -1), named[f"{m}w"], named.get(f"{m}bias")) for m in models]
+    """A float32 weight under autocast is cast here."""
+    rows = {model: named[f"{model}x"].view(n_tokens, -1) for model in models}
+    return [_Head(x, named[f"{m}w"].to(x.dtype), named.get(f"{m}bias")) for m, x in rows.items()]
 
 
 def _gradients(named: NamedTensors, model: str) -> list[Tensor | None]:

@@ -51,7 +51,7 @@ def _sorted(index: Tensor, n_experts: int) -> _Groups:
 
 
 def forward(*arguments: Any) -> Tensors:
-    layer, _, gate, (_tf32, keeps) = unpacked(arguments)
+    layer, _, gate, (_tf32, keeps) = unpacked(arguments, 2)
     check_layer(layer)
     x, index, groups = layer.x, layer.index_, _sorted(layer.index_, layer.down.shape[0])
     h = groups.linear(x[groups.tokens], layer.gate_up, layer.gate_up_bias)
@@ -83,12 +83,13 @@ def backward(dy: Tensor, *arguments: Any) -> Tensors:
         "gate_up_bias": lambda: groups.sums(dh),
         "down_bias": lambda: groups.sums(widened(dy) * weights),
     }
+    leaves = [(name, False) for name in formulas] + [("gate_up", True), ("down", True)]
     return tuple(
-        _as_gradient(getattr(layer, name), formula()) if is_needed else None
-        for (name, formula), is_needed in zip(formulas.items(), needs, strict=True)
+        _as_gradient(getattr(layer, name), formulas[name](), is_wide) if is_needed else None
+        for (name, is_wide), is_needed in zip(leaves, needs, strict=True)
     )
 
 
-def _as_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
-    gradient = gradient.to(tensor.dtype)
+def _as_gradient(tensor: Tensor, gradient: Tensor, is_wide: bool) -> Tensor:
+    gradient = gradient.to(torch.float32 if is_wide else tensor.dtype)
     return gradient.mT.contiguous().mT if has_transposed_gradient(tensor) else gradient.contiguous()

@@ -7,6 +7,7 @@ first projection of those rows.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernport.dispatch.interception import wants_gradient
@@ -41,6 +42,8 @@ _TENSORS_SCHEMA = (
     "Tensor input, Tensor gate_up_weight, Tensor down_weight, Tensor expert_index, Tensor expert_weight, "
     "Tensor? gate_up_bias, Tensor? down_bias"
 )
+_WIDE = "wide_gate_up", "wide_down"
+"""The float32 weights that autocast has cast. Nothing reads them, but they get the gradients, uncast."""
 _STRIDED = ("x", "gate_up", "down")
 """The tensors that the kernels take in any layout."""
 
@@ -61,9 +64,8 @@ def _moe_experts(
     """
     gate = checked_gate(activation, alpha, limit, up_offset, interleaved)
     x, gate_up, down, *biases = lowered(input, gate_up_weight, down_weight, gate_up_bias, down_bias)
-    y: Tensor = formulas.forward(x, gate_up, down, expert_index, expert_weight, *biases, *gate, False, False)[
-        0
-    ]
+    tensors = x, gate_up, down, expert_index, expert_weight, *biases, None, None
+    y: Tensor = formulas.forward(*tensors, *gate, False, False)[0]
     return y
 
 
@@ -81,7 +83,12 @@ def _arguments(
     gate = checked_gate(activation, alpha, limit, up_offset, interleaved)
     x, gate_up, down, *biases = lowered(input, gate_up_weight, down_weight, gate_up_bias, down_bias)
     keeps = wants_gradient(x, gate_up, down, expert_weight, *biases)
-    return (x, gate_up, down, expert_index, expert_weight, *biases), (*gate, allows_tf32(x, "matmul"), keeps)
+    wide = [
+        given if cast is not given and given.dtype == torch.float32 and wants_gradient(given) else None
+        for given, cast in ((gate_up_weight, gate_up), (down_weight, down))
+    ]
+    tensors = x, gate_up, down, expert_index, expert_weight, *biases, *wide
+    return tensors, (*gate, allows_tf32(x, "matmul"), keeps)
 
 
 def _problem(
@@ -90,7 +97,8 @@ def _problem(
     (experts, hidden, width), index = layer.down.shape, layer.index_
     if index.numel() >= 2**30:
         return "the kernels take fewer than 2^30 pairs of a token and an expert"
-    copied = [name for name, x in inputs.items() if not (x is None or name in _STRIDED or x.is_contiguous())]
+    strided = *_STRIDED, *_WIDE
+    copied = [name for name, x in inputs.items() if not (x is None or name in strided or x.is_contiguous())]
     infos = {name: None if x is None else TensorInfo.of(x) for name, x in inputs.items()}
     infos |= {name: dense_like(inputs[name]) for name in copied}
     sizes = {"rows": index.numel(), "experts": experts, "hidden": hidden, "width": width}
@@ -99,7 +107,7 @@ def _problem(
         tensors=infos | outputs,
         outputs=tuple(outputs.values()),
         copied=tuple(copied),
-        accumulators=("weight", "dweight"),
+        accumulators=("weight", "dweight", *(f"d{name}" for name in _WIDE)),
         **fields,
     )
 
@@ -107,22 +115,26 @@ def _problem(
 def _verify(inputs: Tensors, outputs: Tensors) -> None:
     """As for a stray label, it raises on the CPU and asserts asynchronously on a device."""
     if is_invalid(outputs[-1], f"{NAME}: an expert_index is out of bounds"):
-        layer = Layer(*inputs)
+        layer = Layer(*inputs[: -len(_WIDE)])
         raise_for_stray(layer.index_.cpu(), layer.down.shape[0])
 
 
 def _describe(*arguments: Any) -> Problem | str:
-    layer, _, gate, (tf32, keeps) = unpacked(arguments)
+    layer, wide, gate, (tf32, keeps) = unpacked(arguments, len(_WIDE))
     check_layer(layer)
     h = TensorInfo.dense([layer.index_.numel(), layer.gate_up.shape[1]], layer.x.dtype)
     outputs = {"y": TensorInfo.dense(layer.x.shape, layer.x.dtype), "h": h if keeps else None, "valid": VALID}
+    inputs, scalars = layer.by_name() | dict(zip(_WIDE, wide, strict=True)), gate.scalars()
     return _problem(
-        layer, layer.by_name(), outputs, scalars=gate.scalars() | {"allows_tf32": tf32}, verify=_verify
+        layer, inputs, outputs, scalars=scalars | {"allows_tf32": tf32}, verify=_verify,
+        extras=dict.fromkeys(_WIDE, False),
+    )  # fmt: skip
+
+
+def _gradient_layout(x: Tensor, is_wide: bool) -> TensorInfo:
+    return TensorInfo.dense(
+        x.shape, torch.float32 if is_wide else x.dtype, (0, 2, 1) if has_transposed_gradient(x) else ()
     )
-
-
-def _gradient_layout(x: Tensor) -> TensorInfo:
-    return TensorInfo.dense(x.shape, x.dtype, (0, 2, 1) if has_transposed_gradient(x) else ())
 
 
 def _describe_backward(dy: Tensor, *arguments: Any) -> Problem | str:
@@ -130,8 +142,9 @@ def _describe_backward(dy: Tensor, *arguments: Any) -> Problem | str:
     if h is None:
         return NOTHING_KEPT
     leaves = {name: tensor for name, tensor in layer.by_name().items() if name != "index"}
+    leaves |= dict(zip(_WIDE, (layer.gate_up, layer.down), strict=True))
     outputs = {
-        f"d{name}": _gradient_layout(x) if needed else None
+        f"d{name}": _gradient_layout(x, name in _WIDE) if needed else None
         for (name, x), needed in zip(leaves.items(), needs, strict=True)
     }
     scalars = gate.scalars() | {"allows_tf32": tf32, "OVERWRITE": overwrite}
@@ -143,8 +156,9 @@ def _save(
 ) -> tuple[Tensors, Options]:
     (*settings, _keeps), (_, h, _) = options, outputs
     wanted = [tensor is not None and bool(needs[at]) for at, tensor in enumerate(tensors)]
-    del wanted[Layer._fields.index("index_")]
-    return (*tensors, h), (*settings, tuple(wanted), True)
+    dx, dgate_up, ddown, _index, *others, dwide_gate_up, dwide_down = wanted
+    weights = dgate_up and not dwide_gate_up, ddown and not dwide_down
+    return (*tensors[: -len(_WIDE)], h), (*settings, (dx, *weights, *others, dwide_gate_up, dwide_down), True)
 
 
 moe_experts = define(
@@ -153,15 +167,15 @@ moe_experts = define(
         reference=_moe_experts,
         arguments=_arguments,
         forward=Stage(
-            schema=f"({_TENSORS_SCHEMA}, {GATE_SCHEMA}, bool allows_tf32, bool keeps) "
-            "-> (Tensor, Tensor?, Tensor)",
+            schema=f"({_TENSORS_SCHEMA}, Tensor? wide_gate_up, Tensor? wide_down, {GATE_SCHEMA}, "
+            "bool allows_tf32, bool keeps) -> (Tensor, Tensor?, Tensor)",
             reference=formulas.forward,
             describe=_describe,
             reads_values=True,
         ),
         backward=Backward(
             schema=f"(Tensor upstream, {_TENSORS_SCHEMA}, Tensor? h, {GATE_SCHEMA}, bool allows_tf32, "
-            "bool[] needs, bool overwrite) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+            f"bool[] needs, bool overwrite) -> ({', '.join(['Tensor?'] * 8)})",
             reference=formulas.backward,
             describe=_describe_backward,
             reads_values=True,

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernport.dispatch.interception import wants_gradient
+from kernport.dispatch.interception import has_subclass, wants_gradient
 from kernport.records import Backward, Benchmark, OpSpec, Options, Problem, Stage, Tensors, kernel_family
 from kernport.specs.catalog import define
-from kernport.specs.common import NOT_FLOATING, as_matrix, is_floating
+from kernport.specs.common import NOT_FLOATING, as_matrix, is_autocast, is_floating
 from kernport.specs.cross_entropy import formulas, problems
 from kernport.specs.cross_entropy.problems import SETTINGS_SCHEMA, split_settings
 from kernport.specs.linear_losses import heads, samples
@@ -21,7 +21,7 @@ from kernport.specs.precision import lowered
 
 _NAME = "linear_cross_entropy"
 _TENSORS_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight"
-_EXTRAS = ("logits",)
+_EXTRAS = "logits", "CASTS_WEIGHT"
 
 
 def _linear_cross_entropy(
@@ -99,11 +99,16 @@ def _arguments(
         return "the linear weight has further dims of classes"
     if input.dim() == 1 and target.shape == (1,):
         target = target[0]
-    head = lowered(input, linear_weight, linear_bias)
+    x, bias = lowered(input, linear_bias)
+    head = x, linear_weight, bias
     # Early gradients need one scale for all tokens. A weighted mean and its z-loss would have two.
     has_one_scale = reduction == "sum" or (reduction == "mean" and (weight is None or not z_loss))
     is_frugal = low_memory or options is not None
     early = heads.NOT_EARLY if is_frugal else heads.choose_early(Head(*head), has_one_scale=has_one_scale)
+    if heads.casts_weight(x, linear_weight) and not is_autocast(linear_weight):
+        return "the input and the weight have different dtypes"
+    if not (early[1] and heads.casts_weight(x, linear_weight)) or has_subclass((*head, target)):
+        head = x, *lowered(linear_weight), bias
     dtype = heads.result_dtype(input, dtype)
     return (*head, target.long(), weight), (*settings, dtype, wants_gradient(*head), early)
 
@@ -111,7 +116,7 @@ def _arguments(
 def _check(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None
 ) -> None:
-    heads.check_head(_NAME, input, linear_weight, bias)
+    heads.check_head(_NAME, input, linear_weight, bias, heads.casts_weight(input, linear_weight))
     heads.check_target(_NAME, input, target)
     if weight is not None and weight.shape != linear_weight.shape[:1]:
         raise RuntimeError(
@@ -125,7 +130,8 @@ def _forward(
     dtype: torch.dtype, keeps: bool, early: Sequence[bool],
 ) -> Tensors:  # fmt: skip
     _check(input, linear_weight, bias, target, weight)
-    logits, flat_target = as_matrix(F.linear(input, linear_weight, bias)), target.flatten()
+    logits = as_matrix(F.linear(input, heads.as_operand(input, linear_weight), bias))
+    flat_target = target.flatten()
     loss, stats, totals, valid = formulas.forward_reference(
         logits, flat_target, weight, reduction, ignore_index, smoothing, softcap, z_loss, dtype, keeps
     )
@@ -153,8 +159,9 @@ def _backward(
         dx, dw, dbias = heads.scale_early_gradients(upstream / weight_sum, early, head, needs)
         is_ignored = target[..., None] == settings.ignore_index
         return None if dx is None else dx.masked_fill(is_ignored, 0), dw, dbias
+    logits = F.linear(input, heads.as_operand(input, linear_weight), bias)
     dlogits = formulas.logit_gradient(
-        upstream, F.linear(*head), target, weight, *settings, formulas.shard_of(shard, stats, totals)
+        upstream, logits, target, weight, *settings, formulas.shard_of(shard, stats, totals)
     )
     return heads.head_gradients(dlogits, head, needs)
 
@@ -170,7 +177,7 @@ def _describe(
         inputs,
         outputs | heads.early_outputs(x, w, early) | {"logits": heads.held_logits(x, w, early)},
         _EXTRAS,
-        scalars=problems.scalars_of(settings),
+        scalars=problems.scalars_of(settings) | {"CASTS_WEIGHT": heads.casts_weight(x, w)},
         verify=problems.target_check(inputs, w.shape[0], settings.ignore_index),
     )
 
@@ -185,7 +192,9 @@ def _describe_backward(
     inputs = {"x": x, "w": w, "bias": bias, "target": target, "weight": weight}
     saved = inputs | {"stats": stats, "totals": totals, "logits": logits}
     early = EarlyGradients(early_dx, early_dw, early_dbias, tail)
-    scalars = problems.backward_scalars(settings, shard, w.shape[0])
+    scalars = problems.backward_scalars(settings, shard, w.shape[0]) | {
+        "CASTS_WEIGHT": heads.casts_weight(x, w)
+    }
     return heads.head_backward_problem(
         {"upstream": upstream}, saved, early, needs, overwrite, scalars, _EXTRAS
     )

@@ -8,6 +8,7 @@ them.
 The weight gradient is rounded to half precision at most one and a half times. Either it is accumulated in
 float32, or it covers only the first half of the tokens. The `tail` then holds the logits' gradient for the
 other half, in rows of `padded_width`, and the backward adds their wgrad GEMM before it rounds.
+That of a float32 weight under autocast is never rounded.
 """
 
 import math
@@ -43,6 +44,8 @@ _PER_TOKEN_RESULTS = "logprobs", "entropy", "mean_logit", "dlogprobs", "dentropy
 _FEW_TOKENS = 512
 # An early weight gradient costs two more passes over it, which only the GEMMs of so many tokens hide.
 _MANY_TOKENS = 4096
+_TAIL_TOKENS = 4
+"""For each hidden unit."""
 
 
 class Head(NamedTuple):
@@ -69,7 +72,18 @@ def _autocast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(tensor.device.type) if is_autocast(tensor) else tensor.dtype
 
 
-def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+def casts_weight(input: Tensor, weight: Tensor) -> bool:
+    """Whether a stage does autocast's cast itself, so that the weight's gradient needs none."""
+    return input.dtype == torch.bfloat16 and weight.dtype == torch.float32
+
+
+def as_operand(input: Tensor, weight: Tensor) -> Tensor:
+    return weight.to(input.dtype) if casts_weight(input, weight) else weight
+
+
+def check_head(
+    op: str, input: Tensor, weight: Tensor, bias: Tensor | None = None, casts: bool = False
+) -> None:
     check_floating(op, input=input, weight=weight, **({} if bias is None else {"bias": bias}))
     if input.dim() < 1 or weight.dim() != 2 or input.shape[-1] != weight.shape[1]:
         raise RuntimeError(
@@ -78,7 +92,9 @@ def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None = Non
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise RuntimeError(f"{op} expects a bias [{weight.shape[0]}], but got {list(bias.shape)}")
-    dtypes = [_autocast_dtype(tensor) for tensor in (input, weight, bias) if tensor is not None]
+    dtypes = [
+        _autocast_dtype(tensor) for tensor in (input, input if casts else weight, bias) if tensor is not None
+    ]
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise RuntimeError(f"{op} expects an input and its head to have one dtype, but got {dtypes}")
 
@@ -115,6 +131,11 @@ def choose_early(head: Head, *others: Tensor | None, has_one_scale: bool = True)
     )
 
 
+def telling_counts(hidden: int) -> tuple[int, ...]:
+    """A count of tokens for each set of kernels: with held logits, with a tail, and with neither."""
+    return _FEW_TOKENS, _TAIL_TOKENS * hidden, _TAIL_TOKENS * hidden + _FEW_TOKENS
+
+
 def held_logits(input: Tensor, weight: Tensor, early: Sequence[bool]) -> TensorInfo | None:
     return (
         TensorInfo.dense([count_tokens(input), padded_width(weight.shape[0])], input.dtype)
@@ -138,7 +159,7 @@ def count_tokens(input: Tensor) -> int:
 def _tail_rows(input: Tensor) -> int:
     """Half the tokens, as long as their logits take less memory than a float32 weight gradient."""
     tokens = count_tokens(input)
-    return (tokens + 1) // 2 if input.dtype.itemsize == 2 and tokens <= 4 * input.shape[-1] else 0
+    return (tokens + 1) // 2 if input.dtype.itemsize == 2 and tokens <= _TAIL_TOKENS * input.shape[-1] else 0
 
 
 def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[str, TensorInfo | None]:
@@ -156,14 +177,15 @@ def early_outputs(input: Tensor, weight: Tensor, early: Sequence[bool]) -> dict[
 def early_reference(dlogits: Tensor, input: Tensor, weight: Tensor, early: Sequence[bool]) -> EarlyGradients:
     has_dx, has_dw, has_dbias, _ = early
     dlogits, x = as_matrix(dlogits).to(input.dtype), as_matrix(input)
-    dx = (dlogits @ weight).view(input.shape) if has_dx else None
-    dw = tail = None
-    if has_dw and (tail_rows := _tail_rows(input)):
-        dw = dlogits[:-tail_rows].T @ x[:-tail_rows]
-        tail = _padded(dlogits[-tail_rows:])
+    dx = (dlogits @ as_operand(input, weight)).view(input.shape) if has_dx else None
+    tail_rows = _tail_rows(input) if has_dw else 0
+    dw, done = None, x.shape[0] - tail_rows
+    if tail_rows and weight.dtype == input.dtype:
+        dw = dlogits[:done].T @ x[:done]
     elif has_dw:
         with torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
-            dw = widened(dlogits).T @ widened(x)
+            dw = widened(dlogits[:done]).T @ widened(x[:done])
+    tail = _padded(dlogits[done:]) if tail_rows else None
     return EarlyGradients(dx, dw, widened(dlogits).sum(0) if has_dbias else None, tail)
 
 
@@ -191,7 +213,7 @@ def head_gradients(dlogits: Tensor, head: Head, needs: Sequence[bool]) -> Tensor
     """The same from the logits' gradient. Unlike the early gradients, these can be differentiated again."""
     dlogits = as_matrix(dlogits).to(head.input.dtype)
     formulas: list[Callable[[], Tensor]] = [
-        lambda: (dlogits @ head.weight).view(head.input.shape),
+        lambda: (dlogits @ as_operand(*head[:2])).view(head.input.shape),
         lambda: dlogits.T @ as_matrix(head.input),
         lambda: dlogits.sum(0),
     ]

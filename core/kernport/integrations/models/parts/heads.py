@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 
 class Operands(NamedTuple):
-    """A head that is only tensors. They are copies, so they outlast its call and an optimizer's step."""
+    """A head that is only tensors."""
 
     weight: Tensor
     bias: Tensor | None
@@ -95,8 +95,9 @@ def _side_by_side(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def as_operands(head: Any, rows: Tensor) -> tuple[Operands, Tensor]:
-    """The head's tensors, in the dtype of its product, and the rows for them."""
-    rows, *operands = through_head(head, rows, lowered if adapters.has_low_rank(head) else _copies)
+    """Copies of the head's tensors, which outlast its call and an optimizer's step, and the rows for them."""
+    is_joined = not isinstance(head, Operands) and adapters.has_low_rank(head)
+    rows, *operands = through_head(head, rows, lowered if is_joined else _copies)
     return Operands(*operands), rows
 
 

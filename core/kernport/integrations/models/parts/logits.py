@@ -16,9 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from kernport.backends import caches
+from kernport.backends.scope import current_token
+from kernport.dispatch.interception import is_eager, wants_gradient
+from kernport.dispatch.operator import foresee_call
 from kernport.integrations.models.parts.heads import through_head
 from kernport.ops import cross_entropy, linear_cross_entropy
 from kernport.specs.common import is_autocast
+from kernport.specs.linear_losses.heads import telling_counts
 
 _OPERATORS = (
     "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow rpow ipow matmul rmatmul "
@@ -269,5 +274,18 @@ def _fused_loss(
 ) -> tuple[Tensor]:  # fmt: skip
     if abs(scale - 1) > 1e-12:  # the head is linear, and its input is far smaller than the logits
         rows, bias = rows * scale, None if bias is None else bias * scale
-    target = target.to(rows.device)
-    return (linear_cross_entropy(rows, weight, target, linear_bias=bias, softcap=softcap, **settings),)
+    target, settings = target.to(rows.device), settings | {"linear_bias": bias, "softcap": softcap}
+    loss = linear_cross_entropy(rows, weight, target, **settings)
+    if is_eager((rows, weight, bias, target)) and len(rows):
+        _foresee_other_counts(rows, weight, target, settings)
+    return (loss,)
+
+
+def _foresee_other_counts(rows: Tensor, weight: Tensor, target: Tensor, settings: dict[str, Any]) -> None:
+    """A later batch may have far more targets or far fewer, and must not wait for their kernels."""
+    kind = rows.dtype, weight.dtype, weight.shape, weight.device, wants_gradient(rows), wants_gradient(weight)
+    if (question := (_foresee_other_counts, *kind, current_token())) not in caches.answers:
+        caches.keep(caches.answers, question, True)
+        for count in telling_counts(rows.shape[1]):
+            many, targets = rows[0].expand(count, -1), target[0].expand(count)
+            foresee_call(linear_cross_entropy, many, weight, targets, **settings)

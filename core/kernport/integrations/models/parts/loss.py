@@ -19,6 +19,7 @@ from kernport.integrations.models.parts.lazy_logits import lazy_logits
 from kernport.integrations.models.parts.logits import Logits, Tape, values_of
 from kernport.integrations.models.parts.outputs import without_logits
 from kernport.integrations.models.parts.reading import reading_of
+from kernport.integrations.models.parts.tied import Tie, tied_embedding, tying
 from kernport.integrations.models.swapping import Forward, is_swapped, may_be_skipped
 from kernport.nn.stock import NotStockError, has_stock_decorators, home_of, stock_function
 
@@ -51,7 +52,12 @@ def loss_forward(path: tuple[str, ...], output_class: Any, cls: Any) -> Forward:
         targets = labels if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
         uses_count = not return_logits and loss_function is not F.cross_entropy
         call = Call(loss_function, is_lazy, count_ahead(targets) if uses_count else None)
-        output = original(Deferring(self, () if return_logits else path, call), *args, **kwargs)
+        deferring = Deferring(self, () if return_logits else path, call)
+        if return_logits or is_intercepted() or (embedding := tied_embedding(self, path)) is None:
+            output = original(deferring, *args, **kwargs)
+        else:
+            with tying(embedding) as call.tie:
+                output = original(deferring, *args, **kwargs)
         for tape in call.tapes:
             if tape.reader:
                 left_to(original, cls.__name__, f"its {tape.reader} needs the logits")
@@ -96,9 +102,13 @@ class Call:
     def __init__(self, loss_function: Any, is_lazy: bool = False, count: TargetCount | None = None) -> None:
         self.loss_function, self.is_lazy, self.count = loss_function, is_lazy, count
         self.tapes: list[Tape] = []
+        self.tie: Tie | None = None
 
     def defer(self, head: Any, rows: Tensor) -> Logits:
-        if self.is_lazy or has_low_rank(head):  # an adapter's dropout must draw now
+        is_copied = self.is_lazy or has_low_rank(head)  # an adapter's dropout must draw now
+        if self.tie is not None:
+            head = self.tie.head_for(head)
+        if is_copied:
             head, rows = as_operands(head, rows)
         self.tapes.append(Tape(head, rows))
         return Logits(self.tapes[-1], rows)
