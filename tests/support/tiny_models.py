@@ -105,5 +105,6 @@ def assert_ran(plans, expected, forks=1):
 
 
 def ops_run(plans, backward=False):
+    """But for a tied embedding's `index_put`, which test_patch_tied.py counts."""
     assert all(plan.kernel for plan in plans)
-    return Counter(plan.op for plan in plans if plan.backward == backward)
+    return Counter(plan.op for plan in plans if plan.backward == backward and plan.op != "index_put")
