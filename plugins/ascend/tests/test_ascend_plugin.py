@@ -110,6 +110,14 @@ def test_benchmark_shapes_get_one_program_a_vector_core_and_double_buffering(op)
             assert plan.config == doubled or (holds_whole_rows and not tuning.fits(plan.launch, doubled))
 
 
+def test_cast_of_adapters_gets_at_most_one_program_a_vector_core():
+    x, weight = torch.empty(8192, 4096, dtype=torch.bfloat16), torch.empty(4096, 4096, dtype=torch.bfloat16)
+    adapters = {"lora_a": [torch.empty(64, 4096)], "lora_b": [torch.empty(4096, 64)]}
+    with kernport.simulate("ascend910b"):
+        grids = kernport.explain("linears", x, [weight], **adapters).forward.grids
+    assert 24 < max(programs for (programs,) in grids) <= 48
+
+
 def test_double_buffering_costs_a_second_copy_of_what_is_moved():
     plan = planned("ascend910b", (4096, 8192)).forward
     single, double = (dataclasses.replace(plan.config, num_stages=stages) for stages in (1, 2))

@@ -31,8 +31,12 @@ kl_div_backward_blocks:
     num_warps: 4
 
 # Fused with the statistics' pass, the gradient's pass finds much of each row in L2.
+# With more warps to a long row, fewer rows compete for it.
 linear_cross_entropy_chunked:
   - META: {FUSED_ROWS: true}
+  - {META: &long_rows {FUSED_ROWS: true, BLOCK_N: 8192}, when: {width: 131072}}
+  - {META: *long_rows, when: {width: 262144}}
+  - {META: *long_rows, when: {width: 524288}}
 
 # The matrix is read once, so it need not stay in the cache.
 mv_streamed:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
 from kernport.nn.stock import home_of
+from kernport.specs.linear_losses.ignored import can_count
 
 MASKING = "transformers.masking_utils"
 _WINDOWS = {"sliding_window_overlay": 0, "sliding_window_bidirectional_overlay": 1}
@@ -81,6 +83,18 @@ def cumulative_lengths(pattern: Pattern, rows: int, length: int, device: torch.d
     return torch.searchsorted(documents, torch.arange(rows * length + 1, device=device), out_int32=True)
 
 
+def sdpa_needs_mask(stock: Any, arguments: dict[str, Any]) -> bool:
+    """Stock decides, and reads any padding to do so. With this function, it builds no mask that is large."""
+    return stock(**arguments | {"mask_function": lambda *indices: indices[0] >= 0}) is not None
+
+
+def _is_really_needed(documents: Tensor | None, stock: Any, arguments: dict[str, Any]) -> bool:
+    if documents is None:
+        return sdpa_needs_mask(stock, arguments)
+    may_be_packed = not can_count(documents) or bool(documents.any())
+    return may_be_packed or sdpa_needs_mask(stock, arguments | {"allow_is_causal_skip": True})
+
+
 def _of_plain(method: str) -> Any:
     return lambda mask, *args, **kwargs: getattr(mask.plain(), method)(*args, **kwargs)
 
@@ -93,7 +107,9 @@ class LazyMask(Tensor):
     rows: int
     length: int
     is_needed: bool
-    """Otherwise stock has no mask, and tells SDPA to be causal."""
+    """Otherwise stock has no mask, and the attention module tells SDPA whether to be causal."""
+    ask: Callable[[], bool] | None
+    """Finds that out with a sync, where it was only assumed."""
     build: Callable[[], Tensor]
     dense: Tensor | None
     """Once it is built, other code may have changed it, so the pattern no longer holds."""
@@ -106,6 +122,7 @@ class LazyMask(Tensor):
         stock: Any,
         arguments: dict[str, Any],
         is_needed: bool = True,
+        is_assumed: bool = False,
     ) -> "LazyMask":
         rows, length, device = arguments["batch_size"], arguments["q_length"], arguments["device"]
         shape, padding = (rows, 1, length, length), arguments.get("attention_mask")
@@ -114,10 +131,12 @@ class LazyMask(Tensor):
             padding = padding.clone(memory_format=torch.contiguous_format)
         mask.is_causal, mask.window, mask.rows, mask.length = pattern.is_causal, pattern.window, rows, length
         mask.cu_seqlens = cumulative_lengths(pattern, rows, length, device)
+        arguments = arguments | {"attention_mask": padding}
         mask.is_needed = is_needed
+        mask.ask = partial(_is_really_needed, pattern.documents, stock, arguments) if is_assumed else None
         mask.key_mask = padding.view(-1) if is_needed and padding is not None else None
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask.build, mask.dense = partial(stock, **arguments | no_skips | {"attention_mask": padding}), None
+        mask.build, mask.dense = partial(stock, **arguments | no_skips), None
         return mask
 
     def plain(self) -> Tensor:
@@ -125,8 +144,13 @@ class LazyMask(Tensor):
             self.dense = self.build()
         return self.dense
 
+    def stock_has_one(self) -> bool:
+        if not is_compiling() and self.ask is not None:
+            self.is_needed, self.ask = self.ask(), None
+        return self.is_needed
+
     def for_attention(self) -> Tensor | None:
-        return self.plain() if self.is_needed or self.dense is not None else None
+        return self.plain() if self.dense is not None or self.stock_has_one() else None
 
     # These bypass the dispatcher.
     data_ptr, numpy, tolist = map(_of_plain, ("data_ptr", "numpy", "tolist"))

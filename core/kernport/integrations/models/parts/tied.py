@@ -89,9 +89,11 @@ def tied_embedding(model: torch.nn.Module, path: tuple[str, ...]) -> Any:
     if (paths := _embeddings.get(model)) is None:
         found = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Embedding)]
         paths = _embeddings[model] = [name.split(".") for name in found]
+    if has_only_reference("index_put", weight.device, current_token()):
+        return None
     for embedding in (_at(model, each) for each in paths):
         if getattr(embedding, "weight", None) is weight and "forward" not in vars(embedding):
-            return None if has_only_reference("index_put", weight.device, current_token()) else embedding
+            return embedding
     return None
 
 

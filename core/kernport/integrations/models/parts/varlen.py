@@ -1,8 +1,8 @@
 """Packed, padded and windowed attention, through transformers' attention and mask interfaces.
 
 Both take the implementation's name from a config. An attention module gets a view of its config that names
-ours. A module that builds masks has one only during its call, because users read that module's config. The
-sides need not agree: a lazy mask is stock's to any other code, and any other mask goes to stock's function.
+ours, and `masks` gives one to the module that builds the masks. The sides need not agree: a lazy mask is
+stock's to any other code, and any other mask goes to stock's function.
 """
 
 import inspect
@@ -14,23 +14,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 from torch.compiler import is_compiling
 
-from kernport.backends.scope import current_token
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.dispatch.interception import (
-    has_only_reference,
     has_subclass,
     is_eager,
-    is_untimed,
-    needs_reference,
 )
 from kernport.dispatch.operator import foresee_call
-from kernport.integrations.models.calls import asks_for_kernels, left_to
+from kernport.integrations.models.calls import left_to
 from kernport.integrations.models.parts.attention_functions import form_of
-from kernport.integrations.models.parts.config_views import ConfigView, remove_view
-from kernport.integrations.models.parts.lazy_masks import MASKING, LazyMask, Pattern, is_square, read_pattern
+from kernport.integrations.models.parts.config_views import ConfigView
+from kernport.integrations.models.parts.lazy_masks import (
+    MASKING,
+    LazyMask,
+)
+from kernport.integrations.models.parts.masks import (
+    EAGER,
+    MAY_SEE_NOTHING,
+    NOT_FOR_USERS,
+    OURS,
+    SDPA,
+    make_mask,
+)
 from kernport.nn.inspection import ZERO_3_HOOKS
 from kernport.nn.stock import NotStockError, Stock, global_paths, home_of, stock_function
 from kernport.ops import varlen_attention
@@ -38,18 +44,11 @@ from kernport.records import FLOAT_DTYPES
 from kernport.specs.attention.problems import MAX_HEAD_DIM
 from kernport.specs.common import is_autocast
 
-_OURS, SDPA, EAGER = "kernport", "sdpa", "eager"
 MODELING, INTERFACE = "transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"
-_SDPA_BACKENDS: Any = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
-"""`sdpa_kernel` sets these on every kind of device."""
-_LAUNCH_BOUND_SCORES = 2**22
 _PLANNED_SHAPES = 2
 """A batch's, and that of an epoch's last. cuDNN takes some 100 ms to plan each, and our kernels take any."""
 _IGNORE_WEIGHTS = "transformers.utils.output_capturing", "torch.distributed.fsdp", *ZERO_3_HOOKS
 """The homes of the forward hooks that do not read an attention's weights unasked."""
-_MAY_SEE_NOTHING = "in eager attention without sinks, a padded query that sees no key attends to all"
-_PLANNED = "PyTorch's launches are quicker for so small a mask, at a shape that it has planned"
-_NOT_FOR_USERS = f"attn_implementation={_OURS!r} is for kernport.patch to set"
 
 
 class AttentionView(ConfigView):
@@ -58,11 +57,11 @@ class AttentionView(ConfigView):
     def __init__(self, config: Any, name: str, owner: Any) -> None:
         super().__init__(config, name, owner)
         interface, masking = getattr(import_module(MODELING), INTERFACE), import_module(MASKING)
-        interface[_OURS] = _attention_forward
-        masking.AttentionMaskInterface.register(_OURS, _mask)
+        interface[OURS] = _attention_forward
+        masking.AttentionMaskInterface.register(OURS, make_mask)
         vars(self).update(_name=name, _interface=interface, _refusal="", _shapes=(set(), set()))
         # Masks of the kinds that a third shape will bring, so that their kernels compile before it.
-        vars(self).update(_foreseen=set(), _upcoming=[])
+        vars(self).update(_foreseen=set(), _upcoming=[], _met=set())
         try:
             function, stock = _stock_attention(interface, name, owner)
             if not (form := form_of(function, torch.bool if name == SDPA else torch.float32)):
@@ -78,7 +77,7 @@ class AttentionView(ConfigView):
         if name != self._name or self._refusal or not self._stock.holds():
             return name
         is_stock = name not in self._interface if name == EAGER else self._interface[name] is self._function
-        return _OURS if is_stock else name
+        return OURS if is_stock else name
 
     def _leaves_to_sdpa(self, rows: int, length: int) -> bool:
         """A shape always gets one answer, so a repeated call rounds alike. Evaluation has its own count."""
@@ -87,19 +86,13 @@ class AttentionView(ConfigView):
             shapes.add((rows, length))
         return (rows, length) in shapes
 
+    def _meet(self, cause: str) -> None:
+        self._met.add((cause, torch.is_grad_enabled()))
 
-class MaskView(ConfigView):
-    def __init__(self, config: Any, attention: AttentionView) -> None:
-        super().__init__(config, attention)
-        vars(self)["_attention"] = attention
-
-    @property
-    def _attn_implementation(self) -> Any:
-        name = self._config._attn_implementation
-        return _OURS if name == self._attention._name else name
-
-    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
-        return MaskView(self._config.get_text_config(*args, **kwargs), self._attention)
+    def _expects(self, cause: str, rows: int, length: int) -> bool:
+        """Whether the kernels took such a mask before. They are right without it too, so no sync need ask."""
+        trains = torch.is_grad_enabled()
+        return (cause, trains) in self._met and (rows, length) not in self._shapes[trains]
 
 
 def _stock_attention(interface: Any, name: str, owner: Any) -> tuple[Any, Stock]:
@@ -115,80 +108,6 @@ def _stock_attention(interface: Any, name: str, owner: Any) -> tuple[Any, Stock]
     return function, Stock((*stock_function(home, defaults[0]).lookups, (owner, "forward", owner.forward)))
 
 
-def enter_mask_view(attention: AttentionView, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """A model that is compiled whole keeps stock's masks, and so does generation, which passes a cache."""
-    if is_compiling():
-        return
-    remove_view(module, MaskView)  # an interrupt runs no hook
-    wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
-    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-    if attention._attn_implementation == _OURS and not (wants_weights or has_cache):
-        vars(module)["config"] = MaskView(module.config, attention)
-
-
-def leave_mask_view(module: Any, args: Any, output: Any) -> None:
-    remove_view(module, MaskView)
-
-
-def _mask(*, config: Any, **arguments: Any) -> Any:
-    if not isinstance(config, MaskView):
-        raise TypeError(_NOT_FOR_USERS)
-    masking, view = sys.modules[MASKING], config._attention
-    theirs, arguments["config"] = masking.ALL_MASK_ATTENTION_FUNCTIONS[view._name], config._config
-    if is_compiling() or not is_square(arguments):
-        return theirs(**arguments)
-    if theirs is not getattr(masking, f"{view._name}_mask") or not view._stock_mask.holds():
-        return _stock_mask(theirs, arguments, "other code has replaced its function")
-    if (pattern := read_pattern(arguments)) is None:
-        return _stock_mask(theirs, arguments, "it has an overlay")
-    if reason := _why_not_this_mask(view, pattern, arguments):
-        return _stock_mask(theirs, arguments, reason)
-    if view._name == EAGER:
-        return LazyMask(pattern, arguments["dtype"], theirs, arguments)
-    # Stock decides whether SDPA needs a mask at all. With this function, it builds none that is large.
-    needs_mask = theirs(**arguments | {"mask_function": lambda *indices: indices[0] >= 0}) is not None
-    if not (needs_mask or pattern.is_causal):
-        return None
-    ours = partial(LazyMask, pattern, torch.bool, theirs, arguments, is_needed=needs_mask)
-    insists = needs_mask and (pattern.documents is not None or asks_for_kernels(current_token()))
-    if insists or not (reason := _why_sdpa_is_faster(view, arguments, is_masked=needs_mask)):
-        return ours()
-    kind = torch.is_grad_enabled(), pattern.is_causal, pattern.window, needs_mask
-    if reason == _PLANNED and kind not in view._foreseen:
-        view._foreseen.add(kind)
-        view._upcoming.append(ours())
-    return _stock_mask(theirs, arguments, reason) if needs_mask else None
-
-
-def _stock_mask(theirs: Any, arguments: dict[str, Any], reason: str) -> Any:
-    if (mask := theirs(**arguments)) is not None:
-        left_to(theirs, "attention mask", reason)
-    return mask
-
-
-def _why_not_this_mask(view: AttentionView, pattern: Pattern, arguments: dict[str, Any]) -> str:
-    device, token = torch.device(arguments["device"]), current_token()
-    padding = arguments.get("attention_mask")
-    if reason := needs_reference((torch.empty(0), padding, pattern.documents)):
-        return reason
-    if has_only_reference("varlen_attention", device, token):
-        return "no backend serves its device"
-    if is_untimed("scaled_dot_product_attention", device, token):
-        return "nobody has timed attention on such hardware"
-    if view._name == EAGER:
-        return "" if padding is None or view._form.has_sinks else _MAY_SEE_NOTHING
-    return "" if all(is_enabled() for is_enabled in _SDPA_BACKENDS) else "a backend of SDPA was chosen"
-
-
-def _why_sdpa_is_faster(view: AttentionView, arguments: dict[str, Any], *, is_masked: bool) -> str:
-    rows, length, device = arguments["batch_size"], arguments["q_length"], torch.device(arguments["device"])
-    if arguments["dtype"].itemsize > 2 and not torch.is_autocast_enabled(device.type):
-        return "PyTorch's float32 attention is faster, unless most of the scores are masked"
-    if (is_masked and rows * length**2 >= _LAUNCH_BOUND_SCORES) or not view._leaves_to_sdpa(rows, length):
-        return ""
-    return _PLANNED
-
-
 def _attention_forward(
     module: Any,
     query: Tensor,
@@ -200,7 +119,7 @@ def _attention_forward(
 ) -> Any:
     view, mask = module.config, attention_mask
     if not isinstance(view, AttentionView):
-        raise TypeError(_NOT_FOR_USERS)
+        raise TypeError(NOT_FOR_USERS)
     while not is_compiling() and view._upcoming and is_eager((query, key, value)):
         upcoming = view._upcoming.pop()
         if not _why_not_this_call(module, query, key, value, upcoming, keywords):
@@ -236,8 +155,8 @@ def _why_not_this_call(
     if mask.dense is not None:
         return "its mask was built for other code"
     is_causal = getattr(module, "is_causal", True) if (given := keywords.get("is_causal")) is None else given
-    if not (mask.is_needed or is_causal):
-        return "without a mask it is not causal"
+    if is_causal != mask.is_causal and not mask.stock_has_one():
+        return f"without a mask it is {'' if is_causal else 'not '}causal"
     if keywords.get("dropout"):
         return "it has dropout"
     for name in (*view._form.other_keywords, *["softcap"] * (view._form.applies_softcap is None)):
@@ -251,7 +170,7 @@ def _why_not_this_call(
         if keywords.get("scaling") is None:
             return "it has no scaling"
         if mask.key_mask is not None and not (view._form.has_sinks and module.sinks is not None):
-            return _MAY_SEE_NOTHING
+            return MAY_SEE_NOTHING
     if has_subclass((*tensors, module.sinks if view._form.has_sinks else None)):
         return "a tensor is sharded"
     for each in tensors:

@@ -1,16 +1,15 @@
 """Decides which attention modules reach `varlen_attention`, and finds the modules that build their masks."""
 
-import inspect
 import sys
-from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from kernport.integrations.models import swapping
-from kernport.integrations.models.parts import varlen
+from kernport.integrations.models.callees import forward_and_callees
+from kernport.integrations.models.parts import masks, varlen
 from kernport.integrations.models.parts.config_views import remove_view
 from kernport.integrations.models.parts.lazy_masks import MASKING
 from kernport.integrations.models.variants import Verdict
@@ -27,9 +26,9 @@ def patch_attention(model: torch.nn.Module, *, is_wanted: bool) -> dict[torch.nn
             return
         cls: Any = swapping.original_class(type(module))
         if hasattr(cls, "_supports_sdpa"):
-            default = varlen.SDPA if cls._supports_sdpa else varlen.EAGER
+            default = masks.SDPA if cls._supports_sdpa else masks.EAGER
         if hasattr(vars(module).get("config"), "_attn_implementation"):
-            code = functions[cls] = functions.get(cls) or [*_functions_of(cls, cls.forward, set())]
+            code = functions[cls] = functions.get(cls) or forward_and_callees(cls)
             if code and _calls_interface(code[0]):
                 reason = _route(module, cls, code, default, mask_builders) if is_wanted else "switched off"
                 op = None if reason else "varlen_attention"
@@ -46,7 +45,7 @@ def patch_attention(model: torch.nn.Module, *, is_wanted: bool) -> dict[torch.nn
 
 def restore_attention(module: Any) -> None:
     remove_view(module, varlen.AttentionView)
-    remove_view(module, varlen.MaskView)
+    remove_view(module, masks.MaskView)
     for key in _our_hooks(module._forward_pre_hooks):
         del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     for key in _our_hooks(module._forward_hooks):
@@ -54,7 +53,7 @@ def restore_attention(module: Any) -> None:
 
 
 def _our_hooks(table: dict[int, Any]) -> list[int]:
-    ours = varlen.enter_mask_view, varlen.leave_mask_view
+    ours = masks.enter_mask_view, masks.leave_mask_view
     return [key for key, hook in table.items() if getattr(hook, "func", hook) in ours]
 
 
@@ -69,32 +68,14 @@ def _route(module: Any, cls: type, code: list[FunctionType], default: str | None
     view = varlen.AttentionView(module.config, name, cls)
     if view._refusal:
         return str(view._refusal)
-    if name == varlen.EAGER and not (view._form.applies_softcap or view._form.has_sinks):
+    if name == masks.EAGER and not (view._form.applies_softcap or view._form.has_sinks):
         return "its model has no SDPA, and neither a softcap nor sinks explain that"
     module.config = view
     for builder in builders:
         if not _our_hooks(builder._forward_hooks):
-            builder.register_forward_pre_hook(partial(varlen.enter_mask_view, view), with_kwargs=True)
-            builder.register_forward_hook(varlen.leave_mask_view, prepend=True, always_call=True)
+            builder.register_forward_pre_hook(partial(masks.enter_mask_view, view), with_kwargs=True)
+            builder.register_forward_hook(masks.leave_mask_view, prepend=True, always_call=True)
     return ""
-
-
-def _functions_of(cls: type, function: Any, seen: set[Any]) -> Iterator[FunctionType]:
-    """It, and the methods and helpers that it names, down to transformers' shared code."""
-    function = inspect.unwrap(function)
-    if not isinstance(function, FunctionType) or function in seen:
-        return
-    seen.add(function)
-    yield function
-    if home_of(function).startswith(("transformers.models.", cls.__module__)):
-        for name in _names_in(function.__code__):
-            for named in function.__globals__.get(name), getattr(cls, name, None):
-                yield from _functions_of(cls, named, seen) if isinstance(named, FunctionType) else ()
-
-
-def _names_in(code: CodeType) -> list[str]:
-    nested = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *(name for each in nested for name in _names_in(each))]
 
 
 def _calls_interface(forward: FunctionType) -> bool:
