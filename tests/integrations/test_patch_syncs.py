@@ -46,7 +46,7 @@ def no_padding(device):
     return padded(device, "1" * TOKENS, "1" * TOKENS)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2"])
 def test_a_models_own_positions_are_not_read(device, family):
     patched, original = pair(family, device)
     copies = copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))
@@ -127,27 +127,32 @@ def test_positions_may_come_by_place(device):
 
 
 class Restarting(transformers.LlamaModel):
-    def forward(self, input_ids, position_ids=None, cache=None, **kwargs):
+    def forward(self, input_ids, position_ids=None, cache=None):
         x = self.embed_tokens(input_ids)
         if position_ids is None:
             seen = cache.get_seq_length() if cache is not None else 0
             position_ids = torch.arange(x.shape[1], device=x.device) + seen
             position_ids = position_ids.unsqueeze(0)
         position_ids = position_ids % 5
-        mask = create_causal_mask(
-            config=self.config,
-            inputs_embeds=x,
-            attention_mask=None,
-            past_key_values=None,
-            position_ids=position_ids,
-        )
+        mask = create_causal_mask(self.config, x, None, cache, position_ids=position_ids)
         return self.layers[0](x, attention_mask=mask, position_embeddings=self.rotary_emb(x, position_ids))
 
 
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-def test_a_forward_that_changes_its_positions_is_read(device):
+class MaskedByOthers(transformers.LlamaModel):
+    def forward(self, input_ids, position_ids=None, cache=None):
+        x = self.embed_tokens(input_ids)
+        if position_ids is None:
+            seen = cache.get_seq_length() if cache is not None else 0
+            position_ids = torch.arange(x.shape[1], device=x.device) + seen
+            position_ids = position_ids.unsqueeze(0)
+        mask = create_causal_mask(self.config, x, None, cache, input_ids % 2)
+        return self.layers[0](x, attention_mask=mask, position_embeddings=self.rotary_emb(x, position_ids))
+
+
+@pytest.mark.parametrize("cls", [Restarting, MaskedByOthers])
+def test_a_forward_whose_mask_gets_other_positions_is_read(device, cls):
     original = pair(device=device)[1].model
-    original.__class__ = Restarting
+    original.__class__ = cls
     report = kernport.patch(patched := copy.deepcopy(original))
     assert "varlen_attention" in str(report)
     ids = batch(device, tokens=TOKENS)["input_ids"]

@@ -18,7 +18,6 @@ from torch import Tensor
 from kernport.integrations.models.callees import forward_and_callees
 from kernport.integrations.models.parts.lazy_masks import MASKING
 from kernport.integrations.models.rewriting.source import tree_of
-from kernport.integrations.models.rewriting.syntax import name_in
 from kernport.nn.stock import (
     NotStockError,
     Stock,
@@ -67,10 +66,9 @@ def _default_positions(cls: Any) -> _DefaultPositions | None:
         return None
     body = "\n".join(map(ast.unparse, tree.body[bool(ast.get_docstring(tree)) :]))
     rest, defaults = _DEFAULT.subn("", body)
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and name_in(node.func) in creators]
     parameters = [each.arg for each in tree.args.args[1:]]
     is_known = defaults == 1 and _POSITIONS in parameters and _POSITIONS not in _PASSED_ON.sub("", rest)
-    if not is_known or not calls or any(call.args for call in calls):
+    if not is_known or any(map(_may_pass_positions_by_place, ast.walk(tree))):
         return None
     try:
         found = [stock_function(sys.modules[forward.__module__], name) for name in creators]
@@ -78,6 +76,11 @@ def _default_positions(cls: Any) -> _DefaultPositions | None:
         return None
     lookups = {(cls, "forward", cls.forward), *(lookup for each in found for lookup in each.lookups)}
     return _DefaultPositions(Stock(tuple(lookups)), parameters.index(_POSITIONS))
+
+
+def _may_pass_positions_by_place(node: ast.AST) -> bool:
+    """A mask's function takes the config first, and the positions fifth."""
+    return isinstance(node, ast.Call) and len(node.args) >= 5 and "config" in ast.unparse(node.args[0])
 
 
 def _mask_creators(function: FunctionType) -> set[str]:
