@@ -57,7 +57,9 @@ def test_a_routed_model_has_stocks_loss_and_gradients(device, family, inputs, co
 
 
 def test_a_softcap_alone_is_routed(device):
-    assert_runs(1, *pair("gemma2", device, layer_types=["full_attention"]), plain(device))
+    patched, original = pair("gemma2", device, layer_types=["full_attention"])
+    is_capped = original.config._attn_implementation == "eager"  # transformers 5.17's default ignores the cap
+    assert_runs(int(is_capped), patched, original, plain(device))
 
 
 def test_plain_causal_attention_stays_with_sdpa(device):

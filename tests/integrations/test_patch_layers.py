@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernport
+from kernport.testing import observe
 from tiny_models import assert_alike, batch, gradients, loss_and_gradients, ops_run, tiny, with_patched_copy
 
 WIDTH = 16
@@ -312,3 +313,13 @@ def test_layers_switch_leaves_each_module_its_own_op(plans, device):
     model(**batch(device))
     assert {(entry.part, entry.reason) for entry in report.left} == {("layers", "switched off")}
     assert ops_run(plans) == {"rms_norm": 5, "rope": 1, "gated_mlp": 1, "linear_cross_entropy": 1}
+
+
+def test_a_decoding_step_spends_no_time_on_fusing_across_modules(monkeypatch):
+    patched, original = with_patched_copy("qwen3", "cpu")
+    ids = batch("cpu", 1, 1)["input_ids"]
+    for name in "projections", "residuals", "qk_norms":
+        monkeypatch.setattr(f"kernport.integrations.models.parts.{name}.can_fuse", None)
+    with torch.no_grad(), observe() as plans:
+        assert_close(patched(ids).logits, original(ids).logits)
+    assert {plan.op for plan in plans} == {"rms_norm", "rope", "swiglu"}

@@ -18,10 +18,11 @@ LAUNCH_BOUND = "PyTorch's one launch is quicker for a small call without gradien
 _rounds_as_in_training = ContextVar("rounds_as_in_training", default=False)
 
 
-def is_launch_bound(x: Tensor) -> bool:
-    """As in decoding. An op that PyTorch has fused already then has less host overhead."""
+def is_launch_bound(x: Any) -> bool:
+    """As in decoding. PyTorch's fused ops then cost the host less, and so does not fusing across modules."""
     return (
         not (is_dynamo_compiling() or torch.is_grad_enabled())
+        and isinstance(x, Tensor)
         and x.numel() < _LAUNCH_BOUND_ELEMENTS
         and not (_rounds_as_in_training.get() or asks_for_kernels(current_token()))
     )

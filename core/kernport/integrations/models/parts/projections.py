@@ -45,6 +45,16 @@ def _has_adapters(layers: Sequence[Any]) -> bool:
     return any(lora.active_adapters(layer) for layer in layers)
 
 
+def _is_plain_inference(layers: Sequence[Any]) -> bool:
+    """Asked first, since the other checks would slow a decoding step, which the host paces."""
+    if torch.is_grad_enabled():
+        return False
+    for layer in layers:  # noqa: SIM110 - a generator costs twice as much
+        if type(layer) is not torch.nn.Linear:
+            return False
+    return True
+
+
 def _fused(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
     weights, biases = [base.weight for base in _bases(layers)], [base.bias for base in _bases(layers)]
     if not _has_adapters(layers):
@@ -57,6 +67,8 @@ def _fused(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
 
 def shared(x: Any, *layers: Any) -> tuple[Tensor, ...] | None:
     """Their results, or None where they must be called, or nothing is gained."""
+    if _is_plain_inference(layers):
+        return None
     fuses = can_fuse(x) and may_fuse(layers) and (_gains_in_backward(x, layers) or _has_adapters(layers))
     return _fused(x, layers) if as_in_forward(layers[0], fuses) else None
 
@@ -84,15 +96,11 @@ def fits_gated_mlp(layers: Sequence[Any]) -> bool:
 def through_mlp(x: Any, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     """As `shared`."""
     layers = gate, up, down
-    fuses = (
-        can_fuse(x, "gated_mlp", (OPS[activation],))
-        and fits_gated_mlp(layers)
-        and (
-            torch.is_grad_enabled()
-            or _has_adapters(layers)
-            or not (is_dynamo_compiling() or is_launch_bound(x))
-        )
-    )
+    is_slower = not torch.is_grad_enabled() and (is_dynamo_compiling() or is_launch_bound(x))
+    if is_slower and _is_plain_inference(layers):
+        return None
+    fuses = can_fuse(x, "gated_mlp", (OPS[activation],)) and fits_gated_mlp(layers)
+    fuses = fuses and (not is_slower or _has_adapters(layers))
     if not as_in_forward(down, fuses):
         return None
     adapters = lora.adapters_of(layers)._asdict() if _has_adapters(layers) else {}

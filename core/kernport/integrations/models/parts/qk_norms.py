@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
+from kernport.integrations.models.calls import is_launch_bound
 from kernport.integrations.models.variants import RMSNorm
 from kernport.nn.inspection import can_fuse
 from kernport.ops import rms_norm, rms_norm_rope
@@ -32,7 +33,7 @@ class Deferred(NamedTuple):
 
 
 def deferred(norm: Any, x: Any) -> Any:
-    fits = can_fuse(x, "rms_norm_rope", ("rms_norm", "rope")) and x.dim() == 4
+    fits = not is_launch_bound(x) and can_fuse(x, "rms_norm_rope", ("rms_norm", "rope")) and x.dim() == 4
     found = as_in_forward(norm, rules.rms_norm_of(norm, x) if fits else None)
     return Deferred(x, getattr(norm, found.weight), found) if found and found.weight else norm(x)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from kernport.backends.scope import current_token
 from kernport.dispatch.checkpointing import as_in_forward
 from kernport.integrations.models import rules
+from kernport.integrations.models.calls import is_launch_bound
 from kernport.integrations.models.parts.projections import may_fuse
 from kernport.integrations.models.swapping import may_be_skipped, ours
 from kernport.nn.inspection import can_fuse
@@ -23,6 +24,8 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
 
     `reader` is the module that alone gets the norm's result and the keyword for that, or None.
     """
+    if is_launch_bound(x):
+        return _unfused(norm, x, addend)
     tensors, found = (x,) if addend is None else (x, addend), None
     if all(can_fuse(each, "add_rms_norm", ("rms_norm",)) and each.is_contiguous() for each in tensors):
         widest = x if x.dtype == torch.promote_types(x.dtype, tensors[-1].dtype) else addend
@@ -37,8 +40,7 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
     ):
         found = found._replace(dtype=torch.get_autocast_dtype(x.device.type))
     if (found := as_in_forward(norm, found)) is None:
-        residual = x if addend is None else x + addend
-        return norm(residual), residual
+        return _unfused(norm, x, addend)
     name, eps, offset, dtype = found
     weight = getattr(norm, name) if name else None
     if addend is not None:
@@ -47,6 +49,11 @@ def residual_norm(norm: Any, reader: Any, x: Any, addend: Any = None) -> tuple[A
         return rms_norm(x, x.shape[-1:], weight, eps, weight_offset=offset, dtype=dtype), x
     # Under `dynamic=True`, Dynamo cannot reuse a float that it first read inside an autograd function.
     return _fork(x, weight, float(eps), float(offset), dtype)  # type: ignore[no-any-return]
+
+
+def _unfused(norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
+    residual = x if addend is None else x + addend
+    return norm(residual), residual
 
 
 def _only_multiplies(x: Tensor, module: Any, keyword: str) -> bool:
