@@ -149,7 +149,19 @@ class MaskedByOthers(transformers.LlamaModel):
         return self.layers[0](x, attention_mask=mask, position_embeddings=self.rotary_emb(x, position_ids))
 
 
-@pytest.mark.parametrize("cls", [Restarting, MaskedByOthers])
+class Unpacking(transformers.LlamaModel):
+    def forward(self, input_ids, position_ids=None, cache=None):
+        x = self.embed_tokens(input_ids)
+        if position_ids is None:
+            seen = cache.get_seq_length() if cache is not None else 0
+            position_ids = torch.arange(x.shape[1], device=x.device) + seen
+            position_ids = position_ids.unsqueeze(0)
+        x, position_ids, cache = x, input_ids % 2, None
+        mask = create_causal_mask(self.config, x, None, cache, position_ids=position_ids)
+        return self.layers[0](x, attention_mask=mask, position_embeddings=self.rotary_emb(x, position_ids))
+
+
+@pytest.mark.parametrize("cls", [Restarting, MaskedByOthers, Unpacking])
 def test_a_forward_whose_mask_gets_other_positions_is_read(device, cls):
     original = pair(device=device)[1].model
     original.__class__ = cls

@@ -18,6 +18,7 @@ from torch import Tensor
 from kernport.integrations.models.callees import forward_and_callees
 from kernport.integrations.models.parts.lazy_masks import MASKING
 from kernport.integrations.models.rewriting.source import tree_of
+from kernport.integrations.models.rewriting.syntax import uses
 from kernport.nn.stock import (
     NotStockError,
     Stock,
@@ -68,7 +69,8 @@ def _default_positions(cls: Any) -> _DefaultPositions | None:
     rest, defaults = _DEFAULT.subn("", body)
     parameters = [each.arg for each in tree.args.args[1:]]
     is_known = defaults == 1 and _POSITIONS in parameters and _POSITIONS not in _PASSED_ON.sub("", rest)
-    if not is_known or any(map(_may_pass_positions_by_place, ast.walk(tree))):
+    is_rebound = len(uses(_POSITIONS, [tree], ast.Store)) > 2  # beyond the default's two assignments
+    if not is_known or is_rebound or any(map(_may_pass_positions_by_place, ast.walk(tree))):
         return None
     try:
         found = [stock_function(sys.modules[forward.__module__], name) for name in creators]
