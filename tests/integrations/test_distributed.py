@@ -414,7 +414,8 @@ def on_data_parallel(plans, wrapper, family, patch_first):
         found = {"loss": loss} | {name: gathered(gradient) for name, gradient in gradients(model).items()}
         assert_alike(found, expected, 0.08 if wrapper == "mixed" else 2e-5)
         assert ops_run(plans, backward=True)["linear_cross_entropy"] == is_patched
-        assert len(ops_run(plans)) == (6 + (family == "gemma2")) * is_patched  # it has a window
+        ties = model.config.tie_word_embeddings and wrapper in ("ddp", "fsdp")  # else its head has hooks
+        assert len(ops_run(plans)) == (6 + (family == "gemma2") + ties) * is_patched  # Gemma 2 has a window
         assert ops_run(plans, backward=True)["moe_experts"] == (is_patched and family == "mixtral")
 
 

@@ -55,7 +55,7 @@ def test_loss_and_all_gradients_match_and_the_kernels_run(plans, device, family)
     expected = loss_and_gradients(original, batch(device))
     assert plans == []
     assert_alike(loss_and_gradients(patched, batch(device)), expected)
-    assert_ran(plans, OPS[family], forks=int(family != "gpt2"))
+    assert_ran(plans, patched, OPS[family], forks=int(family != "gpt2"))
 
 
 @every_family
@@ -210,7 +210,7 @@ def test_patch_keeps_parameters_keys_and_signature_and_unpatch_leaves_nothing(pl
         ("norms", {"rms_norm", "add_rms_norm"}),
         ("mlp", {"gated_mlp"}),
         ("rope", {"rope"}),
-        ("loss", {"linear_cross_entropy"}),
+        ("loss", {"linear_cross_entropy", "index_put"}),
         ("layers", {"add_rms_norm", "linears"}),
     ],
 )
@@ -219,7 +219,7 @@ def test_each_part_can_be_switched_off_also_later(plans, device, part, ops):
     report = kernport.patch(patched, **{part: False})
     assert {(entry.part, entry.reason) for entry in report.left} == {(part, "switched off")}
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert set(ops_run(plans)) == set(LLAMA_OPS) - ops
+    assert set(ops_run(plans)) == {*LLAMA_OPS, "index_put"} - ops
 
 
 def test_report_reads_as_a_table():
@@ -349,7 +349,7 @@ def test_copy_is_patched_and_uses_its_own_weights(plans, device, clone):
     for weight in patched.parameters():
         weight.data.zero_()
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (other, original)))
-    assert ops_run(plans) == LLAMA_OPS
+    assert ops_run(plans) == LLAMA_OPS | {"index_put": 1}
 
 
 @pytest.mark.slow

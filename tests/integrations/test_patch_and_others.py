@@ -23,6 +23,7 @@ from tiny_models import (
     gradients,
     loss_and_gradients,
     ops_run,
+    tied_ops,
     tiny,
     transformers,
     with_patched_copy,
@@ -207,8 +208,9 @@ def test_change_takes_effect_and_only_its_part_gives_way(plans, device, name, pa
         assert_alike(
             loss_and_gradients(model, inputs), expected, 0.02 if name == "torch's decorator" else 2e-5
         )
-    assert set(ops_run(plans)) - {"cross_entropy"} == every_op - displaced | INSTEAD.get(name, set())
-    assert patch_first or reported == set(ops_run(plans))
+    tied = set() if displaced & LOSS else set(tied_ops(model))
+    assert set(ops_run(plans)) - {"cross_entropy"} == every_op - displaced | INSTEAD.get(name, set()) | tied
+    assert patch_first or reported | tied == set(ops_run(plans))
 
 
 def test_kernels_come_back_when_a_later_change_is_undone(plans, device):
@@ -219,7 +221,7 @@ def test_kernels_come_back_when_a_later_change_is_undone(plans, device):
         patched(**batch(device))
     assert set(ops_run(plans)) == {"linears"}
     assert_alike(*(loss_and_gradients(model, batch(device)) for model in (patched, original)))
-    assert set(ops_run(plans)) == EVERY_OP
+    assert set(ops_run(plans)) == EVERY_OP | {"index_put"}
 
 
 def test_subclass_keeps_its_own_loss(plans, device):
@@ -341,7 +343,7 @@ def test_our_kernels_displace_the_hubs_through_every_switch_of_mode(plans, devic
     model.set_use_kernels(True)
     assert (report.left, kernport.patch(model)) == ((), report)
     assert_alike(loss_and_gradients(model.eval().train(), batch(device)), expected)
-    assert (set(ops_run(plans)), hub_calls) == (EVERY_OP, [])
+    assert (set(ops_run(plans)), hub_calls) == (EVERY_OP | {"index_put"}, [])
 
 
 def test_hub_keeps_the_parts_that_are_switched_off_and_gets_all_back(device, hub_calls):

@@ -30,6 +30,7 @@ def test_model_compiles_as_one_graph_that_runs_the_kernels(plans, device, family
     eager = ops_run(plans), ops_run(plans, backward=True)
     for counts in eager:  # a model that is compiled whole keeps transformers' masks
         del counts["varlen_attention"]
+    del eager[0]["index_put"]  # and a tied embedding's own gradient
     plans.clear()
     compiled = torch.compile(patched, fullgraph=True, backend=backend)
     assert_alike(

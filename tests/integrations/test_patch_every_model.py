@@ -8,7 +8,7 @@ import torch
 
 import kernport
 from kernport.testing import observe
-from tiny_models import assert_alike, ops_run
+from tiny_models import assert_alike, ops_run, tied_ops
 
 every_model = pytest.importorskip("every_model")
 model_table = pytest.importorskip("model_table")
@@ -176,7 +176,8 @@ def test_kernels_run_for_one_model_of_each_form(plans, device, form):
     expected = step(model, text_batch(device))
     kernport.patch(model, layers=False)
     assert_same_step(step(model, text_batch(device)), expected)
-    assert ops_run(plans) == ops_run(plans, backward=True) == ops | {LOSS: 1}
+    assert ops_run(plans) == ops | {LOSS: 1} | tied_ops(model)
+    assert ops_run(plans, backward=True) == ops | {LOSS: 1}
 
 
 def with_image(inputs, count):

@@ -96,15 +96,23 @@ LLAMA_OPS = {
 """Of one layer's model in training."""
 
 
-def assert_ran(plans, expected, forks=1):
+def tied_ops(model):
+    """What a tied embedding's backward runs after a fused loss. It counts as a forward."""
+    return (
+        {"index_put": 1}
+        if model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        else {}
+    )
+
+
+def assert_ran(plans, model, expected, forks=1):
     """So many norms share their input with the residual stream. Their backward is `add_rms_norm`'s."""
-    assert ops_run(plans) == expected
+    assert ops_run(plans) == expected | tied_ops(model)
     assert ops_run(plans, backward=True) == Counter(expected) + Counter(add_rms_norm=forks) - Counter(
         rms_norm=forks
     )
 
 
 def ops_run(plans, backward=False):
-    """But for a tied embedding's `index_put`, which test_patch_tied.py counts."""
     assert all(plan.kernel for plan in plans)
-    return Counter(plan.op for plan in plans if plan.backward == backward and plan.op != "index_put")
+    return Counter(plan.op for plan in plans if plan.backward == backward)
