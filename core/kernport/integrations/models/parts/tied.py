@@ -86,11 +86,11 @@ def tied_embedding(model: torch.nn.Module, path: tuple[str, ...]) -> Any:
     weight: Any = _at(model, [*path, "weight"])
     if weight is None or type(weight) is not torch.nn.Parameter or not wants_gradient(weight):
         return None
+    if has_only_reference("index_put", weight.device, current_token()):
+        return None
     if (paths := _embeddings.get(model)) is None:
         found = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Embedding)]
         paths = _embeddings[model] = [name.split(".") for name in found]
-    if has_only_reference("index_put", weight.device, current_token()):
-        return None
     for embedding in (_at(model, each) for each in paths):
         if getattr(embedding, "weight", None) is weight and "forward" not in vars(embedding):
             return embedding

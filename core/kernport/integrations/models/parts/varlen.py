@@ -17,18 +17,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernport.dispatch.checkpointing import as_in_forward
-from kernport.dispatch.interception import (
-    has_subclass,
-    is_eager,
-)
+from kernport.dispatch.interception import has_subclass, is_eager
 from kernport.dispatch.operator import foresee_call
 from kernport.integrations.models.calls import left_to
 from kernport.integrations.models.parts.attention_functions import form_of
 from kernport.integrations.models.parts.config_views import ConfigView
-from kernport.integrations.models.parts.lazy_masks import (
-    MASKING,
-    LazyMask,
-)
+from kernport.integrations.models.parts.lazy_masks import MASKING, LazyMask
 from kernport.integrations.models.parts.masks import (
     EAGER,
     MAY_SEE_NOTHING,
